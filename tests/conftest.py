@@ -1,0 +1,23 @@
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="also run the tests marked cluster")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--cluster"):
+        return
+    skip = pytest.mark.skip(reason="needs root and cluster software: see .ci/run, pass --cluster")
+    for item in items:
+        if item.get_closest_marker("cluster"):
+            item.add_marker(skip)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("cluster") and item.config.getoption("--cluster"):
+        report.outcome = "failed"
+        report.longrepr = f"a cluster test may not be skipped under --cluster: {report.longrepr}"
+    return report
