@@ -1,0 +1,157 @@
+"""Options and value types that several commands share."""
+
+import codecs
+import functools
+import math
+import ssl
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import click
+
+Command = Callable[..., Any]
+
+MAX_SECRET_BYTES = 4096
+
+
+class _UnsetIfEmpty(click.Option):
+    def handle_parse_result(
+        self, ctx: click.Context, opts: Mapping[str, Any], args: list[str]
+    ) -> tuple[Any, list[str]]:
+        value = opts.get(self.name or "")
+        if isinstance(value, str) and not value.strip():
+            opts = {name: other for name, other in opts.items() if name != self.name}
+        return super().handle_parse_result(ctx, opts, args)
+
+
+def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
+    """`click.option`, except that an empty value is unset, as `--addr "$UNSET"` intends."""
+    return click.option(*names, cls=_UnsetIfEmpty, **settings)
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A positive number of seconds; also 0 or `inf`, where those are allowed."""
+
+    name = "seconds"
+
+    def __init__(self, *, zero: bool = False, forever: bool = False) -> None:
+        self._zero = zero
+        self._forever = forever
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = float(value)
+        except ValueError:
+            seconds = math.nan
+        large_enough = seconds >= 0 if self._zero else seconds > 0
+        if large_enough and (self._forever or math.isfinite(seconds)):
+            return seconds
+        least = "0 or more" if self._zero else "above 0"
+        forever = ", or inf for no limit" if self._forever else ""
+        self.fail(f"give a number of seconds {least}{forever}, not {value!a}", param, ctx)
+
+
+@dataclass(frozen=True)
+class Security:
+    """What `security_options` read. A `secret` of `None` leaves it to $TRIO_REPLICA_SECRET."""
+
+    secret: str | None = field(default=None, repr=False)
+    cert: str | None = None
+    key: str | None = None
+    ca: str | None = None
+
+    def tls(self, *, is_leader: bool) -> ssl.SSLContext | None:
+        """A server's context for the leader, a client's for anyone who dials it."""
+        if not (self.cert or self.ca):
+            return None
+        if is_leader and not self.cert:
+            raise click.UsageError("with TLS, the leader needs a certificate: pass --tls-cert")
+        purpose = ssl.Purpose.CLIENT_AUTH if is_leader else ssl.Purpose.SERVER_AUTH
+        with _loading(f"--tls-ca {self.ca!a}", "certificates"):
+            context = ssl.create_default_context(purpose, cafile=self.ca)
+        if is_leader and self.ca:
+            context.verify_mode = ssl.CERT_REQUIRED
+        if self.cert:
+            key = f"--tls-key {self.key!a}" if self.key else "no --tls-key"
+            with _loading(f"--tls-cert {self.cert!a} with {key}", "a certificate and its own key"):
+                context.load_cert_chain(self.cert, self.key, password=_refuse_password)
+        return context
+
+
+@contextmanager
+def _loading(files: str, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot load {files}: {error.strerror}; expected {expected} in PEM format"
+        raise click.UsageError(message) from None
+
+
+def _refuse_password() -> NoReturn:
+    # OpenSSL would otherwise prompt, and a node has nobody at its terminal.
+    raise click.UsageError("the TLS key is encrypted; decrypt it with `openssl pkey`")
+
+
+def read_secret(path: str) -> str:
+    """Return the file's text, less the byte order mark and final newlines that editors add."""
+
+    def refuse(problem: str) -> NoReturn:
+        # The path is not repeated, in case the secret itself was typed in its place.
+        raise click.BadParameter(
+            f"{problem}; make one with `openssl rand -hex 32 > FILE`", param_hint="--secret-file"
+        ) from None
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        refuse(f"cannot read the file ({error.strerror})")
+    if len(data) > MAX_SECRET_BYTES:
+        refuse(f"the file is over {MAX_SECRET_BYTES} bytes")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        secret = data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
+    except UnicodeError:
+        refuse("the file is not UTF-8 text")
+    if "\0" in secret:  # No environment variable could pass it on to a child.
+        refuse("the file is not UTF-8 text")
+    if not secret.strip():
+        refuse("the file is empty")
+    return secret
+
+
+def security_options(command: Command) -> Command:
+    """Add `--secret-file` and the `--tls-` options, passed to the command as one `security`."""
+    pem = click.Path(exists=True, dir_okay=False)
+
+    @option(
+        "--secret-file",
+        metavar="FILE",
+        help="A secret that every rank must know.  [default: $TRIO_REPLICA_SECRET]",
+    )
+    @option("--tls-cert", type=pem, help="Use TLS, with this certificate. The leader needs one.")
+    @option("--tls-key", type=pem, help="The certificate's key, if it is in a file of its own.")
+    @option(
+        "--tls-ca",
+        type=pem,
+        help="Use TLS, trusting this authority. On the leader, require client certificates.",
+    )
+    @functools.wraps(command)
+    def with_security(
+        *args: Any,
+        secret_file: str | None,
+        tls_cert: str | None,
+        tls_key: str | None,
+        tls_ca: str | None,
+        **others: Any,
+    ) -> Any:
+        if tls_key and not tls_cert:
+            raise click.UsageError("--tls-key needs --tls-cert")
+        secret = read_secret(secret_file) if secret_file else None
+        return command(*args, security=Security(secret, tls_cert, tls_key, tls_ca), **others)
+
+    return with_security
