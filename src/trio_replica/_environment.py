@@ -1,6 +1,6 @@
 """What each scheduler's variables say about rank, size, leader and name.
 
-Every field is read on demand, so a variable that an argument overrides can never be an error.
+Every field is read on demand, so a malformed variable does no harm once an argument overrides it.
 """
 
 import re
@@ -20,7 +20,7 @@ _MASTER_PORT_OFFSET = 100
 # Below torch's 29500, Kubernetes' node ports and the kernel's ephemeral range.
 _SLURM_PORTS = range(20000, 29000)
 # Slurm numbers its batch, extern and interactive steps from the top of 32 bits.
-_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+_SLURM_LAST_NORMAL_STEP = 0xFFFFFFF0
 
 
 def parse_integer(text: str) -> int:
@@ -51,6 +51,13 @@ class Source:
             return parse(text)
         except ValueError as error:
             raise ValueError(f"{variable}={quoted(self._environ[variable])}: {error}") from None
+
+    def variable_for(self, field: str) -> str:
+        return {
+            "rank": self.rank_variable,
+            "nnodes": self.size_variable,
+            "addr": self.leader_variable,
+        }.get(field, "")
 
     def is_present(self) -> bool:
         return bool(self.text(self.rank_variable))
@@ -85,7 +92,7 @@ class Source:
 
 
 class OwnVariables(Source):
-    label = "TRIO_REPLICA_ variables"
+    label = "TRIO_REPLICA_*"
     rank_variable = "TRIO_REPLICA_RANK"
     size_variable = "TRIO_REPLICA_NNODES"
     leader_variable = "TRIO_REPLICA_ADDR"
@@ -115,9 +122,12 @@ class Torchrun(Source):
 
 
 class _Mpi(Source):
+    leader_variable = "MASTER_ADDR"  # MPI names no leader, but its users often export one.
     local_size_variable: str
 
     def host(self) -> str | None:
+        if exported := super().host():
+            return exported
         local_size = self.read(self.local_size_variable, parse_integer)
         return "127.0.0.1" if local_size and local_size == self.nnodes() else None
 
@@ -157,7 +167,7 @@ class Slurm(Source):
         # A batch script or salloc's shell has SLURM_PROCID=0, but no other task runs beside it.
         if not (super().is_present() and self.text(self.size_variable)):
             return False
-        return 0 <= self._step() < _SLURM_SPECIAL_STEPS
+        return 0 <= self._step() <= _SLURM_LAST_NORMAL_STEP
 
     def host(self) -> str | None:
         return self.read(self.leader_variable, lambda text: parse_host(first_host(text)))
@@ -260,6 +270,7 @@ class SageMaker(Source):
 class IndexedJob(Source):
     label = "Kubernetes Indexed Job"
     rank_variable = "JOB_COMPLETION_INDEX"
+    leader_variable = "MASTER_ADDR"
 
 
 # Innermost first: launchers of processes, then of machines, then what those are built on.

@@ -2,9 +2,9 @@
 
 import logging
 import math
-import numbers
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -127,6 +127,7 @@ def resolve(
         environ = os.environ if network is None else network.environ
     lookup = _Lookup(find_sources(environ))
 
+    name = lookup.fill("name", name, lambda source: source.name()) or ""
     nnodes = lookup.fill("nnodes", nnodes, lambda source: source.nnodes())
     if nnodes is not None and _whole_number("nnodes", nnodes) <= 1:
         # Asking for a single node sets aside the ranks of whatever started this process.
@@ -140,20 +141,19 @@ def resolve(
             nnodes, addr = 1, ""
         if rank is None and addr == "":
             rank = 0
-    name = lookup.fill("name", name, lambda source: source.name()) or ""
 
     if addr is None or rank is None or nnodes is None:
-        raise ValueError(_incomplete(addr=addr, rank=rank, nnodes=nnodes) + lookup.note())
+        raise ValueError(_incomplete(addr=addr, rank=rank, nnodes=nnodes) + lookup.variables())
     try:
         rendezvous = Rendezvous(addr, rank, nnodes, DEFAULT_TIMEOUT if timeout is None else timeout)
     except ValueError as error:
-        raise ValueError(f"{error}{lookup.note()}") from None
+        raise ValueError(f"{error}{lookup.variables()}") from None
     if lookup.origins:
         logger.info(
-            "rank %d of %d%s",
+            "rank %d of %d (%s)",
             rendezvous.rank,
             rendezvous.nnodes,
-            lookup.note(),
+            lookup.summary(),
             extra={"sources": {field: source.label for field, source in lookup.origins.items()}},
         )
     return rendezvous, name
@@ -179,13 +179,21 @@ class _Lookup:
         origin = self.origins.get(field)
         del self._sources[self._sources.index(origin) + 1 if origin else 0 :]
 
-    def note(self) -> str:
-        """Say what came from where, as in ` (nnodes, rank from Slurm)`."""
+    def summary(self) -> str:
+        """Say what came from where, as in `nnodes, rank from Slurm`."""
         fields: dict[str, list[str]] = {}
         for field, source in self.origins.items():
             fields.setdefault(source.label, []).append(field)
-        parts = [f"{', '.join(names)} from {label}" for label, names in fields.items()]
-        return f" ({'; '.join(parts)})" if parts else ""
+        return "; ".join(f"{', '.join(names)} from {label}" for label, names in fields.items())
+
+    def variables(self) -> str:
+        """Show the variables behind a bad setting, as in ` (found RANK='4', WORLD_SIZE='4')`."""
+        found = {
+            variable: f"{variable}={quoted(source.text(variable))}"
+            for field, source in self.origins.items()
+            if source.text(variable := source.variable_for(field))
+        }
+        return f" (found {', '.join(found.values())})" if found else ""
 
 
 def _incomplete(**settings: object) -> str:
@@ -210,8 +218,10 @@ def _whole_number(field: str, value: Any) -> int:
 def _seconds(timeout: Any) -> float:
     if timeout is None:
         return DEFAULT_TIMEOUT
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or math.isnan(timeout):
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout != timeout:
         raise ValueError(
             f"timeout must be a number of seconds, or math.inf for no limit, not {quoted(timeout)}"
         )
-    return float(timeout) if float(timeout) > 0 else DEFAULT_TIMEOUT
+    if timeout <= 0:
+        return DEFAULT_TIMEOUT
+    return float(timeout) if timeout <= sys.float_info.max else math.inf
