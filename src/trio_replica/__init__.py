@@ -1,0 +1,64 @@
+"""One trio block that assembles a multi-node replica and fails it as a whole."""
+
+from ._errors import (
+    AssemblyTimeout,
+    BindError,
+    CollectiveMismatch,
+    JoinRefused,
+    LeaderUnreachable,
+    RankLost,
+    ReplicaError,
+)
+from ._events import (
+    Assembled,
+    Dropped,
+    Ended,
+    Ending,
+    EndingKind,
+    Event,
+    Joined,
+    Listening,
+    LossReason,
+    RefusalReason,
+    Refused,
+    Waiting,
+)
+from ._rendezvous import Rendezvous
+from ._replica import Replica, open_replica
+from ._status import RankStatus, Status, query_status
+from ._text import format_ranks, printable
+
+__all__ = [
+    "Assembled",
+    "AssemblyTimeout",
+    "BindError",
+    "CollectiveMismatch",
+    "Dropped",
+    "Ended",
+    "Ending",
+    "EndingKind",
+    "Event",
+    "JoinRefused",
+    "Joined",
+    "LeaderUnreachable",
+    "Listening",
+    "LossReason",
+    "RankLost",
+    "RankStatus",
+    "RefusalReason",
+    "Refused",
+    "Rendezvous",
+    "Replica",
+    "ReplicaError",
+    "Status",
+    "Waiting",
+    "format_ranks",
+    "open_replica",
+    "printable",
+    "query_status",
+]
+
+# Tracebacks and pickles should name the public module, not the private ones.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

@@ -1,0 +1,36 @@
+"""The connections that have no seat. There is room for only so many."""
+
+from ._link import Link
+
+
+class Lobby:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._size = 0
+        self._by_host: dict[str, dict[Link, None]] = {}
+
+    def add(self, link: Link) -> None:
+        if self._size >= self._capacity:
+            self.evict()
+        self._by_host.setdefault(link.connection.peer_host, {})[link] = None
+        self._size += 1
+
+    def discard(self, link: Link) -> None:
+        host = link.connection.peer_host
+        if link in self._by_host.get(host, ()):
+            del self._by_host[host][link]
+            self._size -= 1
+            if not self._by_host[host]:
+                del self._by_host[host]
+
+    def evict(self) -> bool:
+        """Close the oldest connection of the host with the most, if there is any.
+
+        Turning newcomers away instead would let idle strangers keep real workers out.
+        """
+        if not self._by_host:
+            return False
+        oldest = next(iter(max(self._by_host.values(), key=len)))
+        self.discard(oldest)
+        oldest.close()
+        return True

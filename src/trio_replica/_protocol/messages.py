@@ -1,0 +1,241 @@
+"""Every message on the wire: one JSON object a line, tagged by `type`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from . import limits
+
+VERSION = 1
+
+Rank = Annotated[int, Meta(ge=0, le=limits.MAX_RANK)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Timeout = Annotated[float, Meta(gt=0, le=limits.MAX_SECONDS)]
+Seconds = Annotated[float, Meta(ge=0, le=limits.MAX_SECONDS)]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
+Detail = Annotated[str, Meta(max_length=limits.MAX_DETAIL_CHARS)]
+Hex = Annotated[str, Meta(pattern=r"^[0-9a-f]{32,64}\Z")]
+Ranges = list[tuple[Rank, Rank]]
+Operation = Literal["barrier", "broadcast", "all_gather", "finish"]
+
+
+def _snake_case(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="type", tag=_snake_case):
+    pass
+
+
+# The handshake. The first message each way carries the version.
+
+
+class Hello(Message, frozen=True):
+    """Opens a handshake with a secret. An observer claims no rank."""
+
+    version: int
+    nonce: Hex
+    rank: Rank | None = None
+
+
+class Challenge(Message, frozen=True):
+    """The leader's nonce, in answer to `hello`."""
+
+    version: int
+    nonce: Hex
+
+
+class Proof(Message, frozen=True):
+    """Shows knowledge of the secret. The dialler sends one, then the leader."""
+
+    mac: Hex
+
+
+class Join(Message, frozen=True):
+    """Claims a rank, and says which replica the claimant has in mind."""
+
+    version: int
+    rank: Rank
+    nnodes: Count
+    host: Name
+    pid: Count
+    silence_timeout: Timeout
+    name: Name = ""
+    attempt: Count = 0
+    config: dict[str, Any] = {}
+
+
+class Welcome(Message, frozen=True):
+    """The common part of `seated` and `wait`. From here on, both sides beat."""
+
+    version: int
+    host: Name
+    pid: Count
+    silence_timeout: Timeout
+
+
+class Seated(Welcome, frozen=True):
+    """The seat is yours."""
+
+
+class Wait(Welcome, frozen=True):
+    """The seat is taken, and the leader is finding out whether its holder lives."""
+
+
+class Retry(Message, frozen=True):
+    """Not now: hang up and dial again."""
+
+    version: int
+    detail: Detail
+
+
+class Refused(Message, frozen=True):
+    """Never: hang up and fail."""
+
+    version: int
+    reason: Name
+    detail: Detail
+
+
+class Query(Message, frozen=True):
+    """An observer asks for a `report`, in place of `join`."""
+
+    version: int
+
+
+class RankReport(msgspec.Struct, frozen=True):
+    rank: Rank
+    host: Name
+    pid: Count
+    state: Name
+    last_word: Seconds
+
+
+class Report(Message, frozen=True):
+    """Who is there, and what they are doing."""
+
+    version: int
+    name: Name
+    nnodes: Count
+    state: Name
+    id: Name | None
+    attempt: Count
+    ranks: list[RankReport]
+    missing: Ranges
+
+
+# Assembly.
+
+
+class Roll(Message, frozen=True):
+    """Progress, every few seconds: how many workers are seated, and the first who are not."""
+
+    joined: Rank
+    missing: Ranges
+
+
+class GiveUp(Message, frozen=True):
+    """This worker's deadline has passed. The answer is `timed_out`."""
+
+
+class TimedOut(Message, frozen=True):
+    """Assembly has failed, for want of these ranks."""
+
+    missing: Ranges
+    notes: list[Detail] = []
+
+
+class Assembled(Message, frozen=True):
+    """Everybody is seated: enter the block."""
+
+    id: Name
+    attempt: Count
+
+
+# Running.
+
+
+class Call(Message, frozen=True):
+    """Joins this turn's collective. A value too large to send is replaced by its size."""
+
+    op: Operation
+    root: Rank = 0
+    value: Any = None
+    oversize: Count = 0
+
+
+class Result(Message, frozen=True):
+    """Every rank has made the same call, and this is what it returns."""
+
+    value: Any = None
+
+
+class CallFailed(Message, frozen=True):
+    """Every rank has called, and the call raises: `mismatch` or `too_large`."""
+
+    error: Name
+    detail: Detail
+
+
+class Stop(Message, frozen=True):
+    """Asks for an orderly stop. The leader passes the first on to everybody."""
+
+    reason: Detail = ""
+
+
+class Leave(Message, frozen=True):
+    """A worker's cause for ending the replica. `silent` and `protocol` blame the leader."""
+
+    kind: Name
+    detail: Detail = ""
+    data: Any = None
+
+
+class End(Message, frozen=True):
+    """The verdict: the first cause that the leader heard."""
+
+    kind: Name
+    rank: Rank
+    host: Name
+    pid: Count
+    detail: Detail = ""
+    data: Any = None
+
+
+# Liveness, in both directions. These never reach the decisions.
+
+
+class Beat(Message, frozen=True):
+    """Says nothing, in time."""
+
+
+class Ping(Message, frozen=True):
+    """Asks for a `pong` with the same token, at once."""
+
+    token: Count
+
+
+class Pong(Message, frozen=True):
+    """Shows that everything up to the `ping` has been read."""
+
+    token: Count
+
+
+class Hush(Message, frozen=True):
+    """Excuses the sender's silence for so long from now. Zero withdraws the excuse."""
+
+    seconds: Seconds
+
+
+AnyMessage = (
+    (Hello | Challenge | Proof | Join | Seated | Wait | Retry | Refused | Query | Report)
+    | (Roll | GiveUp | TimedOut | Assembled)
+    | (Call | Result | CallFailed | Stop | Leave | End)
+    | (Beat | Ping | Pong | Hush)
+)
+
+
+def tag(message: Message) -> str:
+    return str(message.__struct_config__.tag)

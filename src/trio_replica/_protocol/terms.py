@@ -1,0 +1,40 @@
+"""Whether a worker and the leader have the same replica in mind."""
+
+from .._events import RefusalReason
+from .._text import clip
+from .messages import Join
+from .values import json_text, same_json
+
+_SHOWN_KEYS = 5
+
+
+def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None:
+    def contrast(what: str, ours: object, theirs: object) -> str:
+        return f"{what} is {ours} on the leader but {theirs} on rank {worker.rank}"
+
+    # The name comes first, so that another job is told that and nothing more.
+    if worker.name != leader.name:
+        return RefusalReason.NAME, contrast("the name", repr(leader.name), repr(worker.name))
+    if worker.nnodes != leader.nnodes:
+        return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
+    if not 0 < worker.rank < leader.nnodes:
+        return RefusalReason.RANK, f"{worker.rank} is no worker's rank in {leader.nnodes} nodes"
+    if same_json(leader.config, worker.config):
+        return None
+    unset = object()
+    keys = [
+        key
+        for key in sorted(leader.config.keys() | worker.config.keys())
+        if not same_json(leader.config.get(key, unset), worker.config.get(key, unset))
+    ]
+    shown = [
+        contrast(f"config {clip(key, 100)!r}", _setting(leader, key), _setting(worker, key))
+        for key in keys[:_SHOWN_KEYS]
+    ]
+    if len(keys) > _SHOWN_KEYS:
+        shown.append(f"{len(keys) - _SHOWN_KEYS} more keys differ")
+    return RefusalReason.CONFIG, "; ".join(shown)
+
+
+def _setting(join: Join, key: str) -> str:
+    return clip(json_text(join.config[key]), 300) if key in join.config else "unset"

@@ -1,0 +1,59 @@
+"""Users' values, which must be plain JSON.
+
+They are checked here because the encoder is too forgiving: it would turn NaN into null,
+bytes into base64 and integer keys into strings, and the other ranks would never know.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from .limits import MAX_NESTING
+
+_ALWAYS_FINE = frozenset({str, int, bool, type(None)})
+
+
+def json_copy(value: object, depth: int = 0) -> Any:
+    """Return what a peer would decode, or raise if that would not equal `value`."""
+    if type(value) in _ALWAYS_FINE:
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"JSON has no {value}; send None or a string in its place")
+        return float(value)
+    if depth >= MAX_NESTING:
+        raise ValueError(f"the value contains itself, or is nested over {MAX_NESTING} deep")
+    if isinstance(value, list | tuple):
+        return [json_copy(item, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"JSON keys must be strings, not {key!r}; convert them with str()")
+        return {json_copy(key): json_copy(item, depth + 1) for key, item in value.items()}
+    raise TypeError(
+        f"a value of type {type(value).__name__} is not JSON; use None, booleans, numbers, "
+        "strings, lists and dicts"
+    )
+
+
+def json_size(value: object) -> int:
+    return len(msgspec.json.encode(value))
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.encode(value, order="sorted").decode()
+
+
+def same_json(a: object, b: object) -> bool:
+    """Like `==`, except that `true` is not `1`."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_json(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_json, a, b))
+    return a == b and isinstance(a, bool) == isinstance(b, bool)

@@ -1,0 +1,64 @@
+"""Turning ranks, exceptions and other people's text into words that are safe to show."""
+
+from collections.abc import Iterable
+
+_SHOWN_RANGES = 32
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that `text` can neither forge a line nor drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def clip(text: str, limit: int) -> str:
+    """Make `text` fit for the wire: valid Unicode, at most `limit` characters."""
+    text = text[: limit + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def to_ranges(ranks: Iterable[int]) -> list[tuple[int, int]]:
+    ranges: list[tuple[int, int]] = []
+    for rank in sorted(ranks):
+        if ranges and rank <= ranges[-1][1] + 1:
+            ranges[-1] = (ranges[-1][0], rank)
+        else:
+            ranges.append((rank, rank))
+    return ranges
+
+
+def from_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+    ranks: list[int] = []
+    for first, last in sorted(ranges):
+        # Skipping overlaps bounds the result, whatever a peer sent.
+        ranks.extend(range(max(first, ranks[-1] + 1) if ranks else first, last + 1))
+    return tuple(ranks)
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """Write ranks as ranges: `[1, 2, 3, 7]` gives `"1-3, 7"`. A very long list is cut."""
+    ranges = to_ranges(ranks)
+    text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in ranges[:_SHOWN_RANGES])
+    unshown = sum(last - first + 1 for first, last in ranges[_SHOWN_RANGES:])
+    return f"{text} and {unshown} more" if unshown else text
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    ranks = list(ranks)
+    return f"rank{'' if len(ranks) == 1 else 's'} {format_ranks(ranks)}"
+
+
+def name_process(rank: int, host: str, pid: int) -> str:
+    return f"rank {rank} ({printable(host)}, pid {pid})"
+
+
+def describe_exception(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        others = len(error.exceptions) - 1
+        return describe_exception(error.exceptions[0]) + (f" (and {others} more)" if others else "")
+    try:
+        text = str(error)
+    except Exception:
+        text = "<str() failed>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
