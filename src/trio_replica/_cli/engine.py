@@ -1,0 +1,216 @@
+"""`trio-replica engine`: from vLLM's or SGLang's command line to a running rank."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import trio
+
+from trio_replica import Rendezvous
+
+from .._engine.argv import CommandLine, sort_arguments
+from .._engine.faults import Faults
+from .._engine.node import run_node
+from .._engine.settings import Dialect, Settings
+from .engine_faults import sim_options, sim_values
+from .options import Seconds, Security, security_options
+from .output import configure_logging, log_format_option
+
+logger = logging.getLogger("trio_replica.engine")
+
+DEFAULT_MODEL = "synthetic"
+DEFAULT_MAX_MODEL_LEN = 32768
+
+_HTTP_DEFAULTS: dict[Dialect, dict[str, Any]] = {
+    Dialect.VLLM: {"host": "", "port": 8000},
+    Dialect.SGLANG: {"host": "127.0.0.1", "port": 30000},
+}
+_PORT = click.IntRange(0, 65535)
+_LINE = f"{__name__}.line"
+
+
+class _EngineCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        params = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        try:
+            line = ctx.meta[_LINE] = sort_arguments(
+                args,
+                options={name for param in params if not param.is_flag for name in param.opts},
+                switches={name for param in params if param.is_flag for name in param.opts},
+            )
+        except ValueError as error:
+            raise click.UsageError(str(error), ctx) from None
+        needs_value = {
+            n for p in params if not p.is_flag and p.flag_value != "true" for n in p.opts
+        }
+        if bare := needs_value.intersection(line.ours):
+            # Left to click, it would take the next flag for its value.
+            raise click.UsageError(f"{min(bare)} needs a value", ctx)
+        return super().parse_args(ctx, line.ours)
+
+
+def _token_count(ctx: click.Context, param: click.Parameter, text: str) -> int:
+    if text in ("auto", "-1"):
+        return DEFAULT_MAX_MODEL_LEN
+    units = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM]?)", text)
+    if not match or (count := int(float(match[1]) * units[match[2]])) < 1:
+        raise click.BadParameter(f"give a number of tokens, such as 8192 or 32K, not {text!a}")
+    return count
+
+
+@click.command(
+    "engine",
+    cls=_EngineCommand,
+    options_metavar="[serve | -m sglang.launch_server] [MODEL] [OPTIONS]",
+)
+@click.option(
+    "--model", "--model-path", help=f"Must be the same on every rank.  [default: {DEFAULT_MODEL}]"
+)
+@click.option(
+    "--served-model-name", multiple=True, metavar="NAME...", help="The model's names in the API."
+)
+@click.option("--nnodes", "-n", type=click.IntRange(min=1), metavar="N", help="How many ranks.")
+@click.option("--node-rank", "-r", type=int, metavar="N", help="This rank; 0 serves the API.")
+@click.option("--master-addr", metavar="HOST", help="vLLM: the leader.  [default: 127.0.0.1]")
+@click.option("--master-port", type=_PORT, metavar="PORT", help="vLLM: its port.  [default: 29501]")
+@click.option("--headless", is_flag=True, help="vLLM: required of every rank but 0.")
+@click.option(
+    "--dist-init-addr", "--nccl-init-addr", metavar="HOST:PORT", help="SGLang: the leader."
+)
+@click.option(
+    "--distributed-timeout-seconds",
+    "--dist-timeout",
+    "timeout",
+    type=Seconds(forever=True),
+    default=300,
+    show_default=True,
+    help="How long to wait for every rank to join.",
+)
+@click.option("--host", help="Where to serve HTTP.  [default: all interfaces; SGLang: 127.0.0.1]")
+@click.option("--port", type=_PORT, metavar="PORT", help="[default: 8000; SGLang: 30000]")
+@click.option("--api-key", multiple=True, metavar="KEY...", help="Require one of these under /v1.")
+@click.option(
+    "--max-model-len",
+    "--context-length",
+    default=str(DEFAULT_MAX_MODEL_LEN),
+    show_default=True,
+    callback=_token_count,
+    metavar="N",
+    help="The most tokens in a prompt and its answer.",
+)
+@click.option(
+    "--max-num-seqs",
+    "--max-running-requests",
+    type=click.IntRange(min=1),
+    default=256,
+    show_default=True,
+    metavar="N",
+    help="The size of a batch; further requests wait.",
+)
+@click.option(
+    "--shutdown-timeout",
+    type=Seconds(zero=True, forever=True),
+    default=60,
+    show_default=True,
+    help="How long requests may run after SIGTERM.",
+)
+@sim_options
+@security_options
+@log_format_option
+def command(*, security: Security, log_format: str, **params: Any) -> None:
+    """Stand in for a multi-node vLLM or SGLang, with no GPU and no weights.
+
+    The ranks really meet, every token passes through all of them, and losing one ends them all.
+    Engine flags that are not listed here are ignored. With no multi-node flags, rank, size and
+    leader come from the scheduler's variables, or this is a single node.
+
+    A --sim- value applies to every rank that is given it, unless it ends in @RANKS:
+    `--sim-load-time 1 --sim-load-time 30@2,4-5`.
+    """
+    configure_logging(log_format)
+    line: CommandLine = click.get_current_context().meta[_LINE]
+    settings = _settings(line, params, security)
+    if line.ignored:
+        logger.info("ignoring %s", " ".join(line.ignored), extra={"ignored": line.ignored})
+    sys.exit(trio.run(run_node, settings))
+
+
+def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> Settings:
+    placement = ("nnodes", "node_rank", "master_addr", "master_port", "dist_init_addr")
+    from_flags = any(params[name] is not None for name in placement)
+    try:
+        if from_flags:
+            rendezvous = _rendezvous_from_flags(line.dialect, params)
+        else:
+            rendezvous = Rendezvous.from_env(timeout=params["timeout"])
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if params["headless"] and rendezvous.is_leader:
+        raise click.UsageError(
+            "with --headless on rank 0, nobody would serve the API; "
+            "remove it here, or give this worker its --node-rank"
+        )
+
+    model = _model(line, params["model"])
+    defaults = _HTTP_DEFAULTS[line.dialect]
+    host, port = (defaults[key] if params[key] is None else params[key] for key in ("host", "port"))
+    keys = params["api_key"]
+    if not keys and line.dialect is Dialect.VLLM:
+        keys = [os.environ.get("VLLM_API_KEY")]
+    sim = sim_values(params, rendezvous.rank, rendezvous.nnodes)
+    return Settings(
+        dialect=line.dialect,
+        rendezvous=rendezvous,
+        # Ranks placed by flags may each be a scheduler's job of their own, with a different id.
+        name=os.environ.get("TRIO_REPLICA_NAME", "") if from_flags else None,
+        bind=sim.pop("bind", None),
+        silence_timeout=sim.pop("silence_timeout", 10),
+        secret=security.secret,
+        tls=security.tls(is_leader=rendezvous.is_leader),
+        model=model,
+        served_names=params["served_model_name"] or (model,),
+        max_model_len=params["max_model_len"],
+        max_num_seqs=params["max_num_seqs"],
+        host=host.strip("[]") or None,
+        port=port,
+        api_keys=tuple(key for key in keys if key),
+        drain_timeout=params["shutdown_timeout"],
+        load_time=sim.pop("load_time", 0),
+        token_time=sim.pop("token_time", 0.02),
+        faults=Faults(rendezvous.rank, **sim),
+    )
+
+
+def _rendezvous_from_flags(dialect: Dialect, params: Mapping[str, Any]) -> Rendezvous:
+    """Missing flags get the real engine's defaults, so that forgetting one fails here too."""
+    rank, nnodes = params["node_rank"] or 0, params["nnodes"] or 1
+    if dialect is Dialect.SGLANG:
+        addr = (params["dist_init_addr"] or "").strip()
+        if nnodes > 1 and not addr:
+            raise ValueError(f"--nnodes {nnodes} needs --dist-init-addr HOST:PORT")
+    else:
+        host = "127.0.0.1" if params["master_addr"] is None else params["master_addr"].strip(" []")
+        if not host or host.count(":") == 1:
+            raise ValueError(f"--master-addr takes a host, and --master-port a port; got {host!a}")
+        port = 29501 if params["master_port"] is None else params["master_port"]
+        addr = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    if not 0 <= rank < nnodes:
+        raise ValueError(f"--node-rank {rank} is out of range for --nnodes {nnodes}")
+    if dialect is Dialect.VLLM and rank != 0 and not params["headless"]:
+        raise ValueError(f"--node-rank {rank} is a vLLM worker, so it needs --headless")
+    return Rendezvous(addr, rank, nnodes, params["timeout"])
+
+
+def _model(line: CommandLine, flag: str | None) -> str:
+    if len(line.positional) > 1:
+        raise click.UsageError(f"expected one model, not {', '.join(map(ascii, line.positional))}")
+    candidates = [*line.positional, *([] if flag is None else [flag]), *line.leftovers]
+    model = candidates[0] if candidates else DEFAULT_MODEL
+    if not model.strip() or not model.isprintable():
+        raise click.UsageError(f"{model!a} cannot be a model's name")
+    return model

@@ -1,0 +1,63 @@
+"""The "model": a linear congruential generator whose multiplier is split among the ranks.
+
+A token needs every rank's share, as under tensor parallelism. The shares always sum to the same
+multiplier, so the text does not depend on the number of nodes.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+
+_MODULUS = 2**32
+_MULTIPLIER = 1664525
+_INCREMENT = 1013904223
+
+
+def forward(states: list[int], rank: int, nnodes: int) -> list[int]:
+    """One rank's share of the next state of each sequence."""
+    weight = _MULTIPLIER * (rank + 1) // nnodes - _MULTIPLIER * rank // nnodes
+    return [state * weight % _MODULUS for state in states]
+
+
+class Sequence:
+    """One answer in the making. Everything in `identity` changes its text, and nothing else."""
+
+    def __init__(
+        self,
+        identity: object,
+        *,
+        prompt_tokens: int,
+        max_tokens: int,
+        ends_itself: bool = False,
+        stop: Iterable[str] = (),
+    ) -> None:
+        self.state = int.from_bytes(hashlib.sha256(msgspec.json.encode(identity)).digest()[:4])
+        self.prompt_tokens = prompt_tokens
+        self.tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._max_tokens = max_tokens
+        self._natural_length = 16 + self.state % 32 if ends_itself else None
+        self._stop = [text for text in stop if text]
+        self._withheld = ""
+
+    def advance(self, shares: Iterable[int]) -> str:
+        """Make a token from every rank's share, and return the text that may now be shown."""
+        self.state = (sum(shares) + _INCREMENT) % _MODULUS
+        space = " " if self.tokens else ""
+        text = f"{self._withheld}{space}tok{self.state * 10_000 // _MODULUS:04}"
+        self.tokens += 1
+
+        if stops := [text.index(stop) for stop in self._stop if stop in text]:
+            self.finish_reason = "stop"
+            return text[: min(stops)]
+        if self.tokens in (self._natural_length, self._max_tokens):
+            self.finish_reason = "stop" if self.tokens == self._natural_length else "length"
+            return text
+        # The end of the text may yet turn out to be the start of a stop string.
+        shown = max(0, len(text) + 1 - max(map(len, self._stop), default=1))
+        self._withheld = text[shown:]
+        return text[:shown]

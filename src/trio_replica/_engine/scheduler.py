@@ -1,0 +1,166 @@
+"""Continuous batching on the leader: every running sequence gains one token in each step.
+
+The loop never waits for a client. It leaves text in a `Generation`, which can hold no more than
+the request asked for, and the request's own task sends it on.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
+
+import trio
+
+from .metrics import Metrics
+from .model import FinishReason, Sequence
+from .shard import Shard
+
+MAX_WAITING = 4096
+
+
+class Unavailable(Exception):
+    """The engine cannot take a request, or cannot complete it."""
+
+
+class Delta(NamedTuple):
+    choice: int
+    text: str
+    finish_reason: FinishReason | None
+
+
+class Generation:
+    """The sequences of one request, and the text that its client has yet to be sent."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self.arrived = trio.current_time()
+        self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
+        self._unfinished = len(sequences)
+        self._deltas: list[Delta] = []
+        self._failure: str | None = None
+        self._changed = trio.lowlevel.ParkingLot()
+
+    def add(self, sequence: Sequence, text: str) -> None:
+        if sequence.finish_reason:
+            self._unfinished -= 1
+        if text or sequence.finish_reason:
+            self._deltas.append(Delta(self._choices[sequence], text, sequence.finish_reason))
+            self._changed.unpark_all()
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self._changed.unpark_all()
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        """All that is new, so that a client that fell behind catches up in one write."""
+        await trio.lowlevel.checkpoint()
+        while not self._deltas:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            if self._failure is not None:
+                raise Unavailable(self._failure)
+            await self._changed.park()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+
+class Scheduler:
+    def __init__(self, metrics: Metrics, *, max_num_seqs: int, max_model_len: int) -> None:
+        self._metrics = metrics
+        self._max_num_seqs = max_num_seqs
+        self._waiting: dict[Sequence, Generation] = {}
+        self._running: dict[Sequence, Generation] = {}
+        self._open_requests = 0
+        self._answered = 0
+        self._steps_begun = self._steps_done = 0
+        self._step_wanted = trio.Event()
+        self._changed = trio.lowlevel.ParkingLot()
+        self._failure: str | None = None
+
+        metrics.running.set_function(lambda: len(self._running))
+        metrics.waiting.set_function(lambda: len(self._waiting))
+        capacity = max_num_seqs * max_model_len
+        metrics.cache_usage.set_function(
+            lambda: sum(s.prompt_tokens + s.tokens for s in self._running) / capacity
+        )
+
+    @contextmanager
+    def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
+        """Queue a request. Leaving the block frees its slots; leaving normally counts it."""
+        if self._failure is not None:
+            raise Unavailable(self._failure)
+        if len(self._waiting) + len(sequences) > MAX_WAITING:
+            raise Unavailable(f"the queue is full ({MAX_WAITING} sequences); try again later")
+        generation = Generation(sequences)
+        self._waiting.update(dict.fromkeys(sequences, generation))
+        self._open_requests += 1
+        self._step_wanted.set()
+        try:
+            yield generation
+            self._answered += 1
+            self._step_wanted.set()  # the ranks count requests for their faults
+        finally:
+            for sequence in sequences:
+                if self._waiting.pop(sequence, None) or self._running.pop(sequence, None):
+                    self._metrics.finished["abort"].inc()
+            self._open_requests -= 1
+            self._changed.unpark_all()
+
+    async def run(self, shard: Shard) -> NoReturn:
+        slots = min(self._max_num_seqs, shard.max_batch)
+        while True:
+            if not (self._running or self._waiting):
+                await self._step_wanted.wait()
+            self._step_wanted = trio.Event()
+            while self._waiting and len(self._running) < slots:
+                oldest = next(iter(self._waiting))
+                self._running[oldest] = self._waiting.pop(oldest)
+
+            batch = list(self._running)
+            self._steps_begun += 1
+            results = await shard.lead([sequence.state for sequence in batch], self._answered)
+            self._steps_done += 1
+            for sequence, shares in zip(batch, results, strict=True):
+                if sequence in self._running:  # or else its client left during the step
+                    self._advance(sequence, shares)
+            if batch:
+                self._metrics.step_tokens.observe(len(batch))
+            self._changed.unpark_all()
+
+    def _advance(self, sequence: Sequence, shares: tuple[int, ...]) -> None:
+        generation = self._running[sequence]
+        generation.add(sequence, sequence.advance(shares))
+        elapsed = trio.current_time() - generation.arrived
+        self._metrics.generation_tokens.inc()
+        if sequence.tokens == 1:
+            self._metrics.prompt_tokens.inc(sequence.prompt_tokens)
+            self._metrics.first_token.observe(elapsed)
+        if sequence.finish_reason:
+            del self._running[sequence]
+            self._metrics.finished[sequence.finish_reason].inc()
+            self._metrics.latency.observe(elapsed)
+
+    def fail(self, reason: str) -> None:
+        """There will be no more steps: end every unfinished request with an error."""
+        self._failure = reason
+        for generation in (*self._running.values(), *self._waiting.values()):
+            generation.fail(reason)
+        self._changed.unpark_all()
+
+    async def wait_for_step(self) -> None:
+        """Return once a fresh step, an empty one if need be, has passed through every rank."""
+        begun = self._steps_begun
+        self._step_wanted.set()
+        while self._steps_done <= begun:
+            if self._failure is not None:
+                raise Unavailable(self._failure)
+            await self._changed.park()
+
+    async def wait_until_generated(self) -> None:
+        while self._running or self._waiting:
+            await self._changed.park()
+
+    async def wait_until_sent(self) -> None:
+        while self._open_requests:
+            await self._changed.park()

@@ -1,0 +1,165 @@
+"""From a real engine's command line to this rank's settings."""
+
+import math
+import os
+import shlex
+
+import click
+import pytest
+import trustme
+
+from trio_replica import Rendezvous
+from trio_replica._cli import engine
+
+VLLM_WORKER = "serve m --nnodes 4 --node-rank 2 --headless"
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    """Run the command up to the point where it would start the rank."""
+
+    def parse(line, **environ):
+        started = []
+
+        async def run_node(settings):
+            started.append(settings)
+
+        monkeypatch.setattr(os, "environ", environ)
+        monkeypatch.setattr(engine, "run_node", run_node)
+        monkeypatch.setattr(engine, "configure_logging", lambda log_format: None)
+        with pytest.raises(SystemExit):
+            engine.command.main(shlex.split(line), "engine", standalone_mode=False)
+        return started[0]
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("line", "rendezvous", "host", "port"),
+    [
+        ("", Rendezvous("", 0, 1), None, 8000),
+        (VLLM_WORKER, Rendezvous("127.0.0.1:29501", 2, 4), None, 8000),
+        (
+            "serve m --nnodes=2 --node_rank=0 --master_addr n0 --master-port 7 --port 0 "
+            "--host '[::1]' --distributed-timeout-seconds 9",
+            Rendezvous("n0:7", 0, 2, 9),
+            "::1",
+            0,
+        ),
+        (
+            "m -n3 -r 1 -dpr 2 --headless --master-addr fd00::1",
+            Rendezvous("[fd00::1]:29501", 1, 3),
+            None,
+            8000,
+        ),
+        (
+            "-m sglang.launch_server --model m --nnodes 2 --node-rank 1 --nccl-init-addr n0:5000",
+            Rendezvous("n0:5000", 1, 2),
+            "127.0.0.1",
+            30000,
+        ),
+        (
+            "serve --model-path m --nnodes 2 --dist-init-addr n0:5000 --dist-timeout 5 --port 1",
+            Rendezvous("n0:5000", 0, 2, 5),
+            "127.0.0.1",
+            1,
+        ),
+    ],
+)
+def test_either_engines_flags_and_defaults(parse, line, rendezvous, host, port):
+    settings = parse(line)
+    assert (settings.rendezvous, settings.host, settings.port) == (rendezvous, host, port)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve m -tp 8 --seed -1 --enforce-eager --lora-modules a=b c=d --port 1",
+        "serve m --hf-overrides '{\"a\": [1]}' -O3 -cc.mode=3 --chat-template '--a b' --port 1",
+        "serve --port 1 m",
+        "serve --dtype auto m --port 1",
+        "serve --trust-remote-code m --port 1",
+        "serve --dtype=auto --port 1 -- m",
+        "-m vllm.entrypoints.openai.api_server --enable-x y --model m --port 1",
+    ],
+)
+def test_other_flags_are_ignored_with_or_without_values(parse, line):
+    settings = parse(line)
+    assert (settings.model, settings.served_names, settings.port) == ("m", ("m",), 1)
+
+
+def test_the_scheduler_is_read_only_without_multi_node_flags(parse):
+    pod = {"LWS_WORKER_INDEX": "1", "LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": "n0"}
+    assert parse("m", **pod).rendezvous == Rendezvous("n0", 1, 2)
+    assert parse("m --nnodes 2 --master-addr n0", **pod).rendezvous == Rendezvous("n0:29501", 0, 2)
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("9", 9), ("1.5k", 1500), ("2K", 2048)])
+def test_context_lengths(parse, text, tokens):
+    assert parse(f"--max-model-len {text}").max_model_len == tokens
+
+
+def test_credentials_reach_the_rank(parse, tmp_path):
+    (tmp_path / "secret").write_text("hush\n")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca")
+    line = f"{VLLM_WORKER} --secret-file {tmp_path}/secret --tls-ca {tmp_path}/ca"
+    settings = parse(line, VLLM_API_KEY="key")
+    assert (settings.secret, settings.api_keys) == ("hush", ("key",))
+    assert settings.tls.cert_store_stats()["x509_ca"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "seconds"),
+    [
+        ("", "", 0),
+        ("", "5", 5),
+        ("--sim-load-time 3", "5", 3),
+        ("", "5@1,3", 0),
+        ("", "1 5@1-2", 5),
+        ("--sim_load_time=1 --sim-load-time inf@2 --sim-load-time 7@0", "", math.inf),
+    ],
+)
+def test_sim_values_can_be_aimed_at_ranks(parse, flags, variable, seconds):
+    settings = parse(f"{VLLM_WORKER} {flags}", TRIO_REPLICA_SIM_LOAD_TIME=variable)
+    assert settings.load_time == seconds
+
+
+@pytest.mark.parametrize(
+    ("value", "on"), [("", True), ("1", True), ("false", False), ("@2", True), ("true@1", False)]
+)
+def test_sim_switches(parse, value, on):
+    assert parse(f"{VLLM_WORKER} --sim-never-join {value} --port 1").faults.never_join is on
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve m --nnodes 2 --node-rank 1", "needs --headless"),
+        ("serve m --nnodes 2 --headless", "nobody would serve"),
+        ("serve m --node-rank 1 --headless", "out of range for --nnodes 1"),
+        ("serve m --nnodes 2 --master-addr n0:5000", "--master-addr takes a host"),
+        ("serve m --nnodes 2 --master-addr ''", "--master-addr takes a host"),
+        ("serve m --nnodes 2 --node-rank ''", "--node-rank"),
+        ("serve m --master-addr --nnodes 2", "--master-addr needs a value"),
+        ("serve m n", "expected one model"),
+        ("serve ''", "cannot be a model's name"),
+        ("--model-path m --nnodes 2", "needs --dist-init-addr"),
+        ("--model-path m --headless", "--headless is vLLM's and --model-path is SGLang's"),
+        ("-m http.server", "-m takes sglang.launch_server"),
+        ("--max-model-len 0", "a number of tokens"),
+        ("--sim-crash-afer 1", "--sim-crash-after"),
+        ("--sim-crash-after nan", "number of seconds"),
+        ("--sim-crash-after 1@x", "after @ come ranks"),
+        ("--sim-crash-after 1@1", "the last rank is 0"),
+        ("--sim-once /dev/null/fired", "needs a directory"),
+    ],
+)
+def test_launch_mistakes_are_refused(parse, line, message):
+    with pytest.raises(click.UsageError) as caught:
+        parse(line)
+    assert message in caught.value.format_message()
+
+
+def test_a_misspelt_variable_is_refused(parse):
+    with pytest.raises(click.UsageError, match="TRIO_REPLICA_SIM_CRASH means nothing"):
+        parse("m", TRIO_REPLICA_SIM_CRASH="1")
