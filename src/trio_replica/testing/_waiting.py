@@ -1,0 +1,69 @@
+"""The two ways in which the simulated network waits. Both are on its hot path."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import NoReturn
+
+import trio
+
+
+class Timers:
+    """Callbacks at virtual times, in order, all from one task."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._alarm = trio.CancelScope()
+        self._next = math.inf
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._heap, (when, next(self._order), callback))
+        if when < self._next:
+            self._alarm.deadline = self._next = when
+
+    async def run(self) -> NoReturn:
+        heap = self._heap
+        while True:
+            with self._alarm:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            while heap and heap[0][0] <= now:
+                heapq.heappop(heap)[2]()
+            self._next = heap[0][0] if heap else math.inf
+            self._alarm = trio.CancelScope(deadline=self._next)
+
+
+class Readiness:
+    """Where one task waits for a socket, as it would in `trio.lowlevel.wait_readable`."""
+
+    __slots__ = ("_task", "closed")
+
+    def __init__(self) -> None:
+        self._task: trio.lowlevel.Task | None = None
+        self.closed = False
+
+    async def wait(self, ready: bool) -> None:
+        if self._task is not None:
+            raise trio.BusyResourceError("another task is already waiting on this socket")
+        if ready or self.closed:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._task = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._abort)
+        if self.closed:
+            raise trio.ClosedResourceError("this socket was closed")
+
+    def wake(self) -> None:
+        if (task := self._task) is not None:
+            self._task = None
+            trio.lowlevel.reschedule(task)
+
+    def close(self) -> None:
+        self.closed = True
+        self.wake()
+
+    def _abort(self, _: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
