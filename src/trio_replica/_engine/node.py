@@ -34,6 +34,8 @@ async def run_node(settings: Settings) -> int:
             nursery.start_soon(node.obey, signals)
             await node.run()
             nursery.cancel_scope.cancel()
+    # Supervisors repeat themselves, and Python takes a while to exit.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return node.exit_code
 
 
