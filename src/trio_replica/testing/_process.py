@@ -3,8 +3,6 @@
 import errno
 from collections.abc import Callable, Mapping
 
-import trio
-
 from .._events import Event
 from ._cluster import Cluster, Host, is_loopback
 from ._sockets import Listener, Socket, os_error
@@ -46,7 +44,7 @@ class Process:
     async def dial(self, host: str, port: int) -> Socket:
         cluster = self.cluster
         for pause in _SYN_PAUSES:
-            await trio.sleep(cluster.latency() + cluster.latency())
+            await cluster.timers.sleep(cluster.latency() + cluster.latency())
             if not self.alive:
                 raise os_error(errno.ENETDOWN)
             target = cluster.resolve(host, self.host)
@@ -62,7 +60,7 @@ class Process:
                     cluster.recorder.add("connect", self.hostname, target.name)
                     ends = (_LOOPBACK, _LOOPBACK) if local else (self.host.ip, target.ip)
                     return Socket.connect(self, listener, *ends)
-            await trio.sleep(pause)
+            await cluster.timers.sleep(pause)
         raise os_error(errno.ETIMEDOUT)
 
     def random_hex(self, nbytes: int) -> str:

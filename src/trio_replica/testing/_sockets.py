@@ -9,8 +9,6 @@ import os
 from collections import deque
 from typing import TYPE_CHECKING
 
-import trio
-
 from ._waiting import Readiness
 
 if TYPE_CHECKING:
@@ -85,6 +83,7 @@ class Socket:
         self.peer_host = peer_host
         self._process = process
         self._cluster = process.cluster
+        self._now = process.cluster.timers.now
         self._host: Host = process.host
         self._listener: Listener | None = None
         self._readable = Readiness()
@@ -194,11 +193,11 @@ class Socket:
             if self.peer._gone:
                 self._transmit(_Signal.PROBE)
         elif self._give_up_at == math.inf:
-            self._give_up_at = trio.current_time() + self._patience
+            self._give_up_at = self._now() + self._patience
             self._cluster.timers.call_at(self._give_up_at, self._time_out)
 
     def _time_out(self) -> None:
-        if self._give_up_at <= trio.current_time() and not self._gone:
+        if self._give_up_at <= self._now() and not self._gone:
             self._record("timeout")
             self._discard_held()
             self._fail(errno.ETIMEDOUT)
@@ -209,7 +208,7 @@ class Socket:
         return size if draw >= _SPLIT_CHANCE else 1 + int(size * draw / _SPLIT_CHANCE)
 
     def _transmit(self, segment: bytes | _Signal) -> None:
-        arrival = trio.current_time() + self._cluster.latency()
+        arrival = self._now() + self._cluster.latency()
         if self._outbox and arrival <= self._outbox[-1][0]:
             arrival = self._outbox[-1][0]
         else:
@@ -217,7 +216,7 @@ class Socket:
         self._outbox.append((arrival, segment))
 
     def _deliver(self) -> None:
-        now = trio.current_time()
+        now = self._now()
         while self._outbox and self._outbox[0][0] <= now:
             if self._cluster.reaches(self._host, self.peer._host):
                 self.peer._arrive(self._outbox.popleft()[1])

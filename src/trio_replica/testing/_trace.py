@@ -46,16 +46,17 @@ class Trace(tuple[TraceEntry, ...]):
 
 class Recorder:
     def __init__(self) -> None:
-        self._start = trio.current_time()
+        self._now = trio.lowlevel.current_clock().current_time
+        self._start = self._now()
         self._records: deque[tuple[float, str, str | None, str | None, object]]
         self._records = deque(maxlen=_MOST_RECORDS)
 
     def add(self, kind: str, host: str | None, peer: str | None, what: object = "") -> None:
-        self._records.append((trio.current_time(), kind, host, peer, what))
+        self._records.append((self._now(), kind, host, peer, what))
 
     def sent(self, host: str, peer: str, data: bytes) -> None:
         what = data[:_LONGEST_SEND], len(data)
-        self._records.append((trio.current_time(), "send", host, peer, what))
+        self._records.append((self._now(), "send", host, peer, what))
 
     def trace(self) -> Trace:
         return Trace(

@@ -9,10 +9,15 @@ from typing import NoReturn
 import trio
 
 
-class Timers:
-    """Callbacks at virtual times, in order, all from one task."""
+class Timers(trio.abc.Instrument):
+    """Callbacks at virtual times, in order.
+
+    The deadline of one task makes the clock jump to each. As an instrument, this runs the
+    callbacks just before that deadline would expire, which saves waking the task every time.
+    """
 
     def __init__(self) -> None:
+        self.now = trio.lowlevel.current_clock().current_time
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._alarm = trio.CancelScope()
@@ -23,16 +28,28 @@ class Timers:
         if when < self._next:
             self._alarm.deadline = self._next = when
 
+    async def sleep(self, seconds: float) -> None:
+        sleeper = Readiness()
+        self.call_at(self.now() + seconds, sleeper.wake)
+        await sleeper.wait(ready=False)
+
     async def run(self) -> NoReturn:
-        heap = self._heap
-        while True:
-            with self._alarm:
-                await trio.sleep_forever()
-            now = trio.current_time()
+        trio.lowlevel.add_instrument(self)
+        try:
+            while True:
+                with self._alarm:
+                    await trio.sleep_forever()
+                self._alarm = trio.CancelScope(deadline=self._next)
+                self.after_io_wait(0)
+        finally:
+            trio.lowlevel.remove_instrument(self)
+
+    def after_io_wait(self, timeout: float) -> None:
+        if (now := self.now()) >= self._next:
+            heap = self._heap
             while heap and heap[0][0] <= now:
                 heapq.heappop(heap)[2]()
-            self._next = heap[0][0] if heap else math.inf
-            self._alarm = trio.CancelScope(deadline=self._next)
+            self._alarm.deadline = self._next = heap[0][0] if heap else math.inf
 
 
 class Readiness:
