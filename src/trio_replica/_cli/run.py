@@ -1,0 +1,216 @@
+"""`trio-replica run`: options in, a checked `Job` out, then the supervisor."""
+
+import gc
+import logging
+import math
+import os
+import shlex
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+import trio
+
+from trio_replica import Rendezvous
+from trio_replica._launcher.console import Console
+from trio_replica._launcher.job import Job, Probe
+from trio_replica._launcher.placement import PLACEHOLDER
+from trio_replica._launcher.supervisor import Supervisor
+
+from . import torchrun
+from .options import Command, Seconds, option, security_options
+from .output import configure_logging, log_format_option
+
+
+def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[[Command], Command]:
+    return option(name, type=Seconds(**allowed), default=default, show_default=True, help=help)
+
+
+@click.command(
+    "run",
+    context_settings={
+        "allow_interspersed_args": False,
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+    epilog="In COMMAND, {node_rank}, {nnodes}, {master_addr}, {master_port} and "
+    "{master_endpoint} are replaced. No shell is involved.",
+)
+@option("--addr", metavar="HOST:PORT", help="The leader's rendezvous address.")
+@option("--rank", "--node-rank", type=click.IntRange(min=0), help="This node's rank; 0 leads.")
+@option("--nnodes", metavar="N", help="How many nodes there are, counting the leader.")
+@option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by rank.")
+@_seconds("--timeout", 300, "Time allowed for assembly; inf waits forever.", forever=True)
+@_seconds("--silence-timeout", 10, "Time without a word before a node is lost.")
+@option("--name", help="Refuse nodes with another name.  [default: the scheduler's job id]")
+@option("--bind", metavar="HOST:PORT", help="Where the leader listens, if not at --addr.")
+@option("--config", multiple=True, metavar="KEY=VALUE", help="Refuse nodes where this differs.")
+@option("--leader-args", multiple=True, metavar="ARGS", help="Added to COMMAND on the leader.")
+@option("--worker-args", multiple=True, metavar="ARGS", help="Added to COMMAND on workers.")
+@option("--serve", is_flag=True, help="COMMAND should never exit, and a signal drains it.")
+@_seconds("--grace", 10, "Time between SIGTERM and SIGKILL.", zero=True)
+@_seconds("--drain-timeout", 60, "With --serve, time for the leader's child to stop.", forever=True)
+@option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=0,
+    envvar="PET_MAX_RESTARTS",
+    show_default=True,
+    help="How often to re-form after a failure.",
+)
+@_seconds("--stable-after", 3600, "Being ready this long restores the restarts.", forever=True)
+@option("--probe", metavar="URL", help="Ready is its first 2xx; repeated failures then end all.")
+@option(
+    "--probe-on",
+    type=click.Choice(["leader", "all"]),
+    default="leader",
+    show_default=True,
+    help="Which nodes probe.",
+)
+@_seconds("--probe-interval", 5, "Time between probes.")
+@_seconds("--probe-timeout", 5, "Time for one answer.")
+@option(
+    "--probe-failures",
+    type=click.IntRange(min=1),
+    default=3,
+    show_default=True,
+    help="Failures in a row that end the replica.",
+)
+@_seconds("--startup-timeout", math.inf, "Time for the probe's first 2xx.", forever=True)
+@option("--health-addr", metavar="[HOST]:PORT", help="Serve /livez, /readyz, /metrics, /status.")
+@log_format_option
+@security_options
+@torchrun.options
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(**values: Any) -> None:
+    """Join the replica, then run COMMAND. If it fails on one node, it is stopped on all.
+
+    Address, rank and size come from the scheduler's variables unless given. A COMMAND that ends
+    in .py runs under Python, and torchrun's usual flags work.
+    """
+    given = SimpleNamespace(**values)
+    _open_standard_descriptors()
+    configure_logging(given.log_format)
+    try:
+        job = _build_job(given)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    raise SystemExit(_launch(job, given.log_format))
+
+
+def _launch(job: Job, log_format: str) -> int:
+    on_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+    console = Console(animated=on_terminal and log_format == "text")
+    handler = configure_logging(log_format, console.log)
+    handler.addFilter(lambda record: _is_worth_a_line(record, job, console))
+    gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
+    return trio.run(Supervisor(job, console).run)
+
+
+def _is_worth_a_line(record: logging.LogRecord, job: Job, console: Console) -> bool:
+    event = getattr(record, "event", None)
+    if event is None or record.levelno > logging.INFO:
+        return True
+    if event == "ended" or (event == "waiting" and console.animated):
+        return False  # We say these better ourselves.
+    return not job.local or (event != "joined" and getattr(record, "rank", 0) == 0)
+
+
+def _open_standard_descriptors() -> None:
+    """A closed one would be reused for a socket or a pipe, and then be written to."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _build_job(given: SimpleNamespace) -> Job:
+    torchrun.check_supported(given)
+    rendezvous, master_port = torchrun.find_rendezvous(given)
+    leads, follows = rendezvous.is_leader, given.local or not rendezvous.is_leader
+    if given.bind:
+        _parse_addr("--bind", given.bind)
+    return Job(
+        rendezvous=rendezvous,
+        local=given.local,
+        name=given.name or given.rdzv_id,
+        bind=given.bind,
+        silence_timeout=given.silence_timeout,
+        config=_parse_config(given.config),
+        secret=given.security.secret,
+        leader_tls=given.security.tls(is_leader=True) if leads else None,
+        worker_tls=given.security.tls(is_leader=False) if follows else None,
+        command=torchrun.full_command(given),
+        leader_args=_split("--leader-args", given.leader_args),
+        worker_args=_split("--worker-args", given.worker_args),
+        nproc=torchrun.count_processes(given.nproc_per_node),
+        master_port=master_port,
+        role=given.role,
+        prefix_output=given.local or given.tee != "0",
+        log_dir=given.log_dir,
+        serve=given.serve,
+        grace=given.grace,
+        drain_timeout=given.drain_timeout,
+        max_restarts=given.max_restarts,
+        stable_after=given.stable_after,
+        probe=_build_probe(given),
+        health_addr=_parse_health_addr(given.health_addr) if given.health_addr else None,
+    )
+
+
+def _parse_addr(flag: str, text: str) -> Rendezvous:
+    try:
+        return Rendezvous(text, 0, 1)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
+
+
+def _parse_health_addr(text: str) -> tuple[str, int]:
+    text = f":{text}" if text.strip().isdecimal() else text
+    parsed = _parse_addr("--health-addr", text)
+    if not text.rpartition(":")[2].strip().isdecimal():
+        raise ValueError(f"--health-addr {text!a} needs a port, as in :8081")
+    return parsed.host, parsed.port
+
+
+def _parse_config(pairs: tuple[str, ...]) -> dict[str, str]:
+    config: dict[str, str] = {}
+    for pair in filter(str.strip, pairs):
+        key, equals, value = pair.partition("=")
+        if not (equals and key.strip()):
+            raise ValueError(f"--config takes KEY=VALUE, not {pair!a}")
+        if config.setdefault(key.strip(), value) != value:
+            raise ValueError(f"--config gives {key!a} two values; keep one")
+    return config
+
+
+def _split(flag: str, texts: tuple[str, ...]) -> list[str]:
+    try:
+        return [word for text in texts for word in shlex.split(text)]
+    except ValueError as error:
+        raise ValueError(f"{flag} is split into words as a shell would: {error}") from None
+
+
+def _build_probe(given: SimpleNamespace) -> Probe | None:
+    if given.probe is None:
+        if math.isfinite(given.startup_timeout):
+            raise ValueError("--startup-timeout limits the wait for --probe URL; add that too")
+        return None
+    url = given.probe.strip()
+    try:
+        parts = urlsplit(PLACEHOLDER.sub("1", url))
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if usable and "@" in parts.netloc:
+        raise ValueError("--probe takes no user or password, since its URL is logged")
+    if not (usable and url.isascii() and url.isprintable() and " " not in url):
+        raise ValueError(f"--probe takes a URL such as http://localhost:8000/health, not {url!a}")
+    return Probe(
+        url=url,
+        on_workers=given.probe_on == "all",
+        interval=given.probe_interval,
+        timeout=given.probe_timeout,
+        failures=given.probe_failures,
+        startup_timeout=given.startup_timeout,
+    )

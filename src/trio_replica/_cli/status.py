@@ -1,0 +1,58 @@
+"""`trio-replica status`: ask a leader who is there."""
+
+from functools import partial
+
+import click
+import msgspec
+import trio
+
+from trio_replica import ReplicaError, Status, format_ranks, printable, query_status
+
+from .options import Seconds, Security, option, security_options
+
+
+@click.command("status")
+@click.argument("addr")
+@option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+@option("--timeout", type=Seconds(), default=5, show_default=True, help="Time for an answer.")
+@security_options
+def command(addr: str, as_json: bool, timeout: float, security: Security) -> None:
+    """Show each rank of the replica whose leader's rendezvous is at ADDR, during assembly too."""
+    tls = security.tls(is_leader=False)
+    try:
+        status = trio.run(
+            partial(query_status, addr, secret=security.secret, tls=tls, timeout=timeout)
+        )
+    except ReplicaError as error:
+        raise click.ClickException(str(error)) from None
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if as_json:
+        import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
+
+        click.echo(json.dumps(msgspec.to_builtins(status)))
+    else:
+        _print_table(status)
+
+
+def _print_table(status: Status) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("RANK", "HOST", "PID", "STATE", "LAST WORD"):
+        table.add_column(heading, overflow="fold")
+    for rank in status.ranks:
+        cells = (rank.rank, rank.host, rank.pid, rank.state, f"{rank.last_word:.1f} s ago")
+        table.add_row(*(printable(str(cell)) for cell in cells))
+    if status.missing:
+        table.add_row(format_ranks(status.missing), "", "", "missing", "", style="yellow")
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000  # A script wants a line per rank.
+    name = f"replica {status.name}" if status.name else "replica"
+    here = status.nnodes - len(status.missing)
+    summary = f"{name}: {status.state}, {here} of {status.nnodes} ranks, attempt {status.attempt}"
+    console.print(printable(summary + (f", id {status.id}" if status.id else "")))
+    console.print(table)

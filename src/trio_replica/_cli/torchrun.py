@@ -1,0 +1,230 @@
+"""torchrun's flags and PET_ variables for `run`, and what they come to in our terms."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import click
+
+from trio_replica import Rendezvous
+from trio_replica._launcher.placement import MAX_NPROC, join_host_port
+
+from .options import Command, option
+
+logger = logging.getLogger("trio_replica.run")
+
+_USUAL_MASTER_PORT = 29500
+_PORT_OFFSET = 100  # from the children's store to our rendezvous
+_NO_EFFECT = (
+    "monitor-interval",
+    "start-method",
+    "rdzv-conf",
+    "redirects",
+    "local-addr",
+    "local-ranks-filter",
+)
+
+
+def _pet(*names: str, **settings: Any) -> Any:
+    variable = "PET_" + names[0].removeprefix("--").replace("-", "_").upper()
+    return option(*names, envvar=variable, **settings)
+
+
+def options(command: Command) -> Command:
+    added = [
+        _pet("--nproc-per-node", default="1", metavar="N|auto|cpu|gpu", help="Children per node."),
+        option("--master-addr", metavar="HOST", help="The leader's host, in place of --addr."),
+        _pet(
+            "--master-port",
+            type=click.IntRange(0, 65535),
+            metavar="PORT",
+            help="The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
+        ),
+        option("--rdzv-endpoint", metavar="HOST[:PORT]", help="--master-addr and --master-port."),
+        _pet("--rdzv-id", metavar="NAME", help="The same as --name."),
+        _pet("--rdzv-backend", metavar="static|c10d", help="Either way, each node needs a rank."),
+        _pet("--standalone", is_flag=True, help="Be a single node, whatever the scheduler says."),
+        _pet("--module", "-m", is_flag=True, help="COMMAND is a Python module."),
+        _pet("--no-python", is_flag=True, help="Run COMMAND itself, even if it ends in .py."),
+        _pet(
+            "--log-dir",
+            type=click.Path(file_okay=False, writable=True),
+            help="Also keep each child's output under this folder.",
+        ),
+        _pet("--tee", default="0", metavar="N", help="Unless 0, prefix output with its RANK."),
+        _pet("--role", default="default", metavar="NAME", help="The children's ROLE_NAME."),
+        *(_pet(f"--{name}", hidden=True) for name in _NO_EFFECT),
+    ]
+    for add in reversed(added):
+        command = add(command)
+    return command
+
+
+def check_supported(given: SimpleNamespace) -> None:
+    if given.rdzv_backend not in (None, "static", "c10d"):
+        raise ValueError(
+            f"--rdzv-backend {given.rdzv_backend!a} is not supported, since the leader is the "
+            "rendezvous; give its host as --master-addr, and each node its --node-rank"
+        )
+    if unused := [f"--{name}" for name in _NO_EFFECT if getattr(given, name.replace("-", "_"))]:
+        logger.warning("ignoring torchrun's %s", ", ".join(unused))
+
+
+def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
+    """Return the rendezvous, and the children's MASTER_PORT if the user chose one."""
+    nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
+    host, master_port = _find_master(given)
+    if given.local or given.standalone:
+        return _on_this_machine(given, nnodes), master_port
+
+    addr, rank = given.addr, given.rank
+    if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
+        if not text.isdecimal():
+            raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
+        rank = int(text)
+    if addr is None and host is not None:
+        addr = join_host_port(host, _port_beside(master_port or _USUAL_MASTER_PORT))
+    if rank is None and nnodes != 1:
+        _refuse_tasks_sharing_a_node()
+    environ = {**os.environ, "MASTER_PORT": str(master_port or "")}
+
+    def resolve(addr: str | None) -> Rendezvous:
+        return Rendezvous.from_env(
+            environ, addr=addr, rank=rank, nnodes=nnodes, timeout=given.timeout
+        )
+
+    try:
+        return resolve(addr), master_port
+    except ValueError as error:
+        if not str(error).startswith("no "):
+            raise
+        if str(error).startswith("no addr was") and given.master_port:
+            return resolve(f"127.0.0.1:{_port_beside(given.master_port)}"), master_port
+        raise ValueError(
+            f"{error}. Every node needs --addr (or --master-addr), --nnodes and a --node-rank of "
+            "its own: there is no joining without a rank. To run them all here, add --local"
+        ) from None
+
+
+def _on_this_machine(given: SimpleNamespace, nnodes: int | None) -> Rendezvous:
+    if given.local and given.rank is not None:
+        raise ValueError("--local runs every rank; leave out --rank")
+    if given.local and nnodes is None:
+        raise ValueError("--local needs --nnodes, as in --local --nnodes 4")
+    if not given.local and given.nnodes and nnodes != 1:
+        raise ValueError("--standalone is a single node; for several on this machine, use --local")
+    size = (nnodes or 1) if given.local else 1
+    return Rendezvous(given.addr or "127.0.0.1:0", 0, size, given.timeout)
+
+
+def _pet_unless_ours(theirs: str, ours: str) -> str | None:
+    if os.environ.get(f"TRIO_REPLICA_{ours}", "").strip():
+        return None
+    return os.environ.get(f"PET_{theirs}", "").strip() or None
+
+
+def _parse_nnodes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)):
+        raise ValueError(f"--nnodes (or PET_NNODES) takes a whole number, not {text!a}")
+    least, most = int(match[1]), int(match[2] or match[1])
+    if least != most:
+        raise ValueError(
+            f"a range of sizes ({least}:{most}) is not supported, since a replica needs every "
+            f"rank; use --nnodes {most}, with --max-restarts to let a lost node be replaced"
+        )
+    if least == 0:
+        raise ValueError("--nnodes counts the leader, so it is at least 1")
+    return least
+
+
+def _find_master(given: SimpleNamespace) -> tuple[str | None, int | None]:
+    """The host and port of the children's store. As in torchrun, an endpoint wins."""
+    port = given.master_port
+    if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
+        if not (text.isdecimal() and int(text) <= 65535):
+            raise ValueError(f"MASTER_PORT={text!a}: expected a port from 0 to 65535")
+        port = int(text)
+    endpoint, host = given.rdzv_endpoint, given.master_addr
+    if not (endpoint or host):
+        endpoint = _pet_unless_ours("RDZV_ENDPOINT", "ADDR")
+        host = _pet_unless_ours("MASTER_ADDR", "ADDR")
+    if endpoint:
+        parsed = Rendezvous(endpoint, 0, 1)
+        has_port = re.search(r":\s*[0-9]+\s*$", endpoint)
+        return parsed.host, (parsed.port if has_port else port) or None
+    if host and host.count(":") == 1:
+        raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
+    return host and host.strip().strip("[]"), port or None
+
+
+def _port_beside(master_port: int) -> int:
+    above = master_port + _PORT_OFFSET
+    return above if above <= 65535 else master_port - _PORT_OFFSET
+
+
+def _refuse_tasks_sharing_a_node() -> None:
+    if os.environ.get("TRIO_REPLICA_RANK", "").strip():
+        return
+    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{what}", "") for what in ("TASKS", "NODES"))
+    if tasks.isdecimal() and nodes.isdecimal() and int(tasks) > int(nodes):
+        raise ValueError(
+            f"Slurm started {tasks} tasks on {nodes} nodes, but a node needs one launcher; give "
+            "srun --ntasks-per-node=1, and start several children with --nproc-per-node"
+        )
+
+
+def _python() -> str:
+    return os.environ.get("PYTHON_EXEC") or sys.executable
+
+
+def full_command(given: SimpleNamespace) -> list[str]:
+    command = list(given.command)
+    if not command[0].strip():
+        raise ValueError("the command is empty; is a variable unset?")
+    if given.module and given.no_python:
+        raise ValueError("-m runs a Python module, so it cannot go with --no-python")
+    if given.module:
+        return [_python(), "-u", "-m", *command]
+    if command[0].endswith(".py") and not given.no_python:
+        return [_python(), "-u", *command]
+    return command
+
+
+def count_processes(text: str) -> int:
+    text = text.strip()
+    if text.isdecimal() and 1 <= int(text) <= MAX_NPROC:
+        return int(text)
+    if text not in ("auto", "cpu", "gpu"):
+        raise ValueError(f"--nproc-per-node takes 1 to {MAX_NPROC}, auto, cpu or gpu, not {text!a}")
+    if text != "cpu" and (gpus := _count_gpus()):
+        return gpus
+    if text == "gpu":
+        raise ValueError("--nproc-per-node gpu found no GPU; give a number, or auto")
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _count_gpus() -> int:
+    """Ask the children's PyTorch, which knows every vendor, and failing that, NVIDIA's tool."""
+    count = "import torch; a = torch.accelerator; print(a.is_available() and a.device_count())"
+    if (answer := _output_of([_python(), "-c", count])) is not None:
+        last_word = answer.split()[-1]
+        return int(last_word) if last_word.isdecimal() else 0
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len(re.findall(r"[^,\s]+", re.split(r"(?:^|,)\s*-", visible)[0]))  # -1 ends it.
+    return len(re.findall(r"^GPU ", _output_of(["nvidia-smi", "-L"]) or "", re.MULTILINE))
+
+
+def _output_of(command: list[str]) -> str | None:
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip() or None

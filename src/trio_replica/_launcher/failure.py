@@ -1,0 +1,73 @@
+"""Why an attempt failed, as every node tells it."""
+
+import logging
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from trio_replica import LossReason, RankLost, printable
+
+from .children import Child
+from .relay import TAIL_LINES
+
+logger = logging.getLogger("trio_replica.run")
+
+
+class Report(msgspec.Struct):
+    """The `data` of a launcher's `replica.fail()`."""
+
+    exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
+    stderr: list[str] = []
+    final: bool = False  # A signal was involved, so nobody restarts.
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_code: int = 1
+    rank: int | None = None
+    host: str | None = None
+    stderr: tuple[str, ...] = ()
+    final: bool = False
+
+    @staticmethod
+    def from_loss(lost: RankLost) -> "Failure":
+        if lost.reason == LossReason.RAISED:
+            try:
+                report = msgspec.convert(lost.data, Report)
+            except msgspec.ValidationError:
+                pass
+            else:
+                return Failure(
+                    printable(f"rank {lost.rank} on {lost.host}: {lost.detail}"),
+                    report.exit_code,
+                    lost.rank,
+                    lost.host,
+                    tuple(report.stderr[-TAIL_LINES:]),
+                    report.final,
+                )
+        return Failure(str(lost), rank=lost.rank, host=lost.host)
+
+    def log(self, heading: str, *, with_stderr: bool = True) -> None:
+        facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
+        lines = self.stderr if with_stderr else ()
+        logger.error("%s%s", heading, self.message, extra={**facts, "lines": lines})
+
+
+def log_own_children(node_rank: int, children: list[Child], first: Failure) -> None:
+    """The true culprit may be one of these, if it was slower to exit than its victims."""
+    for child in children:
+        lines = child.stderr.last_lines()
+        shown_below = node_rank == first.rank and tuple(lines) == first.stderr
+        logger.info(
+            "on rank %d, %s",
+            node_rank,
+            child.describe(),
+            extra={
+                "rank": node_rank,
+                "pid": child.pid,
+                "returncode": child.returncode,
+                "lines": [] if shown_below or child.returncode == 0 else lines,
+            },
+        )

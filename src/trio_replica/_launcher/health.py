@@ -1,0 +1,116 @@
+"""`--health-addr`: what an orchestrator, Prometheus or a person asks this node."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import trio
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from trio_replica import _http, printable
+
+from .node import State
+from .placement import join_host_port
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+logger = logging.getLogger("trio_replica.run")
+
+
+async def serve(
+    supervisor: "Supervisor",
+    host: str,
+    port: int,
+    *,
+    task_status: trio.TaskStatus[Any] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    listeners = await trio.open_tcp_listeners(port, host=host or None)
+    addr = join_host_port(*listeners[0].socket.getsockname()[:2])
+    logger.info("health endpoints are at http://%s", addr, extra={"health_addr": addr})
+    await _http.serve(listeners, partial(_answer, supervisor), task_status=task_status)
+
+
+async def _answer(supervisor: "Supervisor", exchange: _http.Exchange) -> None:
+    exchange.require_method("GET")
+    match exchange.path:
+        case "/livez":
+            await exchange.respond(200, "ok\n")
+        case "/readyz" if _is_ready(supervisor):
+            await exchange.respond(200, "ok\n")
+        case "/readyz":
+            state = supervisor.nodes[0].state
+            await exchange.respond(503, f"{'unhealthy' if state == State.running else state}\n")
+        case "/metrics":
+            metrics = generate_latest(_Metrics(supervisor))
+            await exchange.respond(200, metrics, CONTENT_TYPE_LATEST)
+        case "/status":
+            status = msgspec.json.encode(_status(supervisor))
+            await exchange.respond(200, status + b"\n", _http.JSON)
+        case _:
+            raise _http.HTTPError(404, "try /livez, /readyz, /metrics or /status")
+
+
+def _is_ready(supervisor: "Supervisor") -> bool:
+    return all(node.ready for node in supervisor.nodes)
+
+
+def _children(supervisor: "Supervisor") -> list[dict[str, int | None]]:
+    return [
+        {"rank": child.rank, "pid": child.pid, "returncode": child.returncode}
+        for node in supervisor.nodes
+        for child in (node.children.launched() if node.children else ())
+    ]
+
+
+def _status(supervisor: "Supervisor") -> dict[str, Any]:
+    node, failure = supervisor.nodes[0], supervisor.last_failure
+    return {
+        "state": node.state,
+        "ready": _is_ready(supervisor),
+        "rank": node.rank,
+        "nnodes": supervisor.job.rendezvous.nnodes,
+        "missing": sorted(node.missing),
+        "id": node.replica.id if node.replica else None,
+        "attempt": node.attempt,
+        "restarts_left": supervisor.job.max_restarts - node.restarts_spent,
+        "children": _children(supervisor),
+        "last_failure": failure
+        and {
+            "message": printable(failure.message),
+            "rank": failure.rank,
+            "exit_code": failure.exit_code,
+            "stderr": list(map(printable, failure.stderr)),
+        },
+    }
+
+
+class _Metrics(Collector):
+    """Labels hold only our own words, so no peer can add a series."""
+
+    def __init__(self, supervisor: "Supervisor") -> None:
+        self._supervisor = supervisor
+
+    def collect(self) -> Iterator[Metric]:
+        supervisor, node = self._supervisor, self._supervisor.nodes[0]
+        running = sum(child["returncode"] is None for child in _children(supervisor))
+        for name, meaning, value in (
+            ("ready", "1 while every rank is there and ready.", _is_ready(supervisor)),
+            ("rank", "This node's rank.", node.rank),
+            ("nodes", "Nodes in the replica.", supervisor.job.rendezvous.nnodes),
+            ("nodes_missing", "Nodes that assembly is known to wait for.", len(node.missing)),
+            ("children", "Children running on this node.", running),
+            ("attempt", "How often the replica has re-formed.", node.attempt),
+        ):
+            yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)
+        yield CounterMetricFamily(
+            "trio_replica_failures", "Failed attempts seen by this node.", value=supervisor.failures
+        )
+        states = GaugeMetricFamily("trio_replica_state", "1 for this node's.", labels=["state"])
+        for state in State:
+            states.add_metric([state.value], state == node.state)
+        yield states

@@ -1,0 +1,51 @@
+"""Everything that the user asked of the launcher, checked and in one place."""
+
+import ssl
+from dataclasses import dataclass, field
+
+from trio_replica import Rendezvous
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    url: str
+    on_workers: bool
+    interval: float
+    timeout: float
+    failures: int
+    startup_timeout: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    # Meeting the others
+    rendezvous: Rendezvous
+    local: bool  # This process is every node.
+    name: str | None
+    bind: str | None
+    silence_timeout: float
+    config: dict[str, str]
+    secret: str | None = field(repr=False)
+    leader_tls: ssl.SSLContext | None
+    worker_tls: ssl.SSLContext | None
+
+    # The children
+    command: list[str]
+    leader_args: list[str]
+    worker_args: list[str]
+    nproc: int
+    master_port: int | None  # `None` lets the leader pick one for each attempt.
+    role: str
+    prefix_output: bool
+    log_dir: str | None
+
+    # Ending and restarting
+    serve: bool
+    grace: float
+    drain_timeout: float
+    max_restarts: int
+    stable_after: float
+
+    # Watching
+    probe: Probe | None
+    health_addr: tuple[str, int] | None

@@ -1,0 +1,144 @@
+"""Where each child stands in the job, and the command line and variables that tell it so."""
+
+import os
+import re
+import socket
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from trio_replica import Replica
+
+from .job import Job
+
+PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_endpoint)\}")
+MAX_NPROC = 1024
+
+_USUAL_RENDEZVOUS_PORT, _USUAL_MASTER_PORT = 29600, 29500
+_Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class _Offer(msgspec.Struct, array_like=True):
+    """What a node tells the others. Only numbers, so that no peer's text reaches a command."""
+
+    nproc: Annotated[int, msgspec.Meta(ge=1, le=MAX_NPROC)]
+    restarts_spent: Annotated[int, msgspec.Meta(ge=0)]
+    ports: tuple[_Port, _Port] | None  # the leader's: MASTER_PORT, and the children's rendezvous
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    node_rank: int
+    nnodes: int
+    first_rank: int
+    world_size: int
+    master_addr: str
+    master_port: int
+    inner_addr: str  # for children that call `open_replica()`
+    name: str
+    replica_id: str
+    attempt: int
+    restarts_spent: int
+
+    def fill(self, text: str) -> str:
+        return PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
+
+    @property
+    def master_endpoint(self) -> str:
+        return join_host_port(self.master_addr, self.master_port)
+
+    def argv(self, job: Job) -> list[str]:
+        by_role = job.leader_args if self.node_rank == 0 else job.worker_args
+        return [self.fill(argument) for argument in (*job.command, *by_role)]
+
+    def environ(self, job: Job, local_rank: int) -> dict[str, str]:
+        rank = self.first_rank + local_rank
+        unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if job.nproc > 1:
+            unless_set["OMP_NUM_THREADS"] = "1"
+        if job.prefix_output or job.log_dir:
+            unless_set["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
+        ours = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": self.node_rank,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": job.role,
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_WORLD_SIZE": job.nproc,
+            "GROUP_WORLD_SIZE": self.nnodes,
+            "ROLE_WORLD_SIZE": self.world_size,
+            "MASTER_ADDR": self.master_addr,
+            "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_RESTART_COUNT": self.attempt,
+            "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+            "TORCHELASTIC_RUN_ID": self.name or "none",
+            "TORCHELASTIC_USE_AGENT_STORE": False,  # Rank 0 hosts the store, since we do not.
+            "TRIO_REPLICA_ADDR": self.inner_addr,
+            "TRIO_REPLICA_RANK": rank,
+            "TRIO_REPLICA_NNODES": self.world_size,
+            "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
+        }
+        if job.secret is not None:
+            ours["TRIO_REPLICA_SECRET"] = job.secret
+        return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+
+
+async def agree_on_placement(
+    replica: Replica, job: Job, restarts_spent: int, *, listens_everywhere: bool
+) -> Placement:
+    """One round with every node. Raises `ValueError` if a peer's part makes no sense."""
+    ports = _choose_ports(job) if replica.is_leader else None
+    mine = msgspec.json.decode(msgspec.json.encode(_Offer(job.nproc, restarts_spent, ports)))
+    try:
+        offers = msgspec.convert(await replica.all_gather(mine), list[_Offer])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"a peer's launcher sent a malformed placement: {error}") from None
+    if offers[0].ports is None:
+        raise ValueError("the leader's launcher named no ports")
+    master_port, inner_port = offers[0].ports
+    # Workers may have reached the leader by several addresses, and so will their children.
+    inner_host = "" if listens_everywhere else replica.leader_host
+    return Placement(
+        node_rank=replica.rank,
+        nnodes=replica.nnodes,
+        first_rank=sum(offer.nproc for offer in offers[: replica.rank]),
+        world_size=sum(offer.nproc for offer in offers),
+        master_addr=replica.leader_host,
+        master_port=master_port,
+        inner_addr=join_host_port(inner_host, inner_port),
+        name=replica.name,
+        replica_id=replica.id,
+        attempt=replica.attempt,
+        restarts_spent=max(offer.restarts_spent for offer in offers),
+    )
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _choose_ports(job: Job) -> tuple[int, int]:
+    # Whoever uses the usual rendezvous port may have opened a firewall for the usual store.
+    usual = job.rendezvous.multi and job.rendezvous.port == _USUAL_RENDEZVOUS_PORT
+    master, inner = _free_ports([_USUAL_MASTER_PORT if usual else 0, 0])
+    return job.master_port or master, inner
+
+
+def _free_ports(preferred: Iterable[int]) -> list[int]:
+    """Distinct ports that are free now. We cannot hold them: the children bind them."""
+    ports = []
+    with ExitStack() as stack:
+        for port in preferred:
+            holder = stack.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
+            try:
+                holder.bind(("", port))
+            except OSError:
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+                holder.bind(("", 0))
+            ports.append(holder.getsockname()[1])
+    return ports
