@@ -40,7 +40,7 @@ class Stay:
     id: str | None = None
     attempt: int | None = None
     entered_at: float = NEVER
-    calls: dict[object, float] = field(default_factory=dict)  # when each step or verb was called
+    calls: dict[object, float] = field(default_factory=dict)  # by verb, or collective's number
     allowed_silence: float = 0
     stop_reason: str | None = None
     finished_at: float = NEVER  # finish() returned

@@ -34,8 +34,7 @@ async def run_rank(world, process, settings):
         if stay.id is not None:
             attempt = stay.attempt + 1
         if isinstance(stay.error, JoinRefused):
-            with trio.move_on_after(2):  # it would be refused again at once
-                await (trio.sleep_forever() if world.calm.is_set() else world.calm.wait())
+            await trio.sleep(2)  # it would be refused again at once
         elif rng.random() < 0.3:
             await trio.sleep(rng.choice((0.01, 0.1)))
 
@@ -77,6 +76,7 @@ class Body:
         self.replica = replica
         self.rng = rng
         self.caller = caller
+        self.turn = 0
         self.script = random.Random(replica.id)
 
     async def run(self):
@@ -111,9 +111,9 @@ class Body:
             steps[-1], strays = "serve", []  # or re-forming would use up the seed's time
         if self.world.is_final(self.replica.id):
             steps, strays = ["all_gather", "finish"], []
-        for self.index, step in enumerate(steps):
+        for index, step in enumerate(steps):
             self.chosen, self.bulky = script.randrange(nnodes), script.random() < 0.1
-            if self.index == stray_at and self.replica.rank in strays:
+            if index == stray_at and self.replica.rank in strays:
                 await trio.sleep(self.rng.uniform(0, 3 * self.world.history.latency))
                 return await getattr(self, f"_{self.rng.choice(MISSTEPS)}")()
             await getattr(self, f"_{step}")()
@@ -121,36 +121,39 @@ class Body:
     def _note(self, call):
         self.stay.calls[call] = trio.current_time()
 
-    def _value(self, rank):
-        value = {"id": self.replica.id, "step": self.index, "rank": rank}
-        return value | {"bulk": BULK} if self.bulky and rank == self.chosen else value
+    def _next_turn(self):
+        """Number this rank's collectives, so that one paired with the wrong one shows."""
+        self.turn += 1
+        self._note(self.turn)
+        bulk = BULK if self.bulky and self.replica.rank == self.chosen else ""
+        return [self.replica.id, self.turn, self.replica.rank, bulk]
 
-    def _check_value(self, got, expected):
-        require(got == expected, "no value crosses assemblies", f"{got!r:.300} on {self.stay}")
+    def _check_value(self, value, rank):
+        right = value[:3] == [self.replica.id, self.turn, rank] and value[3] in ("", BULK)
+        require(right, "no value crosses assemblies or calls", f"{value!r:.80} on {self.stay}")
 
     def _check_all_called(self):
-        called = sum(self.index in member.calls for member in self.members)
-        detail = f"step {self.index} returned on {self.stay} when {called} ranks had called it"
+        called = sum(self.turn in member.calls for member in self.members)
+        detail = f"collective {self.turn} returned on {self.stay} when {called} had called it"
         require(called == self.replica.nnodes, "collectives wait for all", detail)
 
     async def _work(self):
         await trio.sleep(self.rng.uniform(0, 0.3))
 
     async def _barrier(self):
-        self._note(self.index)
+        self._next_turn()
         await self.replica.barrier()
         self._check_all_called()
 
     async def _all_gather(self):
-        self._note(self.index)
-        values = await self.replica.all_gather(self._value(self.replica.rank))
-        self._check_value(values, [self._value(rank) for rank in range(self.replica.nnodes)])
+        values = await self.replica.all_gather(self._next_turn())
+        for rank, value in zip(range(self.replica.nnodes), values, strict=True):
+            self._check_value(value, rank)
         self._check_all_called()
 
     async def _broadcast(self):
-        self._note(self.index)
-        value = await self.replica.broadcast(self._value(self.replica.rank), root=self.chosen)
-        self._check_value(value, self._value(self.chosen))
+        value = await self.replica.broadcast(self._next_turn(), root=self.chosen)
+        self._check_value(value, self.chosen)
         self._check_all_called()
 
     async def _allow_silence(self):
@@ -165,8 +168,8 @@ class Body:
     async def _stop(self):
         if self.replica.rank == self.chosen or self.rng.random() < 0.3:
             self.replica.request_stop(f"{self.replica.id} {self.replica.rank}")
-        self.stay.stop_reason = await self.replica.stop_requested()
-        self._check_value(self.stay.stop_reason.split()[0], self.replica.id)
+        reason = self.stay.stop_reason = await self.replica.stop_requested()
+        require(reason.startswith(self.replica.id), "no value crosses assemblies", reason)
 
     async def _serve(self):
         await self.world.calm.wait()
@@ -206,15 +209,10 @@ class Body:
     async def _cancel_collective(self):
         self._note("stray")
         with trio.move_on_after(self.rng.uniform(0, 2 * self.world.history.latency)):
-            await self._stray_gather(self.index)
-        await self._stray_gather(self.index + 1)
+            await self._all_gather()
+        await self._mismatch()
 
     async def _mismatch(self):
         self._note("stray")
-        await self._stray_gather(self.index)
-
-    async def _stray_gather(self, index):
-        """A call off the script, which may pair with whatever the others call next."""
-        self._note(index)
-        with trio.move_on_after(0.5):  # they may call nothing, and be waiting for this rank
-            await self.replica.all_gather(self._value(self.replica.rank))
+        with trio.move_on_after(0.5):  # the others may call nothing, and wait for this rank
+            await self._all_gather()
