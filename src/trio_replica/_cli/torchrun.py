@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,18 +93,19 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
         _refuse_tasks_sharing_a_node()
     environ = {**os.environ, "MASTER_PORT": str(master_port or "")}
 
-    def resolve(addr: str | None) -> Rendezvous:
-        return Rendezvous.from_env(
-            environ, addr=addr, rank=rank, nnodes=nnodes, timeout=given.timeout
-        )
-
+    resolve = partial(Rendezvous.from_env, environ, rank=rank, timeout=given.timeout)
     try:
-        return resolve(addr), master_port
+        return resolve(addr=addr, nnodes=nnodes), master_port
     except ValueError as error:
-        if not str(error).startswith("no "):
+        if not (lacking := re.match(r"no (.*?) was given", str(error))):
             raise
-        if str(error).startswith("no addr was") and given.master_port:
-            return resolve(f"127.0.0.1:{_port_beside(given.master_port)}"), master_port
+        # torchrun's flags bring torchrun's defaults: one node, and loopback.
+        alone = lacking[1] == "rank or nnodes" or (lacking[1] == "nnodes" and rank == 0)
+        if alone and host is not None:
+            return resolve(addr=addr, nnodes=1), master_port
+        if lacking[1] == "addr" and given.master_port:
+            loopback = f"127.0.0.1:{_port_beside(given.master_port)}"
+            return resolve(addr=loopback, nnodes=nnodes), master_port
         raise ValueError(
             f"{error}. Every node needs --addr (or --master-addr), --nnodes and a --node-rank of "
             "its own: there is no joining without a rank. To run them all here, add --local"

@@ -73,7 +73,7 @@ class Guardian:
         self._reports = reports
         self._running: dict[int, int] = {}  # pid to index
         self._groups: set[int] = set()  # A group can outlast the child that led it.
-        self._strays_need_stopping = False
+        self._stop_signal = 0
         self._wakeup, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -90,7 +90,7 @@ class Guardian:
             for index, child in enumerate(plan):
                 self._start(index, *child)
             while self._reap():
-                if self._strays_need_stopping and not self._running:
+                if self._stop_signal and not self._running:
                     self._stop_strays()
                 if self._wait(self._orders):
                     self._obey(self._read(1)[0])
@@ -170,17 +170,18 @@ class Guardian:
         self._signal_groups(order & ~STOP)
         if order & STOP:
             self._signal_groups(signal.SIGCONT)  # A suspended process cannot act on the signal.
-            self._strays_need_stopping = True
+            self._stop_signal = order & ~STOP
 
     def _signal_groups(self, number: int) -> None:
         for group in self._groups:
             send_signal(-group, number)
 
     def _stop_strays(self) -> None:
-        """Ask those in groups of their own to stop, now that no child is left to ask them."""
-        self._strays_need_stopping = False
+        """Send SIGTERM to whoever has not had it, now that no child is left to do so."""
+        had_it = self._groups if self._stop_signal == signal.SIGTERM else set()
+        self._stop_signal = 0
         for pid, group in descendants().items():
-            if group not in self._groups:
+            if group not in had_it:
                 send_signal(pid, signal.SIGTERM)
                 send_signal(pid, signal.SIGCONT)
 

@@ -232,7 +232,7 @@ class Node:
         if not replica.is_leader:
             return
         children.ask_to_stop(signal.SIGTERM)
-        with trio.move_on_after(self._job.drain_timeout):
+        with trio.move_on_after(self._job.drain_timeout) as drain:
             await self._children_done.wait()
             if any(child.returncode for child in children.launched()):
                 await children.gone.wait()  # A wrapper script dies at once; its server drains on.
@@ -240,7 +240,8 @@ class Node:
             limit = f"--drain-timeout {self._job.drain_timeout:g}"
             stderr = children.launched()[0].stderr.last_lines() if children.launched() else []
             self._fail(f"the drain did not complete within {limit}", 1, stderr)
-        children.kill()
+        if drain.cancelled_caught:
+            children.kill()
 
     def _begin_draining(self) -> None:
         self.told_to_stop, self.state = True, State.draining

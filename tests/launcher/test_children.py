@@ -1,0 +1,218 @@
+"""What a child is given, and what becomes of its output."""
+
+import fcntl
+import json
+import os
+import pty
+import signal
+import sys
+import termios
+
+import pytest
+import trio
+
+from tests.launcher.harness import IDLE, eventually, exit_codes, python, resident_mib
+from trio_replica._launcher.console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
+from trio_replica._launcher.placement import Placement
+from trio_replica._launcher.relay import TAIL_LINES, Relay
+
+
+async def test_children_get_torchruns_variables_on_nodes_of_unequal_size(lab, tmp_path):
+    script = tmp_path / "dump.py"
+    script.write_text(
+        "import json, os, pathlib, sys\n"
+        "dump = pathlib.Path(sys.argv[1], os.environ['RANK'])\n"
+        "dump.write_text(json.dumps([sys.argv[2:], dict(os.environ)]))\n"
+    )
+    options = ["--rdzv_id=job", "--leader-args=--port 80", "--worker-args", "--to '{node_rank} b'"]
+    command = [
+        script,
+        tmp_path,
+        "{nnodes}",
+        '{"a": {"b": 1}}',
+        "{other} $HOME",
+        "{master_endpoint}",
+    ]
+    leader = await lab.node(0, 2, *options, *command)
+    worker = await lab.node(1, 2, "--nproc_per_node=2", *options, *command)
+    assert await exit_codes([leader, worker]) == [0, 0]
+
+    (argv0, env0), _, (argv2, env2) = (json.loads((tmp_path / r).read_text()) for r in "012")
+    common = ["2", '{"a": {"b": 1}}', "{other} $HOME", f"127.0.0.1:{env0['MASTER_PORT']}"]
+    assert argv0 == [*common, "--port", "80"]
+    assert argv2 == [*common, "--to", "1 b"]
+    expected = {
+        "RANK": "2",
+        "LOCAL_RANK": "1",
+        "GROUP_RANK": "1",
+        "ROLE_RANK": "2",
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": "3",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_WORLD_SIZE": "2",
+        "ROLE_WORLD_SIZE": "3",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": env0["MASTER_PORT"],
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RUN_ID": "job",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    assert {name: env2.get(name) for name in expected} == expected
+    assert "OMP_NUM_THREADS" not in env0
+
+
+def test_the_endpoint_is_bracketed_for_ipv6():
+    fields = dict.fromkeys(Placement.__dataclass_fields__, 0)
+    placement = Placement(**fields | {"master_addr": "fd00::1", "master_port": 29500})
+    assert placement.fill("{master_endpoint} {master_addr}") == "[fd00::1]:29500 fd00::1"
+
+
+async def test_children_can_form_a_replica_of_their_own_with_the_same_secret(lab, tmp_path):
+    (tmp_path / "secret").write_text("open sesame\n")
+    (tmp_path / "inner.py").write_text("""
+import os, trio, trio_replica
+async def main():
+    async with trio_replica.open_replica() as replica:
+        print(await replica.all_gather(replica.rank), os.environ["TRIO_REPLICA_SECRET"][::-1])
+        await replica.finish()
+trio.run(main)
+""")
+    options = ["--local", "--nnodes=2", "--secret-file=secret"]
+    node = await lab.run(*options, "-m", "inner", cwd=tmp_path)
+    assert await node.exit_code() == 0
+    assert sorted(node.out.splitlines()) == [f"[{rank}] [0, 1] emases nepo" for rank in (0, 1)]
+    assert "sesame" not in node.err
+
+
+async def test_a_child_inherits_stdin_and_nothing_else_of_ours(lab, tmp_path):
+    (tmp_path / "in").write_bytes(b"typed\n")
+    script = "cat; grep -E 'Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd; true"
+    with (tmp_path / "in").open() as stdin:
+        node = await lab.run("--nproc-per-node=1", "sh", "-c", script, stdin=stdin)
+    assert await node.exit_code() == 0
+    typed, _, blocked, _, ignored, *fds = node.out.split()
+    assert (typed, fds) == ("typed", ["0", "1", "2"])
+    for number in signal.SIGPIPE, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGXFSZ:
+        assert not (int(ignored, 16) | int(blocked, 16)) & 1 << (number - 1)
+
+
+async def test_output_is_prefixed_by_whole_lines_and_kept_whole_in_logs(lab, tmp_path):
+    script = "seq 30000; printf unfinished >&2"
+    node = await lab.run("--local", "--nnodes=2", "--log-dir", tmp_path, "sh", "-c", script)
+    assert await node.exit_code() == 0
+    numbers = [str(number) for number in range(1, 30001)]
+    for rank in range(2):
+        assert [line[4:] for line in node.out.splitlines() if line[:4] == f"[{rank}] "] == numbers
+        assert f"[{rank}] unfinished\n" in node.err
+        logs = tmp_path / "attempt_0" / f"rank_{rank}"
+        assert (logs / "stdout.log").read_text().split() == numbers
+        assert (logs / "stderr.log").read_text() == "unfinished"
+
+
+async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab):
+    node = await lab.run("--log-dir=/dev/null/logs", "echo", "fine")
+    assert await node.exit_code() == 0
+    assert node.out == "fine\n"
+    assert "cannot write /dev/null/logs/attempt_0/rank_0/stdout.log" in node.err
+
+
+async def test_a_child_gets_sigpipe_when_our_reader_leaves(lab):
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    node = await lab.run("--tee=3", "yes", stdout=write_end)
+    os.close(write_end)
+    assert await node.exit_code() == 128 + signal.SIGPIPE
+
+
+async def test_a_flood_with_no_reader_stalls_no_heartbeat_and_grows_no_memory(lab):
+    flood = python("""
+import os
+print("up", os.getpid())
+while True:
+    os.write(2, b"x" * 99_999)
+""")
+    read_end, write_end = os.pipe()
+    leader = await lab.node(0, 2, "--silence-timeout=1.5", *IDLE)
+    worker = await lab.node(1, 2, *flood, stderr=write_end)
+    try:
+        child = await worker.child()
+        await eventually(lambda: unread_bytes(read_end) > CHUNK_BYTES // 2)
+        before = resident_mib(worker.pid)
+        await trio.sleep(2)  # Only time can show that heartbeats go on.
+        assert resident_mib(worker.pid) - before < 5
+        os.kill(child, signal.SIGKILL)
+        assert await leader.exit_code() == 137
+        assert "    | xxx" in leader.last_words()
+    finally:
+        os.close(read_end)
+        os.close(write_end)
+    assert await worker.exit_code() == 137
+
+
+def unread_bytes(fd):
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+async def test_our_exit_waits_only_so_long_for_a_reader(autojump_clock):
+    sink = Sink(-1)  # Never run, as if stuck in a write.
+    sink.write(b"last words\n")
+    await sink.flush()
+    assert trio.current_time() == PATIENCE_SECONDS
+
+
+async def test_lines_that_cannot_wait_are_dropped_and_counted(nursery, caplog, tmp_path):
+    with open(tmp_path / "out", "wb") as file:  # noqa: ASYNC230
+        sink = Sink(file.fileno())
+        for _ in range(10):
+            sink.write(bytes(2**20))
+        nursery.start_soon(sink.run)
+        await sink.flush()
+    assert (tmp_path / "out").stat().st_size == 4 * 2**20
+    assert f"dropped {6 * 2**20} bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("written", "lines"),
+    [
+        (b"", []),
+        (b"a\r\n\n  \nb", ["a", "b"]),
+        (b"caf\xe9\n", ["caf\\xe9"]),
+        (b"x\n" * 5000, ["x"] * TAIL_LINES),
+        (b"a" * 999 + b"z", ["a" * 250 + " ... " + "a" * 249 + "z"]),
+    ],
+    ids=["nothing", "blank lines", "not UTF-8", "many lines", "a long line"],
+)
+async def test_last_lines(written, lines):
+    read_end, write_end = os.pipe()
+    os.write(write_end, written)
+    os.close(write_end)
+    relay = Relay(read_end, Sink(-1))
+    await relay.finish()
+    assert relay.last_lines() == lines
+
+
+async def test_a_terminal_shows_who_is_missing_and_is_then_tidied(lab):
+    ours, theirs = pty.openpty()
+    leader = await lab.node(0, 4, "true", stderr=theirs, env={"TERM": "xterm"})
+    os.close(theirs)
+    screen = b""
+    async with trio.lowlevel.FdStream(ours) as terminal:
+        with trio.fail_after(60):
+            while b"[#####...............] 1 of 4 nodes; missing 1-3" not in screen:
+                screen += await terminal.receive_some()
+            leader.signal(signal.SIGINT)
+            while b"assembled\r\n" not in screen:
+                screen += await terminal.receive_some()
+        assert await leader.exit_code() == 130
+    assert b"missing" not in screen.rpartition(b"\r\x1b[K")[2]
+
+
+async def test_a_plain_run_imports_nothing_that_it_does_not_use(lab):
+    node = await lab.run("true", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert await node.exit_code() == 0
+    imported = {line.split("|")[-1].strip() for line in node.err.splitlines()}
+    assert "trio" in imported
+    assert not imported & {"rich", "h11", "prometheus_client"}

@@ -1,0 +1,235 @@
+"""From a command line and variables to a job, with nothing launched."""
+
+import json
+import logging
+import math
+import os
+import shlex
+import sys
+
+import pytest
+import trustme
+from click.testing import CliRunner
+
+from tests.launcher.harness import clean_environ
+from trio_replica import Rendezvous
+from trio_replica._cli import main, output, run
+
+SLURM = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "1",
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_NODELIST": "gpu[3-4]",
+}
+PET = {"PET_NNODES": "2:2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "pod0"}
+
+
+@pytest.fixture
+def invoke(monkeypatch, tmp_path):
+    """Return the job, or the text of the usage error."""
+    jobs = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(run, "configure_logging", lambda *args: None)
+    monkeypatch.setattr(run, "_launch", lambda job, log_format: jobs.append(job) or 0)
+    for name in set(os.environ) - set(clean_environ()):
+        monkeypatch.delenv(name)
+
+    def invoke(line, env=None):
+        arguments = ["run", *shlex.split(line)]
+        result = CliRunner().invoke(main, arguments, env=env, catch_exceptions=False)
+        assert result.exit_code == (0 if jobs else 2)
+        return jobs.pop() if jobs else result.stderr
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "addr", "rank", "nnodes", "master_port"),
+    [
+        ("", {}, "", 0, 1, None),
+        ("--addr '' --rank '' --nnodes ' ' --timeout '' --probe ''", {}, "", 0, 1, None),
+        ("--addr a:1 --rank 1 --nnodes 2", {}, "a:1", 1, 2, None),
+        ("--master_addr=a --node_rank=1 --nnodes=2:2", {}, "a:29600", 1, 2, None),
+        ("--master-addr ::1 --master-port 7000 --rank 1 --nnodes 2", {}, "[::1]:7100", 1, 2, 7000),
+        ("--master-addr a --master-port 65500 --rank 0 --nnodes 2", {}, "a:65400", 0, 2, 65500),
+        ("--master-port 7000 --rank 1 --nnodes 2", {}, "127.0.0.1:7100", 1, 2, 7000),
+        ("--addr a:1 --master-port 7000 --rank 1 --nnodes 2", {}, "a:1", 1, 2, 7000),
+        ("--rdzv-backend c10d --rdzv-endpoint a:29400", SLURM, "a:29500", 1, 2, 29400),
+        ("--rdzv-endpoint a --master-addr b", SLURM, "a:29600", 1, 2, None),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --nnodes 1", {}, None, 0, 1, None),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost:0", {}, None, 0, 1, None),
+        ("--master-addr localhost --master-port 7000", {}, None, 0, 1, 7000),
+        ("--master-port 7000", SLURM, "gpu3:7100", 1, 2, 7000),
+        ("", SLURM | {"MASTER_PORT": "7000"}, "gpu3:7100", 1, 2, 7000),
+        ("--standalone", SLURM | PET, None, 0, 1, None),
+        ("", PET | {"PET_MASTER_PORT": "7000"}, "pod0:7100", 1, 2, 7000),
+        ("--node-rank 0", PET, "pod0:29600", 0, 2, None),
+        ("", PET | {"PET_RDZV_ENDPOINT": "b:5"}, "b:105", 1, 2, 5),
+        ("", PET | {"TRIO_REPLICA_ADDR": "c:1", "TRIO_REPLICA_NNODES": "3"}, "c:1", 1, 3, None),
+        ("--local --nnodes 3", SLURM, "127.0.0.1:0", 0, 3, None),
+    ],
+)
+def test_finding_the_others(invoke, line, env, addr, rank, nnodes, master_port):
+    job = invoke(f"{line} true", env)
+    assert job.rendezvous == Rendezvous(job.rendezvous.addr if addr is None else addr, rank, nnodes)
+    assert job.master_port == master_port
+
+
+@pytest.mark.parametrize(
+    ("line", "command"),
+    [
+        ("train.py --rank 3 -m", [sys.executable, "-u", "train.py", "--rank", "3", "-m"]),
+        ("-m pkg.train --a_b", [sys.executable, "-u", "-m", "pkg.train", "--a_b"]),
+        ("--no_python train.py", ["train.py"]),
+        ("-- vllm serve -- '' --help", ["vllm", "serve", "--", "", "--help"]),
+    ],
+)
+def test_the_command(invoke, line, command):
+    assert invoke(line).command == command
+
+
+def test_pet_variables_yield_to_flags(invoke):
+    env = {
+        "PET_NPROC_PER_NODE": "4",
+        "PET_MAX_RESTARTS": "2",
+        "PET_MODULE": "1",
+        "PET_RDZV_ID": "j",
+    }
+    job = invoke(
+        "--nproc-per-node '' --max_restarts 5 --timeout inf x", env | {"PYTHON_EXEC": "py"}
+    )
+    assert (job.nproc, job.max_restarts, job.name) == (4, 5, "j")
+    assert (job.command, job.rendezvous.timeout) == (["py", "-u", "-m", "x"], math.inf)
+
+
+def test_flags_that_mean_nothing_here_are_named(invoke, caplog):
+    assert invoke("--monitor_interval 5 --rdzv-conf timeout=9 true").command == ["true"]
+    assert "ignoring torchrun's --monitor-interval, --rdzv-conf" in caplog.text
+
+
+def test_counting_processes(invoke, tmp_path):
+    cpus = len(os.sched_getaffinity(0))
+    with_torch = tmp_path / "python"
+    with_torch.write_text("#!/bin/sh\necho a warning; echo 8\n")
+    with_torch.chmod(0o755)
+    assert invoke("--nproc-per-node cpu true").nproc == cpus
+    assert invoke("--nproc-per-node auto true", {"PYTHON_EXEC": str(with_torch)}).nproc == 8
+    for visible, count in ("0,2, 5", 3), ("1,-1,2", 1), ("", cpus):
+        env = {"PYTHON_EXEC": "false", "CUDA_VISIBLE_DEVICES": visible}
+        assert invoke("--nproc-per-node auto true", env).nproc == count
+    assert "found no GPU" in invoke("--nproc-per-node gpu true", env)
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "advice"),
+    [
+        ("--timeout 0", {}, "above 0, or inf for no limit"),
+        ("--timeout nan", {}, "above 0"),
+        ("--grace 10s", {}, "number of seconds"),
+        ("--silence-timeout inf", {}, "above 0, not 'inf'"),
+        ("--nnodes 1:4", {}, "use --nnodes 4, with --max-restarts"),
+        ("", {"PET_NNODES": "1:4"}, "range of sizes"),
+        ("--nnodes 0", {}, "at least 1"),
+        ("--nnodes two", {}, "whole number"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:1", {}, "--node-rank of its own"),
+        ("--nnodes 2", {}, "add --local"),
+        ("--master-addr a", {"JOB_COMPLETION_INDEX": "1"}, "no nnodes was given"),
+        ("--nnodes 2 --rank 2 --addr a", {}, "out of range"),
+        ("--rdzv-backend etcd", {}, "--master-addr"),
+        ("--master-addr a:1", {}, "add --master-port"),
+        ("", SLURM | {"SLURM_STEP_NUM_TASKS": "16"}, "--ntasks-per-node=1"),
+        ("", SLURM | {"MASTER_PORT": "http"}, "MASTER_PORT='http'"),
+        ("", PET | {"PET_NODE_RANK": "x"}, "PET_NODE_RANK='x'"),
+        ("--local", {}, "needs --nnodes"),
+        ("--local --nnodes 2 --rank 1", {}, "leave out --rank"),
+        ("--standalone --nnodes 2", {}, "use --local"),
+        ("--nproc-per-node 0", {}, "auto, cpu or gpu"),
+        ("-m --no-python", {}, "cannot go with"),
+        ("-r 1", {}, "No such option"),
+        ("''", {}, "the command is empty"),
+        ("--config model", {}, "KEY=VALUE"),
+        ("--config a=1 --config a=2", {}, "two values"),
+        ('--worker-args "\'a"', {}, "--worker-args is split into words"),
+        ("--probe localhost:8000", {}, "such as http://"),
+        ("--probe http://a:port/", {}, "such as http://"),
+        ("--probe http://me:word@a/", {}, "no user or password"),
+        ("--startup-timeout 5", {}, "--probe"),
+        ("--health-addr localhost", {}, "needs a port"),
+        ("--bind ::1:5", {}, "--bind: bad address"),
+        ("--secret-file absent", {}, "cannot read the file"),
+        ("--tls-key /dev/null", {}, "needs --tls-cert"),
+        ("--tls-ca /dev/null", {}, "the leader needs a certificate"),
+        ("--tls-cert /dev/null", {}, "PEM"),
+    ],
+)
+def test_usage_errors_say_what_to_do(invoke, line, env, advice):
+    assert advice in invoke(f"{line} true", env)
+
+
+@pytest.mark.parametrize(
+    ("text", "addr"), [("8081", ("", 8081)), (":8081", ("", 8081)), ("[::1]:0", ("::1", 0))]
+)
+def test_health_addresses(invoke, text, addr):
+    assert invoke(f"--health-addr {text} true").health_addr == addr
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"s\xc3\xa9same",
+        "sésame\n".encode(),
+        "\ufeffsésame\r\n\r\n".encode(),
+        "sésame\r\n".encode("utf-16"),
+    ],
+)
+def test_a_secret_file_as_editors_save_it(invoke, tmp_path, content):
+    (tmp_path / "secret").write_bytes(content)
+    job = invoke("--secret-file secret true")
+    assert job.secret == "sésame"
+    assert "same" not in repr(job)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b" \n", "empty"),
+        (b"sesame\xff", "not UTF-8"),
+        (b"sesame\0", "not UTF-8"),
+        (b"sesame" * 999, "over"),
+    ],
+    ids=["blank", "binary", "NUL", "large"],
+)
+def test_a_bad_secret_file_is_refused_without_showing_it(invoke, tmp_path, content, problem):
+    (tmp_path / "secret").write_bytes(content)
+    error = invoke("--secret-file secret true")
+    assert problem in error
+    assert "sesame" not in error
+
+
+def test_a_key_that_is_not_the_certificates_is_refused(invoke, tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("a").cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    authority.issue_cert("a").private_key_pem.write_to_path(tmp_path / "key")
+    assert "a certificate and its own key" in invoke("--tls-cert cert --tls-key key true")
+
+
+def test_log_formats_keep_text_as_text():
+    facts = {"lines": ["a\rb"], "timeout": math.inf, "missing": (1, 2)}
+    record = logging.makeLogRecord(
+        {"msg": "x\n\x9b\udc80", "levelno": 20, "levelname": "INFO"} | facts
+    )
+    assert (
+        output.TextFormatter().format(record)[9:] == "trio-replica: x\\n\\x9b\\udc80\n    | a\\rb"
+    )
+    line = output.JsonFormatter().format(record)
+    assert line.isascii() and line.isprintable()
+    assert json.loads(line) | {"time": ""} == {
+        "time": "",
+        "level": "info",
+        "message": "x\n\x9b\udc80",
+        "lines": ["a\rb"],
+        "timeout": "Infinity",
+        "missing": [1, 2],
+    }

@@ -1,0 +1,171 @@
+"""Signals end a job, or drain a server."""
+
+import os
+import signal
+
+import pytest
+
+from tests.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
+
+DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
+SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
+
+
+@pytest.fixture(autouse=True)
+def not_under_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
+async def test_a_job_that_a_signal_ends_has_failed_and_is_not_restarted(lab, name):
+    number = getattr(signal, f"SIG{name}")
+    node = await lab.run("--max-restarts=3", *shell(f"trap 'echo got {name}; exit 0' {name}"))
+    child = await node.child()
+    assert os.getpgid(child) == child
+    node.signal(number)
+    assert await node.exit_code() == 128 + number
+    assert node.out == f"up {child}\ngot {name}\n"
+
+
+async def test_no_node_restarts_after_a_signal_to_one(lab):
+    nodes = await lab.nodes(2, "--max-restarts=3", *IDLE)
+    for node in nodes:
+        await node.child()
+    nodes[1].signal(signal.SIGUSR1)
+    assert await exit_codes(nodes) == [128 + signal.SIGUSR1] * 2
+    assert "restart 1" not in nodes[0].err
+
+
+async def test_ctrl_c_also_ends_background_jobs_which_a_shell_makes_deaf_to_it(lab):
+    deaf = "trap '' INT; sleep 600 & trap - INT; echo up $!; exec sleep 600"
+    node = await lab.run("--grace=600", "sh", "-c", deaf)
+    background = await node.child()
+    node.signal(signal.SIGINT)
+    assert await node.exit_code() == 130
+    assert not alive(background)
+
+
+async def test_a_child_may_survive_a_forwarded_signal(lab):
+    node = await lab.run("--grace=0", *shell("trap 'echo saved' USR1; trap 'exit 0' USR2"))
+    child = await node.child()
+    node.signal(signal.SIGUSR1)
+    await node.says("saved")
+    os.kill(child, signal.SIGUSR2)
+    assert await node.exit_code() == 0
+
+
+async def test_a_child_behind_a_wrapper_has_its_grace_to_save(lab):
+    saver = python("""
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR2])
+print("up", os.getpid())
+signal.sigwait([signal.SIGTERM])
+print("saving")
+signal.sigwait([signal.SIGUSR2])
+print("saved", signal.sigpending())
+""")
+    node = await lab.run("--grace=600", "sh", "-c", '"$@"; echo unreached', "sh", *saver)
+    child = await node.child()
+    node.signal(signal.SIGTERM)
+    await node.says("saving")
+    os.kill(child, signal.SIGUSR2)
+    assert await node.exit_code() == 143
+    assert node.out.endswith("saved set()\n")
+
+
+async def test_sigkill_follows_the_grace(lab):
+    node = await lab.run("--grace=0.2", *shell("trap '' TERM"))
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 143
+    assert "was killed by SIGKILL after we sent SIGTERM" in node.err
+
+
+@pytest.mark.parametrize("mode", [[], ["--serve"]])
+async def test_a_second_ctrl_c_kills_at_once(lab, mode):
+    stubborn = shell("trap 'echo no' TERM INT")
+    node = await lab.run("--grace=600", "--drain-timeout=600", *mode, *stubborn)
+    child = await node.child()
+    node.signal(signal.SIGINT)
+    await node.says("no\n")
+    node.signal(signal.SIGINT)
+    assert await node.exit_code() == 130
+    assert not alive(child)
+
+
+@pytest.mark.parametrize(("mode", "code"), [([], 143), (["--serve"], 0)])
+async def test_a_signal_ends_the_wait_for_assembly(lab, mode, code):
+    node = await lab.node(0, 2, "--timeout=inf", *mode, *IDLE)
+    await node.says("waiting for workers")
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == code
+
+
+async def test_nohup_is_respected(lab):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    node = await lab.run("--serve", *IDLE)
+    await node.child()
+    node.signal(signal.SIGHUP)
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 0
+    assert "got SIGTERM" in node.err
+
+
+@pytest.mark.parametrize(("signalled", "number"), [([1], signal.SIGUSR1), ([0, 1], signal.SIGTERM)])
+async def test_workers_are_stopped_only_after_the_leader_has_drained(lab, signalled, number):
+    options = ["--serve", "--max-restarts=3", "--health-addr=127.0.0.1:0"]
+    nodes = [await lab.node(0, 2, *options, *DRAINS), await lab.node(1, 2, *options, *SAYS_STOPPED)]
+    children = [await node.child() for node in nodes]
+    for rank in signalled:
+        nodes[rank].signal(number)
+
+    await nodes[0].says("draining\n")
+    for node in nodes:
+        assert await node.get("/readyz") == (503, "draining\n")
+    assert alive(children[1])
+    assert "stopped" not in nodes[1].out
+    os.kill(children[0], signal.SIGUSR2)
+    assert await exit_codes(nodes) == [0, 0]
+    assert nodes[0].out.count("draining") == nodes[1].out.count("stopped") == 1
+
+
+def by_role(leader, worker):
+    return ["sh", "-c", f"if [ $RANK = 0 ]; then {leader[2]}\nelse {worker[2]}\nfi"]
+
+
+async def test_a_drain_that_overruns_fails_without_a_restart(lab):
+    options = ["--local", "--nnodes=2", "--serve", "--drain-timeout=0.1", "--max-restarts=3"]
+    node = await lab.run(*options, *by_role(shell("trap '' TERM"), SAYS_STOPPED))
+    await node.child(2)
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 1
+    assert "did not complete within --drain-timeout 0.1" in node.last_words()
+    assert node.out.count("up ") == 2
+    assert "[1] stopped" in node.out
+
+
+async def test_a_worker_that_crashes_in_mid_drain_fails_it(lab):
+    node = await lab.run("--local", "--nnodes=2", "--serve", "--grace=0", *by_role(DRAINS, IDLE))
+    await node.child(2)
+    node.signal(signal.SIGTERM)
+    await node.says(r"\[0\] draining")
+    os.kill(int(await node.says(r"\[1\] up (\d+)")), signal.SIGKILL)
+    assert await node.exit_code() == 137
+
+
+async def test_the_drain_waits_for_a_server_whose_wrapper_died_at_once(lab):
+    options = ["--serve", "--health-addr=127.0.0.1:0", "--grace=0"]
+    node = await lab.run(*options, "sh", "-c", '"$@"; echo unreached', "sh", *DRAINS)
+    server = await node.child()
+    node.signal(signal.SIGTERM)
+    await node.says("draining\n")
+
+    async def wrapper_is_dead():
+        return (await node.status())["children"][0]["returncode"] == -signal.SIGTERM
+
+    await eventually(wrapper_is_dead)
+    assert await node.get("/readyz") == (503, "draining\n")
+    os.killpg(os.getpgid(server), signal.SIGKILL)
+    assert await node.exit_code() == 0
