@@ -27,6 +27,7 @@ def parse(monkeypatch):
         monkeypatch.setattr(os, "environ", environ)
         monkeypatch.setattr(engine, "run_node", run_node)
         monkeypatch.setattr(engine, "configure_logging", lambda log_format: None)
+        monkeypatch.setattr(engine, "_allow_open_files", lambda wanted: None)
         with pytest.raises(SystemExit):
             engine.command.main(shlex.split(line), "engine", standalone_mode=False)
         return started[0]

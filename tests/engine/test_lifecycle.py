@@ -5,6 +5,7 @@ import socket
 
 import openai
 import pytest
+import trustme
 
 from tests.engine.processes import fetch
 
@@ -70,7 +71,7 @@ def test_sigterm_on_the_leader_drains_and_ends_every_rank_with_0(cluster):
 
 @pytest.mark.parametrize(
     ("flags", "message", "code"),
-    [([], "SIGINT cut the drain short", 130), (["--shutdown-timeout", 0], "still running", 1)],
+    [([], "SIGINT cut the drain short", 130), (["--shutdown-timeout", 0], "outlasted", 1)],
 )
 def test_a_drain_that_is_cut_short_is_a_failure(cluster, flags, message, code):
     (engine,) = cluster.replica(1, *flags)
@@ -140,3 +141,14 @@ def test_a_scheduler_places_the_ranks_and_the_text_does_not_depend_on_their_numb
         ranks[0].send_signal(signal.SIGTERM)
         assert [rank.wait() for rank in ranks] == [0] * nnodes
     assert texts[0] == texts[1]
+
+
+def test_ranks_can_require_tls_and_a_secret(cluster):
+    authority, files = trustme.CA(), cluster.directory
+    authority.cert_pem.write_to_path(files / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(files / "cert")
+    (files / "secret").write_text("hush")
+    cluster.vllm(0, 2, "--tls-cert", files / "cert", "--secret-file", files / "secret")
+    cluster.vllm(1, 2, "--tls-ca", files / "ca", TRIO_REPLICA_SECRET="hush")
+    cluster.wait_for_health(200)
+    assert cluster.chat().choices[0].finish_reason == "stop"

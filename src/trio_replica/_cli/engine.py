@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+import resource
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,6 +14,7 @@ import trio
 
 from trio_replica import Rendezvous
 
+from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
 from .._engine.faults import Faults
 from .._engine.node import run_node
@@ -137,7 +140,17 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     settings = _settings(line, params, security)
     if line.ignored:
         logger.info("ignoring %s", " ".join(line.ignored), extra={"ignored": line.ignored})
+    _allow_open_files(LIMITS.connections + settings.rendezvous.nnodes + 256)
     sys.exit(trio.run(run_node, settings))
+
+
+def _allow_open_files(wanted: int) -> None:
+    """The usual soft limit of 1024 would cap a load test well short of our own bound."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> Settings:

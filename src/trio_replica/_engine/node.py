@@ -123,7 +123,7 @@ class _Node:
         try:
             await self._open_port("the API")
         except _CannotListen as error:
-            replica.fail(str(error))
+            replica.fail(f"an error: {error}")
         await self._api.scheduler.run(shard)
 
     async def _open_port(self, what: str) -> None:
@@ -132,7 +132,7 @@ class _Node:
             listeners = await trio.open_tcp_listeners(port, host=host)
         except (OSError, UnicodeError) as error:
             raise _CannotListen(
-                f"rank {self._rank} cannot serve {what} on {host or '*'}:{port}: "
+                f"cannot serve {what} on {host or '*'}:{port}: "
                 f"{error}. Check --host and --port; ranks on one machine need different ports"
             ) from None
         serve = partial(_http.serve, limits=LIMITS, render_error=render_error)
@@ -152,7 +152,7 @@ class _Node:
         with trio.move_on_after(seconds) as drain:
             await self._api.scheduler.wait_until_generated()
         if drain.cancelled_caught:
-            replica.fail(f"requests were still running after --shutdown-timeout ({seconds:g} s)")
+            replica.fail(f"an error: requests outlasted --shutdown-timeout ({seconds:g} s)")
             return
         with trio.move_on_after(_SEND_AFTER_DRAIN):
             await self._api.scheduler.wait_until_sent()
@@ -169,9 +169,9 @@ class _Node:
             elif not replica.is_leader:
                 # Like vLLM's, a worker does not wait for the leader's requests.
                 self.exit_code = 128 + number
-                replica.fail(f"{name} on a worker; to drain, signal the leader")
+                replica.fail(f"an error: {name} on a worker; to drain, signal the leader")
             elif self._stopping and number == signal.SIGINT:
                 self.exit_code = 128 + number
-                replica.fail(f"{name} cut the drain short")
+                replica.fail(f"an error: {name} cut the drain short")
             else:
                 replica.request_stop(f"the leader received {name}")

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -91,13 +91,17 @@ class CompletionRequest(Request, kw_only=True):
         return self.max_tokens or 16
 
 
+class ContentPart(Struct):
+    text: str = "<media>"
+
+
 class Message(Struct):
     role: str
-    content: str | list[dict[str, Any]] | None = None
+    content: str | list[ContentPart] | None = None
 
     def text(self) -> str:
         if isinstance(self.content, list):
-            return " ".join(str(part.get("text", "<media>")) for part in self.content)
+            return " ".join(part.text for part in self.content)
         return self.content or ""
 
 

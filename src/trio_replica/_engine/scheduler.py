@@ -54,7 +54,8 @@ class Generation:
 
     async def __anext__(self) -> list[Delta]:
         """All that is new, so that a client that fell behind catches up in one write."""
-        await trio.lowlevel.checkpoint()
+        if self._deltas:
+            await trio.lowlevel.checkpoint()
         while not self._deltas:
             if not self._unfinished:
                 raise StopAsyncIteration
