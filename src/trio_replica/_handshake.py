@@ -20,8 +20,8 @@ from ._tls import Tls
 HANDSHAKE_SECONDS = 5.0
 
 
-async def _receive(link: Link) -> wire.Message:
-    message = decode_handshake(await link.receive_line(), from_leader=link.to_leader)
+async def _receive(link: Link, deadline: float) -> wire.Message:
+    message = decode_handshake(await link.receive_line(deadline), from_leader=link.to_leader)
     if link.to_leader and isinstance(message, wire.Refused):
         raise Refusal(message.reason, message.detail)
     return message
@@ -34,40 +34,44 @@ async def dial(network: Network, leader: Address, credentials: Credentials, spaw
 
 
 async def introduce(
-    link: Link, network: Network, secret: bytes | None, request: wire.Join | wire.Query
+    link: Link,
+    network: Network,
+    secret: bytes | None,
+    request: wire.Join | wire.Query,
+    deadline: float,
 ) -> wire.Message:
     """Make `request` of the leader, and return its answer."""
     if secret is not None:
         rank = request.rank if isinstance(request, wire.Join) else None
         hello = wire.Hello(wire.VERSION, network.random_hex(NONCE_BYTES), rank)
         link.send(hello)
-        challenge = await _receive(link)
+        challenge = await _receive(link, deadline)
         if not isinstance(challenge, wire.Challenge):
             raise Refusal(RefusalReason.SECRET, "the leader did not ask for the secret")
         link.send(prove(secret, "dialler", hello, challenge))
-        if not proves(await _receive(link), secret, "leader", hello, challenge):
+        if not proves(await _receive(link, deadline), secret, "leader", hello, challenge):
             raise Refusal(RefusalReason.SECRET, "the leader does not know the secret")
     link.send(request)
-    return await _receive(link)
+    return await _receive(link, deadline)
 
 
 async def admit(link: Link, network: Network, secret: bytes | None) -> wire.Join | wire.Query:
     """Return the request of whoever dialled."""
-    with trio.fail_after(HANDSHAKE_SECONDS):
-        request = await _receive(link)
-        if isinstance(hello := request, wire.Hello):
-            if secret is None:
-                raise Refusal(RefusalReason.SECRET, "the worker has a secret and the leader none")
-            challenge = wire.Challenge(wire.VERSION, network.random_hex(NONCE_BYTES))
-            link.send(challenge)
-            if not proves(await _receive(link), secret, "dialler", hello, challenge):
-                raise Refusal(RefusalReason.SECRET, "the worker's secret is not the leader's")
-            link.send(prove(secret, "leader", hello, challenge))
-            request = await _receive(link)
-            if (request.rank if isinstance(request, wire.Join) else None) != hello.rank:
-                raise Refusal(RefusalReason.SECRET, "the secret was proved for another rank")
-        elif secret is not None and isinstance(request, wire.Join | wire.Query):
-            raise Refusal(RefusalReason.SECRET, "the leader has a secret and the worker none")
+    deadline = trio.current_time() + HANDSHAKE_SECONDS
+    request = await _receive(link, deadline)
+    if isinstance(hello := request, wire.Hello):
+        if secret is None:
+            raise Refusal(RefusalReason.SECRET, "the worker has a secret and the leader none")
+        challenge = wire.Challenge(wire.VERSION, network.random_hex(NONCE_BYTES))
+        link.send(challenge)
+        if not proves(await _receive(link, deadline), secret, "dialler", hello, challenge):
+            raise Refusal(RefusalReason.SECRET, "the worker's secret is not the leader's")
+        link.send(prove(secret, "leader", hello, challenge))
+        request = await _receive(link, deadline)
+        if (request.rank if isinstance(request, wire.Join) else None) != hello.rank:
+            raise Refusal(RefusalReason.SECRET, "the secret was proved for another rank")
+    elif secret is not None and isinstance(request, wire.Join | wire.Query):
+        raise Refusal(RefusalReason.SECRET, "the leader has a secret and the worker none")
     if not isinstance(request, wire.Join | wire.Query):
         raise ProtocolError(f"an unexpected {wire.tag(request)!r} in the handshake")
     return request

@@ -23,7 +23,6 @@ from ._settings import Settings, interface_for, is_loopback
 from ._status import report_on
 from ._tls import Tls
 
-_ROOM_FOR_STRANGERS = 256
 _ACCEPTS_PER_TURN = 64
 _REPORTS_AT_ONCE = 8
 
@@ -35,7 +34,7 @@ class Leader(Role):
         self._listener: Listener | None = None
         self._links: dict[Peer, Link] = {}
         self._lifelines = self.heartbeat.lifelines
-        self._lobby = Lobby(settings.me.nnodes + _ROOM_FOR_STRANGERS)
+        self._lobby = Lobby()
         self._reporting = trio.CapacityLimiter(_REPORTS_AT_ONCE)
         self._effects: deque[Effect] = deque()
         self.member.receive(self._state.welcome(wire.Seated))
@@ -70,7 +69,7 @@ class Leader(Role):
         if not (is_loopback(listener.host) or credentials.secret or credentials.tls):
             text = (
                 f"anyone who can reach {listening.addr} can join this replica or end it; "
-                "set a secret (TRIO_REPLICA_SECRET) or use TLS"
+                "set a secret (TRIO_REPLICA_SECRET) or use TLS with client certificates"
             )
             self.log.write(logging.WARNING, "unprotected", text)
         self.spawn(partial(self._listen, listener))
@@ -108,7 +107,7 @@ class Leader(Role):
         context = self.settings.credentials.tls
         tls = Tls(context, None) if context else None
         self._links[peer] = link = Link(connection, self.spawn, tls, to_leader=False)
-        self._lobby.add(link)
+        self._lobby.add(link, empty_seats=self.settings.me.nnodes - len(self._state.seats))
         self.spawn(partial(self._serve, peer, link))
         return True
 

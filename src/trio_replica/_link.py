@@ -120,9 +120,14 @@ class Link:
         self.lines.feed(data)
         return True
 
-    async def receive_line(self) -> bytearray:
-        while (line := self.lines.next_line()) is None:
-            await self.read()
+    async def receive_line(self, deadline: float) -> bytearray:
+        with trio.move_on_at(deadline):
+            while (line := self.lines.next_line()) is None:
+                await self.read()
+            return line
+        self.read_nowait()  # It may be we who were slow, and the line came long ago.
+        if (line := self.lines.next_line()) is None:
+            raise trio.TooSlowError
         return line
 
     def _check_tls_on_both_sides(self, first_bytes: bytes) -> None:

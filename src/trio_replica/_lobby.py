@@ -2,15 +2,16 @@
 
 from ._link import Link
 
+_ROOM_FOR_STRANGERS = 256
+
 
 class Lobby:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self) -> None:
         self._size = 0
         self._by_host: dict[str, dict[Link, None]] = {}
 
-    def add(self, link: Link) -> None:
-        if self._size >= self._capacity:
+    def add(self, link: Link, *, empty_seats: int) -> None:
+        while self._size >= empty_seats + _ROOM_FOR_STRANGERS:
             self.evict()
         self._by_host.setdefault(link.connection.peer_host, {})[link] = None
         self._size += 1

@@ -18,6 +18,7 @@ _BURST_SECONDS = 60
 class Log:
     def __init__(self, me: Join) -> None:
         self._me = me
+        self._seen: set[int] = set()
         self._bursts: dict[str, tuple[float, int]] = {}
 
     def write(self, level: int, event: str, text: str, **facts: object) -> None:
@@ -45,7 +46,12 @@ class Log:
             case Joined(rank, host, pid):
                 who = name_process(rank, host, pid)
                 text = f"joined as {who}" if self._me.rank else f"a worker joined: {who}"
-                self.write(info, "joined", text, **_peer(rank, host), peer_pid=pid)
+                facts = {**_peer(rank, host), "peer_pid": pid}
+                if rank in self._seen:
+                    self.write_rarely(info, "rejoined", "joined", text, **facts)
+                else:
+                    self._seen.add(rank)
+                    self.write(info, "joined", text, **facts)
             case Refused(rank, host, reason, detail):
                 text = f"refused {host}: {detail}"
                 facts = {**_peer(rank, host), "reason": reason}

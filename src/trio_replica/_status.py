@@ -1,6 +1,7 @@
 """Asking a leader who is there, and its answer."""
 
 import contextlib
+import math
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -91,7 +92,7 @@ async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
             with contextlib.closing(link):
                 link.lines.limit = MAX_REPORT_LINE
                 query = wire.Query(wire.VERSION)
-                answer = await introduce(link, network, credentials.secret, query)
+                answer = await introduce(link, network, credentials.secret, query, math.inf)
     outcome.raise_if(BaseException)
     if not isinstance(answer, wire.Report):
         raise ProtocolError("what answers there gave no report")

@@ -14,7 +14,7 @@ from ._events import Event
 from ._network import Connection, Listener, Network, simulated_network
 
 _READ_BYTES = 64 * 1024
-_SPARE_DESCRIPTORS = 512
+_SPARE_DESCRIPTORS = 512  # For strangers, and for the program's own files.
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -177,14 +177,15 @@ def _make_room_for(connections: int) -> None:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + _SPARE_DESCRIPTORS
+    if soft == resource.RLIM_INFINITY or soft >= connections + _SPARE_DESCRIPTORS:
+        return
+    wanted = soft + connections + _SPARE_DESCRIPTORS
     if hard != resource.RLIM_INFINITY:
         if hard < connections:
             raise OSError(errno.EMFILE, f"{connections} connections, but only {hard} open files")
         wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def current_network() -> Network:

@@ -65,16 +65,17 @@ class Worker(Role):
 
     async def _attempt(self) -> None:
         network, credentials = self.settings.network, self.settings.credentials
+        deadline = trio.current_time() + HANDSHAKE_SECONDS
         try:
-            with trio.move_on_after(HANDSHAKE_SECONDS) as attempt:
+            with trio.fail_at(deadline):
                 self._link = link = await dial(network, self._address, credentials, self.spawn)
-                answer = await introduce(link, network, credentials.secret, self.settings.me)
-            if attempt.cancelled_caught:
-                self._last_failure = self._stuck_at()
-            elif isinstance(answer, wire.Welcome):
+            answer = await introduce(link, network, credentials.secret, self.settings.me, deadline)
+            if isinstance(answer, wire.Welcome):
                 await self._watch(link, answer)
             else:
                 self._hear(answer)
+        except trio.TooSlowError:
+            self._last_failure = self._stuck_at()
         finally:
             self._disconnect()
 
