@@ -18,6 +18,7 @@ def check_history(history):
         shared_facts_are_equal(members)
         blocks_end_in_time(history, members, seatings.get(leader, {}))
         if leader is not None:
+            silence_is_noticed_in_time(history, members, leader)
             causes_agree(history, members, leader)
             causes_are_real(history, members, leader, seatings[leader])
         for stay in members:
@@ -29,14 +30,18 @@ def check_history(history):
 def _seating(history, leader):
     """Replay the leader's events. Returns the process in each worker's seat at the end."""
     seats = {}
-    for _, event in leader.events:
+    for at, event in leader.events:
         if isinstance(event, Joined):
             require(event.rank not in seats, "no rank is seated twice", f"{event} on {leader}")
             process = seats[event.rank] = history.processes.get(event.pid)
             fits = process and not process.stranger and process.node.rank == event.rank
             require(fits, "no stranger is seated", f"{event} on {leader}")
         elif isinstance(event, Dropped):
-            require(seats.pop(event.rank, None), "only the seated are dropped", f"{event}")
+            process = seats.pop(event.rank, None)
+            require(process, "only the seated are dropped", f"{event} on {leader}")
+            cut = history.was_cut(leader.host, event.host, leader.opened_at, at)
+            real = event.reason != "silent" or cut or process.killed_at <= at
+            require(real, "a live holder keeps its seat", f"{event} on {leader}")
         elif isinstance(event, Assembled):
             break
     return seats
@@ -144,6 +149,24 @@ def blocks_end_in_time(history, members, seats):
         over = min(stay.cancelled_at, stay.unwound_at, stay.finished_at, history.end)
         detail = f"{stay} ran until {over:.6f} s, past {deadline:.6f} s"
         require(over <= deadline, "every block is cancelled in time after a loss", detail)
+
+
+def silence_is_noticed_in_time(history, members, leader):
+    """Tighter than the bound above: each end of a connection needs only its own timeout."""
+    bulky = any("bulk" in stay.calls for stay in members)
+    for worker in members:
+        for stay, peer in [(leader, worker), (worker, leader)] if worker is not leader else []:
+            # Keepalive watches a host that was excused, except while bulk data waits for it.
+            patience = stay.silence_timeout + 2 * history.latency + ROUNDING
+            patience += peer.allowed_silence if bulky else 0
+            outages = [(c.start, c.end) for c in history.cuts if (peer.host, stay.host) in c.paths]
+            if peer.process.lost_power:
+                outages.append((peer.process.killed_at, NEVER))
+            over = min(stay.cancelled_at, stay.unwound_at, stay.finished_at, history.end)
+            for start, end in outages:
+                deadline = max(start, stay.entered_at) + patience
+                detail = f"{stay} ran until {over:.6f} s, past {deadline:.6f} s"
+                require(over <= deadline or end <= deadline, "silence is noticed in time", detail)
 
 
 def no_work_is_cut_short_in_silence(history, members, stay):

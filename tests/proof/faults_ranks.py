@@ -126,6 +126,8 @@ class Body:
         self.turn += 1
         self._note(self.turn)
         bulk = BULK if self.bulky and self.replica.rank == self.chosen else ""
+        if bulk:
+            self._note("bulk")
         return [self.replica.id, self.turn, self.replica.rank, bulk]
 
     def _check_value(self, value, rank):
@@ -160,7 +162,7 @@ class Body:
         if self.replica.rank == self.chosen:
             self.stay.allowed_silence += 3
             async with self.replica.allow_silence(3):
-                await trio.sleep(self.rng.uniform(0, 1))
+                await trio.sleep(self.rng.uniform(0, 2))
                 await self._all_gather()
         else:
             await self._all_gather()

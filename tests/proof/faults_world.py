@@ -40,7 +40,7 @@ class World:
         self.rng = rng = random.Random(f"faults {seed}")
         self.latency = rng.choice(LATENCIES)
         self.history = History(rng.choices(SIZES, SIZE_WEIGHTS)[0], self.latency[1])
-        self.silence_timeouts = rng.choice([(1,), (1,), (1, 2)])
+        self.silence_timeouts = rng.choice([(1,), (2,), (1, 2)])
         self.settings = {"name": "job", "config": {"model": "a"}, "secret": rng.choice((None, "s"))}
         self.calm = trio.Event()
         self._final = {}
@@ -61,7 +61,8 @@ class World:
                     await self._choose_moment()
                     getattr(self, f"_{self.rng.choice(FAULTS)}")()
                 # Sometimes long enough for every timeout to run out, and sometimes not.
-                await trio.sleep(self.rng.choice((0, 0.1, 0.5, 1.2, 1.2, 2.5)))
+                timeouts = self.rng.choice((0, 0.1, 0.5, 1.2, 1.2, 2.5))
+                await trio.sleep(timeouts * max(self.silence_timeouts))
                 self._chaos.cancel_scope.cancel()
             await self._recover()
             history.end = trio.current_time()
@@ -144,7 +145,7 @@ class World:
         rank = self._any_rank()
         if process := self._on_host.get(f"node{rank}"):
             self._kill(process, power=power)
-            self._later(self.rng.choice((0, 0.02, 0.4, 1.5, 10)), self._restart, rank)
+            self._later(self.rng.choice((0, 0.02, 0.4, 1.5, 10, 10)), self._restart, rank)
 
     def _power_cut(self):
         self._crash(power=True)
@@ -159,7 +160,7 @@ class World:
             paths.update(itertools.product(side_b, side_a))
         self.history.cuts.append(Cut(paths, trio.current_time()))
         self.sim.partition(side_a, side_b, one_way=one_way)
-        self._later(self.rng.choice((0.05, 0.7, 1, 1.5, 10)), self._heal)
+        self._later(self.rng.choice((0.05, 0.7, 1, 2, 10, 10)), self._heal)
 
     def _heal(self):
         for cut in self.history.cuts:
