@@ -28,6 +28,7 @@ class Lifeline:
         self.link = link
         self.last_heard = trio.current_time()
         self._timeout = own_timeout
+        self._longer_timeout = max(own_timeout, peer_timeout)
         self._patience = trio.CancelScope()
         self._excused_until = -math.inf
         self._hung_up_at = math.inf
@@ -98,13 +99,15 @@ class Lifeline:
                 seconds = message.seconds
                 self._excused_until = self.last_heard + seconds if seconds else -math.inf
                 self._watch_host()
+                if self._owes_a_beat:
+                    self.beat(self.last_heard)
 
     # Beating
 
     def beat(self, now: float) -> None:
         self.next_beat = self._beat_after(now)
         # Hours of beats would fill the window of an excused peer that reads nothing.
-        self._owes_a_beat = self.excused and now - self.last_heard > self._timeout
+        self._owes_a_beat = self.excused and now - self.last_heard > self._longer_timeout
         if not self._owes_a_beat:
             self.link.send_line(_BEAT)
 

@@ -41,9 +41,11 @@ class Outcome:
 
     def raise_if(self, kind: type[BaseException]) -> None:
         if isinstance(self.error, kind):
+            context = self.error.__context__
             try:
                 raise self.error
             finally:
+                self.error.__context__ = context  # Raising it again has overwritten this.
                 self.error = None  # The traceback refers to us: make no cycle.
 
 

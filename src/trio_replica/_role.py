@@ -88,7 +88,7 @@ class Role(abc.ABC):
     def raise_outcome(self) -> None:
         self.outcome.raise_if(BaseException)
         if loss := self.member.loss(cut_short=self.block.cancelled_caught):
-            raise _explain.rank_lost(loss)
+            raise _explain.rank_lost(loss) from None  # Not from the body's Cancelled.
 
     # Tasks
 

@@ -50,6 +50,9 @@ def check_settings(
     bind: str | None,
     on_event: Callable[[Event], object] | None,
 ) -> Settings:
+    for what, text in ("name", name), ("bind", bind):
+        if not isinstance(text, str | None):
+            raise TypeError(f"{what} must be a string, not {text!r}")
     network = current_network()
     rendezvous, name = resolve(
         network.environ, addr=addr, rank=rank, nnodes=nnodes, timeout=timeout, name=name
@@ -110,9 +113,12 @@ def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")
     try:
         copy: dict[str, Any] = json_copy(config or {})
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"in config: {error}") from None
-    if json_size(copy) > limits.MAX_CONFIG_BYTES:
+        size = json_size(copy)
+    except TypeError as error:
+        raise TypeError(f"in config: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"in config: {error}") from None
+    if size > limits.MAX_CONFIG_BYTES:
         raise ValueError(
             f"config is over {limits.MAX_CONFIG_BYTES} bytes; put in a hash of the large parts"
         )
@@ -124,7 +130,10 @@ def _bind_address(rendezvous: Rendezvous, bind: str | None) -> Address:
         return Address("", 0)
     if bind is None or not bind.strip():
         return Address(rendezvous.host, rendezvous.port)
-    return parse_address(bind, default_port=rendezvous.port)
+    try:
+        return parse_address(bind, default_port=rendezvous.port)
+    except ValueError as error:
+        raise ValueError(f"in bind: {error}") from None
 
 
 def interface_for(host: str) -> str:

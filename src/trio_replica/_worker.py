@@ -45,16 +45,10 @@ class Worker(Role):
     async def _keep_dialling(self) -> None:
         remind_at = trio.current_time() + FIRST_REMINDER_SECONDS
         for pause in _pauses():
-            try:
-                await self._attempt()
-            except Refusal as refusal:
-                self._hear(refusal.message)
-            except ProtocolError as error:
-                self._last_failure = f"what answers there is no leader: {error}"
-            except (OSError, LinkLost) as error:
-                self._last_failure = error.with_traceback(None)
+            failure = await self._attempt()
             if self.member.over:
                 return
+            self._last_failure = failure or self._last_failure
             if trio.current_time() >= remind_at:
                 remind_at = trio.current_time() + REMINDER_SECONDS
                 text = f"missing the leader at {self._address}: {self._last_failure}"
@@ -63,7 +57,8 @@ class Worker(Role):
             self._attempt_began = trio.current_time() + pause
             await trio.sleep(pause)
 
-    async def _attempt(self) -> None:
+    async def _attempt(self) -> str | Exception | None:
+        """Dial once, and stay for as long as the leader does. Returns why a dial failed."""
         network, credentials = self.settings.network, self.settings.credentials
         deadline = trio.current_time() + HANDSHAKE_SECONDS
         try:
@@ -75,9 +70,16 @@ class Worker(Role):
             else:
                 self._hear(answer)
         except trio.TooSlowError:
-            self._last_failure = self._stuck_at()
+            return self._stuck_at()
+        except Refusal as refusal:
+            self._hear(refusal.message)
+        except ProtocolError as error:
+            return f"what answers there is no leader: {error}"
+        except (OSError, LinkLost) as error:
+            return error.with_traceback(None)
         finally:
             self._disconnect()
+        return None
 
     async def _watch(self, link: Link, welcome: wire.Welcome) -> None:
         """The leader's liveness task, from the handshake to its loss."""

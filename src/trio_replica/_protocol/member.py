@@ -110,7 +110,7 @@ class MemberState:
             case wire.TimedOut():
                 self.timed_out = message
             case wire.Stop() if self.stop_reason is None:
-                self.stop_reason = message.reason
+                self.stop_reason = message.detail
             case wire.End() if message.kind in _KNOWN_KINDS:
                 self.end = message
             case wire.End():
@@ -126,7 +126,7 @@ class MemberState:
     def request_stop(self, stop: wire.Stop) -> bool:
         """Returns whether to tell the leader, which knows whose reason came first."""
         if self.phase is not Phase.RUNNING and self.stop_reason is None:
-            self.stop_reason = stop.reason
+            self.stop_reason = stop.detail
         first, self._asked_to_stop = not self._asked_to_stop, True
         return first and self.stop_reason is None
 

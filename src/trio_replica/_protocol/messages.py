@@ -175,14 +175,14 @@ class Result(Message, frozen=True):
 class CallFailed(Message, frozen=True):
     """Every rank has called, and the call raises: `mismatch` or `too_large`."""
 
-    error: Name
+    reason: Name
     detail: Detail
 
 
 class Stop(Message, frozen=True):
     """Asks for an orderly stop. The leader passes the first on to everybody."""
 
-    reason: Detail = ""
+    detail: Detail = ""
 
 
 class Leave(Message, frozen=True):
