@@ -3,6 +3,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="also run the tests marked cluster")
+    parser.addoption("--rewrite-transcripts", action="store_true", help="record them afresh")
 
 
 def pytest_collection_modifyitems(config, items):
