@@ -1,0 +1,63 @@
+"""How much may happen in one run. Within that, every order is tried."""
+
+from dataclasses import dataclass
+
+FAULTS = ("crash", "power cut", "reset", "false silence", "deadline", "cancel")
+CALLS = ("barrier", "broadcast", "all_gather", "finish")
+GATHER_OR_FINISH = ("all_gather", "finish")
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    name: str
+    assembled: bool = False  # whether to begin just as the leader has sent `assembled`
+    faults: int = 0  # in all
+    fault_kinds: tuple[str, ...] = FAULTS
+    starts: int = 0  # further processes: restarts, and second claimants of a rank
+    duplicates: bool = True
+    returns: bool = True  # whether a body may return, at any moment
+    calls: int = 0  # by each rank
+    call_kinds: tuple[str, ...] = CALLS
+    acts: int = 0  # fail(), shutdown(), request_stop() and the leader's roll call, in all
+
+
+QUICK = (
+    Bounds("assembly", faults=1, returns=False),
+    Bounds("second claimant", starts=1, returns=False),
+    Bounds(
+        "restart", faults=1, fault_kinds=("power cut",), starts=1, duplicates=False, returns=False
+    ),
+    Bounds("two collectives", assembled=True, calls=2, call_kinds=GATHER_OR_FINISH, returns=False),
+    Bounds("finish or return", assembled=True, calls=1, call_kinds=("finish",)),
+    Bounds("two acts", assembled=True, acts=2, returns=False),
+    Bounds(
+        "act and silence",
+        assembled=True,
+        acts=1,
+        faults=1,
+        fault_kinds=("false silence",),
+        returns=False,
+    ),
+)
+
+FULL = (
+    Bounds("fault and newcomer", faults=1, starts=1, returns=False),
+    Bounds("two faults", faults=2, returns=False),
+    Bounds("fault and act", faults=1, acts=1),
+    Bounds("two newcomers", starts=2, returns=False),
+    Bounds("every deadline", faults=3, fault_kinds=("deadline",)),
+    Bounds("forming again", assembled=True, faults=1, starts=3, duplicates=False, returns=False),
+    Bounds("call or return", assembled=True, calls=1),
+    Bounds("two calls", assembled=True, calls=2, returns=False),
+    Bounds(
+        "calls and fault",
+        assembled=True,
+        calls=2,
+        call_kinds=GATHER_OR_FINISH,
+        faults=1,
+        returns=False,
+    ),
+    Bounds("finish and fault", assembled=True, calls=1, call_kinds=("finish",), faults=1),
+    Bounds("finish and act", assembled=True, calls=1, call_kinds=("finish",), acts=1),
+    Bounds("three acts", assembled=True, acts=3),
+)
