@@ -16,7 +16,6 @@ from ._protocol.proof import NONCE_BYTES, prove, proves
 from ._settings import Credentials
 from ._tls import Tls
 
-# For one attempt to resolve, connect and shake hands; on the leader, for the last of these.
 HANDSHAKE_SECONDS = 5.0
 
 

@@ -35,6 +35,7 @@ class Lifeline:
         self._tokens = itertools.count(1)
         self._on_pong: dict[int, Callable[[], None]] = {}
         self._probes: list[trio.Event] = []
+        self._hush_heard: trio.Event | None = None
         self._unread_bulk = 0
         self._owes_a_beat = False
         # A worker's own timer is the slower one, so that it mostly just echoes the leader.
@@ -61,6 +62,7 @@ class Lifeline:
         finally:
             for probe in self._probes:
                 probe.set()
+            self._stop_awaiting_hush()
 
     def _silent_at(self) -> float:
         silent_at = max(self.last_heard, self._excused_until) + self._timeout
@@ -99,6 +101,8 @@ class Lifeline:
                 seconds = message.seconds
                 self._excused_until = self.last_heard + seconds if seconds else -math.inf
                 self._watch_host()
+                if seconds:
+                    self._stop_awaiting_hush()  # It may not read ours for a long time.
                 if self._owes_a_beat:
                     self.beat(self.last_heard)
 
@@ -141,6 +145,23 @@ class Lifeline:
     @property
     def excused(self) -> bool:
         return self._excused_until > -math.inf
+
+    def hush(self, seconds: float) -> None:
+        self.link.send(wire.Hush(seconds))
+        if seconds and not self.excused and self._hush_heard is None:
+            self._hush_heard = trio.Event()
+            self._ping(self._stop_awaiting_hush)
+
+    async def ready_for_silence(self) -> None:
+        """Wait until the peer knows of our `hush`, and no bulk is under way."""
+        if self._hush_heard is not None:
+            await self._hush_heard.wait()
+        await self.link.flushed()
+
+    def _stop_awaiting_hush(self) -> None:
+        if self._hush_heard is not None:
+            self._hush_heard.set()
+            self._hush_heard = None
 
     def _watch_host(self) -> None:
         watch = self.excused and not self._unread_bulk

@@ -233,15 +233,16 @@ class Replica:
     async def allow_silence(self, seconds: float) -> AsyncIterator[None]:
         """Announce that this rank may block its event loop for up to `seconds`.
 
-        Its death, or its host's, is still noticed meanwhile.
+        Its death, or its host's, is still noticed meanwhile. Entering takes a round trip.
         """
         until = trio.current_time() + check_seconds("seconds", seconds)
         await trio.lowlevel.checkpoint()
         self._silences.append(until)
         try:
             self._announce_silence()
-            for lifeline in list(self._role.heartbeat.lifelines.values()):
-                await lifeline.link.flushed()
+            with trio.move_on_after(self._role.settings.me.silence_timeout):
+                for lifeline in list(self._role.heartbeat.lifelines.values()):
+                    await lifeline.ready_for_silence()
             yield
         finally:
             self._silences.remove(until)
@@ -249,9 +250,8 @@ class Replica:
 
     def _announce_silence(self) -> None:
         remaining = max(self._silences, default=-math.inf) - trio.current_time()
-        hush = wire.Hush(min(max(remaining, 0.0), limits.MAX_SECONDS))
         for lifeline in self._role.heartbeat.lifelines.values():
-            lifeline.link.send(hush)
+            lifeline.hush(min(max(remaining, 0.0), limits.MAX_SECONDS))
 
     # Ending
 

@@ -19,6 +19,7 @@ from ._role import FIRST_REMINDER_SECONDS, REMINDER_SECONDS, Role
 from ._settings import Settings
 
 _LEADER = 0
+_DIAL_SECONDS = 5.0
 
 
 def _pauses() -> Iterator[float]:
@@ -60,10 +61,11 @@ class Worker(Role):
     async def _attempt(self) -> str | Exception | None:
         """Dial once, and stay for as long as the leader does. Returns why a dial failed."""
         network, credentials = self.settings.network, self.settings.credentials
-        deadline = trio.current_time() + HANDSHAKE_SECONDS
         try:
-            with trio.fail_at(deadline):
+            with trio.fail_after(_DIAL_SECONDS):
                 self._link = link = await dial(network, self._address, credentials, self.spawn)
+            # A fresh clock: to hang up just after claiming the last seat would end the replica.
+            deadline = trio.current_time() + HANDSHAKE_SECONDS
             answer = await introduce(link, network, credentials.secret, self.settings.me, deadline)
             if isinstance(answer, wire.Welcome):
                 await self._watch(link, answer)
