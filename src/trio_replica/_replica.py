@@ -3,7 +3,6 @@
 import math
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
 from typing import Any, NoReturn, final
 
 import trio
@@ -12,6 +11,7 @@ from trio.lowlevel import enable_ki_protection
 from . import _explain
 from ._errors import CollectiveMismatch
 from ._events import Ending, EndingKind, Event
+from ._interrupts import protected_context_manager
 from ._leader import Leader
 from ._protocol import limits
 from ._protocol import messages as wire
@@ -23,8 +23,7 @@ from ._text import clip, printable
 from ._worker import Worker
 
 
-@asynccontextmanager
-@enable_ki_protection
+@protected_context_manager
 async def open_replica(
     addr: str | None = None,
     *,
@@ -228,8 +227,7 @@ class Replica:
 
     # Silence
 
-    @asynccontextmanager
-    @enable_ki_protection
+    @protected_context_manager
     async def allow_silence(self, seconds: float) -> AsyncIterator[None]:
         """Announce that this rank may block its event loop for up to `seconds`.
 
