@@ -1,0 +1,109 @@
+"""Properties of framing and messages. The examples are the same on every run."""
+
+import itertools
+import typing
+
+import msgspec.inspect as types
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.fuzz.targets import TARGETS, expected_lines, lines_from
+from trio_replica._protocol import limits
+from trio_replica._protocol import messages as wire
+from trio_replica._protocol.codec import ProtocolError, decode, encode
+
+seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+
+texts = st.text(st.characters(exclude_categories=["Cs"]), max_size=10)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def instances(kind):
+    """Derived from the annotations, so that a new message or field is tested too."""
+    match kind:
+        case types.StructType():
+            return st.builds(kind.cls, *(instances(field.type) for field in kind.fields))
+        case types.UnionType():
+            return st.one_of(*map(instances, kind.types))
+        case types.IntType():
+            return st.integers(kind.ge, kind.le)
+        case types.FloatType():
+            return st.floats(kind.ge or kind.gt or 0, kind.le, exclude_min=kind.gt is not None)
+        case types.StrType():
+            return st.binary(min_size=16, max_size=32).map(bytes.hex) if kind.pattern else texts
+        case types.LiteralType():
+            return st.sampled_from(kind.values)
+        case types.ListType():
+            return st.lists(instances(kind.item_type), max_size=3)
+        case types.TupleType():
+            return st.tuples(*map(instances, kind.item_types))
+        case types.DictType():
+            return st.dictionaries(texts, values, max_size=3)
+    others = {types.AnyType: values, types.NoneType: st.none(), types.BoolType: st.booleans()}
+    return others[type(kind)]
+
+
+messages = instances(types.type_info(wire.AnyMessage))
+
+
+def split(stream, cuts):
+    points = sorted(cut % (len(stream) + 1) for cut in cuts)
+    return [stream[start:end] for start, end in itertools.pairwise([0, *points, None])]
+
+
+cuts = st.lists(st.integers(0, 2000), max_size=8)
+
+
+@settings(seeded, max_examples=100)
+@given(
+    st.lists(st.sampled_from([b"\n", b"\r", b" ", b"a", b"\xff\0"])).map(b"".join),
+    cuts,
+    st.integers(0, 8),
+)
+def test_lines_do_not_depend_on_the_split(stream, cuts, limit):
+    assert lines_from(split(stream, cuts), limit) == expected_lines(stream, limit)
+
+
+@pytest.mark.parametrize("kind", typing.get_args(wire.AnyMessage), ids=lambda kind: kind.__name__)
+@settings(seeded, max_examples=8)
+@given(data=st.data())
+def test_each_message_survives_a_split_at_every_byte(kind, data):
+    message = data.draw(instances(types.type_info(kind)))
+    stream = encode(message) * 2
+    for cut in range(len(stream) // 2 + 1):
+        lines = lines_from([stream[:cut], stream[cut:]], limits.MAX_LINE)
+        assert list(map(decode, lines)) == [message] * 2
+
+
+@settings(seeded, max_examples=50)
+@given(st.lists(messages, max_size=4), cuts)
+def test_a_conversation_survives_any_split(sent, cuts):
+    chunks = split(b"".join(map(encode, sent)), cuts)
+    assert list(map(decode, lines_from(chunks, limits.MAX_LINE))) == sent
+
+
+@settings(seeded, max_examples=100)
+@given(messages, st.integers(0, 2000), st.binary(max_size=3))
+def test_a_damaged_message_is_rejected_or_is_a_message(message, place, damage):
+    before, after = split(encode(message), [place])
+    try:
+        decoded = decode(before + damage + after[1:])
+    except ProtocolError:
+        return
+    assert decode(encode(decoded)) == decoded
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_fuzzers_properties_hold_for_their_seeds(name):
+    check, seeds = TARGETS[name]
+    for seed in seeds:
+        check(seed)

@@ -1,0 +1,121 @@
+import datetime
+import logging
+import ssl
+from functools import partial
+
+import pytest
+import trio
+import trustme
+
+from tests.security.peers import connect, finishing, serving
+from trio_replica import JoinRefused, open_replica, query_status
+from trio_replica.testing import open_simulation
+
+CA, OTHER_CA = trustme.CA(), trustme.CA()
+EXPIRED = {"not_after": datetime.datetime(2001, 1, 1, tzinfo=datetime.UTC)}
+LEADERS, WORKERS = CA.issue_cert("node0"), CA.issue_cert("worker")
+
+
+def server(certificate=LEADERS, *, clients_from=None):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    certificate.configure_cert(context)
+    if clients_from:
+        clients_from.configure_trust(context)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def client(certificate=None, *, newest=ssl.TLSVersion.MAXIMUM_SUPPORTED):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.maximum_version = newest
+    CA.configure_trust(context)
+    if certificate:
+        certificate.configure_cert(context)
+    return context
+
+
+@pytest.mark.parametrize("newest", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+@pytest.mark.parametrize("secret", [None, "shared"])
+async def test_everything_crosses_encrypted(autojump_clock, newest, secret):
+    async def launcher(tls):
+        async with open_replica(tls=tls, secret=secret, name="hidden") as replica:
+            await trio.sleep(30)
+            values = await replica.all_gather("hidden" * 80_000)
+            await replica.finish()
+            return values
+
+    async with open_simulation(2) as sim:
+        leader = sim.start(0, launcher, server(clients_from=CA))
+        worker = sim.start(1, launcher, client(WORKERS, newest=newest))
+        assert await leader.wait() == await worker.wait() == ["hidden" * 80_000] * 2
+    sent = [entry.text for entry in sim.trace if entry.kind == "send"]
+    assert sent and not any("hidden" in text or '"type"' in text for text in sent)
+
+
+MUTUAL = server(clients_from=CA)
+MISFITS = {
+    "expired": (server(CA.issue_cert("node0", **EXPIRED)), client(), "has expired", "expired"),
+    "wrong name": (server(CA.issue_cert("other")), client(), "not valid for 'node0'", "bad cert"),
+    "wrong authority": (server(OTHER_CA.issue_cert("node0")), client(), "issuer", "unknown ca"),
+    "leader only": (server(), None, *["the leader uses TLS and the worker does not"] * 2),
+    "worker only": (None, client(), *["the worker uses TLS and the leader does not"] * 2),
+    "no client certificate": (MUTUAL, client(), "certificate required", "not return a certificate"),
+    "expired client": (MUTUAL, client(CA.issue_cert("w", **EXPIRED)), "expired", "has expired"),
+    "client's authority": (MUTUAL, client(OTHER_CA.issue_cert("w")), "unknown ca", "issuer"),
+}
+
+
+@pytest.mark.parametrize("dialler", ["worker", "status"])
+@pytest.mark.parametrize("misfit", MISFITS)
+async def test_both_sides_name_the_cause(autojump_clock, log, misfit, dialler):
+    leaders, workers, in_error, in_log = MISFITS[misfit]
+    dial = (
+        serving(tls=workers) if dialler == "worker" else partial(query_status, "node0", tls=workers)
+    )
+    async with open_simulation(2) as sim:
+        leader = sim.start(0, serving(tls=leaders))
+        with pytest.raises(JoinRefused, match=in_error) as refusal:
+            await sim.start(1, dial).wait()
+        assert refusal.value.reason == "tls"
+        assert trio.current_time() < 1
+        await trio.sleep(1)
+        assert leader.running
+    assert any(in_log in record.message for record in log.records if "refused" in record.message)
+
+
+@pytest.mark.parametrize(
+    "junk",
+    [b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x40\x00", b"\0" * 99_999],
+    ids=["http", "cut short", "zeros"],
+)
+async def test_junk_at_a_tls_port_is_dropped(autojump_clock, junk):
+    async with open_simulation(2) as sim:
+        sim.start(0, finishing(tls=server()))
+        assert await (await connect(sim, junk)).receive_all() == []
+        await sim.start(1, finishing(tls=client())).wait()
+
+
+@pytest.mark.parametrize(("rank", "context"), [(0, client()), (1, server())])
+async def test_a_context_for_the_wrong_side_is_an_error(rank, context):
+    with pytest.raises(ValueError, match="wrong side"):
+        await serving(addr="127.0.0.1:1", rank=rank, nnodes=2, tls=context)()
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        ({}, 1),
+        ({"bind": "0.0.0.0"}, 1),
+        ({"bind": "127.0.0.1"}, 0),
+        ({"bind": "localhost"}, 0),
+        ({"secret": "shared"}, 0),
+        ({"tls": server()}, 0),
+    ],
+)
+async def test_an_open_leader_beyond_loopback_warns_once(autojump_clock, log, options, warnings):
+    async with open_simulation(2) as sim:
+        sim.start(0, serving(**options))
+        await trio.sleep(100)
+    warned = [record.message for record in log.records if record.levelno >= logging.WARNING]
+    assert len(warned) == warnings
+    assert all("secret" in message and "TLS" in message for message in warned)
