@@ -1,0 +1,179 @@
+"""The conversations that the specification shows, held by real replicas in the simulation.
+
+Latency is fixed and no two ranks act in the same instant, so that they do not depend on the seed.
+"""
+
+import collections
+import contextlib
+import itertools
+import json
+import re
+from functools import partial
+
+import trio
+
+from trio_replica import ReplicaError, open_replica, query_status, testing
+
+
+async def idle(replica):
+    await trio.sleep_forever()
+
+
+def rank_that(body=idle, **settings):
+    async def rank():
+        async with open_replica(**settings) as replica:
+            await body(replica)
+
+    return rank
+
+
+async def start_all(sim, *ranks):
+    nodes = []
+    for number, rank in enumerate(ranks):
+        nodes.append(sim.start(number, rank))
+        await trio.sleep(0.1)
+    return nodes
+
+
+async def until_ended(*nodes):
+    for node in nodes:
+        with contextlib.suppress(ReplicaError, MemoryError):
+            await node.wait()
+
+
+async def whole_life(sim):
+    async def body(replica):
+        await replica.all_gather(8000 + replica.rank)
+        await trio.sleep(3 + replica.rank)
+        await replica.finish()
+
+    await until_ended(*await start_all(sim, *[rank_that(body)] * 2))
+
+
+async def assembly(sim):
+    _, first = await start_all(sim, rank_that(), rank_that())
+    first.crash()
+    await trio.sleep(0.1)
+    sim.start(1, rank_that())
+    await trio.sleep(1)
+    sim.start(2, rank_that())
+    await sim.assembled()
+
+
+async def duplicate(sim):
+    await start_all(sim, rank_that(), rank_that())
+    await until_ended(sim.start(1, rank_that(), host="spare"))
+
+
+async def deadline(sim):
+    await until_ended(*await start_all(sim, rank_that(timeout=0.8), rank_that(timeout=0.5)))
+
+
+async def secret(sim):
+    await start_all(sim, *[rank_that(secret="swordfish")] * 2)
+
+
+async def silence(sim):
+    nodes = await start_all(sim, *[rank_that()] * 3)
+    await trio.sleep(2.7)
+    nodes[2].power_off()
+    await until_ended(*nodes[:2])
+
+
+async def raising(sim):
+    async def body(replica):
+        await trio.sleep(0.5)
+        raise MemoryError
+
+    await until_ended(*await start_all(sim, rank_that(), rank_that(), rank_that(body)))
+
+
+async def stopping(sim):
+    async def leader(replica):
+        await replica.stop_requested()
+        await trio.sleep(1)
+        replica.shutdown("drained")
+
+    async def worker(replica):
+        await trio.sleep(0.5)
+        replica.request_stop("SIGTERM")
+        await trio.sleep_forever()
+
+    await until_ended(*await start_all(sim, rank_that(leader), rank_that(), rank_that(worker)))
+
+
+async def query(sim):
+    await start_all(sim, rank_that(), rank_that())
+    await sim.start(2, query_status, "node0:29600", host="observer").wait()
+
+
+def _trace(story, nnodes, seed):
+    async def told():
+        async with testing.open_simulation(nnodes, latency=0.001) as sim:
+            await story(sim)
+            await trio.sleep(0.01)
+            return sim.trace
+
+    return sorted(testing.run(told, seed=seed), key=lambda entry: (entry.time, entry.host))
+
+
+def transcript(story, nnodes, *, seed=0, between=("node0", "node1")):
+    lines = []
+    for entry in _trace(story, nnodes, seed):
+        if {entry.host, entry.peer} == set(between) and entry.kind in ("send", "close"):
+            side = "leader" if entry.host == "node0" else re.sub(r"node\d", "worker", entry.host)
+            text = re.sub(r'"[0-9a-f]{16,}"', '"…"', entry.text) or "(hangs up)"
+            lines.append(f"{entry.time:.3f}  {side:<{max(6, len(between[1]))}}  {text}\n")
+    return f"```text\n{''.join(lines)}```"
+
+
+_TELLING_FIELDS = ("kind", "rank", "reason", "missing", "token")
+
+
+def _label(entry):
+    if entry.kind != "send":
+        return "hangs up"
+    message = json.loads(entry.text)
+    fields = ", ".join(f"{name}: {message[name]}" for name in _TELLING_FIELDS if name in message)
+    return f"{message['type']} ({fields})" if fields else message["type"]
+
+
+def _step(entry):
+    if entry.kind in ("send", "close"):
+        arrow = "->>" if entry.kind == "send" else "--x"
+        return f"{entry.host}{arrow}{entry.peer}: {_label(entry)}"
+    what = entry.text.partition(":")[0] if entry.kind == "exit" else entry.kind
+    return f"Note over {entry.host}: {what} at {entry.time:.1f} s"
+
+
+def diagram(story, nnodes, *, seed=0, assembled=False):
+    """Terser than `sim.diagram()`, which shows whole messages and would not fit the page."""
+    trace = _trace(story, nnodes, seed)
+    # The leader stands between its workers, so that no arrow crosses a third party.
+    leader, left, right = sorted({entry.host for entry in trace})
+    lines = [f"participant {name}" for name in (left, f"{leader} as {leader} (leader)", right)]
+    shown = ("send", "close", "crash", "power off", "exit")
+    steps = [_step(entry) for entry in trace if entry.kind in shown]
+    if assembled:
+        start = steps.index(f"{leader}->>{right}: assembled") + 1
+        steps = [f"Note over {left},{right}: assembled", *steps[start:]]
+    for beats, group in itertools.groupby(steps, key=lambda step: step.endswith(": beat")):
+        counts = collections.Counter(run := list(group))
+        if beats and len(counts) < len(run):
+            [times] = set(counts.values())
+            run = [f"loop {times} times", *(f"    {step}" for step in counts), "end"]
+        lines += run
+    return "```mermaid\nsequenceDiagram\n" + "".join(f"    {line}\n" for line in lines) + "```"
+
+
+CONVERSATIONS = {
+    "whole-life": partial(transcript, whole_life, 2),
+    "secret": partial(transcript, secret, 2),
+    "deadline": partial(transcript, deadline, 3),
+    "query": partial(transcript, query, 3, between=("node0", "observer")),
+    "assembly": partial(diagram, assembly, 3),
+    "duplicate": partial(diagram, duplicate, 3),
+    "silence": partial(diagram, silence, 3, assembled=True),
+    "raising": partial(diagram, raising, 3, assembled=True),
+    "stopping": partial(diagram, stopping, 3, assembled=True),
+}

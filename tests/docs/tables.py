@@ -1,0 +1,180 @@
+"""The tables and state diagrams of the specification, read from the code."""
+
+import types
+import typing
+
+import msgspec
+
+from trio_replica import _handshake, _link, _role, _worker
+from trio_replica._protocol import leader, limits, member, proof
+from trio_replica._protocol import messages as wire
+
+_SENDERS = {
+    "dialler": "hello query",
+    "worker": "join give_up call leave",
+    "leader": "challenge seated wait retry refused report roll timed_out assembled result "
+    "call_failed end",
+    "both": "proof stop beat ping pong hush",
+}
+_SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
+_NAMED_TYPES = {
+    name: getattr(wire, name)
+    for name in ("Rank", "Count", "Timeout", "Seconds", "Name", "Detail", "Hex", "Ranges")
+}
+_LIMITS = {
+    "MAX_RANK": "The highest rank",
+    "MAX_SECONDS": "Any number of seconds",
+    "MAX_NESTING": "Arrays and objects within each other, in a `value`, `data` or `config`",
+    "MAX_NAME_CHARS": "Characters in a Name",
+    "MAX_DETAIL_CHARS": "Characters in a Detail",
+    "MAX_RESULT_BYTES": "The `value` of a `result`",
+    "MAX_CONFIG_BYTES": "The `config` of a `join`",
+    "MAX_FAILURE_DATA_BYTES": "The `data` of a `leave` or an `end`",
+    "MAX_HANDSHAKE_LINE": "A line, up to and including `seated` or `wait`",
+    "MAX_LINE": "A line after that",
+    "MAX_REPORT_LINE": "The line of a `report`",
+}
+MESSAGES = {kind.__struct_config__.tag: kind for kind in typing.get_args(wire.AnyMessage)}
+
+
+def _table(*rows):
+    head, *body = ["| " + " | ".join(row) + " |" for row in rows]
+    return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
+
+
+def _type_name(kind):
+    for name, alias in _NAMED_TYPES.items():
+        if kind == alias:
+            return name
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_type_name, arguments))
+    if origin is typing.Literal:
+        return " / ".join(f"`{word}`" for word in arguments)
+    if origin is list:
+        return f"array of {_type_name(arguments[0])}"
+    plain = {int: "integer", dict: "object", types.NoneType: "null", typing.Any: "any JSON"}
+    return plain.get(origin or kind) or kind.__name__
+
+
+def _fields(struct):
+    fields = []
+    for field in msgspec.structs.fields(struct):
+        fields.append(f"`{field.encode_name}`: {_type_name(field.type)}")
+        if not field.required:
+            factory = field.default_factory
+            default = field.default if factory is msgspec.NODEFAULT else factory()
+            fields[-1] += f" = `{msgspec.json.encode(default).decode()}`"
+    return "<br>".join(fields)
+
+
+def message_table():
+    return _table(
+        ("`type`", "Sent by", "Fields", "Meaning"),
+        *((f"`{t}`", _SENDER[t], _fields(kind), kind.__doc__) for t, kind in MESSAGES.items()),
+    )
+
+
+def _values(kind):
+    if kind == wire.Ranges:
+        return "an array of `[first, last]` pairs of Ranks, both ends included"
+    base, meta = typing.get_args(kind)
+    if meta.pattern:
+        return "a string that matches `" + meta.pattern.replace(r"\Z", "$") + "`"
+    if base is str:
+        return f"a string of at most {meta.max_length:,} characters"
+    least = f"from {meta.ge}" if meta.gt is None else f"above {meta.gt}, up"
+    return f"{'an integer' if base is int else 'a number'} {least} to {int(meta.le):,}"
+
+
+def type_table():
+    return _table(
+        ("Type", "Values"),
+        *((name, _values(kind)) for name, kind in _NAMED_TYPES.items()),
+        ("RankReport", "an object with<br>" + _fields(wire.RankReport)),
+    )
+
+
+def limit_table():
+    rows = []
+    for name, value in vars(limits).items():
+        if name.startswith("MAX_"):
+            unit = " bytes" if name.endswith(("_BYTES", "_LINE")) else ""
+            rows.append((_LIMITS[name], f"{int(value):,}{unit}"))
+    return _table(("What", "At most"), *rows)
+
+
+def timer_table():
+    return _table(
+        ("Timer", "Seconds", "When it runs out"),
+        (
+            "Dial: to resolve the leader's name and connect",
+            f"{_worker._DIAL_SECONDS:g}",
+            "dial again",
+        ),
+        (
+            "Handshake: from the connection to the answer to `join`",
+            f"{_handshake.HANDSHAKE_SECONDS:g}",
+            "close; a worker dials again",
+        ),
+        (
+            "Roll call, while ranks are missing",
+            f"{_role.FIRST_REMINDER_SECONDS:g}, then every {_role.REMINDER_SECONDS:g}",
+            "the leader sends `roll`",
+        ),
+        (
+            "Goodbye: from one's last words to the peer's answer or hang-up",
+            f"{_link.GOODBYE_SECONDS:g}",
+            "close",
+        ),
+    )
+
+
+def proof_example():
+    hello = wire.Hello(wire.VERSION, "0123456789abcdef" * 2, 1)
+    challenge = wire.Challenge(wire.VERSION, "fedcba9876543210" * 2)
+    rows = {"secret": "swordfish", "rank": 1, "hello nonce": hello.nonce}
+    rows["challenge nonce"] = challenge.nonce
+    for side in typing.get_args(proof.Side):
+        rows[f"{side}'s mac"] = proof.prove(b"swordfish", side, hello, challenge).mac
+    return "```text\n" + "".join(f"{name:<17}{value}\n" for name, value in rows.items()) + "```"
+
+
+def _state_diagram(moves, direction):
+    """`moves` are (from, move, to). Those that lead nowhere new are left to the table."""
+    edges = {}
+    for before, move, after in moves:
+        if before != after:
+            edges.setdefault((before, after), []).append(move)
+    lines = [f"direction {direction}", f"[*] --> {moves[0][0]}"]
+    lines += [f"{a} --> {b}: {', '.join(labels)}" for (a, b), labels in edges.items()]
+    return "```mermaid\nstateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines) + "```"
+
+
+def leader_states():
+    return _state_diagram([(*key, after) for key, after in leader.MOVES.items()], "LR")
+
+
+def worker_states():
+    moves = [(phase, *move) for phase, moves in member.MOVES.items() for move in moves.items()]
+    return _state_diagram(moves, "TB")
+
+
+def worker_stays():
+    rows = []
+    for phase, moves in member.MOVES.items():
+        if stays := [f"`{move}`" for move, after in moves.items() if after == phase]:
+            rows.append((phase, ", ".join(stays)))
+    return _table(("In state", "These leave it there"), *rows)
+
+
+TABLES = {
+    "messages": message_table,
+    "types": type_table,
+    "limits": limit_table,
+    "timers": timer_table,
+    "proof": proof_example,
+    "leader-states": leader_states,
+    "worker-states": worker_states,
+    "worker-stays": worker_stays,
+}

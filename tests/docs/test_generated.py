@@ -1,0 +1,36 @@
+"""The manual's tables, diagrams and transcripts are those of today's code."""
+
+import msgspec
+import pytest
+
+from tests.docs import conversations, generate, pages, tables
+from trio_replica import EndingKind, RefusalReason
+from trio_replica._protocol.messages import RankReport
+
+GENERATED = [page for page in pages.PAGES if generate.MARKED.search(page.read_text())]
+
+
+@pytest.mark.parametrize("page", GENERATED, ids=lambda page: page.name)
+def test_the_page_is_fresh(page):
+    text = page.read_text()
+    assert text == generate.refreshed(text), "run: python -m tests.docs.generate"
+
+
+def test_every_part_is_shown():
+    text = "\n".join(page.read_text() for page in GENERATED)
+    assert {found["name"] for found in generate.MARKED.finditer(text)} == set(generate.PARTS)
+
+
+@pytest.mark.parametrize("name", conversations.CONVERSATIONS)
+def test_no_conversation_depends_on_the_seed(name):
+    # Otherwise a new release of trio could make the page stale.
+    show = conversations.CONVERSATIONS[name]
+    assert show(seed=1) == show(seed=2) == show(seed=3)
+
+
+def test_the_specification_explains_every_word_on_the_wire():
+    written = generate.MARKED.sub("", (pages.ROOT / "docs/protocol.md").read_text())
+    structs = [*tables.MESSAGES.values(), RankReport]
+    fields = [field.encode_name for struct in structs for field in msgspec.structs.fields(struct)]
+    words = {*tables.MESSAGES, *fields, *EndingKind, *RefusalReason} - {RefusalReason.OTHER}
+    assert {word for word in words if f"`{word}`" not in written} == set()
