@@ -141,6 +141,10 @@ class Worker(Rank):
         if isinstance(message, wire.Retry):
             self._disconnect()
 
+    def hung_up(self, peer):
+        require(not self.record.assembled, "the leader tells every rank before it hangs up")
+        self.lost(peer, LossReason.DISCONNECTED)
+
     def lost(self, peer, reason):
         if last_words := self.member.lost(reason, ""):
             self.tell_leader(last_words)
@@ -193,8 +197,10 @@ class Leader(Rank):
     def tell_leader(self, message):
         self.receive(LOCAL, message)
 
+    def hung_up(self, peer):
+        self.lost(peer, LossReason.DISCONNECTED)
+
     def lost(self, peer, reason):
-        self.outbox.append((peer, Socket.CLOSE))
         if peer in self._joins:
             self._note_cause(peer, reason)
             self._unseat(peer)
@@ -203,6 +209,7 @@ class Leader(Rank):
                 if holder == peer and answered is None:
                     self.probes[claimant, holder] = False
             self._apply(self.state.lost(peer, reason, ""))
+        self.outbox.append((peer, Socket.CLOSE))
 
     def probed(self, claimant, holder):
         answered = bool(self.probes.pop((claimant, holder)))
@@ -235,7 +242,7 @@ class Leader(Rank):
                     self._send(holder, wire.Ping(claimant))
         # Closing at once, not within a second, keeps a retrying worker's leftovers finite.
         for peer in dismissed:
-            self.lost(peer, LossReason.DISCONNECTED)
+            self.hung_up(peer)
 
     def _send(self, peer, message):
         if isinstance(message, wire.Seated):

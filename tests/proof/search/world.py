@@ -249,7 +249,9 @@ def _network_moves(network, leader_pid, bounds, may_fault):
         if queue and isinstance(line := queue[0], bytes):
             story = f"reads, {source}, {line.decode().strip()}"
             found.append(Move(SYSTEM, story, pid, "receive", (peer, line), ("read", end)))
-        if last_sign and (last_sign != CLOSED or len(queue) == 1):
+        if queue == (CLOSED,):
+            found.append(Move(SYSTEM, f"meets {CLOSED} {source}", pid, "hung_up", (peer,)))
+        elif last_sign in (RESET, SILENCE):
             reason = LossReason.SILENT if last_sign == SILENCE else LossReason.DISCONNECTED
             found.append(Move(SYSTEM, f"meets {last_sign} {source}", pid, "lost", (peer, reason)))
         if may_fault and last_sign != SILENCE and "false silence" in bounds.fault_kinds:
