@@ -198,6 +198,19 @@ async def test_leaving_stops_the_nodes_under_cancellation_too(autojump_clock):
         sim.start(0, serve)
 
 
+@pytest.mark.parametrize("in_node", [True, False])
+async def test_a_cancellation_hides_no_failure(autojump_clock, in_node):
+    with pytest.raises(KeyError), trio.move_on_after(5):
+        async with open_simulation(1) as sim:
+            if in_node:
+                sim.start(0, raise_soon, KeyError())
+            try:
+                await trio.sleep_forever()
+            finally:
+                if not in_node:
+                    raise KeyError
+
+
 async def test_max_time_says_who_waits_for_what(autojump_clock):
     async def stuck():
         async with open_replica() as replica:

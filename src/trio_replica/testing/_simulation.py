@@ -1,6 +1,5 @@
 """`open_simulation()`, and the verbs with which a test tells its story."""
 
-import contextlib
 import itertools
 import math
 import random
@@ -12,6 +11,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 from trio.testing import MockClock
 
+from .._interrupts import protected_context_manager
 from .._text import printable
 from ._cluster import Cluster, Host
 from ._errors import SimulationError
@@ -31,7 +31,8 @@ _TAIL_LINES = 30
 _HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
 
 
-@contextlib.asynccontextmanager
+@protected_context_manager
+@trio.lowlevel.enable_ki_protection
 async def open_simulation(
     nnodes: int,
     *,
@@ -62,16 +63,21 @@ async def open_simulation(
 
     body_error = None
     with seeded_scheduling(seed), real_world_guarded():
-        async with trio.open_nursery() as nursery:
-            simulation = Simulation(nursery, nnodes, seed, latencies, max_time)
-            try:
-                with simulation._body_scope:
-                    yield simulation
-            except BaseException as error:  # kept from the nursery, which would wrap it
-                body_error = error
-            await simulation._stop()
-    if failure := simulation._failure(body_error):
-        raise failure
+        try:
+            async with trio.open_nursery() as nursery:
+                simulation = Simulation(nursery, nnodes, seed, latencies, max_time)
+                try:
+                    with simulation._body_scope:
+                        yield simulation
+                except trio.Cancelled:
+                    raise
+                except BaseException as error:  # kept from the nursery, which would wrap it
+                    body_error = error
+                finally:
+                    await simulation._stop()
+        finally:  # a failure beats a cancellation from outside
+            if failure := simulation._failure(body_error):
+                raise failure
 
 
 class Simulation:
@@ -264,8 +270,6 @@ class Simulation:
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
         """Choose the exception nearest to the cause, and note the others on it."""
-        if isinstance(body_error, trio.Cancelled | GeneratorExit):
-            return body_error
         unseen = {error: node for node in self._nodes if (error := node._unseen_error())}
         failure = self._aborted or body_error
         if failure is None and len(unseen) > 1:
