@@ -18,8 +18,9 @@ _SENDERS = {
 }
 _SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
 _NAMED_TYPES = {
-    name: getattr(wire, name)
-    for name in ("Rank", "Count", "Timeout", "Seconds", "Name", "Detail", "Hex", "Ranges")
+    name: alias
+    for name, alias in vars(wire).items()
+    if typing.get_origin(alias) in (typing.Annotated, list)
 }
 _LIMITS = {
     "MAX_RANK": "The highest rank",

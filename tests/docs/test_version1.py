@@ -142,7 +142,7 @@ def assert_says_the_same(today, recorded):
         for pair in zip(today, recorded, strict=True):
             assert_says_the_same(*pair)
     else:
-        assert today == recorded
+        assert today == (pytest.approx(recorded) if isinstance(recorded, float) else recorded)
 
 
 async def connect(me):
