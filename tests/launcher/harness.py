@@ -51,7 +51,7 @@ class Process:
         self._open_streams -= 1
         self._changed.unpark_all()
 
-    def __str__(self):
+    def __repr__(self):
         return f"--- stdout\n{self.out[-4000:]}\n--- stderr\n{self.err[-4000:]}"
 
     @property

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -106,6 +107,13 @@ async def test_a_command_that_cannot_start_is_a_failure_like_any_other(lab, comm
     nodes = [await lab.node(0, 2, *IDLE), await lab.node(1, 2, command)]
     assert await exit_codes(nodes) == [code, code]
     assert f"{command} could not be started: {cause}" in nodes[0].last_words()
+
+
+async def test_running_out_of_descriptors_is_a_plain_error(lab):
+    limited = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", sys.executable, "-m", "trio_replica"]
+    node = await lab.spawn([*limited, "run", "--local", "--nnodes=40", "true"])
+    assert await node.exit_code() == 1
+    assert "Too many open files" in node.err.splitlines()[-1]
 
 
 async def test_a_peers_text_stays_text_and_its_nonsense_is_no_exit_code(lab):

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
+from tests.launcher.harness import IDLE, alive, eventually, exit_codes, parent, python, shell
 
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
 SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
@@ -129,6 +129,15 @@ async def test_workers_are_stopped_only_after_the_leader_has_drained(lab, signal
     os.kill(children[0], signal.SIGUSR2)
     assert await exit_codes(nodes) == [0, 0]
     assert nodes[0].out.count("draining") == nodes[1].out.count("stopped") == 1
+
+
+async def test_under_slurm_a_drain_signal_sent_to_every_process_spares_the_children(lab):
+    node = await lab.run("--serve", *SAYS_STOPPED, env={"SLURM_STEP_ID": "0"})
+    child = await node.child()
+    for pid in child, parent(child), node.pid:
+        os.kill(pid, signal.SIGUSR1)
+    assert await node.exit_code() == 0
+    assert node.out.endswith("stopped\n")
 
 
 def by_role(leader, worker):

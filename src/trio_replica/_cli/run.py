@@ -109,6 +109,8 @@ def _launch(job: Job, log_format: str) -> int:
 
 
 def _is_worth_a_line(record: logging.LogRecord, job: Job, console: Console) -> bool:
+    if hasattr(record, "sources"):
+        return False  # Where the settings came from was said when the job was built.
     event = getattr(record, "event", None)
     if event is None or record.levelno > logging.INFO:
         return True

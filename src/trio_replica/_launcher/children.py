@@ -7,14 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
 from . import guardian
-from .console import Console
+from .console import Console, Sink
 from .job import Job
 from .placement import Placement
 from .relay import Relay
@@ -88,13 +88,15 @@ class Children:
 
     async def start(self, placement: Placement) -> None:
         argv = placement.argv(self._job)
+        # Slurm may send the signal that asks us for a drain to every process of the step.
+        ignored = [int(signal.SIGUSR1)] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
         plan = []
         for local_rank, child in enumerate(self._children):
             child.rank, child.program = placement.first_rank + local_rank, argv[0]
             await self._start_relays(child, placement.attempt)
             environ = placement.environ(self._job, local_rank)
             encoded = {os.fsencode(name): os.fsencode(value) for name, value in environ.items()}
-            plan.append((list(map(os.fsencode, argv)), encoded, *child.guardian_fds))
+            plan.append((list(map(os.fsencode, argv)), encoded, ignored, *child.guardian_fds))
         data = marshal.dumps(plan)
         if self._orders:
             # A dead guardian shows in its reports.
@@ -137,9 +139,10 @@ class Children:
         self.kill()
         with trio.move_on_after(guardian.KILL_SECONDS + 1):
             await self.gone.wait()
-        for child in self._children:
-            for relay in child.relays.values():
-                await relay.finish()
+        async with trio.open_nursery() as nursery:
+            for child in self._children:
+                for relay in child.relays.values():
+                    nursery.start_soon(relay.finish)
 
     def _order(self, number: int, flags: int = 0) -> None:
         if self._plan_sent and self._orders:
@@ -184,42 +187,40 @@ class Children:
 @asynccontextmanager
 async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
     """Start the guardian, so that it is ready by the time the replica has assembled."""
-    async with trio.open_nursery() as nursery:
-        with ExitStack() as ours:
-            with ExitStack() as theirs:
-                passed: list[int] = []
+    with ExitStack() as our_ends, ExitStack() as their_ends:
+        passed: list[int] = []
 
-                def pipe(*, to_guardian: bool = False) -> tuple[int, int]:
-                    our_end, their_end = reversed(os.pipe()) if to_guardian else os.pipe()
-                    theirs.callback(os.close, their_end)
-                    passed.append(their_end)
-                    return our_end, their_end
+        def pass_on(fd: int) -> int:
+            their_ends.callback(os.close, fd)
+            passed.append(fd)
+            return fd
 
-                def prepare_child() -> Child:
-                    stdout, their_stdout = None, 1
-                    if job.prefix_output or job.log_dir:
-                        fd, their_stdout = pipe()
-                        stdout = Relay(fd, console.stdout, breaks_with_sink=True)
-                        ours.callback(stdout.close)
-                    fd, their_stderr = pipe()
-                    stderr = Relay(fd, console.stderr)
-                    ours.callback(stderr.close)
-                    return Child(stdout, stderr, (their_stdout, their_stderr))
+        def relay_to(sink: Sink, *, breaks_with_sink: bool = False) -> tuple[Relay, int]:
+            read_end, write_end = os.pipe()
+            relay = Relay(read_end, sink, breaks_with_sink=breaks_with_sink)
+            our_ends.callback(relay.close)
+            return relay, pass_on(write_end)
 
-                orders, their_orders = pipe(to_guardian=True)
-                reports_fd, their_reports = pipe()
-                reports = trio.lowlevel.FdStream(reports_fd)
-                children = Children(
-                    job, nursery, [prepare_child() for _ in range(job.nproc)], orders
-                )
-                ours.callback(children.kill)
-                python = [sys.executable, "-I", "-S"]
-                process = await trio.lowlevel.open_process(
-                    [*python, guardian.__file__, str(their_orders), str(their_reports)],
-                    pass_fds=passed,
-                    start_new_session=True,
-                )
+        def prepare_child() -> Child:
+            stderr, stderr_fd = relay_to(console.stderr)
+            if not (job.prefix_output or job.log_dir):
+                return Child(None, stderr, (1, stderr_fd))
+            stdout, stdout_fd = relay_to(console.stdout, breaks_with_sink=True)
+            return Child(stdout, stderr, (stdout_fd, stderr_fd))
+
+        (orders_in, orders_out), (reports_in, reports_out) = os.pipe(), os.pipe()
+        reports = our_ends.enter_context(closing(trio.lowlevel.FdStream(reports_in)))
+        command = [sys.executable, "-I", "-S", guardian.__file__]
+        command += [str(pass_on(orders_in)), str(pass_on(reports_out))]
+        async with trio.open_nursery() as nursery:
+            children = Children(
+                job, nursery, [prepare_child() for _ in range(job.nproc)], orders_out
+            )
+            our_ends.callback(children.kill)
+            process = await trio.lowlevel.open_process(
+                command, pass_fds=passed, start_new_session=True
+            )
+            their_ends.close()
             nursery.start_soon(children.read_reports, reports, process)
             yield children
-        nursery.cancel_scope.cancel()
-    reports.close()
+            nursery.cancel_scope.cancel()

@@ -4,7 +4,7 @@ It runs as `python -I -S guardian.py ORDERS_FD REPORTS_FD`, in a session of its 
 next to nothing, since every node pays for its start and its memory. On Linux it adopts orphans,
 so no descendant escapes by changing its session.
 
-Orders: 8 bytes of length and a marshalled list of `(argv, env, stdout_fd, stderr_fd)`; then a
+Orders: 8 bytes of length and a marshalled list of `Guardian._start`'s arguments; then a
 byte per signal, with `STOP` set if the whole tree is to end. End of file, however it comes
 about, means kill everything. Reports: lines of `started INDEX PID`, `exited INDEX RETURNCODE`
 and `unstartable INDEX ERRNO`. The guardian exits when it has no descendant left.
@@ -124,7 +124,13 @@ class Guardian:
             pass
 
     def _start(
-        self, index: int, argv: list[bytes], env: dict[bytes, bytes], stdout: int, stderr: int
+        self,
+        index: int,
+        argv: list[bytes],
+        env: dict[bytes, bytes],
+        ignored: list[int],
+        stdout: int,
+        stderr: int,
     ) -> None:
         error_in, error_out = os.pipe()  # A successful exec closes it, with nothing written.
         if (pid := os.fork()) == 0:
@@ -133,6 +139,8 @@ class Guardian:
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # in case we and the launcher both die
                 for number in (signal.SIGPIPE, signal.SIGXFSZ):
                     signal.signal(number, signal.SIG_DFL)
+                for number in ignored:
+                    signal.signal(number, signal.SIG_IGN)
                 os.dup2(stdout, 1)
                 os.dup2(stderr, 2)
                 os.execvpe(argv[0], argv, env)

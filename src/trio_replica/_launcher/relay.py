@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from .console import CHUNK_BYTES, Sink
+from .console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -45,9 +45,10 @@ class Relay:
     ) -> None:
         """Trouble with the file is worth a warning, but not the job."""
         try:
-            fd = await trio.to_thread.run_sync(_open_log, path, abandon_on_cancel=True)
-        except OSError as error:
-            logger.warning("cannot write %s: %s", path, error.strerror)
+            with trio.fail_after(PATIENCE_SECONDS):
+                fd = await trio.to_thread.run_sync(_open_log, path, abandon_on_cancel=True)
+        except (OSError, trio.TooSlowError) as error:
+            logger.warning("cannot write %s: %s", path, getattr(error, "strerror", "it hangs"))
             task_status.started()
             return
         try:

@@ -56,7 +56,12 @@ class Supervisor:
         with trio.open_signal_receiver(*_signals_to_handle()) as signals:
             async with self._console.writing(), trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals)
-                failure = await self._serve_health(nursery) or await self._run_attempts()
+                try:
+                    failure = await self._serve_health(nursery) or await self._run_attempts()
+                except* OSError as errors:
+                    failure = Failure(
+                        f"cannot start the children: {_first(errors)}; see `ulimit -a`"
+                    )
                 if failure:
                     failure.log("first failure: " if failure.rank is not None else "")
                 with self._flushing:
@@ -151,6 +156,10 @@ class Supervisor:
                     node.handle_signal(number)
             if at_once:
                 self._flushing.relative_deadline = 0.5
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _signals_to_handle() -> list[int]:
