@@ -1,0 +1,1 @@
+from tests.launcher.conftest import lab  # noqa: F401
