@@ -23,7 +23,8 @@ class Log:
 
     def write(self, level: int, event: str, text: str, **facts: object) -> None:
         if LOGGER.isEnabledFor(level):
-            extra = {"event": event, "rank": self._me.rank, "nnodes": self._me.nnodes, **facts}
+            extra = {"event": event, "rank": self._me.rank, "nnodes": self._me.nnodes}
+            extra |= {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}
             LOGGER.log(level, "%s", printable(text), extra=extra)
 
     def write_rarely(self, level: int, kind: str, event: str, text: str, **facts: object) -> None:
@@ -73,4 +74,4 @@ class Log:
 
 
 def _peer(rank: int | None, host: str) -> dict[str, object]:
-    return {"peer_rank": rank, "peer_host": printable(host)}
+    return {"peer_rank": rank, "peer_host": host}

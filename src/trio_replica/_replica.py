@@ -106,7 +106,8 @@ class Replica:
         self._silences: list[float] = []
 
     def __repr__(self) -> str:
-        return f"<Replica {self.id}, rank {self.rank} of {self.nnodes}, {self._member.phase}>"
+        where = f"rank {self.rank} of {self.nnodes}"
+        return f"<Replica {printable(self.id)}, {where}, {self._member.phase}>"
 
     @property
     def rendezvous(self) -> Rendezvous:
