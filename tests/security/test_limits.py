@@ -176,3 +176,9 @@ async def test_a_peer_that_never_reads_cannot_grow_a_queue(autojump_clock):
             await trio.sleep(1)
         with pytest.raises(RankLost, match="broke the protocol: it does not read"):
             await leader.wait()
+
+
+async def test_a_slow_dial_leaves_the_handshake_its_whole_time(autojump_clock):
+    async with open_simulation(2, latency=1.3) as sim:
+        for node in [sim.start(rank, finishing()) for rank in range(2)]:
+            await node.wait()
