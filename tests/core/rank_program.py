@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import trio
 
@@ -10,7 +11,7 @@ from trio_replica import RankLost, open_replica
 
 
 def say(words):
-    print(words, flush=True)
+    os.write(1, f"{words}\n".encode())  # In one piece, which `print` does not promise.
 
 
 def block_until_told():
@@ -24,7 +25,8 @@ async def idle(replica):
 
 async def spin(replica):
     say("ready")
-    block_until_told()
+    while True:
+        time.sleep(0.01)  # noqa: ASYNC251
 
 
 async def exit_3(replica):

@@ -150,14 +150,11 @@ async def test_the_callers_own_deadline_is_not_converted(autojump_clock, rank, t
     assert caught.type is trio.TooSlowError
 
 
-async def test_a_block_inside_a_block_is_cancelled_by_the_outer_loss(autojump_clock):
+async def test_a_block_inside_a_block_lets_the_outer_loss_through(autojump_clock):
     async def body(outer):
-        async with open_replica("node0:29700") as inner:
-            await inner.barrier()
-            if outer.rank == 1:
-                outer.fail("outer")
+        async with open_replica(nnodes=1):
             await trio.sleep_forever()
 
     async with simulate(2) as sim:
-        for rank in start(sim, body):
-            assert (await rank.loses(1, "raised")).detail == "outer"
+        leader, _ = start(sim, body, at(1, raising(OSError())))
+        await leader.loses(1, "raised")

@@ -40,7 +40,7 @@ class Interrupter:
         self.place = None
 
     def __call__(self, frame, event, _):
-        if event != "call" or self.place or in_the_peer.get():
+        if event != "call" or in_the_peer.get():
             return
         code, caller = frame.f_code, frame.f_back.f_code
         if code.co_filename.startswith(LIBRARY):
@@ -52,6 +52,7 @@ class Interrupter:
         if place not in self.visited:
             self.visited.add(place)
             self.place = place
+            sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
 

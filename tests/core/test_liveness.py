@@ -158,13 +158,34 @@ async def test_allowances_overlap_and_are_withdrawn_on_leaving(autojump_clock):
                 await trio.sleep_until(3)
             with pytest.raises(KeyError):
                 async with replica.allow_silence(500):
+                    await trio.sleep_until(4)
                     raise KeyError
         await replica.finish()
 
     async with simulate(2) as sim:
         await results(start(sim, finish, at(1, body)))
         hushes = [entry.text for entry in sent(sim, "node1") if "hush" in entry.text]
-    assert hushes == [f'{{"type":"hush","seconds":{s}.0}}' for s in (100, 99, 98, 500, 98, 0)]
+    assert hushes == [f'{{"type":"hush","seconds":{s}.0}}' for s in (100, 99, 98, 500, 97, 0)]
+
+
+@pytest.mark.parametrize("quiet", [{0}, {1}, {0, 1, 2}])
+async def test_announcing_a_silence_takes_at_most_a_round_trip(autojump_clock, quiet):
+    entries = []
+
+    async def note_the_time(replica):
+        entries.append(trio.current_time())
+        await trio.sleep(1)
+
+    async def body(replica):
+        async with trio.open_nursery() as nursery:
+            for _ in range(2 if replica.rank in quiet else 0):
+                nursery.start_soon(excused(5, note_the_time), replica)
+        await replica.finish()
+
+    async with simulate(3) as sim:
+        await results(start(sim, at(1, body)))
+    assert len(entries) == 2 * len(quiet)
+    assert max(entries) <= 1 + 2 * HOP
 
 
 async def test_bulk_data_waits_for_an_excused_worker_and_is_not_lost(autojump_clock):

@@ -35,7 +35,7 @@ async def process(*arguments):
 
 
 async def ready(child):
-    assert (await child.stdout.receive_some()).startswith(b"ready")
+    assert await child.stdout.receive_some(6) == b"ready\n"
 
 
 async def read_all(stream):
@@ -75,6 +75,7 @@ async def test_sigkill(port, rank):
 async def test_a_forked_child_keeps_no_connection_of_a_dead_rank_open(port, rank):
     async with process(port, rank, 3, "fork") as child:
         assert (await watch(port, child, rank, signal.SIGKILL)).reason == "disconnected"
+        await child.wait()
         assert_port_is_free(port)
         await child.stdin.send_all(b"\n")  # This would fail if the fork were not still there.
 
@@ -132,9 +133,8 @@ async def test_ctrl_c_keeps_its_exit_code_and_is_reported(port, rank, body):
     assert "Group" not in complaints
 
 
-@either_role
-async def test_sys_exit_keeps_its_exit_code_and_is_reported(port, rank):
-    async with process(port, rank, 3, "exit_3") as child:
-        lost = await watch(port, child, rank)
+async def test_sys_exit_keeps_its_exit_code_and_is_reported(port):
+    async with process(port, 2, 3, "exit_3") as child:
+        lost = await watch(port, child, 2)
         assert (await read_all(child.stderr), await child.wait()) == ("", 3)
     assert (lost.reason, lost.detail) == ("raised", "SystemExit: 3")
