@@ -73,8 +73,8 @@ class Process:
     async def child(self, count=1):
         return int(await self.says(r"up (\d+)\n", count))
 
-    async def exit_code(self):
-        with trio.move_on_after(PATIENCE):
+    async def exit_code(self, patience=PATIENCE):
+        with trio.move_on_after(patience):
             code = await self._process.wait()
             while self._open_streams:
                 await self._changed.park()

@@ -112,6 +112,14 @@ async def test_output_is_prefixed_by_whole_lines_and_kept_whole_in_logs(lab, tmp
         assert (logs / "stderr.log").read_text() == "unfinished"
 
 
+async def test_many_children_that_write_at_once_lose_nothing(lab, tmp_path):
+    blank_lines = "yes '' | head -n 70000"
+    with (tmp_path / "out").open("wb") as out:
+        node = await lab.run("--nproc-per-node=40", "--tee=3", "sh", "-c", blank_lines, stdout=out)
+    assert await node.exit_code() == 0
+    assert (tmp_path / "out").read_bytes().count(b"] \n") == 40 * 70000
+
+
 async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab):
     node = await lab.run("--log-dir=/dev/null/logs", "echo", "fine")
     assert await node.exit_code() == 0
@@ -166,11 +174,11 @@ async def test_our_exit_waits_only_so_long_for_a_reader(autojump_clock):
 async def test_lines_that_cannot_wait_are_dropped_and_counted(nursery, caplog, tmp_path):
     with open(tmp_path / "out", "wb") as file:  # noqa: ASYNC230
         sink = Sink(file.fileno())
-        for _ in range(10):
+        for _ in range(38):
             sink.write(bytes(2**20))
         nursery.start_soon(sink.run)
         await sink.flush()
-    assert (tmp_path / "out").stat().st_size == 4 * 2**20
+    assert (tmp_path / "out").stat().st_size == 32 * 2**20
     assert f"dropped {6 * 2**20} bytes" in caplog.text
 
 

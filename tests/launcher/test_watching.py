@@ -196,6 +196,14 @@ async def test_status_shows_assembly_over_tls_and_only_to_those_who_belong(lab, 
     assert no_secret.out == no_certificate.out == ""
 
 
+async def test_a_local_replica_gives_up_when_its_own_workers_are_refused(lab, tmp_path):
+    pem = tmp_path / "node.pem"
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    node = await lab.run("--local", "--nnodes=3", "--timeout=inf", "--tls-cert", pem, "true")
+    assert await node.exit_code() == 1
+    assert "certificate" in node.err.splitlines()[-1]
+
+
 async def test_status_as_json(lab):
     async def worker():
         async with open_replica(lab.addr, rank=1, nnodes=2) as replica:

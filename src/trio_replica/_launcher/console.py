@@ -14,7 +14,7 @@ CHUNK_BYTES = 64 * 1024
 # Past this, children wait for the reader, as they would without us.
 _PAUSE_BYTES = 2 * CHUNK_BYTES
 # Our log and a dead child's last words cannot wait. Past this, they are dropped.
-_DROP_BYTES = 4 * 1024 * 1024
+_DROP_BYTES = 32 * 1024 * 1024
 # How long our exit waits for a reader that takes nothing.
 PATIENCE_SECONDS = 5
 

@@ -236,11 +236,10 @@ class Node:
             await self._children_done.wait()
             if any(child.returncode for child in children.launched()):
                 await children.gone.wait()  # A wrapper script dies at once; its server drains on.
-        if not self._children_done.is_set():
+        if drain.cancelled_caught:
             limit = f"--drain-timeout {self._job.drain_timeout:g}"
             stderr = children.launched()[0].stderr.last_lines() if children.launched() else []
             self._fail(f"the drain did not complete within {limit}", 1, stderr)
-        if drain.cancelled_caught:
             children.kill()
 
     def _begin_draining(self) -> None:
@@ -270,6 +269,12 @@ class Node:
         self._fail("a second Ctrl-C killed the children", 128 + signal.SIGINT)
         if self.children:
             self.children.kill()
+
+    def abandon(self, failure: Failure) -> None:
+        """Stop waiting for an assembly that cannot happen."""
+        if self.state == State.assembling:
+            self.failure = failure
+            self._assembly.cancel("another local node was refused")
 
     def _give_up_assembling(self, number: int) -> None:
         self.told_to_stop = True

@@ -33,10 +33,10 @@ class Relay:
                 await trio.lowlevel.wait_readable(self._fd)
             except trio.ClosedResourceError:
                 return
-            self._read()
-            await self._sink.wait_for_room()
             if self._log:
                 await self._log.wait_for_room()
+            await self._sink.wait_for_room()  # Last, since other children compete for that room.
+            self._read()
             if self._breaks_with_sink and self._sink.error:
                 self.close()  # As in `| head`: the child gets the SIGPIPE that is meant for it.
 

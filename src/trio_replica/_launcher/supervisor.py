@@ -117,15 +117,21 @@ class Supervisor:
             if local_workers:
                 await first.listening_or_ended.wait()
                 if first.listening and first.state == State.assembling:
-                    host = self.job.rendezvous.host
+                    addr = join_host_port(self.job.rendezvous.host, first.listening.port)
                     for node in local_workers:
-                        nursery.start_soon(node.run, join_host_port(host, first.listening.port))
+                        nursery.start_soon(self._run_local_worker, node, addr)
         if first.listening and self.job.rendezvous.port == 0 and not self.job.local:
             # Workers were told this port by hand, and will come back to it.
             self._addr = join_host_port(self.job.rendezvous.host, first.listening.port)
         if any(node.children and node.children.lost_guardian for node in self.nodes):
             await _kill_orphans()
         return next((node.failure for node in self.nodes if node.failure), None)
+
+    async def _run_local_worker(self, worker: Node, addr: str) -> None:
+        await worker.run(addr)
+        if worker.failure and worker.replica is None:  # Nobody will come to take its place.
+            for node in self.nodes:
+                node.abandon(worker.failure)
 
     async def _show_progress(self, node: Node) -> None:
         nnodes, began = self.job.rendezvous.nnodes, trio.current_time()
