@@ -19,8 +19,8 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # The launcher restarts failed children itself. This lets two lost pods be replaced.
-  backoffLimit: 2
+  # The launcher restarts failed children itself. An eviction ends all three pods; allow two.
+  backoffLimit: 6
   template:
     spec:
       subdomain: train
