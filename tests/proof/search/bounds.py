@@ -46,7 +46,17 @@ FULL = (
     Bounds("fault and act", faults=1, acts=1),
     Bounds("two newcomers", starts=2, returns=False),
     Bounds("every deadline", faults=3, fault_kinds=("deadline",)),
-    Bounds("forming again", assembled=True, faults=1, starts=3, duplicates=False, returns=False),
+    Bounds(
+        "forming again",
+        assembled=True,
+        faults=1,
+        starts=3,
+        duplicates=False,
+        calls=1,
+        call_kinds=("all_gather",),
+        returns=False,
+    ),
+    Bounds("two late faults", assembled=True, faults=2),
     Bounds("call or return", assembled=True, calls=1),
     Bounds("two calls", assembled=True, calls=2, returns=False),
     Bounds(
