@@ -180,12 +180,12 @@ class Leader(Role):
     def _perform(self, effect: Effect) -> None:
         match effect:
             case Send(peers, message):
-                line, urgent = encode(message), isinstance(message, wire.End | wire.TimedOut)
+                line = encode(message)
                 for peer in peers:
                     if peer == LOCAL:
                         self.deliver(message)
                     elif lifeline := self._lifelines.get(peer):
-                        lifeline.send_line(line, urgent=urgent)
+                        lifeline.send(message, line)
             case HangUp(peers):
                 for peer in peers:
                     if lifeline := self._lifelines.get(peer):

@@ -86,7 +86,7 @@ class Link:
 
     async def flushed(self) -> None:
         """Wait, if need be, until the kernel has all that was sent so far."""
-        if self._backlog and self._flushed:
+        if self._backlog and self._flushed is not None:
             await self._flushed.wait()
 
     # Receiving

@@ -2,22 +2,31 @@
 
 import itertools
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import trio
 
 from ._events import LossReason
+from ._excuses import BULK_BYTES, Excuses
 from ._link import GOODBYE_SECONDS, Link, LinkLost
 from ._protocol import messages as wire
 from ._protocol.codec import ProtocolError, Refusal, decode, encode
-from ._protocol.limits import KIB, MAX_LINE
+from ._protocol.limits import MAX_LINE
 
 _BEAT = encode(wire.Beat())
 _SHORTEST_BEAT_INTERVAL = 0.005
-# More than this might fill the receive window of a peer that is not reading.
-_BULK_BYTES = 32 * KIB
+_ABOUT_THE_LINK = frozenset({wire.Beat, wire.Ping, wire.Pong, wire.Hush})
+_CATCH_UP_SECONDS = 0.2
+
+
+async def wait_fairly(seconds: float, wait: Callable[[], Awaitable[None]]) -> None:
+    """Wait for a peer. If we ourselves stalled past the deadline, let our readers catch up."""
+    deadline = trio.current_time() + seconds
+    with trio.move_on_at(deadline):
+        return await wait()
+    with trio.move_on_after(min(trio.current_time() - deadline, _CATCH_UP_SECONDS)):
+        await wait()
 
 
 class Lifeline:
@@ -30,13 +39,12 @@ class Lifeline:
         self._timeout = own_timeout
         self._longer_timeout = max(own_timeout, peer_timeout)
         self._patience = trio.CancelScope()
-        self._excused_until = -math.inf
+        self.excuses = Excuses(link, self._ping, own_timeout)
         self._hung_up_at = math.inf
         self._tokens = itertools.count(1)
         self._on_pong: dict[int, Callable[[], None]] = {}
         self._probes: list[trio.Event] = []
-        self._hush_heard: trio.Event | None = None
-        self._unread_bulk = 0
+        self._last_beat = -math.inf
         self._owes_a_beat = False
         # A worker's own timer is the slower one, so that it mostly just echoes the leader.
         # Then the leader wakes once for all its workers' beats, and not once for each.
@@ -62,10 +70,10 @@ class Lifeline:
         finally:
             for probe in self._probes:
                 probe.set()
-            self._stop_awaiting_hush()
+            self.excuses.stop_waiting()
 
     def _silent_at(self) -> float:
-        silent_at = max(self.last_heard, self._excused_until) + self._timeout
+        silent_at = max(self.last_heard, self.excuses.peer_until) + self._timeout
         return min(silent_at, self._hung_up_at + GOODBYE_SECONDS)
 
     async def _look_once_more(self) -> None:
@@ -81,38 +89,41 @@ class Lifeline:
             if heard:
                 self.last_heard = trio.current_time()
                 return
-        excuse = " beyond the silence allowed" if self._excused_until > self.last_heard else ""
+        excuse = " beyond the silence allowed" if self.excuses.peer_until > self.last_heard else ""
         raise LinkLost(LossReason.SILENT, f"nothing was heard for {self._timeout:g} s{excuse}")
 
     def _dispatch(self, handle: Callable[[wire.Message], None]) -> None:
         while (line := self.link.lines.next_line()) is not None:
             message = decode(line)
-            if isinstance(message, wire.Beat):
-                echo = self.link.to_leader and self.next_beat - self.last_heard < self._interval / 2
-                if echo or self._owes_a_beat:
-                    self.beat(self.last_heard)
-            elif type(message) not in _ABOUT_THE_LINK:
+            if type(message) not in _ABOUT_THE_LINK:
                 handle(message)
+            elif isinstance(message, wire.Beat):
+                soon_due = self.next_beat - self.last_heard < self._interval / 2
+                self._catch_up(echo=self.link.to_leader and soon_due)
             elif isinstance(message, wire.Ping):
                 self.link.send(wire.Pong(message.token))
             elif isinstance(message, wire.Pong):
-                self._on_pong.pop(message.token, _do_nothing)()
+                if on_pong := self._on_pong.pop(message.token, None):
+                    on_pong()
             elif isinstance(message, wire.Hush):
-                seconds = message.seconds
-                self._excused_until = self.last_heard + seconds if seconds else -math.inf
-                self._watch_host()
-                if seconds:
-                    self._stop_awaiting_hush()  # It may not read ours for a long time.
-                if self._owes_a_beat:
-                    self.beat(self.last_heard)
+                self.excuses.grant(message.seconds, self.last_heard)
+                self._catch_up(echo=False)
+
+    def _catch_up(self, *, echo: bool) -> None:
+        """The peer is awake: send what we held back while it was not."""
+        self.excuses.peer_spoke()
+        if echo or self._owes_a_beat:
+            self.beat(self.last_heard)
 
     # Beating
 
     def beat(self, now: float) -> None:
         self.next_beat = self._beat_after(now)
         # Hours of beats would fill the window of an excused peer that reads nothing.
-        self._owes_a_beat = self.excused and now - self.last_heard > self._longer_timeout
+        unanswered_for = self._last_beat - self.last_heard
+        self._owes_a_beat = unanswered_for > self._longer_timeout and self.excuses.peer_has_one
         if not self._owes_a_beat:
+            self._last_beat = now
             self.link.send_line(_BEAT)
 
     def _beat_after(self, now: float) -> float:
@@ -133,72 +144,28 @@ class Lifeline:
         token = self._ping(probe.set)
         self._probes.append(probe)
         try:
-            with trio.move_on_after(self._timeout):
-                await probe.wait()
+            await wait_fairly(self._timeout, probe.wait)
         finally:
             self._probes.remove(probe)
         return self._on_pong.pop(token, None) is None
 
-    # Excused silence. The peer's kernel still answers, so ours can tell if the host vanishes.
-    # But it would take a full receive window for that too, which is why bulk needs care.
+    # Speaking
 
-    @property
-    def excused(self) -> bool:
-        return self._excused_until > -math.inf
-
-    def hush(self, seconds: float) -> None:
-        self.link.send(wire.Hush(seconds))
-        if seconds and not self.excused and self._hush_heard is None:
-            self._hush_heard = trio.Event()
-            self._ping(self._stop_awaiting_hush)
-
-    async def ready_for_silence(self) -> None:
-        """Wait until the peer knows of our `hush`, and no bulk is under way."""
-        if self._hush_heard is not None:
-            await self._hush_heard.wait()
-        await self.link.flushed()
-
-    def _stop_awaiting_hush(self) -> None:
-        if self._hush_heard is not None:
-            self._hush_heard.set()
-            self._hush_heard = None
-
-    def _watch_host(self) -> None:
-        watch = self.excused and not self._unread_bulk
-        self.link.connection.watch_host(self._timeout if watch else None)
-
-    def send_line(self, line: bytes, *, urgent: bool = False) -> None:
-        if urgent or len(line) <= _BULK_BYTES:
-            self.link.send_line(line)
-        elif self.excused:
-            self._ping(partial(self._send_bulk, line))  # Hold it until the peer is reading.
-        else:
-            self._send_bulk(line)
-
-    def _send_bulk(self, line: bytes) -> None:
-        self._count_unread_bulk(+1)
+    def send(self, message: wire.Message, line: bytes) -> None:
+        """`line` is `message`, encoded once for all its recipients."""
+        if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
+            self.excuses.send_bulk(line)
+            return
+        # Other endings overtake a held result, but with this one the peer's body may complete.
+        if isinstance(message, wire.End) and message.kind == LossReason.LEFT:
+            self.excuses.release_bulk()
         self.link.send_line(line)
-        self._ping(partial(self._count_unread_bulk, -1))
-
-    def _count_unread_bulk(self, change: int) -> None:
-        self._unread_bulk += change
-        if self.excused:
-            self._watch_host()
-
-    # Ending
 
     def hang_up(self) -> None:
         """Say no more, and let `listen` end when the peer hangs up too, or very soon."""
         self.link.hang_up()
         self._hung_up_at = min(self._hung_up_at, trio.current_time())
         self._patience.deadline = self._silent_at()
-
-
-_ABOUT_THE_LINK = frozenset({wire.Ping, wire.Pong, wire.Hush})
-
-
-def _do_nothing() -> None:
-    pass
 
 
 class Heartbeat:

@@ -241,16 +241,16 @@ class Replica:
             self._announce_silence()
             with trio.move_on_after(self._role.settings.me.silence_timeout):
                 for lifeline in list(self._role.heartbeat.lifelines.values()):
-                    await lifeline.ready_for_silence()
+                    await lifeline.excuses.wait_until_heard()
             yield
         finally:
             self._silences.remove(until)
             self._announce_silence()
 
     def _announce_silence(self) -> None:
-        remaining = max(self._silences, default=-math.inf) - trio.current_time()
+        until = max(self._silences, default=-math.inf)
         for lifeline in self._role.heartbeat.lifelines.values():
-            lifeline.hush(min(max(remaining, 0.0), limits.MAX_SECONDS))
+            lifeline.excuses.announce(until)
 
     # Ending
 

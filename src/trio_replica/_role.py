@@ -10,7 +10,7 @@ from . import _explain
 from ._errors import AssemblyTimeout
 from ._events import Assembled, Ended, Ending, EndingKind, Event, Waiting
 from ._link import GOODBYE_SECONDS
-from ._liveness import Heartbeat
+from ._liveness import Heartbeat, wait_fairly
 from ._log import Log
 from ._outcome import Outcome
 from ._protocol import messages as wire
@@ -73,8 +73,8 @@ class Role(abc.ABC):
                 self.report(self.outcome.as_cause())
             elif self.member.give_up():
                 self.tell_leader(wire.GiveUp())
-            with trio.move_on_after(GOODBYE_SECONDS, shield=True):
-                await self._say_goodbye()
+            with trio.CancelScope(shield=True):
+                await wait_fairly(GOODBYE_SECONDS, self._say_goodbye)
         finally:
             self.closed = True
             self._close()

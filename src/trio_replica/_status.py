@@ -104,7 +104,7 @@ def report_on(state: LeaderState, lifelines: Mapping[Peer, Lifeline]) -> wire.Re
     ranks = []
     for rank, peer in sorted(state.seats.items()):
         join, lifeline = state.members[peer], lifelines.get(peer)
-        doing = _doing(state, rank, excused=lifeline is not None and lifeline.excused)
+        doing = _doing(state, rank, excused=lifeline is not None and lifeline.excuses.peer_has_one)
         last_word = round(now - lifeline.last_heard, 3) if lifeline else 0.0
         ranks.append(wire.RankReport(rank, join.host, join.pid, doing, last_word))
     return wire.Report(

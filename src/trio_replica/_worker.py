@@ -123,7 +123,7 @@ class Worker(Role):
 
     def tell_leader(self, message: wire.Message) -> None:
         if lifeline := self.heartbeat.lifelines.get(_LEADER):
-            lifeline.send_line(encode(message), urgent=isinstance(message, wire.Leave))
+            lifeline.send(message, encode(message))
 
     def _stuck_at(self) -> str:
         if self._link is None:

@@ -21,6 +21,7 @@ Peer = int
 LOCAL: Peer = 0
 
 _KEPT_NOTES = 8
+_NAMED_RANKS = 32
 _RANGES_IN_A_ROLL = 32
 _OWN_CAUSES = (EndingKind.LEFT, EndingKind.RAISED, EndingKind.CANCELLED, EndingKind.SHUTDOWN)
 
@@ -69,6 +70,7 @@ class LeaderState:
         self.verdict: wire.End | None = None
         self._stop_requested = False
         self._gave_up: set[int] = set()
+        self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
         self._notes: dict[str, None] = {}
 
     # Seating
@@ -95,6 +97,7 @@ class LeaderState:
         self.seats[join.rank] = peer
         self.members[peer] = join
         self._gave_up.discard(join.rank)
+        self._culprits = []
         return [Send((peer,), self.welcome(wire.Seated)), Joined(join.rank, join.host, join.pid)]
 
     def probed(self, claimant: Peer, holder: Peer, answered: bool) -> list[Effect]:
@@ -155,6 +158,7 @@ class LeaderState:
             return self._end(reason, join.rank, detail)
         del self.members[peer], self.seats[join.rank]
         if join.rank not in self._gave_up:
+            self._culprits = []
             self._note(f"dropped {name_process(join.rank, join.host, join.pid)}: {detail}")
         return [HangUp((peer,)), Dropped(join.rank, join.host, join.pid, reason, detail)]
 
@@ -218,11 +222,14 @@ class LeaderState:
 
     def _timed_out(self) -> wire.TimedOut:
         # Deadlines pass one after another. Whoever waited out theirs is not the cause.
-        missing = (self.missing() - self._gave_up) or self._gave_up
+        if not self._culprits:
+            self._culprits = to_ranges((self.missing() - self._gave_up) or self._gave_up)
         notes = list(self._notes)
         if self._gave_up:
-            notes.append(f"{name_ranks(self._gave_up)} joined, but reached a deadline earlier")
-        return wire.TimedOut(to_ranges(missing), notes)
+            many = len(self._gave_up) > _NAMED_RANKS
+            who = f"{len(self._gave_up)} ranks" if many else name_ranks(self._gave_up)
+            notes.append(f"{who} joined, but reached a deadline earlier")
+        return wire.TimedOut(self._culprits, notes)
 
     def _workers(self) -> tuple[Peer, ...]:
         return tuple(self.members)[1:]

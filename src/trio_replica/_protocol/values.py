@@ -12,7 +12,8 @@ import msgspec
 
 from .limits import MAX_NESTING
 
-_ALWAYS_FINE = frozenset({str, int, bool, type(None)})
+_ALWAYS_FINE = frozenset({str, bool, type(None)})
+_MAX_INTEGER_BITS = 4096
 
 
 def json_copy(value: object, depth: int = 0) -> Any:
@@ -22,6 +23,8 @@ def json_copy(value: object, depth: int = 0) -> Any:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int):
+        if value.bit_length() > _MAX_INTEGER_BITS:  # Decoders refuse thousands of digits.
+            raise ValueError(f"an integer is over {_MAX_INTEGER_BITS} bits; send it as a string")
         return int(value)
     if isinstance(value, float):
         if not math.isfinite(value):
