@@ -3,12 +3,12 @@
     pip install torch transformers
     trio-replica run --local --nnodes 3 --serve --max-restarts 3 \\
         --probe http://127.0.0.1:8000/health sharded_gpt2.py
-    curl -d 'The three machines' http://127.0.0.1:8000/generate
+    curl -d 'Once upon a time, three' http://127.0.0.1:8000/generate
 
 Now `kill -9` one of the pids in the log. Every shard is stopped, the replica re-forms, and the
 same request gives the same text, which is also what one process gives:
 
-    python sharded_gpt2.py --whole 'The three machines'
+    python sharded_gpt2.py --whole 'Once upon a time, three'
 
 This is a plain torch.distributed program. It knows nothing of the launcher, and handles no faults.
 """

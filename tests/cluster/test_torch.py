@@ -39,7 +39,7 @@ def test_a_gloo_script_gives_the_same_result_as_under_torchrun(tmp_path):
 
 
 async def test_a_sharded_model_gives_the_same_text_before_and_after_a_kill(lab):
-    prompt, port = "The three machines", lab.reserve_port()
+    prompt, port = "Once upon a time, three", lab.reserve_port()
     whole = await lab.spawn([sys.executable, SHARDED_GPT2, "--whole", prompt])
     assert await whole.exit_code(patience=600) == 0, whole  # It may have to download the model.
     assert whole.out.startswith(prompt)

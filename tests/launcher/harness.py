@@ -85,6 +85,10 @@ class Process:
     def signal(self, number):
         self._process.send_signal(number)
 
+    async def kill(self):
+        self.signal(signal.SIGKILL)
+        await self._process.wait()
+
     def last_words(self):
         return self.err[self.err.rindex("first failure") :]
 
@@ -117,8 +121,8 @@ class Lab:
         process = await trio.lowlevel.open_process(
             list(map(str, command)), env=clean_environ() | dict(env), **(pipes | options)
         )
-        self.processes.append(process)
         watched = Process(process)
+        self.processes.append(watched)
         for name, stream in ("out", process.stdout), ("err", process.stderr):
             if stream:
                 self._nursery.start_soon(watched.read, name, stream)
@@ -149,8 +153,8 @@ async def open_lab():
             finally:
                 with trio.move_on_after(PATIENCE, shield=True):
                     for process in lab.processes:
-                        process.send_signal(signal.SIGKILL)
-                        await process.wait()
+                        print(process)  # pytest shows it if the test failed.
+                        await process.kill()
                 nursery.cancel_scope.cancel()
 
 
