@@ -131,6 +131,23 @@ async def test_workers_are_stopped_only_after_the_leader_has_drained(lab, signal
     assert nodes[0].out.count("draining") == nodes[1].out.count("stopped") == 1
 
 
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; echo unreached', "sh"]])
+async def test_a_draining_server_keeps_its_subprocesses(lab, wrapper):
+    server = python("""
+import os, signal, subprocess
+helper = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("up", os.getpid())
+signal.sigwait([signal.SIGTERM])
+print(helper.communicate("the last answer")[0])
+""")
+    node = await lab.run("--serve", *wrapper, *server)
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 0
+    assert node.out.endswith("the last answer\n")
+
+
 async def test_under_slurm_a_drain_signal_sent_to_every_process_spares_the_children(lab):
     node = await lab.run("--serve", *SAYS_STOPPED, env={"SLURM_STEP_ID": "0"})
     child = await node.child()

@@ -116,11 +116,14 @@ class Children:
     def forward(self, number: int) -> None:
         self._order(number)
 
-    def ask_to_stop(self, number: int) -> None:
-        """Only the first request counts: a second signal could interrupt a child's saving."""
+    def ask_to_stop(self, number: int, *, drain: bool = False) -> None:
+        """Only the first request counts: a second signal could interrupt a child's saving.
+
+        A `drain` signals the children alone, and not their process groups.
+        """
         if not self._stopping:
             self._stopping = True
-            self._order(number, guardian.STOP)
+            self._order(number, guardian.DRAIN if drain else guardian.STOP)
 
     def kill(self) -> None:
         if self._orders:

@@ -5,9 +5,10 @@ next to nothing, since every node pays for its start and its memory. On Linux it
 so no descendant escapes by changing its session.
 
 Orders: 8 bytes of length and a marshalled list of `Guardian._start`'s arguments; then a
-byte per signal, with `STOP` set if the whole tree is to end. End of file, however it comes
-about, means kill everything. Reports: lines of `started INDEX PID`, `exited INDEX RETURNCODE`
-and `unstartable INDEX ERRNO`. The guardian exits when it has no descendant left.
+byte per signal, with `STOP` set if the whole tree is to end, or `DRAIN` if it is to end from the
+top down. End of file, however it comes about, means kill everything. Reports: lines of
+`started INDEX PID`, `exited INDEX RETURNCODE` and `unstartable INDEX ERRNO`. The guardian exits
+when it has no descendant left.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` would bring in `enum`.
@@ -17,7 +18,7 @@ import select
 import sys
 import time
 
-STOP = 0x80
+STOP, DRAIN = 0x80, 0x40
 KILL_SECONDS = 30  # A process stuck in a driver may never die.
 
 _PR_SET_PDEATHSIG = 1
@@ -37,8 +38,8 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def descendants() -> dict[int, int]:
-    """Map the pid of each descendant to its process group. Empty where /proc cannot tell."""
+def _children_by_parent() -> dict[int, list[tuple[int, int]]]:
+    """Every process's children, as pid and process group. Empty where /proc cannot tell."""
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return {}  # It belongs to another pid namespace.
@@ -52,6 +53,12 @@ def descendants() -> dict[int, int]:
         except (OSError, ValueError):
             continue
         children.setdefault(int(parent), []).append((int(name), int(group)))
+    return children
+
+
+def descendants() -> dict[int, int]:
+    """Map the pid of each descendant to its process group."""
+    children = _children_by_parent()
     found = children.pop(os.getpid(), [])
     for pid, _group in found:
         found += children.pop(pid, [])
@@ -74,6 +81,8 @@ class Guardian:
         self._running: dict[int, int] = {}  # pid to index
         self._groups: set[int] = set()  # A group can outlast the child that led it.
         self._stop_signal = 0
+        self._drain_signal = 0
+        self._draining: set[int] = set()  # those who have had that signal
         self._wakeup, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -92,6 +101,8 @@ class Guardian:
             while self._reap():
                 if self._stop_signal and not self._running:
                     self._stop_strays()
+                if self._drain_signal:
+                    self._drain()
                 if self._wait(self._orders):
                     self._obey(self._read(1)[0])
         except EOFError:
@@ -175,6 +186,9 @@ class Guardian:
         return any_child
 
     def _obey(self, order: int) -> None:
+        if order & DRAIN:
+            self._drain_signal = order & ~DRAIN
+            return
         self._signal_groups(order & ~STOP)
         if order & STOP:
             self._signal_groups(signal.SIGCONT)  # A suspended process cannot act on the signal.
@@ -192,6 +206,17 @@ class Guardian:
             if group not in had_it:
                 send_signal(pid, signal.SIGTERM)
                 send_signal(pid, signal.SIGCONT)
+
+    def _drain(self) -> None:
+        """Signal no process while its parent lives: a server needs its helpers as it drains."""
+        targets = set(self._running)
+        if not targets:
+            adopted = {pid for pid, _group in _children_by_parent().get(os.getpid(), [])}
+            targets = adopted or {-group for group in self._groups}
+        for target in targets - self._draining:
+            send_signal(target, self._drain_signal)
+            send_signal(target, signal.SIGCONT)
+        self._draining |= targets
 
     def _kill_everything(self) -> None:
         deadline = time.monotonic() + KILL_SECONDS

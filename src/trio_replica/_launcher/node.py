@@ -231,7 +231,7 @@ class Node:
         await replica.barrier()  # From here, no node takes its child's exit for a crash.
         if not replica.is_leader:
             return
-        children.ask_to_stop(signal.SIGTERM)
+        children.ask_to_stop(signal.SIGTERM, drain=True)
         with trio.move_on_after(self._job.drain_timeout) as drain:
             await self._children_done.wait()
             if any(child.returncode for child in children.launched()):
