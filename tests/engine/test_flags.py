@@ -21,15 +21,11 @@ def parse(monkeypatch):
     def parse(line, **environ):
         started = []
 
-        async def run_node(settings):
-            started.append(settings)
-
         monkeypatch.setattr(os, "environ", environ)
-        monkeypatch.setattr(engine, "run_node", run_node)
+        monkeypatch.setattr(engine, "run_and_exit", lambda main, _: started.extend(main.args))
         monkeypatch.setattr(engine, "configure_logging", lambda log_format: None)
         monkeypatch.setattr(engine, "_allow_open_files", lambda wanted: None)
-        with pytest.raises(SystemExit):
-            engine.command.main(shlex.split(line), "engine", standalone_mode=False)
+        engine.command.main(shlex.split(line), "engine", standalone_mode=False)
         return started[0]
 
     return parse

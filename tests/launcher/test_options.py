@@ -32,7 +32,7 @@ def invoke(monkeypatch, tmp_path):
     jobs = []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run, "configure_logging", lambda *args: None)
-    monkeypatch.setattr(run, "_launch", lambda job, log_format: jobs.append(job) or 0)
+    monkeypatch.setattr(run, "_launch", lambda job, log_format: jobs.append(job))
     for name in set(os.environ) - set(clean_environ()):
         monkeypatch.delenv(name)
 

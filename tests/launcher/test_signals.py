@@ -4,8 +4,18 @@ import os
 import signal
 
 import pytest
+import trio
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, parent, python, shell
+from tests.launcher.harness import (
+    IDLE,
+    PATIENCE,
+    alive,
+    eventually,
+    exit_codes,
+    parent,
+    python,
+    shell,
+)
 
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
 SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
@@ -101,6 +111,16 @@ async def test_a_signal_ends_the_wait_for_assembly(lab, mode, code):
     await node.says("waiting for workers")
     node.signal(signal.SIGTERM)
     assert await node.exit_code() == code
+
+
+async def test_a_signal_that_keeps_coming_does_not_replace_the_exit_code(lab):
+    node = await lab.run("--serve", *IDLE)
+    await node.child()
+    with trio.fail_after(PATIENCE):
+        while node.running:
+            node.signal(signal.SIGTERM)
+            await trio.sleep(0.001)
+    assert await node.exit_code() == 0
 
 
 async def test_nohup_is_respected(lab):

@@ -4,13 +4,13 @@ import logging
 import os
 import re
 import resource
-import sys
+import signal
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
-import trio
 
 from trio_replica import Rendezvous
 
@@ -22,6 +22,7 @@ from .._engine.settings import Dialect, Settings
 from .engine_faults import sim_options, sim_values
 from .options import Seconds, Security, security_options
 from .output import configure_logging, log_format_option
+from .signals import run_and_exit
 
 logger = logging.getLogger("trio_replica.engine")
 
@@ -141,7 +142,7 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     if line.ignored:
         logger.info("ignoring %s", " ".join(line.ignored), extra={"ignored": line.ignored})
     _allow_open_files(LIMITS.connections + settings.rendezvous.nnodes + 256)
-    sys.exit(trio.run(run_node, settings))
+    run_and_exit(partial(run_node, settings), [signal.SIGTERM, signal.SIGINT])
 
 
 def _allow_open_files(wanted: int) -> None:

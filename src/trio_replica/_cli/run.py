@@ -7,21 +7,21 @@ import os
 import shlex
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import click
-import trio
 
 from trio_replica import Rendezvous
 from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, Probe
 from trio_replica._launcher.placement import PLACEHOLDER
-from trio_replica._launcher.supervisor import Supervisor
+from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
 
 from . import torchrun
 from .options import Command, Seconds, option, security_options
 from .output import configure_logging, log_format_option
+from .signals import run_and_exit
 
 
 def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[[Command], Command]:
@@ -96,16 +96,16 @@ def command(**values: Any) -> None:
         job = _build_job(given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    raise SystemExit(_launch(job, given.log_format))
+    _launch(job, given.log_format)
 
 
-def _launch(job: Job, log_format: str) -> int:
+def _launch(job: Job, log_format: str) -> NoReturn:
     on_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
     console = Console(animated=on_terminal and log_format == "text")
     handler = configure_logging(log_format, console.log)
     handler.addFilter(lambda record: _is_worth_a_line(record, job, console))
     gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
-    return trio.run(Supervisor(job, console).run)
+    run_and_exit(Supervisor(job, console).run, signals_to_handle())
 
 
 def _is_worth_a_line(record: logging.LogRecord, job: Job, console: Console) -> bool:

@@ -25,17 +25,14 @@ class _CannotListen(Exception):
     pass
 
 
-async def run_node(settings: Settings) -> int:
+async def run_node(settings: Settings, signals: AsyncIterator[int]) -> int:
     """Be one rank of the engine, and return the process's exit code."""
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
-        async with trio.open_nursery() as nursery:
-            node = _Node(settings, nursery)
-            nursery.start_soon(node.obey, signals)
-            await node.run()
-            nursery.cancel_scope.cancel()
-    # Supervisors repeat themselves, and Python takes a while to exit.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
+    async with trio.open_nursery() as nursery:
+        node = _Node(settings, nursery)
+        nursery.start_soon(node.obey, signals)
+        await node.run()
+        nursery.cancel_scope.cancel()
     return node.exit_code
 
 

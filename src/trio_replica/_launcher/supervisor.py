@@ -50,23 +50,20 @@ class Supervisor:
             self._announced = True
             failure.log("stopping: ", with_stderr=False)
 
-    async def run(self) -> int:
+    async def run(self, signals: AsyncIterator[int]) -> int:
         """Return the exit code."""
         guardian.adopt_orphans()
-        with trio.open_signal_receiver(*_signals_to_handle()) as signals:
-            async with self._console.writing(), trio.open_nursery() as nursery:
-                nursery.start_soon(self._handle_signals, signals)
-                try:
-                    failure = await self._serve_health(nursery) or await self._run_attempts()
-                except* OSError as errors:
-                    failure = Failure(
-                        f"cannot start the children: {_first(errors)}; see `ulimit -a`"
-                    )
-                if failure:
-                    failure.log("first failure: " if failure.rank is not None else "")
-                with self._flushing:
-                    await self._console.flush()
-                nursery.cancel_scope.cancel()
+        async with self._console.writing(), trio.open_nursery() as nursery:
+            nursery.start_soon(self._handle_signals, signals)
+            try:
+                failure = await self._serve_health(nursery) or await self._run_attempts()
+            except* OSError as errors:
+                failure = Failure(f"cannot start the children: {_first(errors)}; see `ulimit -a`")
+            if failure:
+                failure.log("first failure: " if failure.rank is not None else "")
+            with self._flushing:
+                await self._console.flush()
+            nursery.cancel_scope.cancel()
         return failure.exit_code if failure else 0
 
     async def _serve_health(self, nursery: trio.Nursery) -> Failure | None:
@@ -168,7 +165,7 @@ def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _signals_to_handle() -> list[int]:
+def signals_to_handle() -> list[int]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [
         signal.SIGTERM,
