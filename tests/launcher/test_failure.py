@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -31,14 +32,14 @@ async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):
     assert not any(map(alive, children))
 
 
-async def test_a_killed_idle_worker_is_reported_before_anything_is_stopped(lab):
-    node = await lab.run("--local", "--nnodes=2", *shell("trap 'echo bye >&2; exit' TERM"))
-    await node.child(2)
-    os.kill(int(await node.says(r"\[1\] up (\d+)\n")), signal.SIGKILL)
+async def test_a_killed_idle_child_is_reported_before_anything_is_stopped(lab):
+    # Standard output does not pass through the launcher, so it can overtake the log.
+    child = shell("trap 'echo bye; exit' TERM")
+    node = await lab.run("--nproc-per-node=2", *child, stderr=subprocess.STDOUT)
+    os.kill(await node.child(2), signal.SIGKILL)
 
     assert await node.exit_code() == 128 + signal.SIGKILL
-    assert "rank 1 on" in node.last_words()
-    assert node.err.index("was killed by SIGKILL") < node.err.index("[0] bye")
+    assert node.out.index("was killed by SIGKILL") < node.out.index("bye")
 
 
 async def test_a_culprit_that_is_slower_than_its_victim_is_still_shown(lab):

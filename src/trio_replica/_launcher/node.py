@@ -31,6 +31,7 @@ logger = logging.getLogger("trio_replica.run")
 
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
+_REPORT_SECONDS = 0.5  # A slow reader must not hold up the stop.
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
 
 
@@ -95,6 +96,9 @@ class Node:
             self.listening_or_ended.set()
             self.done_assembling.set()
             self.ready_seconds = max(trio.current_time() - self._ready_since, 0)
+            if self.failure:  # Our report should precede whatever the children say as they stop.
+                with trio.move_on_after(_REPORT_SECONDS):
+                    await self._console.stderr.flush()
             await self.children.stop()
 
     async def _take_part(self, addr: str, children: Children) -> None:
