@@ -110,6 +110,12 @@ async def test_a_command_that_cannot_start_is_a_failure_like_any_other(lab, comm
     assert f"{command} could not be started: {cause}" in nodes[0].last_words()
 
 
+async def test_a_setting_that_only_the_library_can_refuse_is_still_bad_usage(lab):
+    node = await lab.run("--name", "a" * 2000, "true")
+    assert await node.exit_code() == 2
+    assert "name must be" in node.err
+
+
 async def test_running_out_of_descriptors_is_a_plain_error(lab):
     limited = ["sh", "-c", 'ulimit -n 64; exec "$@"', "sh", sys.executable, "-m", "trio_replica"]
     node = await lab.spawn([*limited, "run", "--local", "--nnodes=40", "true"])

@@ -90,8 +90,11 @@ class Node:
             except RankLost as lost:
                 self.failure = Failure.from_loss(lost)
                 self._announce(self.failure)
-            except (ReplicaError, ValueError) as error:
+            except ReplicaError as error:
                 self.failure = Failure(str(error), final=True)
+            except ValueError as error:
+                is_usage = self.replica is None  # open_replica() refused a setting
+                self.failure = Failure(str(error), 2 if is_usage else 1, final=True)
             self.state = State.stopping
             self.listening_or_ended.set()
             self.done_assembling.set()
