@@ -16,6 +16,7 @@ from tests.launcher.harness import (
     python,
     shell,
 )
+from trio_replica import query_status
 
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
 SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
@@ -46,6 +47,17 @@ async def test_no_node_restarts_after_a_signal_to_one(lab):
     nodes[1].signal(signal.SIGUSR1)
     assert await exit_codes(nodes) == [128 + signal.SIGUSR1] * 2
     assert "restart 1" not in nodes[0].err
+
+
+async def test_no_restart_follows_a_signal_whose_victim_is_noticed_first(lab):
+    victim = await lab.node(0, 2, "--max-restarts=3", *IDLE)
+    saver = await lab.node(1, 2, "--max-restarts=3", *shell("trap 'echo saving' USR1"))
+    child, _ = await victim.child(), await saver.child()
+    saver.signal(signal.SIGUSR1)
+    await saver.says("saving")
+    await query_status(lab.addr)  # The leader has now read what was sent before.
+    os.kill(child, signal.SIGKILL)
+    assert await exit_codes([victim, saver]) == [137, 137]
 
 
 async def test_ctrl_c_also_ends_background_jobs_which_a_shell_makes_deaf_to_it(lab):

@@ -32,7 +32,8 @@ class Failure:
     final: bool = False
 
     @staticmethod
-    def from_loss(lost: RankLost) -> "Failure":
+    def from_loss(lost: RankLost, *, final: bool) -> "Failure":
+        """`final` applies only where there is no report, since a report is the same for all."""
         if lost.reason == LossReason.RAISED:
             try:
                 report = msgspec.convert(lost.data, Report)
@@ -47,7 +48,7 @@ class Failure:
                     tuple(report.stderr[-TAIL_LINES:]),
                     report.final,
                 )
-        return Failure(str(lost), rank=lost.rank, host=lost.host)
+        return Failure(str(lost), rank=lost.rank, host=lost.host, final=final)
 
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}

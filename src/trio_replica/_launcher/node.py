@@ -73,6 +73,7 @@ class Node:
         self._speaks = rank == 0 or not job.local  # Local nodes share one log.
         self._assembly = trio.CancelScope()
         self._healthy = False
+        self._signal_was_forwarded = False  # on any node
         self._ready_since = math.inf
         self._readiness_settled = trio.Event()
         self._children_done = trio.Event()
@@ -88,7 +89,7 @@ class Node:
                 with self._assembly:
                     await self._take_part(addr, self.children)
             except RankLost as lost:
-                self.failure = Failure.from_loss(lost)
+                self.failure = Failure.from_loss(lost, final=self._signal_was_forwarded)
                 self._announce(self.failure)
             except ReplicaError as error:
                 self.failure = Failure(str(error), final=True)
@@ -135,6 +136,8 @@ class Node:
                 probing = trio.CancelScope()
                 nursery.start_soon(self._watch_health, children, placement, probing)
                 nursery.start_soon(self._watch_for_end, replica, probing)
+                if not job.serve:
+                    nursery.start_soon(self._watch_for_forwarded_signal, replica)
                 await self._await_readiness(replica)
                 if job.serve:
                     await self._drain_when_asked(replica, children)
@@ -224,6 +227,10 @@ class Node:
         probing.cancel()
         self._readiness_settled.set()
 
+    async def _watch_for_forwarded_signal(self, replica: Replica) -> None:
+        await replica.stop_requested()
+        self._signal_was_forwarded = True
+
     async def _await_readiness(self, replica: Replica) -> None:
         # A collective cannot be abandoned, so a node that will never be ready says that instead.
         await self._readiness_settled.wait()
@@ -269,6 +276,8 @@ class Node:
             # These may mean "save" or "reload". The job goes on unless a child ends of them.
             self._recent_signal = number
             self._signal_expiry = trio.current_time() + self._job.grace
+            self._signal_was_forwarded = True
+            self.replica.request_stop(got)  # Such a child's victims may be noticed before it is.
             self.children.forward(number)
 
     def kill(self) -> None:
@@ -298,6 +307,6 @@ class Node:
 
     def _fail(self, detail: str, exit_code: int = 1, stderr: list[str] | None = None) -> None:
         if self.replica and self._is_live():
-            final = self.told_to_stop or bool(self._ending_signal())
+            final = self.told_to_stop or self._signal_was_forwarded
             report = Report(exit_code, stderr or [], final)
             self.replica.fail(detail, data=msgspec.to_builtins(report))
