@@ -46,7 +46,7 @@ class Server(trio.abc.Listener):
     async def handle(self, exchange):
         match exchange.path:
             case "/echo path":
-                await exchange.respond(200, f"{exchange.query} {exchange.headers['host']}")
+                await exchange.respond(200, exchange.headers["host"])
             case "/body":
                 await exchange.respond(200, exchange.body)
             case "/get":
@@ -94,7 +94,7 @@ async def read_to_end(client):
 async def test_one_connection_takes_many_requests_even_pipelined(autojump_clock):
     async with running() as server:
         client = await server.connect(request("/echo%20path?a=1") + request("/get"))
-        assert (await client.receive_some()).endswith(b"\r\n\r\na=1 here")
+        assert (await client.receive_some()).endswith(b"\r\n\r\nhere")
         assert (await client.receive_some()).endswith(b"\r\n\r\nhello")
         await client.send_all(request("/stream", "Connection: close"))
         assert (await read_to_end(client)).endswith(b"3\r\none\r\n3\r\ntwo\r\n0\r\n\r\n")

@@ -80,8 +80,7 @@ class Exchange:
 
     def __init__(self, connection: "_Connection", request: h11.Request, body: bytes) -> None:
         self._connection = connection
-        path, _, self.query = request.target.decode("latin-1").partition("?")
-        self.path = unquote(path)
+        self.path = unquote(request.target.decode("latin-1").partition("?")[0])
         self.method = request.method.decode()
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self.body = body

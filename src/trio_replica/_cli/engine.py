@@ -14,6 +14,7 @@ import click
 
 from trio_replica import Rendezvous
 
+from .._address import Address
 from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
 from .._engine.faults import Faults
@@ -212,7 +213,7 @@ def _rendezvous_from_flags(dialect: Dialect, params: Mapping[str, Any]) -> Rende
         if not host or host.count(":") == 1:
             raise ValueError(f"--master-addr takes a host, and --master-port a port; got {host!a}")
         port = 29501 if params["master_port"] is None else params["master_port"]
-        addr = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        addr = str(Address(host, port))
     if not 0 <= rank < nnodes:
         raise ValueError(f"--node-rank {rank} is out of range for --nnodes {nnodes}")
     if dialect is Dialect.VLLM and rank != 0 and not params["headless"]:

@@ -38,7 +38,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
     "{master_endpoint} are replaced. No shell is involved.",
 )
 @option("--addr", metavar="HOST:PORT", help="The leader's rendezvous address.")
-@option("--rank", "--node-rank", type=click.IntRange(min=0), help="This node's rank; 0 leads.")
+@option("--rank", "--node-rank", type=click.IntRange(min=0), metavar="N", help="0 is the leader.")
 @option("--nnodes", metavar="N", help="How many nodes there are, counting the leader.")
 @option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by rank.")
 @_seconds("--timeout", 300, "Time allowed for assembly; inf waits forever.", forever=True)
@@ -54,6 +54,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @option(
     "--max-restarts",
     type=click.IntRange(min=0),
+    metavar="N",
     default=0,
     envvar="PET_MAX_RESTARTS",
     show_default=True,
@@ -73,6 +74,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @option(
     "--probe-failures",
     type=click.IntRange(min=1),
+    metavar="N",
     default=3,
     show_default=True,
     help="Failures in a row that end the replica.",

@@ -12,13 +12,12 @@ from typing import Any
 import click
 
 from trio_replica import Rendezvous
-from trio_replica._launcher.placement import MAX_NPROC, join_host_port
+from trio_replica._launcher.placement import MAX_NPROC, USUAL_MASTER_PORT, join_host_port
 
 from .options import Command, option
 
 logger = logging.getLogger("trio_replica.run")
 
-_USUAL_MASTER_PORT = 29500
 _PORT_OFFSET = 100  # from the children's store to our rendezvous
 _NO_EFFECT = (
     "monitor-interval",
@@ -88,7 +87,7 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
             raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
         rank = int(text)
     if addr is None and host is not None:
-        addr = join_host_port(host, _port_beside(master_port or _USUAL_MASTER_PORT))
+        addr = join_host_port(host, _port_beside(master_port or USUAL_MASTER_PORT))
     if rank is None and nnodes != 1:
         _refuse_tasks_sharing_a_node()
     environ = {**os.environ, "MASTER_PORT": str(master_port or "")}

@@ -16,8 +16,9 @@ from .job import Job
 
 PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_endpoint)\}")
 MAX_NPROC = 1024
+USUAL_MASTER_PORT = 29500
 
-_USUAL_RENDEZVOUS_PORT, _USUAL_MASTER_PORT = 29600, 29500
+_USUAL_RENDEZVOUS_PORT = 29600
 _Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
@@ -124,7 +125,7 @@ def join_host_port(host: str, port: int) -> str:
 def _choose_ports(job: Job) -> tuple[int, int]:
     # Whoever uses the usual rendezvous port may have opened a firewall for the usual store.
     usual = job.rendezvous.multi and job.rendezvous.port == _USUAL_RENDEZVOUS_PORT
-    master, inner = _free_ports([_USUAL_MASTER_PORT if usual else 0, 0])
+    master, inner = _free_ports([USUAL_MASTER_PORT if usual else 0, 0])
     return job.master_port or master, inner
 
 
