@@ -64,7 +64,9 @@ class Lifeline:
                         self._patience.deadline = self._silent_at()
                         await self.link.read()
                         self.last_heard = trio.current_time()
-                await self._look_once_more()
+                # After a stall, the read above may have succeeded in the turn that it timed out.
+                if trio.current_time() >= self._silent_at():
+                    await self._look_once_more()
         except (ProtocolError, Refusal) as error:
             raise LinkLost(LossReason.PROTOCOL, str(error)) from None
         finally:

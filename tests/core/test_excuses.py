@@ -1,10 +1,12 @@
 """What may be sent to a rank inside `allow_silence`, and what happens when both sides are."""
 
+import time
+
 import pytest
 import trio
 
 from tests.core.story import HOP, Rank, Wire, results, seeded, sent, simulate, start
-from trio_replica import query_status
+from trio_replica import open_replica, query_status
 
 pytestmark = seeded
 
@@ -117,3 +119,20 @@ async def test_an_integer_that_no_peer_could_decode_raises_in_its_caller(autojum
 
     async with simulate(2) as sim:
         assert await results(start(sim, body)) == [[2**4096 - 1] * 2] * 2
+
+
+async def test_a_rank_that_wakes_to_waiting_beats_does_not_blame_its_peer(port):
+    # Only real sockets wake the reader and fire its deadline in the same turn of the loop.
+    async def rank(number):
+        addr = f"127.0.0.1:{port}"
+        async with open_replica(addr, rank=number, nnodes=2, silence_timeout=1.5) as replica:
+            if number == 1:
+                async with replica.allow_silence(30):
+                    time.sleep(2)  # noqa: ASYNC251
+                await trio.sleep(0.1)
+            await replica.finish()
+        assert replica.ending.kind == "finished"
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.to_thread.run_sync, trio.run, rank, 1)
+        nursery.start_soon(rank, 0)
