@@ -36,7 +36,7 @@ def assert_lost(witness, rank, since):
     assert (lost["rank"], lost["reason"]) == (rank, "silent"), lost
     print(f"rank {rank} was lost after {lost['time'] - since:.1f} s: {lost['detail']}")
     # Left to itself, the kernel would take a quarter of an hour.
-    assert lost["time"] - since < 4 * SILENCE
+    assert 0 < lost["time"] - since < 4 * SILENCE
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -68,7 +68,7 @@ def test_a_one_way_partition_ends_every_rank(network, deaf, unheard):
     hosts[deaf].drop_incoming(f"ip saddr {hosts[unheard].ip}")
     cut = time.monotonic()
     leader, bystander, cut_off = (rank.expect("RankLost") for rank in ranks)
-    print(f"all had ended after {max(leader['time'], cut_off['time']) - cut:.1f} s: {leader}")
+    print(f"all had ended after {max(leader['time'], cut_off['time']) - cut:.1f} s")
     # TCP stalls both ways once its acknowledgements stop, so either end may be the first to tell.
     assert leader["rank"] in (0, 2) and leader["reason"] == "silent"
     assert bystander["message"] == leader["message"]
@@ -139,7 +139,6 @@ def test_a_host_that_vanishes_long_into_its_excuse_is_noticed(network):
     vanished = time.monotonic()
     for witness in ranks[:2]:
         assert_lost(witness, 2, vanished)
-        assert witness.seen[-1]["time"] > vanished
 
 
 def test_a_host_is_watched_even_if_its_excuse_crossed_a_mib_on_the_wire(network):
@@ -153,7 +152,6 @@ def test_a_host_is_watched_even_if_its_excuse_crossed_a_mib_on_the_wire(network)
     network.unplug(hosts[0])
     vanished = time.monotonic()
     assert_lost(worker, 0, vanished)
-    assert worker.seen[-1]["time"] > vanished
 
 
 @pytest.mark.parametrize("same_ip", [False, True])
