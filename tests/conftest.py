@@ -1,9 +1,17 @@
+import compileall
+
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="also run the tests marked cluster")
     parser.addoption("--rewrite-transcripts", action="store_true", help="record them afresh")
+
+
+def pytest_configure(config):
+    # Hundreds of child processes import the package, and may be told not to cache its bytecode.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(config.rootpath / "src", quiet=1)
 
 
 def pytest_collection_modifyitems(config, items):

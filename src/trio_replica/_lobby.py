@@ -31,7 +31,8 @@ class Lobby:
         """
         if not self._by_host:
             return False
-        oldest = next(iter(max(self._by_host.values(), key=len)))
+        busiest = max(self._by_host.values(), key=len)
+        oldest = next(iter(busiest))
         self.discard(oldest)
         oldest.close()
         return True

@@ -151,7 +151,7 @@ class Replica:
         After a worker's own `fail` or `shutdown` it is that, until the leader's verdict is in.
         """
         end = self._member.end
-        return end and Ending(EndingKind(end.kind), end.rank, end.detail)
+        return None if end is None else Ending(EndingKind(end.kind), end.rank, end.detail)
 
     # Collectives
 

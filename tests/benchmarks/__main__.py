@@ -1,6 +1,7 @@
 """Measure trio-replica beside its peers: python -m tests.benchmarks [CASE...]"""
 
 import argparse
+import compileall
 import os
 import socket
 import subprocess
@@ -27,6 +28,8 @@ def main():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     socket.sethostname("localhost")
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+
+    compileall.compile_dir("src", quiet=1)  # As pip would have, and did for the peers.
 
     samples = {}
     for name in options.cases or CASES:
