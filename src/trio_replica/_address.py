@@ -1,5 +1,6 @@
 """The leader's address, as people type it."""
 
+import functools
 import ipaddress
 import re
 from typing import NamedTuple
@@ -43,6 +44,7 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
         raise ValueError(f"bad address {quoted(text)}: {error}") from None
 
 
+@functools.lru_cache(maxsize=16)  # One address is parsed several times for each block.
 def parse_host(text: str) -> str:
     """Return the usual spelling of a host name or an IP address, safe for `getaddrinfo`."""
     if text.startswith("[") and text.endswith("]"):

@@ -12,7 +12,7 @@ from . import _explain
 from ._events import Joined, Listening, RefusalReason, Refused
 from ._handshake import HANDSHAKE_SECONDS, admit
 from ._link import GOODBYE_SECONDS, Link, LinkLost
-from ._liveness import Lifeline
+from ._liveness import Heartbeat, Lifeline
 from ._lobby import Lobby
 from ._network import Listener
 from ._protocol import messages as wire
@@ -33,7 +33,7 @@ class Leader(Role):
         self._state = LeaderState(settings.me)
         self._listener: Listener | None = None
         self._links: dict[Peer, Link] = {}
-        self._lifelines = self.heartbeat.lifelines
+        self._heartbeat = Heartbeat(self.lifelines)
         self._lobby = Lobby()
         self._reporting = trio.CapacityLimiter(_REPORTS_AT_ONCE)
         self._effects: deque[Effect] = deque()
@@ -73,6 +73,7 @@ class Leader(Role):
             )
             self.log.write(logging.WARNING, "unprotected", text)
         self.spawn(partial(self._listen, listener))
+        self.spawn(self._heartbeat.run)
         self.spawn(self._call_the_roll)
         self.emit(listening)
 
@@ -132,19 +133,19 @@ class Leader(Role):
         """A worker's liveness task, from its handshake to its loss."""
         ours, theirs = self.settings.me.silence_timeout, join.silence_timeout
         lifeline = Lifeline(link, own_timeout=ours, peer_timeout=theirs)
-        self.heartbeat.add(peer, lifeline)
+        self._heartbeat.add(peer, lifeline)
         try:
             self._apply(self._state.join(peer, join))
             await lifeline.listen(lambda message: self._apply(self._state.receive(peer, message)))
         except LinkLost as lost:
             self._apply(self._state.lost(peer, lost.reason, lost.detail))
         finally:
-            del self._lifelines[peer]
-            if not self._lifelines:
+            del self.lifelines[peer]
+            if not self.lifelines:
                 self.changed()
 
     async def _probe(self, claimant: Peer, holder: Peer) -> None:
-        answered = holder in self._lifelines and await self._lifelines[holder].answers_ping()
+        answered = holder in self.lifelines and await self.lifelines[holder].answers_ping()
         self._apply(self._state.probed(claimant, holder, answered))
 
     async def _turn_away(self, link: Link, refused: wire.Refused) -> None:
@@ -158,7 +159,7 @@ class Leader(Role):
     async def _report(self, link: Link) -> None:
         with trio.move_on_after(HANDSHAKE_SECONDS):
             async with self._reporting:
-                link.send(report_on(self._state, self._lifelines))
+                link.send(report_on(self._state, self.lifelines))
                 await link.flushed()
             await link.linger()
 
@@ -184,11 +185,11 @@ class Leader(Role):
                 for peer in peers:
                     if peer == LOCAL:
                         self.deliver(message)
-                    elif lifeline := self._lifelines.get(peer):
+                    elif lifeline := self.lifelines.get(peer):
                         lifeline.send(message, line)
             case HangUp(peers):
                 for peer in peers:
-                    if lifeline := self._lifelines.get(peer):
+                    if lifeline := self.lifelines.get(peer):
                         lifeline.hang_up()
             case Probe(claimant, holder):
                 self.spawn(partial(self._probe, claimant, holder))
@@ -204,7 +205,7 @@ class Leader(Role):
 
     async def _say_goodbye(self) -> None:
         self._stop_listening()
-        await self.wait_until(lambda: not self._lifelines)
+        await self.wait_until(lambda: not self.lifelines)
 
     def _stop_listening(self) -> None:
         if self._listener is not None:

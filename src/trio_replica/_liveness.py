@@ -20,12 +20,14 @@ _ABOUT_THE_LINK = frozenset({wire.Beat, wire.Ping, wire.Pong, wire.Hush})
 _CATCH_UP_SECONDS = 0.2
 
 
-async def wait_fairly(seconds: float, wait: Callable[[], Awaitable[None]]) -> None:
+async def wait_fairly(
+    seconds: float, wait: Callable[[], Awaitable[None]], *, shield: bool = False
+) -> None:
     """Wait for a peer. If we ourselves stalled past the deadline, let our readers catch up."""
     deadline = trio.current_time() + seconds
-    with trio.move_on_at(deadline):
+    with trio.move_on_at(deadline, shield=shield):
         return await wait()
-    with trio.move_on_after(min(trio.current_time() - deadline, _CATCH_UP_SECONDS)):
+    with trio.move_on_after(min(trio.current_time() - deadline, _CATCH_UP_SECONDS), shield=shield):
         await wait()
 
 
@@ -61,11 +63,14 @@ class Lifeline:
                 with trio.CancelScope() as self._patience:
                     while True:
                         self._dispatch(handle)
-                        self._patience.deadline = self._silent_at()
+                        self._renew_patience()
                         await self.link.read()
                         self.last_heard = trio.current_time()
-                # After a stall, the read above may have succeeded in the turn that it timed out.
-                if trio.current_time() >= self._silent_at():
+                now = trio.current_time()
+                if self.link.to_leader and now >= self.next_beat:
+                    self.beat(now)
+                # It may have run out early, or after a stall in the very turn of a good read.
+                if now >= self._silent_at():
                     await self._look_once_more()
         except (ProtocolError, Refusal) as error:
             raise LinkLost(LossReason.PROTOCOL, str(error)) from None
@@ -73,6 +78,14 @@ class Lifeline:
             for probe in self._probes:
                 probe.set()
             self.excuses.stop_waiting()
+
+    def _renew_patience(self) -> None:
+        silent_at = self._silent_at()
+        if self.link.to_leader:  # With one peer, this timer can serve for beating too.
+            self._patience.deadline = min(silent_at, self.next_beat)
+        # Moving a deadline is much of the cost of a beat, so let it lag by half a timeout.
+        elif not silent_at - self._timeout / 2 <= self._patience.deadline <= silent_at:
+            self._patience.deadline = silent_at
 
     def _silent_at(self) -> float:
         silent_at = max(self.last_heard, self.excuses.peer_until) + self._timeout
@@ -171,21 +184,21 @@ class Lifeline:
 
 
 class Heartbeat:
-    """One timer that beats for all of a rank's lifelines, which it holds by peer."""
+    """The leader's one timer, which beats on all its lifelines."""
 
-    def __init__(self) -> None:
-        self.lifelines: dict[int, Lifeline] = {}
+    def __init__(self, lifelines: dict[int, Lifeline]) -> None:
+        self._lifelines = lifelines
         self._nap = trio.CancelScope()
 
     def add(self, peer: int, lifeline: Lifeline) -> None:
-        self.lifelines[peer] = lifeline
+        self._lifelines[peer] = lifeline
         if lifeline.next_beat < self._nap.deadline:
             self._nap.deadline = lifeline.next_beat
 
     async def run(self) -> NoReturn:
         while True:
             now, soonest = trio.current_time(), math.inf
-            for lifeline in self.lifelines.values():
+            for lifeline in self._lifelines.values():
                 if lifeline.next_beat <= now:
                     lifeline.beat(now)
                 soonest = min(soonest, lifeline.next_beat)

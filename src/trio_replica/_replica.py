@@ -240,7 +240,7 @@ class Replica:
         try:
             self._announce_silence()
             with trio.move_on_after(self._role.settings.me.silence_timeout):
-                for lifeline in list(self._role.heartbeat.lifelines.values()):
+                for lifeline in list(self._role.lifelines.values()):
                     await lifeline.excuses.wait_until_heard()
             yield
         finally:
@@ -249,7 +249,7 @@ class Replica:
 
     def _announce_silence(self) -> None:
         until = max(self._silences, default=-math.inf)
-        for lifeline in self._role.heartbeat.lifelines.values():
+        for lifeline in self._role.lifelines.values():
             lifeline.excuses.announce(until)
 
     # Ending

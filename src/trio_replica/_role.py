@@ -10,7 +10,7 @@ from . import _explain
 from ._errors import AssemblyTimeout
 from ._events import Assembled, Ended, Ending, EndingKind, Event, Waiting
 from ._link import GOODBYE_SECONDS
-from ._liveness import Heartbeat, wait_fairly
+from ._liveness import Lifeline, wait_fairly
 from ._log import Log
 from ._outcome import Outcome
 from ._protocol import messages as wire
@@ -29,7 +29,7 @@ class Role(abc.ABC):
         self.member = MemberState(settings.me)
         self.outcome = Outcome()
         self.block = trio.CancelScope()
-        self.heartbeat = Heartbeat()
+        self.lifelines: dict[int, Lifeline] = {}
         self.leader_host = "127.0.0.1"
         self.closed = False
         self.log = Log(settings.me)
@@ -56,9 +56,7 @@ class Role(abc.ABC):
 
     async def gather(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        await trio.lowlevel.checkpoint()
-        if self.settings.rendezvous.multi:
-            self.spawn(self.heartbeat.run)
+        await trio.lowlevel.checkpoint_if_cancelled()
         await self._gather()
 
     def enter(self) -> None:
@@ -73,8 +71,7 @@ class Role(abc.ABC):
                 self.report(self.outcome.as_cause())
             elif self.member.give_up():
                 self.tell_leader(wire.GiveUp())
-            with trio.CancelScope(shield=True):
-                await wait_fairly(GOODBYE_SECONDS, self._say_goodbye)
+            await wait_fairly(GOODBYE_SECONDS, self._say_goodbye, shield=True)
         finally:
             self.closed = True
             self._close()
@@ -144,7 +141,7 @@ class Role(abc.ABC):
         self._changes.unpark_all()
         if (end := self.member.end) is None:
             return
-        if end.kind != EndingKind.FINISHED:
+        if end.kind != EndingKind.FINISHED and not self.block.cancel_called:
             self.block.cancel(f"the replica ended: {end.kind}, at rank {end.rank}")
         if self._entered and self.member.over and not self._reported_end:
             self._reported_end = True

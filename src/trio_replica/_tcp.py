@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import socket
 import sys
 import weakref
@@ -13,6 +14,7 @@ import trio
 from ._events import Event
 from ._network import Connection, Listener, Network, simulated_network
 
+_IPV4 = re.compile(r"[0-9.]+")
 _READ_BYTES = 64 * 1024
 _SPARE_DESCRIPTORS = 512  # For strangers, and for the program's own files.
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -148,6 +150,8 @@ class _SystemNetwork:
 
     async def dial(self, host: str, port: int) -> Connection:
         try:
+            if _IPV4.fullmatch(host):  # Nothing to look up, and no addresses to race.
+                return _TcpConnection(await _connect_ipv4(host, port))
             stream = await trio.open_tcp_stream(host, port)
         except socket.gaierror as error:
             raise socket.gaierror(error.errno, f"looking up {host}: {error.strerror}") from None
@@ -156,14 +160,23 @@ class _SystemNetwork:
             attempts = getattr(error.__cause__, "exceptions", [error])
             refused = [e for e in attempts if isinstance(e, ConnectionRefusedError)]
             raise _plain((refused or attempts)[0]) from None
-        sock = stream.socket
-        return _TcpConnection(socket.socket(sock.family, sock.type, sock.proto, sock.detach()))
+        return _TcpConnection(_detach(stream.socket))
 
     def random_hex(self, nbytes: int) -> str:
         return os.urandom(nbytes).hex()
 
     def observe(self, event: Event) -> None:
         pass
+
+
+async def _connect_ipv4(host: str, port: int) -> socket.socket:
+    with trio.socket.socket() as sock:
+        await sock.connect((host, port))
+        return _detach(sock)
+
+
+def _detach(sock: trio.socket.SocketType) -> socket.socket:
+    return socket.socket(sock.family, sock.type, sock.proto, sock.detach())
 
 
 def _plain(error: OSError) -> OSError:

@@ -87,7 +87,7 @@ class Worker(Role):
         """The leader's liveness task, from the handshake to its loss."""
         ours, theirs = self.settings.me.silence_timeout, welcome.silence_timeout
         lifeline = Lifeline(link, own_timeout=ours, peer_timeout=theirs)
-        self.heartbeat.add(_LEADER, lifeline)
+        self.lifelines[_LEADER] = lifeline
         self.leader_host = link.connection.peer_host
         try:
             self._hear(welcome)
@@ -122,13 +122,13 @@ class Worker(Role):
         self.changed()
 
     def tell_leader(self, message: wire.Message) -> None:
-        if lifeline := self.heartbeat.lifelines.get(_LEADER):
+        if lifeline := self.lifelines.get(_LEADER):
             lifeline.send(message, encode(message))
 
     def _stuck_at(self) -> str:
         if self._link is None:
             return "looking up the name or connecting got no answer"
-        if self.heartbeat.lifelines:
+        if self.lifelines:
             return f"it is still finding out whether another rank {self.settings.me.rank} lives"
         return "it accepted the connection but did not answer"
 
@@ -152,7 +152,7 @@ class Worker(Role):
         self._disconnect()
 
     def _disconnect(self) -> None:
-        self.heartbeat.lifelines.clear()
+        self.lifelines.clear()
         if self._link is not None:
             self._link.close()
             self._link = None

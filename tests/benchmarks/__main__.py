@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import logging
 import os
 import socket
 import subprocess
@@ -20,14 +21,16 @@ def main():
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
-    # In a namespace of our own, every port is free and the peers can reach nothing else.
+    # In namespaces of our own, every port is free, and no peer reaches out or outlives us.
     if "TRIO_REPLICA_BENCHMARK_NAMESPACE" not in os.environ:
         os.environ["TRIO_REPLICA_BENCHMARK_NAMESPACE"] = "1"
-        unshare = ["unshare", "--net", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
+        unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        unshare += ["--map-root-user"] if os.geteuid() else []
         os.execvp("unshare", [*unshare, sys.executable, "-m", "tests.benchmarks", *sys.argv[1:]])
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     socket.sethostname("localhost")
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
+    logging.getLogger("trio_replica").setLevel(logging.ERROR)
 
     compileall.compile_dir("src", quiet=1)  # As pip would have, and did for the peers.
 

@@ -1,4 +1,7 @@
-"""The least that trio can do for the same job: a task per socket, one byte, one event."""
+"""The least that trio can do for the same job: a reader task per socket, one byte, one event.
+
+A worker has no task but its own, so it notices nothing unless it happens to be reading.
+"""
 
 import contextlib
 
@@ -40,37 +43,41 @@ class Leader:
 
 class Worker:
     def __init__(self, stream):
-        self.streams = [stream]
-        self.released = trio.Event()
-
-    async def read(self, stream, scope):
-        with contextlib.suppress(trio.BrokenResourceError):
-            while data := await stream.receive_some():
-                if b"x" in data:
-                    self.released.set()
-                if b"p" in data:
-                    await stream.send_all(b"p")
-        scope.cancel()
+        self.stream = stream
 
     async def barrier(self):
-        self.released = trio.Event()
-        await self.streams[0].send_all(b"x")
-        await self.released.wait()
+        await self.stream.send_all(b"x")
+        await self.answer_pings(until=b"x")
+
+    async def answer_pings(self, until=b"never"):
+        with contextlib.suppress(trio.BrokenResourceError):
+            while data := await self.stream.receive_some():
+                if b"p" in data:
+                    await self.stream.send_all(b"p")
+                if until in data:
+                    return
 
 
 @contextlib.asynccontextmanager
 async def join(port, rank, nnodes, ping_every=None):
+    if rank:
+        with trio.socket.socket() as sock:
+            await sock.connect(("127.0.0.1", port))
+            worker = Worker(trio.SocketStream(sock))
+            await worker.barrier()
+            yield worker
+        return
+    leader = Leader(nnodes, ping_every)
+    [listener] = await trio.open_tcp_listeners(port, host="127.0.0.1")
     async with trio.open_nursery() as nursery:
-        if rank:
-            stream = await trio.open_tcp_stream("127.0.0.1", port)
-            member, listeners = Worker(stream), []
-            nursery.start_soon(member.read, stream, nursery.cancel_scope)
-        else:
-            member = Leader(nnodes, ping_every)
-            listeners = await trio.open_tcp_listeners(port, host="127.0.0.1")
-            nursery.start_soon(member.listen, listeners[0], nursery)
-        await member.barrier()
-        yield member
+        nursery.start_soon(leader.listen, listener, nursery)
+        await leader.barrier()
+        yield leader
         nursery.cancel_scope.cancel()
-    for resource in member.streams + listeners:
+    for resource in [*leader.streams, listener]:
         resource.socket.close()
+
+
+async def hold(member):
+    """Stay until the replica is lost."""
+    await (member.answer_pings() if isinstance(member, Worker) else trio.sleep_forever())

@@ -53,9 +53,10 @@ def freeze(rounds):
 
 
 def barriers(rounds):
+    alone = [[rank] for rank in range(64)]
     with ExitStack() as stack:
         crowds = {
-            system: stack.enter_context(closing(Crowd(system, [[rank] for rank in range(64)])))
+            system: stack.enter_context(closing(Crowd(system, alone, "fork")))
             for system in (US, "bare trio", "TCPStore")
         }
         for turn in range(-1, 2 * rounds):

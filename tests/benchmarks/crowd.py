@@ -28,9 +28,9 @@ JOIN = {
 class Crowd:
     """One process for each group of ranks."""
 
-    def __init__(self, system, groups):
-        # Importing torch 64 times over would take minutes.
-        context = multiprocessing.get_context("forkserver" if system == "TCPStore" else "spawn")
+    def __init__(self, system, groups, start="spawn"):
+        # Only the fork server imports torch, so that the others do not carry its heap.
+        context = multiprocessing.get_context("forkserver" if system == "TCPStore" else start)
         context.set_forkserver_preload(["torch.distributed"])
         nnodes = sum(map(len, groups))
         self.processes, self.pipes = [], []
@@ -45,7 +45,7 @@ class Crowd:
 
     def play(self, scene):
         """Have the leader listen, release the workers together, and time the assembly."""
-        port, release = next(PORTS), time.monotonic() + 0.3
+        port, release = next(PORTS), time.monotonic() + 0.5
         for pipe in self.pipes:
             pipe.send((scene, port, release))
         return max(self.hear()) - release
@@ -103,10 +103,11 @@ async def play(pipe, join, scene, ranks, nnodes, port, release):
                     await trio.sleep(0.2)  # Let the others enter undisturbed.
                     pipe.send(entered[0])
                     pipe.send(await time_barriers(member.barrier))
+                    await trio.sleep(0.1)
                     return
                 if len(entered) == len(ranks):
                     pipe.send(entered[-1])
-                await trio.sleep_forever()
+                await bare.hold(member)
         ended.append(time.monotonic())
 
     if ranks[0] != 0:
@@ -127,7 +128,6 @@ async def time_barriers(barrier):
         await barrier()
     each = (time.monotonic() - began) / TIMED_BARRIERS
     await barrier()
-    await trio.sleep(0.1)
     return each
 
 
@@ -153,3 +153,4 @@ def play_tcpstore(pipe, rank, nnodes, port, release):
     time.sleep(0.2)
     pipe.send(entered)
     pipe.send(trio.run(time_barriers, blocking_barrier))
+    time.sleep(0.1 if rank else 0.15)  # The server goes last.

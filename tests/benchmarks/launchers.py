@@ -13,7 +13,8 @@ from tests.benchmarks.crowd import PORTS, resident_kib
 
 NODES = 4
 PATIENCE = 45
-CHILD = ["sh", "-c", "echo $$; exec sleep 600"]
+# Not $$, which torchrun would rewrite.
+CHILD = ["sh", "-c", "read pid rest </proc/self/stat; echo $pid; exec sleep 600"]
 SCRIPTS = Path(sys.executable).parent
 
 
