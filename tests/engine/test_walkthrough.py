@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sysconfig
@@ -17,6 +18,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "engine.md"
 END = "=== end of block ==="
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="the page uses curl")
 def test_the_walkthrough_prints_what_the_page_shows(cluster):
     ports = {"8000": cluster.port, "29501": cluster.rendezvous_port}
     page = re.sub(r"\b(8000|29501)\b", lambda port: str(ports[port[0]]), PAGE.read_text("utf-8"))
