@@ -80,4 +80,7 @@ async def join(port, rank, nnodes, ping_every=None):
 
 async def hold(member):
     """Stay until the replica is lost."""
-    await (member.answer_pings() if isinstance(member, Worker) else trio.sleep_forever())
+    if isinstance(member, Worker):
+        await member.answer_pings()
+    else:
+        await trio.sleep_forever()
