@@ -89,11 +89,13 @@ trio.run(main)
 
 async def test_a_child_inherits_stdin_and_nothing_else_of_ours(lab, tmp_path):
     (tmp_path / "in").write_bytes(b"typed\n")
-    script = "cat; grep -E 'Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd; true"
+    # Built-ins only until the masks are read: a shell blocks every signal while it forks.
+    masks = "while read -r line; do case $line in Sig[BI]*) echo $line;; esac; done"
+    script = f"{masks} </proc/$$/status; cat; ls /proc/$$/fd; true"
     with (tmp_path / "in").open() as stdin:
         node = await lab.run("--nproc-per-node=1", "sh", "-c", script, stdin=stdin)
     assert await node.exit_code() == 0
-    typed, _, blocked, _, ignored, *fds = node.out.split()
+    _, blocked, _, ignored, typed, *fds = node.out.split()
     assert (typed, fds) == ("typed", ["0", "1", "2"])
     for number in signal.SIGPIPE, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGXFSZ:
         assert not (int(ignored, 16) | int(blocked, 16)) & 1 << (number - 1)
