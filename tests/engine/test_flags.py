@@ -160,3 +160,11 @@ def test_launch_mistakes_are_refused(parse, line, message):
 def test_a_misspelt_variable_is_refused(parse):
     with pytest.raises(click.UsageError, match="TRIO_REPLICA_SIM_CRASH means nothing"):
         parse("m", TRIO_REPLICA_SIM_CRASH="1")
+
+
+def test_the_settings_do_not_show_credentials(parse, tmp_path):
+    (tmp_path / "file").write_text("swordfish")
+    settings = parse(f"m --api-key sesame --secret-file {tmp_path / 'file'}")
+    assert (settings.secret, settings.api_keys) == ("swordfish", ("sesame",))
+    assert "swordfish" not in repr(settings)
+    assert "sesame" not in repr(settings)

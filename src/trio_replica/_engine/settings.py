@@ -1,7 +1,7 @@
 """What one rank of the engine was asked to be."""
 
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from trio_replica import Rendezvous
@@ -21,7 +21,7 @@ class Settings:
     name: str | None
     bind: str | None
     silence_timeout: float
-    secret: str | bytes | None
+    secret: str | None = field(repr=False)
     tls: ssl.SSLContext | None
 
     model: str
@@ -31,7 +31,7 @@ class Settings:
 
     host: str | None  # None for all interfaces
     port: int
-    api_keys: tuple[str, ...]
+    api_keys: tuple[str, ...] = field(repr=False)
     drain_timeout: float
 
     load_time: float
