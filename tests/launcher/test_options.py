@@ -135,6 +135,8 @@ def test_counting_processes(invoke, tmp_path):
         ("--nnodes two", {}, "whole number"),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint a:1", {}, "--node-rank of its own"),
         ("--nnodes 2", {}, "add --local"),
+        ("--nnodes 2", {}, "with nnodes=2. Every node needs --addr"),
+        ("--nnodes 2", {"JOB_COMPLETION_INDEX": "1"}, "(found JOB_COMPLETION_INDEX='1'). Every"),
         ("--master-addr a", {"JOB_COMPLETION_INDEX": "1"}, "no nnodes was given"),
         ("--nnodes 2 --rank 2 --addr a", {}, "out of range"),
         ("--rdzv-backend etcd", {}, "--master-addr"),

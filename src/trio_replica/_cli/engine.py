@@ -21,7 +21,7 @@ from .._engine.faults import Faults
 from .._engine.node import run_node
 from .._engine.settings import Dialect, Settings
 from .engine_faults import sim_options, sim_values
-from .options import Seconds, Security, security_options
+from .options import Seconds, SectionedCommand, Security, security_options
 from .output import configure_logging, log_format_option
 from .signals import run_and_exit
 
@@ -38,7 +38,7 @@ _PORT = click.IntRange(0, 65535)
 _LINE = f"{__name__}.line"
 
 
-class _EngineCommand(click.Command):
+class _EngineCommand(SectionedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         params = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         try:
@@ -71,6 +71,12 @@ def _token_count(ctx: click.Context, param: click.Parameter, text: str) -> int:
 @click.command(
     "engine",
     cls=_EngineCommand,
+    sections={
+        "--model": "As in vLLM and SGLang",
+        "--sim-load-time": "Timing and faults",
+        "--secret-file": "Security between ranks",
+        "--log-format": "Output",
+    },
     options_metavar="[serve | -m sglang.launch_server] [MODEL] [OPTIONS]",
 )
 @click.option(
@@ -97,7 +103,9 @@ def _token_count(ctx: click.Context, param: click.Parameter, text: str) -> int:
     help="How long to wait for every rank to join.",
 )
 @click.option("--host", help="Where to serve HTTP.  [default: all interfaces; SGLang: 127.0.0.1]")
-@click.option("--port", type=_PORT, metavar="PORT", help="[default: 8000; SGLang: 30000]")
+@click.option(
+    "--port", type=_PORT, metavar="PORT", help="The HTTP port.  [default: 8000; SGLang: 30000]"
+)
 @click.option("--api-key", multiple=True, metavar="KEY...", help="Require one of these under /v1.")
 @click.option(
     "--max-model-len",

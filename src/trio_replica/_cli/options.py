@@ -31,6 +31,25 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, cls=_UnsetIfEmpty, **settings)
 
 
+class SectionedCommand(click.Command):
+    """Its help lists options under headings. `sections` maps each one's first flag to its title."""
+
+    def __init__(self, *args: Any, sections: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self._sections = sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        title = "Options"
+        rows: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            title = next((self._sections[f] for f in param.opts if f in self._sections), title)
+            if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
+                rows.setdefault(title, []).append(row)
+        for title, section in rows.items():
+            with formatter.section(title):
+                formatter.write_dl(section)
+
+
 class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A positive number of seconds; also 0 or `inf`, where those are allowed."""
 

@@ -19,7 +19,8 @@ from trio_replica._launcher.placement import PLACEHOLDER
 from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
 
 from . import torchrun
-from .options import Command, Seconds, option, security_options
+from .nproc import count_processes
+from .options import Command, Seconds, SectionedCommand, option, security_options
 from .output import configure_logging, log_format_option
 from .signals import run_and_exit
 
@@ -30,15 +31,28 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 
 @click.command(
     "run",
+    cls=SectionedCommand,
+    sections={
+        "--addr": "Finding the others",
+        "--leader-args": "Running and stopping COMMAND",
+        "--probe": "Watching",
+        "--secret-file": "Security",
+        "--nproc-per-node": "As in torchrun",
+        "--help": "Help",
+    },
     context_settings={
         "allow_interspersed_args": False,
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
-    epilog="In COMMAND, {node_rank}, {nnodes}, {master_addr}, {master_port} and "
-    "{master_endpoint} are replaced. No shell is involved.",
 )
-@option("--addr", metavar="HOST:PORT", help="The leader's rendezvous address.")
-@option("--rank", "--node-rank", type=click.IntRange(min=0), metavar="N", help="0 is the leader.")
+@option("--addr", metavar="HOST:PORT", help="The leader's address.  [default port: 29600]")
+@option(
+    "--rank",
+    "--node-rank",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="This node's rank; 0 is the leader.",
+)
 @option("--nnodes", metavar="N", help="How many nodes there are, counting the leader.")
 @option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by rank.")
 @_seconds("--timeout", 300, "Time allowed for assembly; inf waits forever.", forever=True)
@@ -61,7 +75,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
     help="How often to re-form after a failure.",
 )
 @_seconds("--stable-after", 3600, "Being ready this long restores the restarts.", forever=True)
-@option("--probe", metavar="URL", help="Ready is its first 2xx; repeated failures then end all.")
+@option("--probe", metavar="URL", help="GET this: 2xx means ready, and later failures end all.")
 @option(
     "--probe-on",
     type=click.Choice(["leader", "all"]),
@@ -90,6 +104,12 @@ def command(**values: Any) -> None:
 
     Address, rank and size come from the scheduler's variables unless given. A COMMAND that ends
     in .py runs under Python, and torchrun's usual flags work.
+
+    No shell is involved, but {node_rank}, {nnodes}, {master_addr}, {master_port} and
+    {master_endpoint} are replaced in COMMAND. To try it on one machine:
+
+    \b
+      trio-replica run --local --nnodes 2 echo 'I am {node_rank} of {nnodes}'
     """
     given = SimpleNamespace(**values)
     _open_standard_descriptors()
@@ -147,7 +167,7 @@ def _build_job(given: SimpleNamespace) -> Job:
         command=torchrun.full_command(given),
         leader_args=_split("--leader-args", given.leader_args),
         worker_args=_split("--worker-args", given.worker_args),
-        nproc=torchrun.count_processes(given.nproc_per_node),
+        nproc=count_processes(given.nproc_per_node, torchrun.python()),
         master_port=master_port,
         role=given.role,
         prefix_output=given.local or given.tee != "0",

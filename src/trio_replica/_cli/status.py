@@ -17,7 +17,10 @@ from .options import Seconds, Security, option, security_options
 @option("--timeout", type=Seconds(), default=5, show_default=True, help="Time for an answer.")
 @security_options
 def command(addr: str, as_json: bool, timeout: float, security: Security) -> None:
-    """Show each rank of the replica whose leader's rendezvous is at ADDR, during assembly too."""
+    """Ask a leader who has joined and who is missing, during assembly too.
+
+    ADDR is what workers dial: HOST:PORT, or HOST for port 29600.
+    """
     tls = security.tls(is_leader=False)
     try:
         status = trio.run(

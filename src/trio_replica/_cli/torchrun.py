@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ from typing import Any
 import click
 
 from trio_replica import Rendezvous
-from trio_replica._launcher.placement import MAX_NPROC, USUAL_MASTER_PORT, join_host_port
+from trio_replica._launcher.placement import USUAL_MASTER_PORT, join_host_port
 
 from .options import Command, option
 
@@ -44,9 +43,9 @@ def options(command: Command) -> Command:
             metavar="PORT",
             help="The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
         ),
-        option("--rdzv-endpoint", metavar="HOST[:PORT]", help="--master-addr and --master-port."),
+        option("--rdzv-endpoint", metavar="HOST[:PORT]", help="Both of the above in one."),
         _pet("--rdzv-id", metavar="NAME", help="The same as --name."),
-        _pet("--rdzv-backend", metavar="static|c10d", help="Either way, each node needs a rank."),
+        _pet("--rdzv-backend", metavar="static|c10d", help="Accepted; each node needs a rank."),
         _pet("--standalone", is_flag=True, help="Be a single node, whatever the scheduler says."),
         _pet("--module", "-m", is_flag=True, help="COMMAND is a Python module."),
         _pet("--no-python", is_flag=True, help="Run COMMAND itself, even if it ends in .py."),
@@ -105,9 +104,10 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
         if lacking[1] == "addr" and given.master_port:
             loopback = f"127.0.0.1:{_port_beside(given.master_port)}"
             return resolve(addr=loopback, nnodes=nnodes), master_port
+        problem = re.sub(r"; pass .*?(?= \(found |$)", "", str(error))  # advice for Python callers
         raise ValueError(
-            f"{error}. Every node needs --addr (or --master-addr), --nnodes and a --node-rank of "
-            "its own: there is no joining without a rank. To run them all here, add --local"
+            f"{problem}. Every node needs --addr (or --master-addr), --nnodes and a --node-rank "
+            "of its own. To run them all here, add --local"
         ) from None
 
 
@@ -180,7 +180,7 @@ def _refuse_tasks_sharing_a_node() -> None:
         )
 
 
-def _python() -> str:
+def python() -> str:
     return os.environ.get("PYTHON_EXEC") or sys.executable
 
 
@@ -191,41 +191,7 @@ def full_command(given: SimpleNamespace) -> list[str]:
     if given.module and given.no_python:
         raise ValueError("-m runs a Python module, so it cannot go with --no-python")
     if given.module:
-        return [_python(), "-u", "-m", *command]
+        return [python(), "-u", "-m", *command]
     if command[0].endswith(".py") and not given.no_python:
-        return [_python(), "-u", *command]
+        return [python(), "-u", *command]
     return command
-
-
-def count_processes(text: str) -> int:
-    text = text.strip()
-    if text.isdecimal() and 1 <= int(text) <= MAX_NPROC:
-        return int(text)
-    if text not in ("auto", "cpu", "gpu"):
-        raise ValueError(f"--nproc-per-node takes 1 to {MAX_NPROC}, auto, cpu or gpu, not {text!a}")
-    if text != "cpu" and (gpus := _count_gpus()):
-        return gpus
-    if text == "gpu":
-        raise ValueError("--nproc-per-node gpu found no GPU; give a number, or auto")
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _count_gpus() -> int:
-    """Ask the children's PyTorch, which knows every vendor, and failing that, NVIDIA's tool."""
-    count = "import torch; a = torch.accelerator; print(a.is_available() and a.device_count())"
-    if (answer := _output_of([_python(), "-c", count])) is not None:
-        last_word = answer.split()[-1]
-        return int(last_word) if last_word.isdecimal() else 0
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len(re.findall(r"[^,\s]+", re.split(r"(?:^|,)\s*-", visible)[0]))  # -1 ends it.
-    return len(re.findall(r"^GPU ", _output_of(["nvidia-smi", "-L"]) or "", re.MULTILINE))
-
-
-def _output_of(command: list[str]) -> str | None:
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace").strip() or None
