@@ -87,8 +87,11 @@ def assembly_timeout(nnodes: int, roll: wire.TimedOut | None) -> AssemblyTimeout
     )
 
 
-def leader_unreachable(leader: Address, cause: str | Exception) -> LeaderUnreachable:
-    advice = "Check that rank 0 is running and that this address reaches it, or raise the timeout."
+def leader_unreachable(
+    leader: Address, cause: str | Exception, *, timed_out: bool = True
+) -> LeaderUnreachable:
+    advice = "Check that rank 0 is running and that this address reaches it"
+    advice += ", or raise the timeout." if timed_out else "."
     if isinstance(cause, socket.gaierror) or ".svc" in leader.host:
         advice += (
             " In Kubernetes, a pod's name resolves only once the pod is ready, unless its "

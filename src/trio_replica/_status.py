@@ -72,7 +72,7 @@ async def query_status(
     except Refusal as refusal:
         raise _explain.join_refused(leader, refusal.message) from None
     except (OSError, LinkLost, ProtocolError) as error:
-        raise _explain.leader_unreachable(leader, error) from None
+        raise _explain.leader_unreachable(leader, error, timed_out=False) from None
     return Status(
         report.name,
         report.nnodes,

@@ -78,7 +78,7 @@ async def test_asking_changes_nothing(autojump_clock):
 
 async def test_it_dials_once_and_names_the_cause(autojump_clock):
     async with simulate(2) as sim:
-        with pytest.raises(LeaderUnreachable, match=r"node0:29600: .*Connection refused"):
+        with pytest.raises(LeaderUnreachable, match=r"node0:29600: .*Connection refused.* it\.$"):
             await ask(sim)
     assert trio.current_time() == 2 * HOP
 

@@ -39,7 +39,6 @@ class Node(Generic[T]):
         self._fate: str | None = None  # how it was killed
         self._error: BaseException | None = None
         self._error_seen = False
-        self._left_open = 0  # sockets that the function had not closed when it ended
 
     @property
     def rank(self) -> int:
@@ -114,7 +113,6 @@ class Node(Generic[T]):
                 self._simulation._abort(error)
         if self.running:
             self._record("exit", self._outcome())
-            self._left_open = len(self._process.open_files)
             self._exit()
         self._task = None
         self._done.set()
