@@ -136,3 +136,18 @@ async def test_a_rank_that_wakes_to_waiting_beats_does_not_blame_its_peer(port):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(trio.to_thread.run_sync, trio.run, rank, 1)
         nursery.start_soon(rank, 0)
+
+
+async def test_a_host_that_boots_too_briefly_to_answer_does_not_restart_keepalive(autojump_clock):
+    async def excused(replica):
+        async with replica.allow_silence(3600):
+            await trio.sleep_forever()
+
+    async with simulate(2) as sim:
+        leader, worker = Rank(sim, 0), Rank(sim, 1, excused)
+        await trio.sleep_until(1)
+        worker.node.power_off()
+        await trio.sleep_until(6)
+        sim.start(1, trio.sleep_forever).power_off()
+        await leader.loses(1, "silent")
+    assert leader.unwound_at == 11

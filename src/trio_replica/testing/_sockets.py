@@ -189,9 +189,10 @@ class Socket:
         """Keepalive, which need run only when it is armed and when a path changes."""
         assert self._patience is not None
         if self._cluster.connects(self._host, self.peer._host):
-            self._give_up_at = math.inf
-            if self.peer._gone:
+            if self.peer._gone:  # The answer will be a reset, and until then there is none.
                 self._transmit(_Signal.PROBE)
+            else:
+                self._give_up_at = math.inf
         elif self._give_up_at == math.inf:
             self._give_up_at = self._now() + self._patience
             self._cluster.timers.call_at(self._give_up_at, self._time_out)
