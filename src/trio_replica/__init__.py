@@ -1,5 +1,8 @@
 """One trio block that assembles a multi-node replica and fails it as a whole."""
 
+from ._config.rendezvous import Rendezvous
+from ._core.replica import Replica, open_replica
+from ._core.status import RankStatus, Status, query_status
 from ._errors import (
     AssemblyTimeout,
     BindError,
@@ -23,10 +26,7 @@ from ._events import (
     Refused,
     Waiting,
 )
-from ._rendezvous import Rendezvous
-from ._replica import Replica, open_replica
-from ._status import RankStatus, Status, query_status
-from ._text import format_ranks, printable
+from ._util.text import format_ranks, printable
 
 __all__ = [
     "Assembled",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ._address import Address
+from ._util.address import Address
 
 
 class LossReason(StrEnum):

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from trio_replica._environment import find_sources
+from trio_replica._config.environment import find_sources
 
 pytest.register_assert_rewrite("tests.core.story", "tests.core.loopback")
 
@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.core.story", "tests.core.loopback")
 @pytest.fixture(autouse=True)
 def no_scheduler(monkeypatch):
     """Whatever launched pytest must not give these tests a rank, a name or a secret."""
-    monkeypatch.setattr("trio_replica._rendezvous.find_sources", _only_in_simulations)
+    monkeypatch.setattr("trio_replica._config.rendezvous.find_sources", _only_in_simulations)
     monkeypatch.delenv("TRIO_REPLICA_SECRET", raising=False)
 
 

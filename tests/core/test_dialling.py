@@ -8,7 +8,7 @@ import trio
 
 from tests.core.story import ASSEMBLED, HOP, Rank, finish, results, seeded, simulate
 from trio_replica import LeaderUnreachable, open_replica
-from trio_replica._network import simulated_network
+from trio_replica._net.seam import simulated_network
 
 pytestmark = seeded
 

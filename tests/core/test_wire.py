@@ -7,7 +7,7 @@ import trio
 
 from tests.core.story import HOP, Rank, Wire, at, finish, idle, raising, seeded, simulate, start
 from trio_replica import AssemblyTimeout, JoinRefused, LeaderUnreachable
-from trio_replica._network import simulated_network
+from trio_replica._net.seam import simulated_network
 
 pytestmark = seeded
 

@@ -5,7 +5,7 @@ import typing
 
 import msgspec
 
-from trio_replica import _handshake, _link, _role, _worker
+from trio_replica._core import handshake, link, role, worker
 from trio_replica._protocol import leader, limits, member, proof
 from trio_replica._protocol import messages as wire
 
@@ -110,22 +110,22 @@ def timer_table():
         ("Timer", "Seconds", "When it runs out"),
         (
             "Dial: to resolve the leader's name and connect",
-            f"{_worker._DIAL_SECONDS:g}",
+            f"{worker._DIAL_SECONDS:g}",
             "dial again",
         ),
         (
             "Handshake: from the connection to the answer to `join`",
-            f"{_handshake.HANDSHAKE_SECONDS:g}",
+            f"{handshake.HANDSHAKE_SECONDS:g}",
             "close; a worker dials again",
         ),
         (
             "Roll call, while ranks are missing",
-            f"{_role.FIRST_REMINDER_SECONDS:g}, then every {_role.REMINDER_SECONDS:g}",
+            f"{role.FIRST_REMINDER_SECONDS:g}, then every {role.REMINDER_SECONDS:g}",
             "the leader sends `roll`",
         ),
         (
             "Goodbye: from one's last words to the peer's answer or hang-up",
-            f"{_link.GOODBYE_SECONDS:g}",
+            f"{link.GOODBYE_SECONDS:g}",
             "close",
         ),
     )

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz.targets import TARGETS, expected_lines, lines_from
+from tests.programs.fuzz.targets import TARGETS, expected_lines, lines_from
 from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.codec import ProtocolError, decode, encode

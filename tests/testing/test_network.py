@@ -7,7 +7,7 @@ import socket
 import pytest
 import trio
 
-from trio_replica._network import simulated_network
+from trio_replica._net.seam import simulated_network
 from trio_replica.testing import open_simulation
 from trio_replica.testing._sockets import WINDOW
 

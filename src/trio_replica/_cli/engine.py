@@ -14,12 +14,12 @@ import click
 
 from trio_replica import Rendezvous
 
-from .._address import Address
 from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
 from .._engine.faults import Faults
 from .._engine.node import run_node
 from .._engine.settings import Dialect, Settings
+from .._util.address import Address
 from .engine_faults import sim_options, sim_values
 from .options import Seconds, SectionedCommand, Security, security_options
 from .output import configure_logging, log_format_option

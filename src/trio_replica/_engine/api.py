@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from trio_replica._http import JSON, Exchange, Handler, HTTPError, Limits
+from trio_replica._util.http import JSON, Exchange, Handler, HTTPError, Limits
 
 from . import metrics, requests, responses
 from .requests import ChatRequest, CompletionRequest, InvalidRequest, Request

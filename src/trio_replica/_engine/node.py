@@ -7,7 +7,8 @@ from functools import partial
 
 import trio
 
-from trio_replica import RankLost, Replica, ReplicaError, _http, open_replica
+from trio_replica import RankLost, Replica, ReplicaError, open_replica
+from trio_replica._util import http
 
 from .api import LIMITS, Api
 from .responses import render_error
@@ -132,7 +133,7 @@ class _Node:
                 f"cannot serve {what} on {host or '*'}:{port}: "
                 f"{error}. Check --host and --port; ranks on one machine need different ports"
             ) from None
-        serve = partial(_http.serve, limits=LIMITS, render_error=render_error)
+        serve = partial(http.serve, limits=LIMITS, render_error=render_error)
         await self._nursery.start(serve, listeners, self._api.handle)
         for listener in listeners:
             host, port, *_ = listener.socket.getsockname()

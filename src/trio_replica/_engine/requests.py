@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from trio_replica._http import HTTPError
+from trio_replica._util.http import HTTPError
 
 from .model import Sequence
 

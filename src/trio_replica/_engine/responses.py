@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from trio_replica._http import JSON, HTTPError
+from trio_replica._util.http import JSON, HTTPError
 
 from .model import Sequence
 from .requests import ChatRequest, InvalidRequest, Request

@@ -11,7 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trio_replica import _http, printable
+from trio_replica import printable
+from trio_replica._util import http
 
 from .node import State
 from .placement import join_host_port
@@ -32,10 +33,10 @@ async def serve(
     listeners = await trio.open_tcp_listeners(port, host=host or None)
     addr = join_host_port(*listeners[0].socket.getsockname()[:2])
     logger.info("health endpoints are at http://%s", addr, extra={"health_addr": addr})
-    await _http.serve(listeners, partial(_answer, supervisor), task_status=task_status)
+    await http.serve(listeners, partial(_answer, supervisor), task_status=task_status)
 
 
-async def _answer(supervisor: "Supervisor", exchange: _http.Exchange) -> None:
+async def _answer(supervisor: "Supervisor", exchange: http.Exchange) -> None:
     exchange.require_method("GET")
     match exchange.path:
         case "/livez":
@@ -50,9 +51,9 @@ async def _answer(supervisor: "Supervisor", exchange: _http.Exchange) -> None:
             await exchange.respond(200, metrics, CONTENT_TYPE_LATEST)
         case "/status":
             status = msgspec.json.encode(_status(supervisor))
-            await exchange.respond(200, status + b"\n", _http.JSON)
+            await exchange.respond(200, status + b"\n", http.JSON)
         case _:
-            raise _http.HTTPError(404, "try /livez, /readyz, /metrics or /status")
+            raise http.HTTPError(404, "try /livez, /readyz, /metrics or /status")
 
 
 def _is_ready(supervisor: "Supervisor") -> bool:

@@ -5,7 +5,7 @@ from typing import cast
 import msgspec
 
 from .._events import RefusalReason
-from .._text import clip
+from .._util.text import clip
 from . import limits
 from . import messages as wire
 from .values import json_copy, json_size

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from .._events import Dropped, EndingKind, Event, Joined, LossReason, RefusalReason, Refused
-from .._text import clip, name_process, name_ranks, to_ranges
+from .._util.text import clip, name_process, name_ranks, to_ranges
 from . import messages as wire
 from .codec import ProtocolError
 from .limits import MAX_DETAIL_CHARS

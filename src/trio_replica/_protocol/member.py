@@ -8,7 +8,7 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from .._events import EndingKind, LossReason
-from .._text import clip
+from .._util.text import clip
 from . import messages as wire
 from .codec import ProtocolError
 from .limits import MAX_DETAIL_CHARS

@@ -1,7 +1,7 @@
 """Whether a worker and the leader have the same replica in mind."""
 
 from .._events import RefusalReason
-from .._text import clip
+from .._util.text import clip
 from .messages import Join
 from .values import json_text, same_json
 

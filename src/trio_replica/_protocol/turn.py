@@ -1,6 +1,6 @@
 """One turn of collectives: a call from every rank, then one answer for all."""
 
-from .._text import clip, name_ranks
+from .._util.text import clip, name_ranks
 from .codec import ProtocolError
 from .limits import MAX_DETAIL_CHARS, MAX_RESULT_BYTES
 from .messages import Call, CallFailed, Result

@@ -9,7 +9,7 @@ import trio
 
 from .._errors import ReplicaError
 from .._events import Assembled, Ended, Event
-from .._network import simulated_network
+from .._net.seam import simulated_network
 from ._cluster import Host
 from ._errors import NodeCrashed, SimulationError
 from ._guard import refuse_in_node

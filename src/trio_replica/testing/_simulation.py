@@ -11,8 +11,8 @@ from typing import TypeVar, TypeVarTuple
 import trio
 from trio.testing import MockClock
 
-from .._interrupts import protected_context_manager
-from .._text import printable
+from .._util.text import printable
+from .._util.unwinding import protected_context_manager
 from ._cluster import Cluster, Host
 from ._errors import SimulationError
 from ._guard import real_world_guarded

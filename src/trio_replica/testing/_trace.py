@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import trio
 
 from .._events import Event
-from .._text import printable
+from .._util.text import printable
 
 _MOST_RECORDS = 1_000_000
 _LONGEST_SEND = 4096

@@ -1,0 +1,227 @@
+"""Who this process is in its replica, and where the leader is."""
+
+import logging
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .._net.seam import simulated_network
+from .._util.address import DEFAULT_PORT, parse_address, quoted
+from .environment import Source, find_sources, parse_integer
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 300.0
+MAX_NNODES = 65536
+
+logger = logging.getLogger("trio_replica")
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """The validated settings with which a rank finds its replica.
+
+    Bad settings raise `ValueError`. The fields hold their normal form: `addr` reads `host:port`,
+    and a single node is rank 0 of 1.
+
+    Attributes:
+        addr: The leader's address. `""` means a single node.
+        rank: This process's place, from 0 (the leader) to `nnodes - 1`.
+        nnodes: How many ranks there are, counting the leader. 1 or less means a single node.
+        timeout: Seconds allowed for assembly. Zero or less means 300; `math.inf` means no limit.
+    """
+
+    addr: str
+    rank: int
+    nnodes: int
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        rank = _whole_number("rank", self.rank)
+        nnodes = max(_whole_number("nnodes", self.nnodes), 1)
+        timeout = _seconds(self.timeout)
+        if nnodes > MAX_NNODES:
+            raise ValueError(f"nnodes is {nnodes}, but a replica has at most {MAX_NNODES} ranks")
+        if not 0 <= rank < nnodes:
+            raise ValueError(
+                f"rank {rank} is out of range for nnodes={nnodes}: "
+                "ranks run from 0 to nnodes - 1, and nnodes counts the leader"
+            )
+        if isinstance(self.addr, str) and not self.addr.strip():
+            if rank != 0:
+                raise ValueError(
+                    f"rank {rank} of {nnodes} needs the leader's address, but addr is empty, "
+                    "which means a single node; pass addr='HOST:PORT'"
+                )
+            if nnodes > 1:
+                logger.warning(
+                    "addr is empty, so this rank runs as a single node although nnodes is %d",
+                    nnodes,
+                    extra={"nnodes": nnodes},
+                )
+            addr, nnodes = "", 1
+        else:
+            address = parse_address(self.addr)
+            if address.port == 0 and rank != 0:
+                raise ValueError(
+                    f"rank {rank} cannot dial {address}: port 0 lets the leader pick a port; "
+                    "give workers the port from its Listening event"
+                )
+            addr = str(address)
+        for field, value in ("addr", addr), ("rank", rank), ("nnodes", nnodes):
+            object.__setattr__(self, field, value)
+        object.__setattr__(self, "timeout", timeout)
+
+    @property
+    def multi(self) -> bool:
+        """Whether there are other ranks to meet."""
+        return self.nnodes > 1
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is rank 0."""
+        return self.rank == 0
+
+    @property
+    def host(self) -> str:
+        """The host in `addr`, without brackets; `""` if it names none."""
+        return parse_address(self.addr).host if self.addr else ""
+
+    @property
+    def port(self) -> int:
+        """The port in `addr`; 29600 if it names none."""
+        return parse_address(self.addr).port if self.addr else DEFAULT_PORT
+
+    @staticmethod
+    def from_env(
+        environ: Mapping[str, str] | None = None,
+        *,
+        addr: str | None = None,
+        rank: int | None = None,
+        nnodes: int | None = None,
+        timeout: float | None = None,
+    ) -> "Rendezvous":
+        """Take each setting from its argument, else `TRIO_REPLICA_*`, else the scheduler.
+
+        `environ` defaults to this process's environment or, in a simulation, the node's.
+        """
+        return resolve(environ, addr=addr, rank=rank, nnodes=nnodes, timeout=timeout, name="")[0]
+
+
+def resolve(
+    environ: Mapping[str, str] | None,
+    *,
+    addr: str | None = None,
+    rank: int | None = None,
+    nnodes: int | None = None,
+    timeout: float | None = None,
+    name: str | None = None,
+) -> tuple[Rendezvous, str]:
+    """Fill in from the environment whatever is `None`. Return the rendezvous and the name."""
+    if environ is None:
+        network = simulated_network.get()
+        environ = os.environ if network is None else network.environ
+    lookup = _Lookup(find_sources(environ))
+
+    name = lookup.fill("name", name, lambda source: source.name()) or ""
+    nnodes = lookup.fill("nnodes", nnodes, lambda source: source.nnodes())
+    if nnodes is not None and _whole_number("nnodes", nnodes) <= 1:
+        # Asking for a single node sets aside the ranks of whatever started this process.
+        lookup.forget_sources_after("nnodes")
+        rank = lookup.fill("rank", rank, lambda source: source.rank()) or 0
+        addr = addr or ""
+    else:
+        rank = lookup.fill("rank", rank, lambda source: source.rank())
+        addr = lookup.fill("addr", addr, lambda source: source.addr())
+        if nnodes is None and not addr and (rank is None or addr == ""):
+            nnodes, addr = 1, ""
+        if rank is None and addr == "":
+            rank = 0
+
+    if addr is None or rank is None or nnodes is None:
+        raise ValueError(_incomplete(addr=addr, rank=rank, nnodes=nnodes) + lookup.variables())
+    try:
+        rendezvous = Rendezvous(addr, rank, nnodes, DEFAULT_TIMEOUT if timeout is None else timeout)
+    except ValueError as error:
+        raise ValueError(f"{error}{lookup.variables()}") from None
+    if lookup.origins:
+        logger.info(
+            "rank %d of %d (%s)",
+            rendezvous.rank,
+            rendezvous.nnodes,
+            lookup.summary(),
+            extra={"sources": {field: source.label for field, source in lookup.origins.items()}},
+        )
+    return rendezvous, name
+
+
+class _Lookup:
+    """Asks each source in turn, and remembers which one answered."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
+        self.origins: dict[str, Source] = {}
+
+    def fill(self, field: str, given: T | None, read: Callable[[Source], T | None]) -> T | None:
+        if given is not None:
+            return given
+        for source in self._sources:
+            if (value := read(source)) is not None:
+                self.origins[field] = source
+                return value
+        return None
+
+    def forget_sources_after(self, field: str) -> None:
+        origin = self.origins.get(field)
+        del self._sources[self._sources.index(origin) + 1 if origin else 0 :]
+
+    def summary(self) -> str:
+        """Say what came from where, as in `nnodes, rank from Slurm`."""
+        fields: dict[str, list[str]] = {}
+        for field, source in self.origins.items():
+            fields.setdefault(source.label, []).append(field)
+        return "; ".join(f"{', '.join(names)} from {label}" for label, names in fields.items())
+
+    def variables(self) -> str:
+        """Show the variables behind a bad setting, as in ` (found RANK='4', WORLD_SIZE='4')`."""
+        found = {
+            variable: f"{variable}={quoted(source.text(variable))}"
+            for field, source in self.origins.items()
+            if source.text(variable := source.variable_for(field))
+        }
+        return f" (found {', '.join(found.values())})" if found else ""
+
+
+def _incomplete(**settings: object) -> str:
+    missing = [field for field, value in settings.items() if value is None]
+    known = [f"{field}={quoted(value)}" for field, value in settings.items() if value is not None]
+    variables = [f"TRIO_REPLICA_{field.upper()}" for field in missing]
+    return (
+        f"no {' or '.join(missing)} was given or found to go with {' and '.join(known)}; "
+        f"pass {' and '.join(missing)}, or set {' and '.join(variables)}"
+    )
+
+
+def _whole_number(field: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return parse_integer(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{field} must be a whole number, not {quoted(value)}")
+
+
+def _seconds(timeout: Any) -> float:
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or timeout != timeout:
+        raise ValueError(
+            f"timeout must be a number of seconds, or math.inf for no limit, not {quoted(timeout)}"
+        )
+    if timeout <= 0:
+        return DEFAULT_TIMEOUT
+    return float(timeout) if timeout <= sys.float_info.max else math.inf

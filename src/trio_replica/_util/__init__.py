@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of replicas. Any layer may use it."""

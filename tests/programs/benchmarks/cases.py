@@ -1,0 +1,123 @@
+"""What is measured. Each case yields `(work, unit, system, value)`, taking systems in turn."""
+
+import signal
+import time
+from contextlib import ExitStack, closing
+
+import trio
+
+from tests.programs.benchmarks.crowd import Crowd, resident_kib
+from tests.programs.benchmarks.launchers import Job
+from trio_replica import RankLost, open_replica
+from trio_replica.testing import open_simulation, run
+
+US = "trio-replica"
+SIZES = (64, 256, 1024, 4096)
+REST_SECONDS = 10
+FOUR = [[0], [1], [2], [3]]
+
+
+def launchers(rounds):
+    for turn in range(rounds):
+        for system in (US, "torchrun", "mpirun"):
+            with closing(Job(system)) as job:
+                yield "Four launchers, spawn until all children run", "s", system, job.start_seconds
+                yield "Memory per launcher, with its helpers", "MiB", system, job.mib_per_launcher
+                if system != "torchrun" or turn == 0:  # Waiting it out once is enough.
+                    seconds = job.seconds_until_gone(signal.SIGKILL)
+                    yield "`kill -9` of one child of four, until all is gone", "s", system, seconds
+
+
+def kill(rounds):
+    for _ in range(rounds):
+        for system in (US, "bare trio"):
+            with closing(Crowd(system, FOUR)) as crowd:
+                crowd.play("hold")
+                time.sleep(0.2)
+                ms = crowd.signal_last(signal.SIGKILL) * 1000
+                yield (
+                    "`kill -9` of one rank of four, until every block has raised",
+                    "ms",
+                    system,
+                    ms,
+                )
+
+
+def freeze(rounds):
+    for _ in range(rounds):
+        with closing(Crowd(US, FOUR)) as crowd:
+            # Right after assembly is near the worst case: the victim has only just spoken.
+            crowd.play("hold")
+            seconds = crowd.signal_last(signal.SIGSTOP)
+            yield "A frozen rank of four, until every block has raised", "s", US, seconds
+
+
+def barriers(rounds):
+    alone = [[rank] for rank in range(64)]
+    with ExitStack() as stack:
+        crowds = {
+            system: stack.enter_context(closing(Crowd(system, alone, "fork")))
+            for system in (US, "bare trio", "TCPStore")
+        }
+        for turn in range(-1, 2 * rounds):
+            for system, crowd in crowds.items():
+                assembly, barrier = crowd.play("barriers"), crowd.hear()[0]
+                if turn >= 0:  # The first turn warms up.
+                    yield "Barrier, 64 ranks, a process each", "ms", system, barrier * 1000
+                    yield "Assembly, 64 ranks, a process each", "ms", system, assembly * 1000
+
+
+def scale(rounds):
+    for _ in range(rounds):
+        for size in SIZES:
+            for system in (US, "bare trio"):
+                with closing(Crowd(system, [[0], range(1, size), [size]])) as crowd:
+                    yield f"Assembly, {size:,} workers", "ms", system, crowd.play("hold") * 1000
+                    time.sleep(0.2)
+                    ms = crowd.signal_last(signal.SIGKILL) * 1000
+                    yield f"One loss until all know, {size:,} workers", "ms", system, ms
+
+
+def rest(rounds):
+    for _ in range(rounds):
+        for system in (US, "bare trio, pinging"):
+            with closing(Crowd(system, [[0], range(1, 1025)])) as crowd:
+                leader = crowd.processes[0].pid
+                empty = resident_kib(leader)
+                crowd.play("hold")
+                time.sleep(3)
+                before = crowd.leader_cpu_seconds()
+                time.sleep(REST_SECONDS)
+                share = (crowd.leader_cpu_seconds() - before) / REST_SECONDS * 100
+                kib = (resident_kib(leader) - empty) / 1024
+                yield "Leader at rest, 1,024 workers: CPU", "% of a core", system, share
+                yield "Leader at rest, 1,024 workers: memory", "KiB per worker", system, kib
+
+
+def simulation(rounds):
+    async def launcher():
+        async with open_replica():
+            await trio.sleep_forever()
+
+    async def story():
+        async with open_simulation(4) as sim:
+            nodes = [sim.start(rank, launcher) for rank in range(4)]
+            await sim.assembled()
+            await trio.sleep(60)
+            nodes[2].crash()
+            try:
+                await nodes[0].wait()
+            except RankLost:
+                return
+            raise AssertionError("the crash went unnoticed")
+
+    for seed in range(10 * rounds):
+        began = time.perf_counter()
+        run(story, seed=seed)
+        ms = (time.perf_counter() - began) * 1000
+        yield "Simulated four ranks: assemble, serve 60 s, crash", "ms", US, ms
+
+
+CASES = {
+    case.__name__: case for case in (launchers, kill, freeze, barriers, scale, rest, simulation)
+}

@@ -1,0 +1,51 @@
+"""Samples as a Markdown table, and as a plot of cost against size."""
+
+import math
+from statistics import median
+
+from tests.programs.benchmarks.cases import SIZES, US
+from tests.programs.benchmarks.launchers import PATIENCE
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.4g}" if 9 < value < 11 else f"{value:.3g}"
+
+
+def spread(values):
+    if math.inf in values:
+        return f"not within {PATIENCE}"
+    return f"{figure(median(values))} ({figure(min(values))} to {figure(max(values))})"
+
+
+def table(samples):
+    rows = ["| Work | Unit | trio-replica | Peers |", "|---|---|---|---|"]
+    for (work, unit), systems in samples.items():
+        peers = [
+            f"{system}: {spread(values)}" for system, values in systems.items() if system != US
+        ]
+        rows.append(f"| {work} | {unit} | {spread(systems[US])} | {'; '.join(peers)} |")
+    return "\n".join(rows)
+
+
+def plot(samples, path):
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    picture = Figure(figsize=(8, 3.2), layout="constrained")
+    works = ("Assembly", "One loss until all know")
+    for axes, work in zip(picture.subplots(1, 2, sharey=True), works, strict=True):
+        for system in (US, "bare trio"):
+            runs = [samples[f"{work}, {size:,} workers", "ms"][system] for size in SIZES]
+            low, middle, high = (
+                [pick(ms) / size for ms, size in zip(runs, SIZES, strict=True)]
+                for pick in (min, median, max)
+            )
+            axes.plot(SIZES, middle, marker="o", label=system)
+            axes.fill_between(SIZES, low, high, alpha=0.2)
+        axes.set(title=work, xlabel="workers", xscale="log")
+        axes.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
+        axes.minorticks_off()
+    picture.axes[0].set(ylabel="milliseconds per worker", ylim=(0, None))
+    picture.axes[1].legend()
+    with rc_context({"svg.fonttype": "none"}):
+        picture.savefig(path)

@@ -1,0 +1,72 @@
+"""A seeded fault simulation of the real protocol: python -m tests.programs.faults --seeds 1000
+
+Exits with 1 at the first seed that breaks an invariant. world.py tells each seed's story,
+ranks.py is the program of its ranks, and invariants.py judges what they saw.
+"""
+
+import argparse
+import collections
+import gc
+import logging
+import sys
+import time
+import traceback
+
+from tests.programs.faults.world import World
+from trio_replica.testing import run
+
+
+def run_seed(seed):
+    world = World(seed)
+    run(world.run, seed=seed)
+    return world
+
+
+def tally(history):
+    """What a seed reached, to show that the invariants are not checked on nothing."""
+    yield from ("assemblies" for _ in history.assemblies)
+    for stay in history.stays:
+        if stay.ending is not None:
+            yield f"ended {stay.ending.kind}"
+        if stay.error is not None:
+            yield type(stay.error).__name__
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--trace", action="store_true", help="print each seed's whole trace")
+    options = parser.parse_args(arguments)
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
+
+    reached = collections.Counter()
+    virtual_seconds = 0
+    for count, seed in enumerate(range(options.start, options.start + options.seeds), 1):
+        world = World(seed)
+        try:
+            run(world.run, seed=seed)
+        except Exception:
+            traceback.print_exc()
+            replay = f"python -m tests.programs.faults --start {seed} --seeds 1 --trace"
+            sys.exit(f"FAILED seed {seed}. Replay it with: {replay}")
+        finally:
+            if options.trace:
+                print(world.sim.trace)
+        reached.update(tally(world.history))
+        virtual_seconds += world.history.end
+        if count % 1000 == 0 or count == options.seeds:
+            print(
+                f"{count} seeds passed: {virtual_seconds / 3600:.1f} simulated hours "
+                f"in {time.process_time():.0f} s of CPU time",
+                flush=True,
+            )
+    print(", ".join(f"{name}: {count}" for name, count in sorted(reached.items())))
+
+
+if __name__ == "__main__":
+    logging.disable()
+    gc.freeze()  # collecting less often saves time
+    gc.set_threshold(50_000)
+    main()

@@ -1,0 +1,220 @@
+"""The program that each simulated rank runs: re-form for ever, with a body that the seed picks."""
+
+import random
+
+import trio
+
+from tests.programs.faults.history import Stay, require
+from trio_replica import Ended, JoinRefused, ReplicaError, open_replica
+
+STEPS = ("work", "work", "barrier", "all_gather", "broadcast", "allow_silence", "stop")
+LAST_STEPS = ("serve", "serve", "serve", "finish", "leave", "finish_but_one")
+MISSTEPS = ("raise", "fail", "shutdown", "leave", "give_up", "cancel_collective", "mismatch")
+# Large enough for the leader to hold it back from a rank that is inside allow_silence().
+BULK = "x" * 40_000
+
+
+class PlannedError(Exception):
+    pass
+
+
+async def run_rank(world, process, settings):
+    rng = random.Random(f"{world.seed} {process.node.pid}")
+    attempt = 0
+    while True:
+        stay = Stay(
+            process,
+            silence_timeout=rng.choice(world.silence_timeouts),
+            timeout=world.CALM_TIMEOUT if world.calm.is_set() else rng.choice((1, 3, 20, 20)),
+            own_attempt=attempt,
+            opened_at=trio.current_time(),
+        )
+        world.history.stays.append(stay)
+        await _stay(world, stay, rng, settings)
+        if stay.id is not None:
+            attempt = stay.attempt + 1
+        if isinstance(stay.error, JoinRefused):
+            await trio.sleep(2)  # it would be refused again at once
+        elif rng.random() < 0.3:
+            await trio.sleep(rng.choice((0.01, 0.1)))
+
+
+async def _stay(world, stay, rng, settings):
+    def on_event(event):
+        if stay.process.node.running:
+            stay.events.append((trio.current_time(), event))
+            if isinstance(event, Ended):
+                stay.ending, stay.ended_at = event.ending, trio.current_time()
+            world.something_happened()
+
+    try:
+        with trio.CancelScope() as caller:
+            async with open_replica(
+                timeout=stay.timeout,
+                silence_timeout=stay.silence_timeout,
+                attempt=stay.own_attempt,
+                on_event=on_event,
+                **settings,
+            ) as replica:
+                await Body(world, stay, replica, rng, caller).run()
+    except (ReplicaError, PlannedError) as error:
+        stay.error = error
+    if stay.process.node.running:
+        stay.left_at = trio.current_time()
+        files = stay.process.node._process.open_files
+        require(not files, "nothing leaks", f"{stay} left {len(files)} sockets open")
+        tasks = trio.lowlevel.current_task().child_nurseries
+        require(not tasks, "nothing leaks", f"{stay} left a nursery open")
+
+
+class Body:
+    """All ranks of an assembly follow one script, from which any of them may stray."""
+
+    def __init__(self, world, stay, replica, rng, caller):
+        self.world = world
+        self.stay = stay
+        self.replica = replica
+        self.rng = rng
+        self.caller = caller
+        self.turn = 0
+        self.script = random.Random(replica.id)
+
+    async def run(self):
+        stay, replica = self.stay, self.replica
+        if not stay.process.node.running:
+            return
+        stay.id, stay.attempt, stay.entered_at = replica.id, replica.attempt, trio.current_time()
+        self.members = self.world.history.assemblies.setdefault(replica.id, [])
+        self.members.append(stay)
+        try:
+            await self._follow_script()
+            stay.completed = True
+        except trio.Cancelled:
+            stay.cancelled_at = trio.current_time()
+            if self.rng.random() < 0.1:
+                with trio.CancelScope(shield=True):  # a slow cleanup
+                    await trio.sleep(self.rng.uniform(0, 1.5))
+            raise
+        except Exception as error:
+            stay.raised = error
+            raise
+        finally:
+            stay.unwound_at = trio.current_time()
+
+    async def _follow_script(self):
+        script, nnodes = self.script, self.replica.nnodes
+        steps = [*script.choices(STEPS, k=script.randrange(4)), script.choice(LAST_STEPS)]
+        # Often two ranks stray at the same step, so that their causes race.
+        strays = script.sample(range(nnodes), script.choice((0, 0, 0, 1, 2)))
+        stray_at = script.randrange(len(steps))
+        if len(self.world.history.assemblies) > 1 and script.random() < 0.8:
+            steps[-1], strays = "serve", []  # or re-forming would use up the seed's time
+        if self.world.is_final(self.replica.id):
+            steps, strays = ["all_gather", "finish"], []
+        for index, step in enumerate(steps):
+            self.chosen, self.bulky = script.randrange(nnodes), script.random() < 0.1
+            if index == stray_at and self.replica.rank in strays:
+                await trio.sleep(self.rng.uniform(0, 3 * self.world.history.latency))
+                return await getattr(self, f"_{self.rng.choice(MISSTEPS)}")()
+            await getattr(self, f"_{step}")()
+
+    def _note(self, call):
+        self.stay.calls[call] = trio.current_time()
+
+    def _next_turn(self):
+        """Number this rank's collectives, so that one paired with the wrong one shows."""
+        self.turn += 1
+        self._note(self.turn)
+        bulk = BULK if self.bulky and self.replica.rank == self.chosen else ""
+        if bulk:
+            self._note("bulk")
+        return [self.replica.id, self.turn, self.replica.rank, bulk]
+
+    def _check_value(self, value, rank):
+        right = value[:3] == [self.replica.id, self.turn, rank] and value[3] in ("", BULK)
+        require(right, "no value crosses assemblies or calls", f"{value!r:.80} on {self.stay}")
+
+    def _check_all_called(self):
+        called = sum(self.turn in member.calls for member in self.members)
+        detail = f"collective {self.turn} returned on {self.stay} when {called} had called it"
+        require(called == self.replica.nnodes, "collectives wait for all", detail)
+
+    async def _work(self):
+        await trio.sleep(self.rng.uniform(0, 0.3))
+
+    async def _barrier(self):
+        self._next_turn()
+        await self.replica.barrier()
+        self._check_all_called()
+
+    async def _all_gather(self):
+        values = await self.replica.all_gather(self._next_turn())
+        for rank, value in zip(range(self.replica.nnodes), values, strict=True):
+            self._check_value(value, rank)
+        self._check_all_called()
+
+    async def _broadcast(self):
+        value = await self.replica.broadcast(self._next_turn(), root=self.chosen)
+        self._check_value(value, self.chosen)
+        self._check_all_called()
+
+    async def _allow_silence(self):
+        if self.replica.rank == self.chosen:
+            self.stay.allowed_silence += 3
+            async with self.replica.allow_silence(3):
+                await trio.sleep(self.rng.uniform(0, 2))
+                await self._all_gather()
+        else:
+            await self._all_gather()
+
+    async def _stop(self):
+        if self.replica.rank == self.chosen or self.rng.random() < 0.3:
+            self.replica.request_stop(f"{self.replica.id} {self.replica.rank}")
+        reason = self.stay.stop_reason = await self.replica.stop_requested()
+        require(reason.startswith(self.replica.id), "no value crosses assemblies", reason)
+
+    async def _serve(self):
+        await self.world.calm.wait()
+        await self._finish()
+
+    async def _finish(self):
+        self._note("finish")
+        await self.replica.finish()
+        self.stay.finished_at = trio.current_time()
+        await trio.sleep(self.rng.choice((0, 0.1)))
+        self.world.finished(self.members)
+
+    async def _finish_but_one(self):
+        await (self._leave() if self.replica.rank == self.chosen else self._finish())
+
+    async def _leave(self):
+        await trio.sleep(self.rng.choice((0, 0.05)))
+
+    async def _raise(self):
+        raise PlannedError(self.replica.id)
+
+    async def _fail(self):
+        self._note("fail")
+        self.replica.fail(self.replica.id, data=self.replica.id)
+        await trio.sleep_forever()
+
+    async def _shutdown(self):
+        self._note("shutdown")
+        self.replica.shutdown(self.replica.id)
+        await trio.sleep_forever()
+
+    async def _give_up(self):
+        self.stay.gave_up = True
+        self.caller.cancel()
+        await trio.sleep_forever()
+
+    async def _cancel_collective(self):
+        self._note("stray")
+        with trio.move_on_after(self.rng.uniform(0, 2 * self.world.history.latency)):
+            await self._all_gather()
+        await self._mismatch()
+
+    async def _mismatch(self):
+        self._note("stray")
+        with trio.move_on_after(0.5):  # the others may call nothing, and wait for this rank
+            await self._all_gather()

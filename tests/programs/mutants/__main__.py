@@ -1,0 +1,130 @@
+"""Show that the checks can fail: python -m tests.programs.mutants
+
+Plants each bug of bugs.py in a temporary copy of the source, and runs the search, the
+fault simulation and the transcripts on it. Exits with 1 if a bug survives all three, if it can
+no longer be planted, or if a check fails on a copy without one.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.programs.mutants.bugs import MUTANTS
+
+ROOT = Path(__file__).parents[3]
+SOURCE = ROOT / "src" / "trio_replica"
+SEEDS = 100
+PATIENCE_SECONDS = 600
+
+
+class Check(NamedTuple):
+    name: str
+    command: str
+    # Only a run that prints this has caught something. Any other failure is an accident.
+    sign_of_a_catch: str
+    runs: str = ""  # the part of the source that it executes
+
+
+CHECKS = (
+    Check("search", "tests.programs.search --quick", "FAILED search", runs="_protocol/"),
+    Check("simulation", f"tests.programs.faults --seeds {SEEDS}", "FAILED seed"),
+    Check(
+        "transcripts",
+        "pytest -qx --tb=short -p no:cacheprovider tests/protocol/test_transcripts.py",
+        "FAILED tests/protocol/test_transcripts.py::test_transcript[",
+    ),
+)
+
+
+class Accident(Exception):
+    """A check could not be run properly, so it shows nothing."""
+
+
+def _python(folder, *arguments):
+    environ = os.environ | {"PYTHONPATH": folder, "PYTEST_ADDOPTS": "--color=no"}
+    try:
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env=environ,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Accident(str(error)) from None
+
+
+def trial(source, mutant, checks):
+    """For each check that applies: its output if it failed, or else `None`."""
+    with tempfile.TemporaryDirectory(prefix="mutant-") as folder:
+        copy = Path(shutil.copytree(source, Path(folder, source.name)))
+        if mutant:
+            (copy / mutant.file).write_text(mutant.plant((copy / mutant.file).read_text()))
+        imported = _python(folder, "-c", "import trio_replica; print(trio_replica.__file__)")
+        if imported.returncode or not imported.stdout.startswith(folder):
+            raise Accident(f"the copy for {mutant} does not import:\n{imported.stdout}")
+        failures = {}
+        for check in checks:
+            if mutant is None or mutant.file.startswith(check.runs):
+                run = _python(folder, "-m", *check.command.split())
+                if run.returncode and check.sign_of_a_catch not in run.stdout:
+                    raise Accident(f"the {check.name} broke down on {mutant}:\n{run.stdout}")
+                failures[check.name] = run.stdout if run.returncode else None
+        return failures
+
+
+def _row(first, cells):
+    return f"{first:<50}" + "".join(f"{cell:<13}" for cell in cells).rstrip()
+
+
+def judge(source, mutants, checks, *, verbose):
+    """Print a row for each mutant, and return those that survived."""
+    for mutant in mutants:
+        mutant.plant((source / mutant.file).read_text())
+    for name, output in trial(source, None, checks).items():
+        if output:
+            raise Accident(f"with no bug planted, the {name} failed:\n{output}")
+    names = [check.name for check in checks]
+    print(_row("bug", names))
+    print(_row("(none)", ["passes" for _ in names]), flush=True)
+    survivors = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        results = pool.map(lambda mutant: trial(source, mutant, checks), mutants)
+        for mutant, failures in zip(mutants, results, strict=True):
+            cells = {name: "caught" if output else "missed" for name, output in failures.items()}
+            print(_row(mutant.bug, [cells.get(name, "-") for name in names]), flush=True)
+            if verbose:
+                print(*filter(None, failures.values()), sep="\n")
+            if not any(failures.values()):
+                survivors.append(mutant)
+    return survivors
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.programs.mutants", description=__doc__)
+    parser.add_argument("--only", metavar="TEXT", help="plant the bugs so named; show the failures")
+    only = parser.parse_args(arguments).only
+    if not (mutants := [mutant for mutant in MUTANTS if (only or "") in mutant.bug]):
+        parser.error(f"no bug in tests/programs/mutants/bugs.py has {only!r} in its name")
+    try:
+        with tempfile.TemporaryDirectory(prefix="mutants-") as folder:
+            # Or an edit to the source meanwhile might fail a check, and pass for a catch.
+            source = Path(shutil.copytree(SOURCE, Path(folder, SOURCE.name)))
+            survivors = judge(source, mutants, CHECKS, verbose=only is not None)
+    except (Accident, ValueError) as error:
+        sys.exit(f"FAILED: {error}")
+    if survivors:
+        sys.exit("FAILED: no check caught " + "; ".join(repr(each.bug) for each in survivors))
+    print(f"Caught {len(mutants)} of {len(mutants)}, in {sum(os.times()[:4]):.0f} s of CPU time.")
+
+
+if __name__ == "__main__":
+    main()

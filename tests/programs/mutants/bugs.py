@@ -1,0 +1,122 @@
+"""The bugs that `mutants.py` plants: each replaces text that occurs exactly once in a file."""
+
+from typing import NamedTuple
+
+
+class Mutant(NamedTuple):
+    bug: str
+    file: str
+    correct: str
+    wrong: str
+
+    def plant(self, source):
+        if (count := source.count(self.correct)) != 1:
+            raise ValueError(
+                f"the mutant {self.bug!r} no longer applies: {self.file} has {self.correct!r} "
+                f"{count} times. Update it in tests/programs/mutants/bugs.py"
+            )
+        return source.replace(self.correct, self.wrong)
+
+
+_LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/turn.py"
+
+MUTANTS = (
+    # In the decisions
+    Mutant(
+        "the leader assembles with a seat empty",
+        _LEADER,
+        "len(self.seats) == self.me.nnodes",
+        "len(self.seats) >= max(self.me.nnodes - 1, 2)",
+    ),
+    Mutant(
+        "a claimant evicts a holder that answered",
+        _LEADER,
+        "if answered and (",
+        "if answered and self.assembled and (",
+    ),
+    Mutant(
+        "the attempt is the leader's, not the highest",
+        _LEADER,
+        "max(join.attempt for join in self.members.values())",
+        "self.me.attempt",
+    ),
+    Mutant(
+        "the verdict reaches only the leader",
+        _LEADER,
+        "self._tell_all(self.verdict)",
+        "Send((LOCAL,), self.verdict)",
+    ),
+    Mutant(
+        "a deadline that crosses `assembled` is ignored",
+        _LEADER,
+        'return self._end(EndingKind.CANCELLED, rank, "its deadline passed at assembly")',
+        "return []",
+    ),
+    Mutant(
+        "a finisher that leaves is counted twice",
+        _LEADER,
+        "len(self.turn.finishers() | {rank})",
+        "len(self.turn.finishers()) + 1",
+    ),
+    Mutant(
+        "all_gather is in order of arrival",
+        _TURN,
+        "[self.calls[rank].value for rank in range(self.nnodes)]",
+        "[call.value for call in self.calls.values()]",
+    ),
+    Mutant(
+        "a rank prefers its own cause to the verdict",
+        _MEMBER,
+        "self.end = message\n",
+        "self.end = self.end or message\n",
+    ),
+    Mutant(
+        "a shutdown stands without the leader's word",
+        _MEMBER,
+        "if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:",
+        "if self.end is not None:",
+    ),
+    Mutant(
+        "another's leaving cuts work short in silence",
+        _MEMBER,
+        "self.end.kind == EndingKind.LEFT and not cut_short",
+        "self.end.kind == EndingKind.LEFT",
+    ),
+    # In the timing
+    Mutant(
+        "the deadline is not lifted at assembly",
+        "_core/replica.py",
+        "assembly.deadline = math.inf",
+        "pass",
+    ),
+    Mutant(
+        "silence is borne three times too long",
+        "_core/liveness.py",
+        "self._timeout = own_timeout",
+        "self._timeout = 3 * own_timeout",
+    ),
+    Mutant(
+        "beats are too rare for the peer's timeout",
+        "_core/liveness.py",
+        "peer_timeout / beats_per_timeout",
+        "peer_timeout * 1.1",
+    ),
+    Mutant(
+        "a ping counts as answered when it times out",
+        "_core/liveness.py",
+        "return self._on_pong.pop(token, None) is None",
+        "return True",
+    ),
+    Mutant(
+        "teardown waits 5 s for a goodbye",
+        "_core/link.py",
+        "GOODBYE_SECONDS = 0.75",
+        "GOODBYE_SECONDS = 5",
+    ),
+    Mutant(
+        "the pause between dials grows without limit",
+        "_core/worker.py",
+        "min(pause * 1.5, 0.25)",
+        "pause * 1.5",
+    ),
+)

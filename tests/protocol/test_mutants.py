@@ -1,0 +1,33 @@
+"""The command's own verdicts. Planting every bug takes too long for this suite."""
+
+import pytest
+
+from tests.programs.mutants import __main__ as mutants
+from tests.programs.mutants.__main__ import SOURCE, Check
+from tests.programs.mutants.bugs import MUTANTS, Mutant
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.bug)
+def test_every_bug_can_still_be_planted(mutant):
+    compile(mutant.plant((SOURCE / mutant.file).read_text()), mutant.file, "exec")
+
+
+def test_a_stale_patch_fails_the_command(monkeypatch):
+    monkeypatch.setattr(mutants, "MUTANTS", [Mutant("stale", "_errors.py", "no such text", "")])
+    with pytest.raises(SystemExit, match="'stale' no longer applies"):
+        mutants.main([])
+
+
+@pytest.mark.parametrize(
+    ("check", "complaint"),
+    [
+        (Check("blind check", "keyword", "FAILED"), "no check caught 'teardown waits"),
+        (Check("strict check", "no_such_module", "No module"), "with no bug planted"),
+        (Check("faulty check", "no_such_module", "FAILED"), "faulty check broke down"),
+    ],
+    ids=["survivor", "unmutated", "accident"],
+)
+def test_a_useless_check_fails_the_command(monkeypatch, check, complaint):
+    monkeypatch.setattr(mutants, "CHECKS", [check])
+    with pytest.raises(SystemExit, match=complaint):
+        mutants.main(["--only", "teardown waits"])
