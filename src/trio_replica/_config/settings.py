@@ -149,7 +149,3 @@ def interface_for(host: str) -> str:
     except ValueError:
         return ""
     return host
-
-
-def is_loopback(ip: str) -> bool:
-    return ip.startswith("127.") or ip == "::1"

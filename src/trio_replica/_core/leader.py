@@ -8,13 +8,14 @@ from functools import partial
 
 import trio
 
-from .._config.settings import Settings, interface_for, is_loopback
+from .._config.settings import Settings, interface_for
 from .._events import Joined, Listening, RefusalReason, Refused
 from .._net.seam import Listener
 from .._net.tls import Tls
 from .._protocol import messages as wire
 from .._protocol.codec import ProtocolError, Refusal, encode
 from .._protocol.leader import LOCAL, Effect, HangUp, LeaderState, Peer, Phase, Probe, Send
+from .._util.address import is_loopback
 from . import explain
 from .handshake import HANDSHAKE_SECONDS, admit
 from .link import GOODBYE_SECONDS, Link, LinkLost

@@ -29,6 +29,12 @@ class Connection(Protocol):
     async def wait_readable(self) -> None:
         """The same, for bytes, the end of the stream or an error."""
 
+    def unacknowledged(self) -> int:
+        """How many of the bytes taken have yet to reach the peer's kernel. 0 if unknown."""
+
+    def enlarge_send_buffer(self, nbytes: int) -> None:
+        """Ask the kernel to take so many bytes more. It may grant fewer. Never raises."""
+
     def watch_host(self, seconds: float | None) -> None:
         """Fail with `ETIMEDOUT` once the peer's kernel has not answered for this long."""
 

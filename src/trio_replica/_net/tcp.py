@@ -12,11 +12,15 @@ from collections.abc import Mapping
 import trio
 
 from .._events import Event
+from .._util.open_files import make_room_for
 from .seam import Connection, Listener, Network, simulated_network
+
+if sys.platform == "linux":
+    import fcntl
+    import termios
 
 _IPV4 = re.compile(r"[0-9.]+")
 _READ_BYTES = 64 * 1024
-_SPARE_DESCRIPTORS = 512  # For strangers, and for the program's own files.
 _SOCKETS: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -84,6 +88,18 @@ class _TcpConnection(_Socket):
         except BlockingIOError:
             return None
 
+    def unacknowledged(self) -> int:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError, ValueError):  # The latter once it is closed.
+                answer = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+                return int.from_bytes(answer, sys.byteorder)
+        return 0
+
+    def enlarge_send_buffer(self, nbytes: int) -> None:
+        with contextlib.suppress(OSError):
+            size = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size + nbytes)
+
     def watch_host(self, seconds: float | None) -> None:
         interval = min(max(int((seconds or 0) / 4), 1), 32767)
         options = {
@@ -145,7 +161,8 @@ class _SystemNetwork:
         self.environ: Mapping[str, str] = os.environ
 
     def listen(self, host: str, port: int, connections: int) -> Listener:
-        _make_room_for(connections)
+        if (most := make_room_for(connections)) < connections:
+            raise OSError(errno.EMFILE, f"{connections} connections, but only {most} open files")
         return _TcpListener(host, port)
 
     async def dial(self, host: str, port: int) -> Connection:
@@ -181,24 +198,6 @@ def _detach(sock: trio.socket.SocketType) -> socket.socket:
 
 def _plain(error: OSError) -> OSError:
     return OSError(error.errno, os.strerror(error.errno)) if error.errno else error
-
-
-def _make_room_for(connections: int) -> None:
-    """Raise the soft limit on open files, whose usual 1,024 is too few for a large replica."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= connections + _SPARE_DESCRIPTORS:
-        return
-    wanted = soft + connections + _SPARE_DESCRIPTORS
-    if hard != resource.RLIM_INFINITY:
-        if hard < connections:
-            raise OSError(errno.EMFILE, f"{connections} connections, but only {hard} open files")
-        wanted = min(wanted, hard)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def current_network() -> Network:

@@ -25,6 +25,10 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
 def quoted(value: object) -> str:
     """Show someone's input in a message: escaped, and short whatever its size."""
     text = ascii(value)

@@ -143,6 +143,12 @@ class Socket:
     async def wait_readable(self) -> None:
         await self._readable.wait(bool(self._inbox) or self._got_end or self._gone)
 
+    def unacknowledged(self) -> int:
+        return sum(len(segment) for _, segment in self._outbox if isinstance(segment, bytes))
+
+    def enlarge_send_buffer(self, nbytes: int) -> None:
+        self._room += min(nbytes, WINDOW)
+
     def watch_host(self, seconds: float | None) -> None:
         if seconds == self._patience:
             return
