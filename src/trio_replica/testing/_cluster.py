@@ -1,25 +1,17 @@
-"""The simulated machines and the wires between them."""
-
-from __future__ import annotations
+"""The simulated machines, their names, and the wires between them."""
 
 import ipaddress
 import itertools
 import random
 import socket
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
+from .._util.address import is_loopback
+from ._bottleneck import Bottleneck
 from ._trace import Recorder
 from ._waiting import Timers
 
-if TYPE_CHECKING:
-    from ._sockets import Listener, Socket
-
 _FIRST_IP = ipaddress.IPv4Address("10.0.0.1")
-
-
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 class Host:
@@ -27,25 +19,35 @@ class Host:
         self.name = name
         self.ip = ip
         self.powered = True
-        self.listeners: dict[int, Listener] = {}
+        self.power_cuts = 0
+
+
+Path = tuple[Host, Host]  # from, to
+Latency = tuple[float, float]  # the least, the most
 
 
 class Cluster:
     """Dicts stand in for sets wherever they are iterated, since order must follow the seed."""
 
-    def __init__(self, seed: int, latency: tuple[float, float]) -> None:
+    def __init__(self, seed: int, latency: Latency) -> None:
         self.random = random.Random(f"network {seed}")
         self.timers = Timers()
         self.recorder = Recorder()
         self.pids = itertools.count(1000)
         self.ports = itertools.count(32768)
         self.hosts: dict[str, Host] = {}
-        self.stalled: dict[Socket, None] = {}
-        self.watching: dict[Socket, None] = {}
+        self.bottlenecks: dict[Path, Bottleneck] = {}
+        # Called whenever a path opens or closes: for held bytes, and then for keepalives.
+        self.retransmitters: dict[Callable[[], None], None] = {}
+        self.keepalives: dict[Callable[[], None], None] = {}
         self._by_ip: dict[str, Host] = {}
-        self._cuts: set[tuple[Host, Host]] = set()
-        self._least_latency = latency[0]
-        self._jitter = latency[1] - latency[0]
+        self._answers: dict[str, Host | None] = {}
+        self._lookup_delays: dict[str, float] = {}
+        self._cuts: set[Path] = set()
+        self._usual_latency = latency
+        self._latencies: dict[Path, Latency] = {}
+
+    # Machines and names
 
     def host(self, name: str) -> Host:
         """Return the machine of this name, which exists from its first mention."""
@@ -54,38 +56,73 @@ class Cluster:
             self.hosts[name] = self._by_ip[ip] = Host(name, ip)
         return self.hosts[name]
 
-    def resolve(self, name: str, asker: Host) -> Host:
-        host = asker if is_loopback(name) else self.hosts.get(name) or self._by_ip.get(name)
-        if host is None:
-            raise socket.gaierror(
-                socket.EAI_NONAME, "Name or service not known (the simulated leader is node0)"
-            )
-        return host
-
-    def latency(self) -> float:
-        return self._least_latency + self._jitter * self.random.random()
-
-    def reaches(self, source: Host, target: Host) -> bool:
-        return target.powered and (source, target) not in self._cuts
-
-    def connects(self, one: Host, other: Host) -> bool:
-        return self.reaches(one, other) and self.reaches(other, one)
-
-    def cut(self, paths: Iterable[tuple[Host, Host]]) -> None:
-        self._cuts.update(paths)
-        self._paths_changed()
-
-    def heal(self) -> None:
-        self._cuts.clear()
-        self._paths_changed()
-
     def set_power(self, host: Host, powered: bool) -> None:
         if host.powered != powered:
             host.powered = powered
+            host.power_cuts += not powered
             self._paths_changed()
 
+    def set_name(self, name: str, host: Host | None, delay: float) -> None:
+        self._answers[name.lower()] = host
+        self._lookup_delays[name.lower()] = delay
+
+    async def look_up(self, name: str, asker: Host) -> Host:
+        """The answer is the one that holds when the lookup ends."""
+        key = name.lower()
+        if delay := self._lookup_delays.get(key):
+            await self.timers.sleep(delay)
+        if key in self._answers:
+            host = self._answers[key]
+            error = socket.EAI_AGAIN, f"looking up {name}: Temporary failure in name resolution"
+        else:
+            host = asker if is_loopback(name) else self.hosts.get(name) or self._by_ip.get(name)
+            error = socket.EAI_NONAME, "Name or service not known (the simulated leader is node0)"
+        if host is None:
+            if not delay:  # Even a prompt refusal has to come from the name server.
+                await self.timers.sleep(self.round_trip(asker, asker))
+            raise socket.gaierror(*error)
+        return host
+
+    # Wires
+
+    def latency(self, path: Path) -> float:
+        least, most = self._usual_latency
+        if self._latencies:
+            least, most = self._latencies.get(path, self._usual_latency)
+        return least + (most - least) * self.random.random()
+
+    def round_trip(self, one: Host, other: Host) -> float:
+        return self.latency((one, other)) + self.latency((other, one))
+
+    def reaches(self, path: Path) -> bool:
+        return path[1].powered and path not in self._cuts
+
+    def connects(self, one: Host, other: Host) -> bool:
+        return self.reaches((one, other)) and self.reaches((other, one))
+
+    def cut(self, paths: Iterable[Path]) -> None:
+        self._cuts.update(paths)
+        self._paths_changed()
+
+    def delay(self, paths: Iterable[Path], latency: Latency) -> None:
+        self._latencies.update(dict.fromkeys(paths, latency))
+
+    def throttle(self, paths: Iterable[Path], bytes_per_second: float) -> None:
+        """Lead all these paths through one new bottleneck, in place of any earlier one."""
+        bottleneck = Bottleneck(self.timers, bytes_per_second)
+        self._set_bottlenecks(self.bottlenecks | dict.fromkeys(paths, bottleneck))
+
+    def heal(self) -> None:
+        self._cuts.clear()
+        self._latencies.clear()
+        self._paths_changed()
+        self._set_bottlenecks({})
+
+    def _set_bottlenecks(self, bottlenecks: dict[Path, Bottleneck]) -> None:
+        old, self.bottlenecks = self.bottlenecks, bottlenecks
+        for bottleneck in dict.fromkeys(old.values()):
+            bottleneck.reroute()
+
     def _paths_changed(self) -> None:
-        for sock in list(self.stalled):
-            sock.retransmit()
-        for sock in list(self.watching):
-            sock.probe()
+        for callback in [*self.retransmitters, *self.keepalives]:
+            callback()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-import trio
+from ._trio_internals import THREAD_STARTER
 
 refuse_in_node: ContextVar[Callable[[str], NoReturn] | None] = ContextVar("refuse", default=None)
 
@@ -25,8 +25,7 @@ _PLACEMENT = ("TRIO_REPLICA_ADDR", "TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES")
 _WAYS_OUT: list[tuple[object, str, Callable[..., str | None]]] = [
     (threading.Thread, "start", lambda *_: "started a thread"),
     (
-        trio._threads,
-        "start_thread_soon",
+        *THREAD_STARTER,
         lambda *_: "used a thread (as trio also does for files, name lookups and processes)",
     ),
     (subprocess.Popen, "__init__", lambda *_: "started a process"),

@@ -1,22 +1,21 @@
 """One run of the user's function, as a process on a simulated machine."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from typing import Generic, NoReturn, TypeVar
 
 import trio
 
 from .._errors import ReplicaError
 from .._events import Assembled, Ended, Event
 from .._net.seam import simulated_network
-from ._cluster import Host
+from .._util.groups import leaves
+from ._arguments import check_seconds
 from ._errors import NodeCrashed, SimulationError
+from ._freezer import Freezer
 from ._guard import refuse_in_node
 from ._process import Process
-
-if TYPE_CHECKING:
-    from ._simulation import Simulation
 
 T = TypeVar("T", covariant=True)
 
@@ -27,11 +26,23 @@ class Node(Generic[T]):
     _result: T
 
     def __init__(
-        self, simulation: Simulation, rank: int, host: Host, environ: Mapping[str, str]
+        self,
+        rank: int,
+        process: Process,
+        freezer: Freezer,
+        *,
+        on_entry: Callable[["Node[object]", str], None],
+        abort: Callable[[BaseException], None],
     ) -> None:
-        self._simulation = simulation
         self._rank = rank
-        self._process = Process(simulation._cluster, host, environ, self._observe)
+        self._process = process
+        self._cluster = process.cluster
+        self._freezer = freezer
+        self._on_entry = on_entry
+        self._abort = abort
+        process.on_event = self._observe
+        self._thaw_at = math.inf
+        self._replaced = False  # a later node has started on its machine
         self._scope = trio.CancelScope(shield=True)  # the network must be cut first
         self._task: trio.lowlevel.Task | None = None
         self._done = trio.Event()
@@ -83,12 +94,50 @@ class Node(Generic[T]):
     def power_off(self) -> None:
         """Cut the machine's power: peers see nothing. Starting a node there boots it again."""
         host = self._process.host
-        if host.powered and self._simulation._latest[host] is self:
+        if host.powered and not self._replaced:
             self._record("power off")
-            self._simulation._cluster.set_power(host, False)
+            self._cluster.set_power(host, False)
         if self.running:
             self._error_seen = True
             self._kill("lost power")
+
+    def freeze(self, seconds: float = math.inf) -> None:
+        """Stop all its tasks, as SIGSTOP does, for `seconds` or until `thaw()`.
+
+        Its kernel still accepts, buffers and sends. A task that freezes its own node stops at
+        its next checkpoint. A second call sets a new time to thaw. Does nothing if it has ended.
+        """
+        check_seconds("seconds", seconds, may_be_infinite=True)
+        if not self.running:
+            return
+        self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")
+        if not self._frozen:
+            self._freezer.freeze(self._process)
+            # Say a task waits for a socket under a deadline, and both data and the deadline come
+            # meanwhile. After a blocking call, trio sees the data first. After SIGSTOP it sees
+            # the deadline first. Code must survive both, so the seed chooses.
+            self._process.defer_socket_news(self._cluster.random.random() < 0.5)
+        self._thaw_at = self._cluster.timers.now() + seconds
+        if seconds < math.inf:
+            self._cluster.timers.call_at(self._thaw_at, self._thaw_if_due)
+
+    def thaw(self) -> None:
+        """Let its tasks run again, as SIGCONT does. Does nothing if it is not frozen."""
+        if self._frozen:
+            self._record("thaw")
+            self._unfreeze()
+
+    @property
+    def _frozen(self) -> bool:
+        return self._freezer.is_frozen(self._process)
+
+    def _thaw_if_due(self) -> None:
+        if self._thaw_at <= self._cluster.timers.now():
+            self.thaw()
+
+    def _unfreeze(self) -> None:
+        self._process.defer_socket_news(False)
+        self._freezer.thaw(self._process)
 
     def _kill(self, fate: str) -> None:
         self._fate = fate
@@ -97,11 +146,21 @@ class Node(Generic[T]):
 
     def _exit(self) -> None:
         self._inside = None
+        if self._frozen:
+            self._unfreeze()  # so that its tasks can be cancelled
         self._process.exit()
+
+    def _start(
+        self, nursery: trio.Nursery, async_fn: Callable[..., Awaitable[T]], args: tuple[object, ...]
+    ) -> None:
+        self._record("start", f"rank {self.rank}, pid {self.pid}")
+        # The task belongs to this node from birth, so that it can be frozen before its first step.
+        context = contextvars.copy_context()
+        context.run(simulated_network.set, self._process)
+        context.run(lambda: nursery.start_soon(self._run, async_fn, args, name=str(self)))
 
     async def _run(self, async_fn: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> None:
         self._task = trio.lowlevel.current_task()
-        simulated_network.set(self._process)
         refuse_in_node.set(self._refuse)
         try:
             with self._scope:
@@ -109,8 +168,8 @@ class Node(Generic[T]):
                     self._result = await async_fn(*args)
         except BaseException as error:
             self._error = error
-            if _leaves(error, KeyboardInterrupt):
-                self._simulation._abort(error)
+            if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves(error)):
+                self._abort(error)
         if self.running:
             self._record("exit", self._outcome())
             self._exit()
@@ -128,13 +187,13 @@ class Node(Generic[T]):
             return None
         if isinstance(error, SystemExit) and not error.code:
             return None
-        expected = len(_leaves(error, ReplicaError)) == len(_leaves(error, BaseException))
+        expected = all(isinstance(leaf, ReplicaError) for leaf in leaves(error))
         return None if expected else error
 
     def _observe(self, event: Event) -> None:
         if isinstance(event, Assembled):
             self._inside = event.id
-            self._simulation._entered(self, event.id)
+            self._on_entry(self, event.id)
         elif isinstance(event, Ended):
             self._inside = None
 
@@ -143,14 +202,8 @@ class Node(Generic[T]):
             f"{self} {what}. Threads, processes, signals, real I/O and os.environ are not "
             "simulated: let the launcher take that step as an argument, and pass it a fake"
         )
-        self._simulation._abort(error)  # even if the node catches it
+        self._abort(error)  # even if the node catches it
         raise error
 
     def _record(self, kind: str, text: str = "") -> None:
-        self._simulation._cluster.recorder.add(kind, self.host, None, text)
-
-
-def _leaves(error: BaseException, kind: type[BaseException]) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner, kind)]
-    return [error] if isinstance(error, kind) else []
+        self._cluster.recorder.add(kind, self.host, None, text)

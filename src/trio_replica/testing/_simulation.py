@@ -3,32 +3,33 @@
 import itertools
 import math
 import random
-import re
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
 import trio
 from trio.testing import MockClock
 
-from .._util.text import printable
 from .._util.unwinding import protected_context_manager
-from ._cluster import Cluster, Host
+from ._arguments import check_rate, check_seconds, check_seed, is_host_name, latency_range
+from ._cluster import Cluster, Host, Latency, Path
 from ._errors import SimulationError
+from ._failure import census, choose_failure
+from ._freezer import Freezer
 from ._guard import real_world_guarded
 from ._node import Node
 from ._process import Process
-from ._seeds import ambient_seed, check_seed, seeded_scheduling
+from ._seeds import ambient_seed
+from ._sockets import Listeners
 from ._stream import Stream
-from ._tasks import break_shields, family, waiting_at
+from ._tasks import family, waiting_at
 from ._trace import Trace, mermaid, tail
+from ._trio_internals import break_shields, seeded_scheduling
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _LEADER, _PORT = "node0", 29600
 _TAIL_LINES = 30
-_HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
 
 
 @protected_context_manager
@@ -58,7 +59,7 @@ async def open_simulation(
     if seed is None and (seed := ambient_seed.get()) is None:
         seed = random.SystemRandom().randrange(2**32)
     check_seed(seed)
-    latencies = _latency_range(latency)
+    latencies = latency_range(latency)
     _require_mock_clock()
 
     body_error = None
@@ -88,7 +89,7 @@ class Simulation:
         nursery: trio.Nursery,
         nnodes: int,
         seed: int,
-        latency: tuple[float, float],
+        latency: Latency,
         max_time: float,
     ) -> None:
         self._nursery = nursery
@@ -96,6 +97,8 @@ class Simulation:
         self._seed = seed
         self._max_time = max_time
         self._cluster = Cluster(seed, latency)
+        self._listeners: Listeners = {}
+        self._freezer = Freezer()
         self._nodes: list[Node[object]] = []
         self._latest: dict[Host, Node[object]] = {}
         self._entrants: dict[str, list[Node[object]]] = {}
@@ -153,10 +156,13 @@ class Simulation:
             "TRIO_REPLICA_RANK": str(rank),
             "TRIO_REPLICA_NNODES": str(self._nnodes),
         }
-        node = self._latest[machine] = Node[T](self, rank, machine, environ)
+        if holder:
+            holder._replaced = True
+        process = Process(self._cluster, machine, self._listeners, environ)
+        node = Node[T](rank, process, self._freezer, on_entry=self._entered, abort=self._abort)
+        self._latest[machine] = node
         self._nodes.append(node)
-        node._record("start", f"rank {rank}, pid {node.pid}")
-        self._nursery.start_soon(node._run, async_fn, args, name=str(node))
+        node._start(self._nursery, async_fn, args)
         return node
 
     async def assembled(self) -> None:
@@ -172,18 +178,64 @@ class Simulation:
     ) -> None:
         """Hold all bytes between two groups of ranks or host names; `one_way`, from a to b only."""
         self._check_open()
-        side_a, side_b = self._side(ranks_a), self._side(ranks_b)
-        if both := [host.name for host in side_a if host in side_b]:
-            raise ValueError(f"{', '.join(both)} cannot be on both sides of a partition")
-        paths = list(itertools.product(side_a, side_b))
-        names = [" ".join(host.name for host in side) for side in (side_a, side_b)]
+        paths, names = self._between(ranks_a, ranks_b, "a partition")
         self._cluster.recorder.add(
             "partition", None, None, (" to " if one_way else " and ").join(names)
         )
-        self._cluster.cut(paths if one_way else paths + [(b, a) for a, b in paths])
+        self._cluster.cut(paths if one_way else paths + _reversed(paths))
+
+    def slow(
+        self,
+        a: Iterable[int | str],
+        b: Iterable[int | str],
+        *,
+        latency: float | tuple[float, float] | None = None,
+        bytes_per_second: float | None = None,
+    ) -> None:
+        """Change the links between two groups of ranks or host names, until `heal()`.
+
+        Args:
+            latency: one way, in place of the simulation's: seconds, or `(least, most)`.
+            bytes_per_second: the width of one link in each direction, which all connections
+                between the two groups share fairly.
+
+        Where two calls give the same setting for the same machines, the later one holds.
+        """
+        self._check_open()
+        if latency is None and bytes_per_second is None:
+            raise TypeError("slow() needs latency=, bytes_per_second= or both")
+        latencies = None if latency is None else latency_range(latency)
+        if bytes_per_second is not None:
+            check_rate(bytes_per_second)
+        paths, names = self._between(a, b, "a slow link")
+        words = [" and ".join(names)]
+        if latencies is not None:
+            self._cluster.delay(paths + _reversed(paths), latencies)
+            words.append(f"latency {' to '.join(f'{s:g}' for s in dict.fromkeys(latencies))} s")
+        if bytes_per_second is not None:
+            self._cluster.throttle(paths, bytes_per_second)
+            self._cluster.throttle(_reversed(paths), bytes_per_second)
+            words.append(f"{bytes_per_second:.10g} bytes per second")
+        self._cluster.recorder.add("slow", None, None, ", ".join(words))
+
+    def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None:
+        """Point `name` at a rank's machine or a host name. Each lookup takes `delay` seconds.
+
+        With `None` the name servers do not answer: after `delay` the lookup fails with
+        `EAI_AGAIN`, as when a real resolver gives up. `heal()` does not undo this call.
+        """
+        self._check_open()
+        if not is_host_name(name):
+            raise ValueError(f"name must be a host name such as {_LEADER!r}, not {name!r}")
+        check_seconds("delay", delay)
+        machine = None if host is None else self._host(host)
+        self._cluster.set_name(name, machine, delay)
+        answer = f"is {machine.name}" if machine else "gets no answer"
+        after = f", after {delay:g} s" if delay else ""
+        self._cluster.recorder.add("dns", None, None, f"{name} {answer}{after}")
 
     def heal(self) -> None:
-        """End every partition. The bytes that were held arrive."""
+        """End every partition and restore every slow link. The bytes that were held arrive."""
         self._check_open()
         self._cluster.recorder.add("heal", None, None)
         self._cluster.heal()
@@ -193,7 +245,8 @@ class Simulation:
     ) -> trio.abc.HalfCloseableStream:
         """Dial the leader from the machine `host`, to send it raw bytes. May raise `OSError`."""
         self._check_open()
-        return Stream(await Process(self._cluster, self._host(host), {}).dial(_LEADER, port))
+        process = Process(self._cluster, self._host(host), self._listeners, {})
+        return Stream(await process.dial(_LEADER, port))
 
     def _check_open(self) -> None:
         if self._stopped:
@@ -207,13 +260,23 @@ class Simulation:
         if not isinstance(which, str):
             self._check_rank(which)
             return self._cluster.host(f"node{which}")
-        if not _HOST_NAME.fullmatch(which) or which == "localhost":
+        if not is_host_name(which):
             raise ValueError(f"{which!r} is no name for a simulated host: try 'spare'")
         return self._cluster.host(which)
 
-    def _side(self, members: Iterable[int | str]) -> list[Host]:
+    def _between(
+        self, a: Iterable[int | str], b: Iterable[int | str], what: str
+    ) -> tuple[list[Path], list[str]]:
+        """The paths from one group to the other, and each group's names for the trace."""
+        side_a, side_b = self._side(a, what), self._side(b, what)
+        if both := [host.name for host in side_a if host in side_b]:
+            raise ValueError(f"{', '.join(both)} cannot be on both sides of {what}")
+        names = [" ".join(host.name for host in side) for side in (side_a, side_b)]
+        return list(itertools.product(side_a, side_b)), names
+
+    def _side(self, members: Iterable[int | str], what: str) -> list[Host]:
         if isinstance(members, int | str):
-            raise TypeError(f"each side of a partition is a list, such as [{members!r}]")
+            raise TypeError(f"each side of {what} is a list, such as [{members!r}]")
         return sorted(map(self._host, members), key=lambda host: (len(host.name), host.name))
 
     def _entered(self, node: Node[object], id: str) -> None:
@@ -232,21 +295,10 @@ class Simulation:
         if not self._stopped:
             self._overtime = SimulationError(
                 f"the simulation reached max_time={self._max_time:g} s. Who waits for what:\n"
-                f"  the test: {waiting_at(self._nursery.parent_task)}\n{self._census()}"
+                f"  the test: {waiting_at(self._nursery.parent_task)}\n"
+                f"{census(self._nodes, self._nnodes)}"
             )
             self._body_scope.cancel("the simulation reached max_time")
-
-    def _census(self) -> str:
-        lines = []
-        for node in self._nodes:
-            if node._task is not None:
-                waits = sorted(filter(None, map(waiting_at, family(node._task))))
-                lines.append(f"{node}: {'; '.join(dict.fromkeys(waits))}")
-            elif node is self._latest[node._process.host]:
-                lines.append(f"{node} {printable(node._outcome())}")
-        idle = sorted(set(range(self._nnodes)) - {node.rank for node in self._nodes})
-        lines += [f"rank {rank} was never started" for rank in idle]
-        return "\n".join(f"  {line}" for line in lines)
 
     async def _stop(self) -> None:
         self._stopped = True
@@ -261,45 +313,25 @@ class Simulation:
                     await node._done.wait()
         if patience.cancelled_caught:
             self._overtime = self._overtime or SimulationError(
-                f"shielded code keeps a node from stopping:\n{self._census()}"
+                f"shielded code keeps a node from stopping:\n{census(self._nodes, self._nnodes)}"
             )
             for node in self._nodes:
                 if node._task is not None:
-                    break_shields(node._task)
+                    break_shields(family(node._task), self._nursery)
         self._nursery.cancel_scope.cancel()
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
-        """Choose the exception nearest to the cause, and note the others on it."""
-        unseen = {error: node for node in self._nodes if (error := node._unseen_error())}
-        failure = self._aborted or body_error
-        if failure is None and len(unseen) > 1:
-            failure = BaseExceptionGroup("exceptions in nodes that nobody waited for", list(unseen))
-            for error, node in unseen.items():
-                error.add_note(f"Raised in {node}.")
-            unseen = {}
-        failure = failure or next(iter(unseen), self._overtime)
-        if failure is None:
-            return None
-        for error, node in unseen.items():
-            if error is failure:
-                failure.add_note(f"Raised in {node}.")
-            else:
-                story = "".join(traceback.format_exception(error))
-                failure.add_note(f"Nobody waited for {node}, which raised:\n{story}")
-        if self._overtime not in (None, failure):
-            failure.add_note(f"Also, {self._overtime}")
-        failure.add_note(
-            f"Simulation seed {self._seed}: replay with seed={self._seed}, or "
-            f"pytest --replica-seed {self._seed}. The trace ends:\n{tail(self.trace, _TAIL_LINES)}"
-        )
+        failure = choose_failure(self._aborted or body_error, self._nodes, self._overtime)
+        if failure is not None:
+            failure.add_note(
+                f"Simulation seed {self._seed}: replay with seed={self._seed}, or pytest "
+                f"--replica-seed {self._seed}. The trace ends:\n{tail(self.trace, _TAIL_LINES)}"
+            )
         return failure
 
 
-def _latency_range(latency: float | tuple[float, float]) -> tuple[float, float]:
-    match (latency, latency) if isinstance(latency, int | float) else latency:
-        case (int() | float() as least, int() | float() as most) if 0 <= least <= most < math.inf:
-            return least, most
-    raise ValueError(f"latency must be seconds, or (least, most) in seconds, not {latency!r}")
+def _reversed(paths: list[Path]) -> list[Path]:
+    return [(target, source) for source, target in paths]
 
 
 def _require_mock_clock() -> None:

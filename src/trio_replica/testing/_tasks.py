@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from trio.lowlevel import Task
 
@@ -34,13 +33,3 @@ def waiting_at(task: Task) -> str | None:
 
 def _is_library(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
-
-
-def break_shields(root: Task) -> None:
-    """The last resort against a node that will not stop. trio has no public way to do it."""
-    outermost: Any = root.parent_nursery
-    for task in family(root):
-        status: Any = task._cancel_status
-        while status is not None and status._scope is not outermost.cancel_scope:
-            status._scope.shield = False
-            status = status.parent

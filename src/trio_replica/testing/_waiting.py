@@ -55,10 +55,11 @@ class Timers(trio.abc.Instrument):
 class Readiness:
     """Where one task waits for a socket, as it would in `trio.lowlevel.wait_readable`."""
 
-    __slots__ = ("_task", "closed")
+    __slots__ = ("_deferring", "_missed", "_task", "closed")
 
     def __init__(self) -> None:
         self._task: trio.lowlevel.Task | None = None
+        self._deferring = self._missed = False
         self.closed = False
 
     async def wait(self, ready: bool) -> None:
@@ -73,12 +74,23 @@ class Readiness:
             raise trio.ClosedResourceError("this socket was closed")
 
     def wake(self) -> None:
-        if (task := self._task) is not None:
+        if (task := self._task) is None:
+            return
+        if self._deferring:
+            self._missed = True
+        else:
             self._task = None
             trio.lowlevel.reschedule(task)
 
+    def defer(self, deferring: bool) -> None:
+        """Keep wake-ups back, or stop doing so and deliver the one that was missed."""
+        missed, self._missed, self._deferring = self._missed, False, deferring
+        if missed:
+            self.wake()
+
     def close(self) -> None:
         self.closed = True
+        self._deferring = False
         self.wake()
 
     def _abort(self, _: object) -> trio.lowlevel.Abort:

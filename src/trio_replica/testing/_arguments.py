@@ -1,0 +1,43 @@
+"""Checks on what a test passes to the simulation. Each error says what would have been right."""
+
+import math
+import re
+
+from ._cluster import Latency
+
+_HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
+
+
+def is_host_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_HOST_NAME.fullmatch(name)) and name != "localhost"
+
+
+def check_seed(seed: object) -> None:
+    if not isinstance(seed, int) or isinstance(seed, bool):
+        raise TypeError(f"seed must be an integer, not {seed!r}")
+
+
+def check_seconds(name: str, value: object, *, may_be_infinite: bool = False) -> None:
+    if not (_number(value) >= 0 and (may_be_infinite or value != math.inf)):
+        kind = "a number" if may_be_infinite else "a finite number"
+        raise ValueError(f"{name} must be {kind} of seconds, from 0 up, not {value!r}")
+
+
+def check_rate(value: object) -> None:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError(
+            f"bytes_per_second must be a finite number above 0, not {value!r}. "
+            "To let nothing through use partition(), and to lift the limit use heal()"
+        )
+
+
+def latency_range(latency: float | tuple[float, float]) -> Latency:
+    match (latency, latency) if isinstance(latency, int | float) else latency:
+        case (int() | float() as least, int() | float() as most) if 0 <= least <= most < math.inf:
+            return least, most
+    raise ValueError(f"latency must be seconds, or (least, most) in seconds, not {latency!r}")
+
+
+def _number(value: object) -> float:
+    """Anything but a number becomes NaN, which fails every comparison."""
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
