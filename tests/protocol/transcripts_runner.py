@@ -100,6 +100,20 @@ class Stage:
     async def do_hold(self, source, arrow, target):
         self._sim.partition([source], [target], one_way=True)
 
+    async def do_freeze(self, host, seconds):
+        self._nodes[host].freeze(float(seconds))
+
+    async def do_thaw(self, host):
+        self._nodes[host].thaw()
+
+    async def do_slow(self, one, other, *settings):
+        pairs = (setting.split("=") for setting in settings)
+        keywords = {name: float(value) for name, value in pairs}
+        self._sim.slow(one.split(","), other.split(","), **keywords)
+
+    async def do_dns(self, name, host, delay="0"):
+        self._sim.dns(name, None if host == "none" else host, delay=float(delay))
+
     async def do_heal(self):
         self._sim.heal()
 
