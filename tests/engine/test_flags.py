@@ -24,7 +24,7 @@ def parse(monkeypatch):
         monkeypatch.setattr(os, "environ", environ)
         monkeypatch.setattr(engine, "run_and_exit", lambda main, _: started.extend(main.args))
         monkeypatch.setattr(engine, "configure_logging", lambda log_format: None)
-        monkeypatch.setattr(engine, "_allow_open_files", lambda wanted: None)
+        monkeypatch.setattr(engine, "make_room_for", lambda connections: None)
         engine.command.main(shlex.split(line), "engine", standalone_mode=False)
         return started[0]
 

@@ -3,10 +3,8 @@
 import logging
 import os
 import re
-import resource
 import signal
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,7 +17,8 @@ from .._engine.argv import CommandLine, sort_arguments
 from .._engine.faults import Faults
 from .._engine.node import run_node
 from .._engine.settings import Dialect, Settings
-from .._util.address import Address
+from .._util.address import MAX_PORT, Address
+from .._util.open_files import make_room_for
 from .engine_faults import sim_options, sim_values
 from .options import Seconds, SectionedCommand, Security, security_options
 from .output import configure_logging, log_format_option
@@ -34,7 +33,7 @@ _HTTP_DEFAULTS: dict[Dialect, dict[str, Any]] = {
     Dialect.VLLM: {"host": "", "port": 8000},
     Dialect.SGLANG: {"host": "127.0.0.1", "port": 30000},
 }
-_PORT = click.IntRange(0, 65535)
+_PORT = click.IntRange(0, MAX_PORT)
 _LINE = f"{__name__}.line"
 
 
@@ -150,17 +149,9 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     settings = _settings(line, params, security)
     if line.ignored:
         logger.info("ignoring %s", " ".join(line.ignored), extra={"ignored": line.ignored})
-    _allow_open_files(LIMITS.connections + settings.rendezvous.nnodes + 256)
+    # The usual soft limit of 1024 would cap a load test well short of our own bound.
+    make_room_for(LIMITS.connections + settings.rendezvous.nnodes)
     run_and_exit(partial(run_node, settings), [signal.SIGTERM, signal.SIGINT])
-
-
-def _allow_open_files(wanted: int) -> None:
-    """The usual soft limit of 1024 would cap a load test well short of our own bound."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        with suppress(ValueError, OSError):  # macOS has a lower ceiling than it reports
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> Settings:

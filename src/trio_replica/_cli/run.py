@@ -17,6 +17,7 @@ from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, Probe
 from trio_replica._launcher.placement import PLACEHOLDER
 from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
+from trio_replica._util.address import Address
 
 from . import torchrun
 from .nproc import count_processes
@@ -189,12 +190,12 @@ def _parse_addr(flag: str, text: str) -> Rendezvous:
         raise ValueError(f"{flag}: {error}") from None
 
 
-def _parse_health_addr(text: str) -> tuple[str, int]:
+def _parse_health_addr(text: str) -> Address:
     text = f":{text}" if text.strip().isdecimal() else text
     parsed = _parse_addr("--health-addr", text)
     if not text.rpartition(":")[2].strip().isdecimal():
         raise ValueError(f"--health-addr {text!a} needs a port, as in :8081")
-    return parsed.host, parsed.port
+    return Address(parsed.host, parsed.port)
 
 
 def _parse_config(pairs: tuple[str, ...]) -> dict[str, str]:

@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from trio_replica import Rendezvous
-from trio_replica._launcher.placement import USUAL_MASTER_PORT, join_host_port
+from trio_replica._config.environment import port_beside
+from trio_replica._launcher.placement import USUAL_MASTER_PORT
+from trio_replica._util.address import MAX_PORT, Address
 
 from .options import Command, option
 
 logger = logging.getLogger("trio_replica.run")
 
-_PORT_OFFSET = 100  # from the children's store to our rendezvous
 _NO_EFFECT = (
     "monitor-interval",
     "start-method",
@@ -39,7 +40,7 @@ def options(command: Command) -> Command:
         option("--master-addr", metavar="HOST", help="The leader's host, in place of --addr."),
         _pet(
             "--master-port",
-            type=click.IntRange(0, 65535),
+            type=click.IntRange(0, MAX_PORT),
             metavar="PORT",
             help="The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
         ),
@@ -86,7 +87,7 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
             raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
         rank = int(text)
     if addr is None and host is not None:
-        addr = join_host_port(host, _port_beside(master_port or USUAL_MASTER_PORT))
+        addr = str(Address(host, port_beside(master_port or USUAL_MASTER_PORT)))
     if rank is None and nnodes != 1:
         _refuse_tasks_sharing_a_node()
     environ = {**os.environ, "MASTER_PORT": str(master_port or "")}
@@ -102,7 +103,7 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
         if alone and host is not None:
             return resolve(addr=addr, nnodes=1), master_port
         if lacking[1] == "addr" and given.master_port:
-            loopback = f"127.0.0.1:{_port_beside(given.master_port)}"
+            loopback = str(Address("127.0.0.1", port_beside(given.master_port)))
             return resolve(addr=loopback, nnodes=nnodes), master_port
         problem = re.sub(r"; pass .*?(?= \(found |$)", "", str(error))  # advice for Python callers
         raise ValueError(
@@ -148,8 +149,8 @@ def _find_master(given: SimpleNamespace) -> tuple[str | None, int | None]:
     """The host and port of the children's store. As in torchrun, an endpoint wins."""
     port = given.master_port
     if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
-        if not (text.isdecimal() and int(text) <= 65535):
-            raise ValueError(f"MASTER_PORT={text!a}: expected a port from 0 to 65535")
+        if not (text.isdecimal() and int(text) <= MAX_PORT):
+            raise ValueError(f"MASTER_PORT={text!a}: expected a port from 0 to {MAX_PORT}")
         port = int(text)
     endpoint, host = given.rdzv_endpoint, given.master_addr
     if not (endpoint or host):
@@ -162,11 +163,6 @@ def _find_master(given: SimpleNamespace) -> tuple[str | None, int | None]:
     if host and host.count(":") == 1:
         raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
     return host and host.strip().strip("[]"), port or None
-
-
-def _port_beside(master_port: int) -> int:
-    above = master_port + _PORT_OFFSET
-    return above if above <= 65535 else master_port - _PORT_OFFSET
 
 
 def _refuse_tasks_sharing_a_node() -> None:

@@ -37,6 +37,12 @@ def parse_integer(text: str) -> int:
     return int(text)
 
 
+def port_beside(master_port: int) -> int:
+    """The rendezvous port that goes with a MASTER_PORT: 100 above, or below if there is no room."""
+    above = master_port + _MASTER_PORT_OFFSET
+    return above if above <= MAX_PORT else master_port - _MASTER_PORT_OFFSET
+
+
 class Source:
     """One system's variables. A field that it does not give is `None`."""
 
@@ -87,10 +93,8 @@ class Source:
         return self.read(self.leader_variable, parse_host)
 
     def port(self) -> int:
-        if not (taken := self.master_port()):
-            return self.default_port()
-        above = taken + _MASTER_PORT_OFFSET
-        return above if above <= MAX_PORT else taken - _MASTER_PORT_OFFSET
+        master_port = self.master_port()
+        return port_beside(master_port) if master_port else self.default_port()
 
     def master_port(self) -> int | None:
         return self.read("MASTER_PORT", parse_port)

@@ -9,6 +9,7 @@ import trio
 
 from trio_replica import RankLost, Replica, ReplicaError, open_replica
 from trio_replica._util import http
+from trio_replica._util.address import Address
 
 from .api import LIMITS, Api
 from .responses import render_error
@@ -130,14 +131,13 @@ class _Node:
             listeners = await trio.open_tcp_listeners(port, host=host)
         except (OSError, UnicodeError) as error:
             raise _CannotListen(
-                f"cannot serve {what} on {host or '*'}:{port}: "
+                f"cannot serve {what} on {Address(host or '*', port)}: "
                 f"{error}. Check --host and --port; ranks on one machine need different ports"
             ) from None
         serve = partial(http.serve, limits=LIMITS, render_error=render_error)
         await self._nursery.start(serve, listeners, self._api.handle)
         for listener in listeners:
-            host, port, *_ = listener.socket.getsockname()
-            url = f"http://[{host}]:{port}" if ":" in str(host) else f"http://{host}:{port}"
+            url = f"http://{Address(*listener.socket.getsockname()[:2])}"
             logger.info("rank %d serves %s at %s", self._rank, what, url, extra={"url": url})
 
     async def _drain_when_asked(self, replica: Replica) -> None:

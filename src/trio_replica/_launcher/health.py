@@ -13,9 +13,9 @@ from prometheus_client.registry import Collector
 
 from trio_replica import printable
 from trio_replica._util import http
+from trio_replica._util.address import Address
 
 from .node import State
-from .placement import join_host_port
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -25,13 +25,12 @@ logger = logging.getLogger("trio_replica.run")
 
 async def serve(
     supervisor: "Supervisor",
-    host: str,
-    port: int,
+    address: Address,
     *,
     task_status: trio.TaskStatus[Any] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    listeners = await trio.open_tcp_listeners(port, host=host or None)
-    addr = join_host_port(*listeners[0].socket.getsockname()[:2])
+    listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
+    addr = str(Address(*listeners[0].socket.getsockname()[:2]))
     logger.info("health endpoints are at http://%s", addr, extra={"health_addr": addr})
     await http.serve(listeners, partial(_answer, supervisor), task_status=task_status)
 

@@ -4,6 +4,7 @@ import ssl
 from dataclasses import dataclass, field
 
 from trio_replica import Rendezvous
+from trio_replica._util.address import Address
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,4 +49,4 @@ class Job:
 
     # Watching
     probe: Probe | None
-    health_addr: tuple[str, int] | None
+    health_addr: Address | None

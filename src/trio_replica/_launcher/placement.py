@@ -11,6 +11,7 @@ from typing import Annotated
 import msgspec
 
 from trio_replica import Replica
+from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address
 
 from .job import Job
 
@@ -18,8 +19,7 @@ PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_en
 MAX_NPROC = 1024
 USUAL_MASTER_PORT = 29500
 
-_USUAL_RENDEZVOUS_PORT = 29600
-_Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+_Port = Annotated[int, msgspec.Meta(ge=1, le=MAX_PORT)]
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -49,7 +49,7 @@ class Placement:
 
     @property
     def master_endpoint(self) -> str:
-        return join_host_port(self.master_addr, self.master_port)
+        return str(Address(self.master_addr, self.master_port))
 
     def argv(self, job: Job) -> list[str]:
         by_role = job.leader_args if self.node_rank == 0 else job.worker_args
@@ -110,7 +110,7 @@ async def agree_on_placement(
         world_size=sum(offer.nproc for offer in offers),
         master_addr=replica.leader_host,
         master_port=master_port,
-        inner_addr=join_host_port(inner_host, inner_port),
+        inner_addr=str(Address(inner_host, inner_port)),
         name=replica.name,
         replica_id=replica.id,
         attempt=replica.attempt,
@@ -118,13 +118,9 @@ async def agree_on_placement(
     )
 
 
-def join_host_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def _choose_ports(job: Job) -> tuple[int, int]:
     # Whoever uses the usual rendezvous port may have opened a firewall for the usual store.
-    usual = job.rendezvous.multi and job.rendezvous.port == _USUAL_RENDEZVOUS_PORT
+    usual = job.rendezvous.multi and job.rendezvous.port == DEFAULT_PORT
     master, inner = _free_ports([USUAL_MASTER_PORT if usual else 0, 0])
     return job.master_port or master, inner
 

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
+from trio_replica._util.groups import leaves
+
 from .job import Probe
 
 logger = logging.getLogger("trio_replica.run")
@@ -79,6 +81,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def _root_cause(error: BaseException) -> str:
-    while error.__cause__ or isinstance(error, BaseExceptionGroup):
-        error = error.__cause__ or error.exceptions[-1]  # type: ignore[attr-defined]
+    # A failed dial's cause is a group, with an error for each address that was tried.
+    while error.__cause__:
+        error = leaves(error.__cause__)[-1]
     return str(error) or type(error).__name__

@@ -9,13 +9,14 @@ from contextlib import suppress
 import trio
 
 from trio_replica import format_ranks
+from trio_replica._util.address import Address
+from trio_replica._util.groups import leaves
 
 from . import guardian
 from .console import Console
 from .failure import Failure, log_own_children
 from .job import Job
 from .node import Node, State
-from .placement import join_host_port
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -58,7 +59,8 @@ class Supervisor:
             try:
                 failure = await self._serve_health(nursery) or await self._run_attempts()
             except* OSError as errors:
-                failure = Failure(f"cannot start the children: {_first(errors)}; see `ulimit -a`")
+                cause = leaves(errors)[0]
+                failure = Failure(f"cannot start the children: {cause}; see `ulimit -a`")
             if failure:
                 failure.log("first failure: " if failure.rank is not None else "")
             with self._flushing:
@@ -67,14 +69,13 @@ class Supervisor:
         return failure.exit_code if failure else 0
 
     async def _serve_health(self, nursery: trio.Nursery) -> Failure | None:
-        if self.job.health_addr is None:
+        if (addr := self.job.health_addr) is None:
             return None
         from . import health
 
         try:
-            await nursery.start(health.serve, self, *self.job.health_addr)
+            await nursery.start(health.serve, self, addr)
         except OSError as error:
-            addr = join_host_port(*self.job.health_addr)
             return Failure(f"cannot listen on --health-addr {addr}: {error.strerror or error}")
         return None
 
@@ -114,12 +115,12 @@ class Supervisor:
             if local_workers:
                 await first.listening_or_ended.wait()
                 if first.listening and first.state == State.assembling:
-                    addr = join_host_port(self.job.rendezvous.host, first.listening.port)
+                    addr = str(Address(self.job.rendezvous.host, first.listening.port))
                     for node in local_workers:
                         nursery.start_soon(self._run_local_worker, node, addr)
         if first.listening and self.job.rendezvous.port == 0 and not self.job.local:
             # Workers were told this port by hand, and will come back to it.
-            self._addr = join_host_port(self.job.rendezvous.host, first.listening.port)
+            self._addr = str(Address(self.job.rendezvous.host, first.listening.port))
         if any(node.children and node.children.lost_guardian for node in self.nodes):
             await _kill_orphans()
         return next((node.failure for node in self.nodes if node.failure), None)
@@ -159,10 +160,6 @@ class Supervisor:
                     node.handle_signal(number)
             if at_once:
                 self._flushing.relative_deadline = 0.5
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def signals_to_handle() -> list[int]:
