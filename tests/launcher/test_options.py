@@ -64,6 +64,7 @@ def invoke(monkeypatch, tmp_path):
         ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --nnodes 1", {}, None, 0, 1, None),
         ("--rdzv-backend c10d --rdzv-endpoint localhost:0", {}, None, 0, 1, None),
         ("--master-addr localhost --master-port 7000", {}, None, 0, 1, 7000),
+        ("--master-addr a --node-rank 0", {}, None, 0, 1, None),
         ("--master-port 7000", SLURM, "gpu3:7100", 1, 2, 7000),
         ("", SLURM | {"MASTER_PORT": "7000"}, "gpu3:7100", 1, 2, 7000),
         ("--standalone", SLURM | PET, None, 0, 1, None),

@@ -12,6 +12,7 @@ import click
 
 from trio_replica import Rendezvous
 from trio_replica._config.environment import port_beside
+from trio_replica._config.rendezvous import IncompleteRendezvous
 from trio_replica._launcher.placement import USUAL_MASTER_PORT
 from trio_replica._util.address import MAX_PORT, Address
 
@@ -95,20 +96,17 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
     resolve = partial(Rendezvous.from_env, environ, rank=rank, timeout=given.timeout)
     try:
         return resolve(addr=addr, nnodes=nnodes), master_port
-    except ValueError as error:
-        if not (lacking := re.match(r"no (.*?) was given", str(error))):
-            raise
+    except IncompleteRendezvous as error:
         # torchrun's flags bring torchrun's defaults: one node, and loopback.
-        alone = lacking[1] == "rank or nnodes" or (lacking[1] == "nnodes" and rank == 0)
+        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and rank == 0)
         if alone and host is not None:
             return resolve(addr=addr, nnodes=1), master_port
-        if lacking[1] == "addr" and given.master_port:
+        if error.missing == ("addr",) and given.master_port:
             loopback = str(Address("127.0.0.1", port_beside(given.master_port)))
             return resolve(addr=loopback, nnodes=nnodes), master_port
-        problem = re.sub(r"; pass .*?(?= \(found |$)", "", str(error))  # advice for Python callers
         raise ValueError(
-            f"{problem}. Every node needs --addr (or --master-addr), --nnodes and a --node-rank "
-            "of its own. To run them all here, add --local"
+            f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes and a "
+            "--node-rank of its own. To run them all here, add --local"
         ) from None
 
 

@@ -21,6 +21,20 @@ MAX_NNODES = 65536
 logger = logging.getLogger("trio_replica")
 
 
+class IncompleteRendezvous(ValueError):
+    """Some of `addr`, `rank` and `nnodes` are known, but not all. To users it is a `ValueError`.
+
+    The command line has defaults and advice of its own, so it needs the facts. `missing` names the
+    unknown settings, in the order above. `problem` is the message without its advice for Python.
+    """
+
+    # The defaults let pickle rebuild this from the message alone, and then restore the rest.
+    def __init__(self, message: str, *, missing: tuple[str, ...] = (), problem: str = "") -> None:
+        super().__init__(message)
+        self.missing = missing
+        self.problem = problem
+
+
 @dataclass(frozen=True)
 class Rendezvous:
     """The validated settings with which a rank finds its replica.
@@ -143,7 +157,7 @@ def resolve(
             rank = 0
 
     if addr is None or rank is None or nnodes is None:
-        raise ValueError(_incomplete(addr=addr, rank=rank, nnodes=nnodes) + lookup.variables())
+        raise _incomplete(lookup.variables(), addr=addr, rank=rank, nnodes=nnodes)
     try:
         rendezvous = Rendezvous(addr, rank, nnodes, DEFAULT_TIMEOUT if timeout is None else timeout)
     except ValueError as error:
@@ -196,13 +210,14 @@ class _Lookup:
         return f" (found {', '.join(found.values())})" if found else ""
 
 
-def _incomplete(**settings: object) -> str:
-    missing = [field for field, value in settings.items() if value is None]
+def _incomplete(found: str, **settings: object) -> IncompleteRendezvous:
+    missing = tuple(field for field, value in settings.items() if value is None)
     known = [f"{field}={quoted(value)}" for field, value in settings.items() if value is not None]
     variables = [f"TRIO_REPLICA_{field.upper()}" for field in missing]
-    return (
-        f"no {' or '.join(missing)} was given or found to go with {' and '.join(known)}; "
-        f"pass {' and '.join(missing)}, or set {' and '.join(variables)}"
+    problem = f"no {' or '.join(missing)} was given or found to go with {' and '.join(known)}"
+    advice = f"pass {' and '.join(missing)}, or set {' and '.join(variables)}"
+    return IncompleteRendezvous(
+        f"{problem}; {advice}{found}", missing=missing, problem=problem + found
     )
 
 
