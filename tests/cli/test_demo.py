@@ -59,11 +59,11 @@ def test_the_other_faults(fault, nnodes, seen, witnesses):
     ("sabotage", "complaint"),
     [
         (
-            "rank.Outcome = lambda text, kind, _, real=rank.Outcome: real(text, kind, (0,))",
+            "rank.LeftBlock = lambda text, kind, _, real=rank.LeftBlock: real(text, kind, (0,))",
             "rank 0 did not name rank 1",
         ),
         (
-            "rank.Outcome = lambda *_: os._exit(7)",
+            "rank.LeftBlock = lambda *_: os._exit(7)",
             "did not leave its block: it exited with status 7",
         ),
         (

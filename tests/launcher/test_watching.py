@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.launcher.harness import IDLE, eventually, exit_codes, shell
 from trio_replica import _http, open_replica
 from trio_replica._launcher import probe
-from trio_replica._launcher.job import Probe
+from trio_replica._launcher.job import ProbeSettings
 
 HEALTH = "--health-addr=127.0.0.1:0"
 
@@ -119,7 +119,7 @@ async def watch(monkeypatch, answers, startup_timeout=math.inf):
         return answers(trio.current_time())
 
     monkeypatch.setattr(probe, "check", check)
-    settings = Probe(
+    settings = ProbeSettings(
         url="", on_workers=False, interval=5, timeout=5, failures=3, startup_timeout=startup_timeout
     )
     health = []

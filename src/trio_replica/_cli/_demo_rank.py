@@ -21,25 +21,25 @@ class Orders(msgspec.Struct):
     finish: bool
 
 
-class Report(msgspec.Struct, tag=True, kw_only=True):
+class Milestone(msgspec.Struct, tag=True, kw_only=True):
     # All the processes are on one machine, so they share this clock.
     at: float = msgspec.field(default_factory=time.monotonic)
 
 
-class Ready(Report):
+class Ready(Milestone):
     pass
 
 
-class Bound(Report):
+class Bound(Milestone):
     addr: str
 
 
-class Gathered(Report):
+class Gathered(Milestone):
     replica_id: str
     pids: list[int]
 
 
-class Outcome(Report):
+class LeftBlock(Milestone):
     """How the block ended: with `finish()`, or with an error that blames some ranks."""
 
     message: str
@@ -47,7 +47,7 @@ class Outcome(Report):
     blamed: tuple[int, ...] = ()
 
 
-def report(message: Report) -> None:
+def report(message: Milestone) -> None:
     try:
         os.write(sys.stdout.fileno(), msgspec.json.encode(message) + b"\n")
     except BrokenPipeError:
@@ -59,7 +59,7 @@ def report_address(event: Event) -> None:
         report(Bound(event.addr))
 
 
-async def take_part(orders: Orders) -> Outcome:
+async def take_part(orders: Orders) -> LeftBlock:
     try:
         async with open_replica(
             orders.addr,
@@ -75,12 +75,12 @@ async def take_part(orders: Orders) -> Outcome:
                 await trio.sleep_forever()  # Sends nothing and checks nothing, yet is stopped.
             await replica.finish()
     except RankLost as lost:
-        return Outcome(f"RankLost: {lost}", lost.reason.value, (lost.rank,))
+        return LeftBlock(f"RankLost: {lost}", lost.reason.value, (lost.rank,))
     except AssemblyTimeout as error:
-        return Outcome(f"{type(error).__name__}: {error}", type(error).__name__, error.missing)
+        return LeftBlock(f"{type(error).__name__}: {error}", type(error).__name__, error.missing)
     except ReplicaError as error:
-        return Outcome(f"{type(error).__name__}: {error}", type(error).__name__)
-    return Outcome("finished", "finished")
+        return LeftBlock(f"{type(error).__name__}: {error}", type(error).__name__)
+    return LeftBlock("finished", "finished")
 
 
 def exit_with_the_demo() -> None:

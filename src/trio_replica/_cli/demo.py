@@ -16,9 +16,9 @@ import trio
 
 from trio_replica import printable
 
-from ._demo_rank import Bound, Gathered, Orders, Outcome, Ready, Report
+from ._demo_rank import Bound, Gathered, LeftBlock, Milestone, Orders, Ready
 
-R = TypeVar("R", bound=Report)
+R = TypeVar("R", bound=Milestone)
 
 RANK_COMMAND = [sys.executable, "-P", "-m", "trio_replica._cli._demo_rank"]
 # Seconds. The timeout that a fault is there to show is short, and all other waits are patient.
@@ -31,7 +31,7 @@ _EXPECTED_KIND = {
     "absent": "AssemblyTimeout",
     "none": "finished",
 }
-_REPORTS = msgspec.json.Decoder(Ready | Bound | Gathered | Outcome)
+_REPORTS = msgspec.json.Decoder(Ready | Bound | Gathered | LeftBlock)
 
 
 class DemoFailed(click.ClickException):
@@ -60,7 +60,7 @@ class Rank:
         if patience.cancelled_caught:
             raise DemoFailed(f"rank {self.number} did not {deed} within {PATIENCE:g} s")
         if not isinstance(report, kind):
-            instead = report.message if isinstance(report, Outcome) else repr(report)
+            instead = report.message if isinstance(report, LeftBlock) else repr(report)
             raise DemoFailed(f"rank {self.number} did not {deed}: {instead}")
         return report
 
@@ -71,13 +71,13 @@ class Rank:
             return
         raise DemoFailed(f"rank {self.number} did not exit within {PATIENCE:g} s")
 
-    async def _next_report(self) -> Report | None:
+    async def _next_report(self) -> Milestone | None:
         assert self.process.stdout is not None
         while True:
             while b"\n" in self._unread:
                 line, _, self._unread = self._unread.partition(b"\n")
                 with suppress(msgspec.DecodeError):  # A site's start-up hook may print, too.
-                    report: Report = _REPORTS.decode(line)
+                    report: Milestone = _REPORTS.decode(line)
                     return report
             if not (data := await self.process.stdout.receive_some()):
                 return None
@@ -178,7 +178,7 @@ class Demo:
         survivors = [rank for rank in self.ranks if rank.number != self.victim]
         outcomes = {}
         for rank in survivors:
-            outcomes[rank] = outcome = await rank.expect(Outcome, "leave its block")
+            outcomes[rank] = outcome = await rank.expect(LeftBlock, "leave its block")
             _row(rank, _milliseconds(outcome.at - since), outcome.message)
 
         blamed = () if self.victim is None else (self.victim,)

@@ -16,7 +16,7 @@ from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
 from .._engine.faults import Faults
 from .._engine.node import run_node
-from .._engine.settings import Dialect, Settings
+from .._engine.settings import Dialect, EngineSettings
 from .._util.address import MAX_PORT, Address
 from .._util.open_files import make_room_for
 from .engine_faults import sim_options, sim_values
@@ -154,7 +154,7 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     run_and_exit(partial(run_node, settings), [signal.SIGTERM, signal.SIGINT])
 
 
-def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> Settings:
+def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> EngineSettings:
     placement = ("nnodes", "node_rank", "master_addr", "master_port", "dist_init_addr")
     from_flags = any(params[name] is not None for name in placement)
     try:
@@ -177,7 +177,7 @@ def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) 
     if not keys and line.dialect is Dialect.VLLM:
         keys = [os.environ.get("VLLM_API_KEY")]
     sim = sim_values(params, rendezvous.rank, rendezvous.nnodes)
-    return Settings(
+    return EngineSettings(
         dialect=line.dialect,
         rendezvous=rendezvous,
         # Ranks placed by flags may each be a scheduler's job of their own, with a different id.

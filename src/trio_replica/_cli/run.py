@@ -14,7 +14,7 @@ import click
 
 from trio_replica import Rendezvous
 from trio_replica._launcher.console import Console
-from trio_replica._launcher.job import Job, Probe
+from trio_replica._launcher.job import Job, ProbeSettings
 from trio_replica._launcher.placement import PLACEHOLDER
 from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
 from trio_replica._util.address import Address
@@ -216,7 +216,7 @@ def _split(flag: str, texts: tuple[str, ...]) -> list[str]:
         raise ValueError(f"{flag} is split into words as a shell would: {error}") from None
 
 
-def _build_probe(given: SimpleNamespace) -> Probe | None:
+def _build_probe(given: SimpleNamespace) -> ProbeSettings | None:
     if given.probe is None:
         if math.isfinite(given.startup_timeout):
             raise ValueError("--startup-timeout limits the wait for --probe URL; add that too")
@@ -231,7 +231,7 @@ def _build_probe(given: SimpleNamespace) -> Probe | None:
         raise ValueError("--probe takes no user or password, since its URL is logged")
     if not (usable and url.isascii() and url.isprintable() and " " not in url):
         raise ValueError(f"--probe takes a URL such as http://localhost:8000/health, not {url!a}")
-    return Probe(
+    return ProbeSettings(
         url=url,
         on_workers=given.probe_on == "all",
         interval=given.probe_interval,

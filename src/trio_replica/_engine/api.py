@@ -12,7 +12,7 @@ from trio_replica._util.http import JSON, Exchange, Handler, HTTPError, Limits
 from . import metrics, requests, responses
 from .requests import ChatRequest, CompletionRequest, InvalidRequest, Request
 from .scheduler import Generation, Scheduler, Unavailable
-from .settings import Dialect, Settings
+from .settings import Dialect, EngineSettings
 
 LIMITS = Limits(body_bytes=4 * 1024 * 1024, connections=4096)
 
@@ -20,7 +20,7 @@ LIMITS = Limits(body_bytes=4 * 1024 * 1024, connections=4096)
 class Api:
     """`unavailable` says why this rank is not ready, or returns `None` if it is."""
 
-    def __init__(self, settings: Settings, unavailable: Callable[[], str | None]) -> None:
+    def __init__(self, settings: EngineSettings, unavailable: Callable[[], str | None]) -> None:
         self._settings = settings
         self._unavailable = unavailable
         self._created = int(time.time())

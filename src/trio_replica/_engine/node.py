@@ -13,7 +13,7 @@ from trio_replica._util.address import Address
 
 from .api import LIMITS, Api
 from .responses import render_error
-from .settings import Dialect, Settings
+from .settings import Dialect, EngineSettings
 from .shard import Shard
 
 logger = logging.getLogger("trio_replica.engine")
@@ -27,19 +27,19 @@ class _CannotListen(Exception):
     pass
 
 
-async def run_node(settings: Settings, signals: AsyncIterator[int]) -> int:
+async def run_node(settings: EngineSettings, signals: AsyncIterator[int]) -> int:
     """Be one rank of the engine, and return the process's exit code."""
     # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
     async with trio.open_nursery() as nursery:
-        node = _Node(settings, nursery)
+        node = _EngineRank(settings, nursery)
         nursery.start_soon(node.obey, signals)
         await node.run()
         nursery.cancel_scope.cancel()
     return node.exit_code
 
 
-class _Node:
-    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+class _EngineRank:
+    def __init__(self, settings: EngineSettings, nursery: trio.Nursery) -> None:
         self.exit_code = 0
         self._settings = settings
         self._rank = settings.rendezvous.rank

@@ -95,7 +95,7 @@ class ContentPart(Struct):
     text: str = "<media>"
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: str
     content: str | list[ContentPart] | None = None
 
@@ -106,7 +106,7 @@ class Message(Struct):
 
 
 class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_completion_tokens: _Positive | None = None
 
     def prompts(self) -> list[tuple[object, int]]:

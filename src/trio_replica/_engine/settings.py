@@ -15,7 +15,7 @@ class Dialect(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class EngineSettings:
     dialect: Dialect
     rendezvous: Rendezvous
     name: str | None

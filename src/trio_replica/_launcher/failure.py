@@ -14,7 +14,7 @@ from .relay import TAIL_LINES
 logger = logging.getLogger("trio_replica.run")
 
 
-class Report(msgspec.Struct):
+class FailureData(msgspec.Struct):
     """The `data` of a launcher's `replica.fail()`."""
 
     exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
@@ -36,7 +36,7 @@ class Failure:
         """`final` applies only where there is no report, since a report is the same for all."""
         if lost.reason == LossReason.RAISED:
             try:
-                report = msgspec.convert(lost.data, Report)
+                report = msgspec.convert(lost.data, FailureData)
             except msgspec.ValidationError:
                 pass
             else:

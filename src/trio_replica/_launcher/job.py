@@ -8,7 +8,7 @@ from trio_replica._util.address import Address
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe:
+class ProbeSettings:
     url: str
     on_workers: bool
     interval: float
@@ -48,5 +48,5 @@ class Job:
     stable_after: float
 
     # Watching
-    probe: Probe | None
+    probe: ProbeSettings | None
     health_addr: Address | None

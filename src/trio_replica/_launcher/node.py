@@ -23,7 +23,7 @@ from trio_replica import (
 
 from .children import Child, Children, open_children, signal_name
 from .console import Console
-from .failure import Failure, Report
+from .failure import Failure, FailureData
 from .job import Job
 from .placement import Placement, agree_on_placement
 
@@ -44,7 +44,7 @@ class State(StrEnum):
     stopping = "stopping"
 
 
-class Node:
+class LauncherNode:
     def __init__(
         self,
         job: Job,
@@ -308,5 +308,5 @@ class Node:
     def _fail(self, detail: str, exit_code: int = 1, stderr: list[str] | None = None) -> None:
         if self.replica and self._is_live():
             final = self.told_to_stop or self._signal_was_forwarded
-            report = Report(exit_code, stderr or [], final)
+            report = FailureData(exit_code, stderr or [], final)
             self.replica.fail(detail, data=msgspec.to_builtins(report))

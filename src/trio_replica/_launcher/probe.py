@@ -11,14 +11,14 @@ import trio
 
 from trio_replica._util.groups import leaves
 
-from .job import Probe
+from .job import ProbeSettings
 
 logger = logging.getLogger("trio_replica.run")
 
 _FIRST_PAUSE, _LONGEST_STARTUP_PAUSE = 0.05, 1
 
 
-async def watch(probe: Probe, url: str, set_healthy: Callable[[bool], None]) -> str:
+async def watch(probe: ProbeSettings, url: str, set_healthy: Callable[[bool], None]) -> str:
     """Poll `url` for as long as it is healthy enough, then return what was wrong."""
     problem: str | None = "no answer yet"
     with trio.move_on_after(probe.startup_timeout):

@@ -16,7 +16,7 @@ from . import guardian
 from .console import Console
 from .failure import Failure, log_own_children
 from .job import Job
-from .node import Node, State
+from .node import LauncherNode, State
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -41,7 +41,7 @@ class Supervisor:
         ranks = range(job.rendezvous.nnodes) if job.local else [job.rendezvous.rank]
         self._announced = False
         self.nodes = [
-            Node(job, self._console, rank, attempt, restarts_spent, self._announce)
+            LauncherNode(job, self._console, rank, attempt, restarts_spent, self._announce)
             for rank in ranks
         ]
 
@@ -125,13 +125,13 @@ class Supervisor:
             await _kill_orphans()
         return next((node.failure for node in self.nodes if node.failure), None)
 
-    async def _run_local_worker(self, worker: Node, addr: str) -> None:
+    async def _run_local_worker(self, worker: LauncherNode, addr: str) -> None:
         await worker.run(addr)
         if worker.failure and worker.replica is None:  # Nobody will come to take its place.
             for node in self.nodes:
                 node.abandon(worker.failure)
 
-    async def _show_progress(self, node: Node) -> None:
+    async def _show_progress(self, node: LauncherNode) -> None:
         nnodes, began = self.job.rendezvous.nnodes, trio.current_time()
         while True:
             with trio.move_on_after(0.25):
