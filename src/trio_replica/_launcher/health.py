@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 import trio
@@ -15,16 +15,24 @@ from trio_replica import printable
 from trio_replica._util import http
 from trio_replica._util.address import Address
 
-from .node import State
-
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+from .failure import Failure
+from .job import Job
+from .node import LauncherNode, State
 
 logger = logging.getLogger("trio_replica.run")
 
 
+class Launcher(Protocol):
+    """What the endpoints read from the supervisor. `nodes` is replaced for each attempt."""
+
+    job: Job
+    nodes: list[LauncherNode]
+    failures: int
+    last_failure: Failure | None
+
+
 async def serve(
-    supervisor: "Supervisor",
+    launcher: Launcher,
     address: Address,
     *,
     task_status: trio.TaskStatus[Any] = trio.TASK_STATUS_IGNORED,
@@ -32,53 +40,53 @@ async def serve(
     listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
     addr = str(Address(*listeners[0].socket.getsockname()[:2]))
     logger.info("health endpoints are at http://%s", addr, extra={"health_addr": addr})
-    await http.serve(listeners, partial(_answer, supervisor), task_status=task_status)
+    await http.serve(listeners, partial(_answer, launcher), task_status=task_status)
 
 
-async def _answer(supervisor: "Supervisor", exchange: http.Exchange) -> None:
+async def _answer(launcher: Launcher, exchange: http.Exchange) -> None:
     exchange.require_method("GET")
     match exchange.path:
         case "/livez":
             await exchange.respond(200, "ok\n")
-        case "/readyz" if _is_ready(supervisor):
+        case "/readyz" if _is_ready(launcher):
             await exchange.respond(200, "ok\n")
         case "/readyz":
-            state = supervisor.nodes[0].state
+            state = launcher.nodes[0].state
             await exchange.respond(503, f"{'unhealthy' if state == State.running else state}\n")
         case "/metrics":
-            metrics = generate_latest(_Metrics(supervisor))
+            metrics = generate_latest(_Metrics(launcher))
             await exchange.respond(200, metrics, CONTENT_TYPE_LATEST)
         case "/status":
-            status = msgspec.json.encode(_status(supervisor))
+            status = msgspec.json.encode(_status(launcher))
             await exchange.respond(200, status + b"\n", http.JSON)
         case _:
             raise http.HTTPError(404, "try /livez, /readyz, /metrics or /status")
 
 
-def _is_ready(supervisor: "Supervisor") -> bool:
-    return all(node.ready for node in supervisor.nodes)
+def _is_ready(launcher: Launcher) -> bool:
+    return all(node.ready for node in launcher.nodes)
 
 
-def _children(supervisor: "Supervisor") -> list[dict[str, int | None]]:
+def _children(launcher: Launcher) -> list[dict[str, int | None]]:
     return [
         {"rank": child.rank, "pid": child.pid, "returncode": child.returncode}
-        for node in supervisor.nodes
+        for node in launcher.nodes
         for child in (node.children.launched() if node.children else ())
     ]
 
 
-def _status(supervisor: "Supervisor") -> dict[str, Any]:
-    node, failure = supervisor.nodes[0], supervisor.last_failure
+def _status(launcher: Launcher) -> dict[str, Any]:
+    node, failure = launcher.nodes[0], launcher.last_failure
     return {
         "state": node.state,
-        "ready": _is_ready(supervisor),
+        "ready": _is_ready(launcher),
         "rank": node.rank,
-        "nnodes": supervisor.job.rendezvous.nnodes,
+        "nnodes": launcher.job.rendezvous.nnodes,
         "missing": sorted(node.missing),
         "id": node.replica.id if node.replica else None,
         "attempt": node.attempt,
-        "restarts_left": supervisor.job.max_restarts - node.restarts_spent,
-        "children": _children(supervisor),
+        "restarts_left": launcher.job.max_restarts - node.restarts_spent,
+        "children": _children(launcher),
         "last_failure": failure
         and {
             "message": printable(failure.message),
@@ -92,23 +100,23 @@ def _status(supervisor: "Supervisor") -> dict[str, Any]:
 class _Metrics(Collector):
     """Labels hold only our own words, so no peer can add a series."""
 
-    def __init__(self, supervisor: "Supervisor") -> None:
-        self._supervisor = supervisor
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
 
     def collect(self) -> Iterator[Metric]:
-        supervisor, node = self._supervisor, self._supervisor.nodes[0]
-        running = sum(child["returncode"] is None for child in _children(supervisor))
+        launcher, node = self._launcher, self._launcher.nodes[0]
+        running = sum(child["returncode"] is None for child in _children(launcher))
         for name, meaning, value in (
-            ("ready", "1 while every rank is there and ready.", _is_ready(supervisor)),
+            ("ready", "1 while every rank is there and ready.", _is_ready(launcher)),
             ("rank", "This node's rank.", node.rank),
-            ("nodes", "Nodes in the replica.", supervisor.job.rendezvous.nnodes),
+            ("nodes", "Nodes in the replica.", launcher.job.rendezvous.nnodes),
             ("nodes_missing", "Nodes that assembly is known to wait for.", len(node.missing)),
             ("children", "Children running on this node.", running),
             ("attempt", "How often the replica has re-formed.", node.attempt),
         ):
             yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)
         yield CounterMetricFamily(
-            "trio_replica_failures", "Failed attempts seen by this node.", value=supervisor.failures
+            "trio_replica_failures", "Failed attempts seen by this node.", value=launcher.failures
         )
         states = GaugeMetricFamily("trio_replica_state", "1 for this node's.", labels=["state"])
         for state in State:
