@@ -1,4 +1,5 @@
 import dataclasses
+import logging
 import math
 import pickle
 import re
@@ -50,6 +51,17 @@ def test_an_empty_address_overrules_nnodes_with_one_warning(caplog):
     assert Rendezvous.from_env({}, addr="", rank=0, nnodes=4) == SINGLE
     [record] = caplog.records
     assert (record.name, record.levelname, record.nnodes) == ("trio_replica", "WARNING", 4)
+
+
+def test_a_log_record_factory_may_set_the_names_of_our_facts(caplog, record_factory):
+    caplog.set_level(logging.INFO, "trio_replica")
+    record_factory(rank="theirs", nnodes="theirs", sources="theirs")
+    assert Rendezvous("", 0, 4) == SINGLE
+    assert Rendezvous.from_env(TORCHRUN) == Rendezvous("torch", 2, 4)
+    assert caplog.messages == [
+        "addr is empty, so this rank runs as a single node although nnodes is 4",
+        "rank 2 of 4 (nnodes, rank, addr from torchrun)",
+    ]
 
 
 @pytest.mark.parametrize(

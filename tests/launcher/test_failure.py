@@ -206,3 +206,20 @@ async def test_a_duplicate_rank_and_a_different_config_are_refused(lab):
     assert "model" in odd.err.splitlines()[-1]
     assert leader.running
     assert twin.out == odd.out == leader.out == ""
+
+
+async def test_a_log_record_factory_that_sets_our_names_ends_no_launcher(lab):
+    # A site's start-up hook can do this to any Python process, ours included.
+    program = (
+        "import logging, runpy\n"
+        "class Record(logging.LogRecord):\n"
+        "    def __init__(self, *args, **kwargs):\n"
+        "        super().__init__(*args, **kwargs)\n"
+        "        self.host = self.pid = self.pids = self.exit_code = 'theirs'\n"
+        "logging.setLogRecordFactory(Record)\n"
+        "runpy.run_module('trio_replica', run_name='__main__')"
+    )
+    run = [sys.executable, "-c", program, "run", "--max-restarts=1"]
+    node = await lab.spawn([*run, "sh", "-c", "exit 7"])
+    assert await node.exit_code() == 7
+    assert "restart 1 of 1" in node.err and "exited with code 7" in node.last_words()

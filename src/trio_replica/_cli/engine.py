@@ -18,6 +18,7 @@ from .._engine.faults import Faults
 from .._engine.node import run_node
 from .._engine.settings import Dialect, EngineSettings
 from .._util.address import MAX_PORT, Address
+from .._util.logs import log
 from .._util.open_files import make_room_for
 from .engine_faults import sim_options, sim_values
 from .options import Seconds, SectionedCommand, Security, security_options
@@ -148,7 +149,7 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     line: CommandLine = click.get_current_context().meta[_LINE]
     settings = _settings(line, params, security)
     if line.ignored:
-        logger.info("ignoring %s", " ".join(line.ignored), extra={"ignored": line.ignored})
+        log(logger, logging.INFO, f"ignoring {' '.join(line.ignored)}", {"ignored": line.ignored})
     # The usual soft limit of 1024 would cap a load test well short of our own bound.
     make_room_for(LIMITS.connections + settings.rendezvous.nnodes)
     run_and_exit(partial(run_node, settings), [signal.SIGTERM, signal.SIGINT])

@@ -15,6 +15,7 @@ from trio_replica._config.environment import port_beside
 from trio_replica._config.rendezvous import IncompleteRendezvous
 from trio_replica._launcher.placement import USUAL_MASTER_PORT
 from trio_replica._util.address import MAX_PORT, Address
+from trio_replica._util.logs import log
 
 from .options import Command, option
 
@@ -72,7 +73,7 @@ def check_supported(given: SimpleNamespace) -> None:
             "rendezvous; give its host as --master-addr, and each node its --node-rank"
         )
     if unused := [f"--{name}" for name in _NO_EFFECT if getattr(given, name.replace("-", "_"))]:
-        logger.warning("ignoring torchrun's %s", ", ".join(unused))
+        log(logger, logging.WARNING, f"ignoring torchrun's {', '.join(unused)}")
 
 
 def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:

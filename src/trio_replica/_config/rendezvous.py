@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from .._net.seam import simulated_network
 from .._util.address import DEFAULT_PORT, parse_address, quoted
+from .._util.logs import log
 from .environment import Source, find_sources, parse_integer
 
 T = TypeVar("T")
@@ -72,11 +73,8 @@ class Rendezvous:
                     "which means a single node; pass addr='HOST:PORT'"
                 )
             if nnodes > 1:
-                logger.warning(
-                    "addr is empty, so this rank runs as a single node although nnodes is %d",
-                    nnodes,
-                    extra={"nnodes": nnodes},
-                )
+                text = "addr is empty, so this rank runs as a single node although nnodes is"
+                log(logger, logging.WARNING, f"{text} {nnodes}", {"nnodes": nnodes})
             addr, nnodes = "", 1
         else:
             address = parse_address(self.addr)
@@ -163,12 +161,11 @@ def resolve(
     except ValueError as error:
         raise ValueError(f"{error}{lookup.variables()}") from None
     if lookup.origins:
-        logger.info(
-            "rank %d of %d (%s)",
-            rendezvous.rank,
-            rendezvous.nnodes,
-            lookup.summary(),
-            extra={"sources": {field: source.label for field, source in lookup.origins.items()}},
+        log(
+            logger,
+            logging.INFO,
+            f"rank {rendezvous.rank} of {rendezvous.nnodes} ({lookup.summary()})",
+            {"sources": {field: source.label for field, source in lookup.origins.items()}},
         )
     return rendezvous, name
 

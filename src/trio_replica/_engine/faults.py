@@ -9,6 +9,8 @@ from pathlib import Path
 
 import trio
 
+from trio_replica._util.logs import log
+
 logger = logging.getLogger("trio_replica.engine")
 
 
@@ -60,7 +62,8 @@ class Faults:
             try:
                 marker.touch(exist_ok=False)
             except FileExistsError:
-                logger.info("rank %d: the simulated %s has fired before", self.rank, fault)
+                text = f"rank {self.rank}: the simulated {fault} has fired before"
+                log(logger, logging.INFO, text)
                 return False
-        logger.warning("rank %d: simulated %s", self.rank, fault, extra={"fault": fault})
+        log(logger, logging.WARNING, f"rank {self.rank}: simulated {fault}", {"fault": fault})
         return True

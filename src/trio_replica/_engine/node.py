@@ -10,6 +10,7 @@ import trio
 from trio_replica import RankLost, Replica, ReplicaError, open_replica
 from trio_replica._util import http
 from trio_replica._util.address import Address
+from trio_replica._util.logs import log
 
 from .api import LIMITS, Api
 from .responses import render_error
@@ -70,11 +71,11 @@ class _EngineRank:
             if self._replica is not None:
                 raise
             self.exit_code = 2  # open_replica() refused a setting
-            logger.error("%s", error)
+            log(logger, logging.ERROR, str(error))
         except (ReplicaError, _CannotListen) as error:
             self._failure = str(error)
             self.exit_code = self.exit_code or 1
-            logger.error("%s", error)
+            log(logger, logging.ERROR, str(error))
             self._api.scheduler.fail(self._failure)
             with trio.move_on_after(_SEND_AFTER_LOSS):
                 await self._api.scheduler.wait_until_sent()
@@ -83,7 +84,7 @@ class _EngineRank:
                 with self._hanging:
                     await trio.sleep_forever()
         else:
-            logger.info("rank %d has stopped", self._rank)
+            log(logger, logging.INFO, f"rank {self._rank} has stopped")
 
     async def _join_and_serve(self) -> None:
         settings, rendezvous = self._settings, self._settings.rendezvous
@@ -113,7 +114,7 @@ class _EngineRank:
     async def _serve(self, replica: Replica) -> None:
         settings = self._settings
         await trio.sleep(settings.load_time)
-        logger.info("rank %d has loaded its shard of %s", self._rank, settings.model)
+        log(logger, logging.INFO, f"rank {self._rank} has loaded its shard of {settings.model}")
         await replica.barrier()
         self._loaded = True
         shard = Shard(replica, settings.token_time, settings.faults)
@@ -138,12 +139,12 @@ class _EngineRank:
         await self._nursery.start(serve, listeners, self._api.handle)
         for listener in listeners:
             url = f"http://{Address(*listener.socket.getsockname()[:2])}"
-            logger.info("rank %d serves %s at %s", self._rank, what, url, extra={"url": url})
+            log(logger, logging.INFO, f"rank {self._rank} serves {what} at {url}", {"url": url})
 
     async def _drain_when_asked(self, replica: Replica) -> None:
         reason = await replica.stop_requested()
         self._stopping = True
-        logger.info("rank %d is draining: %s", self._rank, reason)
+        log(logger, logging.INFO, f"rank {self._rank} is draining: {reason}")
         if not replica.is_leader:
             return
         seconds = self._settings.drain_timeout

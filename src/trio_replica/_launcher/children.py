@@ -13,6 +13,8 @@ from pathlib import Path
 
 import trio
 
+from trio_replica._util.logs import log
+
 from . import guardian
 from .console import Console, Sink
 from .job import Job
@@ -138,7 +140,8 @@ class Children:
             with trio.move_on_after(self._job.grace):
                 await self.gone.wait()
             if not self.gone.is_set():
-                logger.warning("processes remain after --grace %g; killing them", self._job.grace)
+                text = f"processes remain after --grace {self._job.grace:g}; killing them"
+                log(logger, logging.WARNING, text)
         self.kill()
         with trio.move_on_after(guardian.KILL_SECONDS + 1):
             await self.gone.wait()

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from trio_replica._util.logs import log
+
 logger = logging.getLogger("trio_replica.run")
 
 CHUNK_BYTES = 64 * 1024
@@ -74,7 +76,8 @@ class Sink:
             del self._pending[:written]
             self._changed.unpark_all()
             if self._dropped and len(self._pending) < _PAUSE_BYTES:
-                logger.warning("dropped %d bytes of output that nobody was reading", self._dropped)
+                text = f"dropped {self._dropped} bytes of output that nobody was reading"
+                log(logger, logging.WARNING, text)
                 self._dropped = 0
 
     def _write(self, data: bytearray) -> int:

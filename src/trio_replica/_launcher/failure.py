@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from trio_replica import LossReason, RankLost, printable
+from trio_replica._util.logs import log
 
 from .children import Child
 from .relay import TAIL_LINES
@@ -53,7 +54,7 @@ class Failure:
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
         lines = self.stderr if with_stderr else ()
-        logger.error("%s%s", heading, self.message, extra={**facts, "lines": lines})
+        log(logger, logging.ERROR, f"{heading}{self.message}", {**facts, "lines": lines})
 
 
 def log_own_children(node_rank: int, children: list[Child], first: Failure) -> None:
@@ -61,11 +62,11 @@ def log_own_children(node_rank: int, children: list[Child], first: Failure) -> N
     for child in children:
         lines = child.stderr.last_lines()
         shown_below = node_rank == first.rank and tuple(lines) == first.stderr
-        logger.info(
-            "on rank %d, %s",
-            node_rank,
-            child.describe(),
-            extra={
+        log(
+            logger,
+            logging.INFO,
+            f"on rank {node_rank}, {child.describe()}",
+            {
                 "rank": node_rank,
                 "pid": child.pid,
                 "returncode": child.returncode,

@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from trio_replica import printable
 from trio_replica._util import http
 from trio_replica._util.address import Address
+from trio_replica._util.logs import log
 
 from .failure import Failure
 from .job import Job
@@ -39,7 +40,7 @@ async def serve(
 ) -> None:
     listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
     addr = str(Address(*listeners[0].socket.getsockname()[:2]))
-    logger.info("health endpoints are at http://%s", addr, extra={"health_addr": addr})
+    log(logger, logging.INFO, f"health endpoints are at http://{addr}", {"health_addr": addr})
     await http.serve(listeners, partial(_answer, launcher), task_status=task_status)
 
 

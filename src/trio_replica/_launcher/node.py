@@ -20,6 +20,7 @@ from trio_replica import (
     Waiting,
     open_replica,
 )
+from trio_replica._util.logs import log
 
 from .children import Child, Children, open_children, signal_name
 from .console import Console
@@ -203,12 +204,12 @@ class LauncherNode:
 
     def _log_start(self, children: Children, placement: Placement) -> None:
         pids = [child.pid for child in children.launched()]
-        logger.info(
-            "rank %d started %s (pid %s)",
-            self.rank,
-            children.launched()[0].program,
-            ", ".join(map(str, pids)),
-            extra={"rank": self.rank, "pids": pids, "master": placement.master_endpoint},
+        program = children.launched()[0].program
+        log(
+            logger,
+            logging.INFO,
+            f"rank {self.rank} started {program} (pid {', '.join(map(str, pids))})",
+            {"rank": self.rank, "pids": pids, "master": placement.master_endpoint},
         )
 
     def _set_healthy(self, healthy: bool) -> None:
@@ -221,7 +222,7 @@ class LauncherNode:
             reason = await replica.stop_requested()
             self._begin_draining()
             if self._speaks:
-                logger.info("draining, because %s", reason)
+                log(logger, logging.INFO, f"draining, because {reason}")
         else:
             await self._children_done.wait()
         probing.cancel()
@@ -237,7 +238,7 @@ class LauncherNode:
         if all(await replica.all_gather(self._healthy)) and not self.told_to_stop:
             self.state, self._ready_since = State.running, trio.current_time()
             if self._speaks and (self._job.serve or self._job.probe):
-                logger.info("every rank is ready")
+                log(logger, logging.INFO, "every rank is ready")
 
     async def _drain_when_asked(self, replica: Replica, children: Children) -> None:
         await replica.stop_requested()

@@ -10,6 +10,7 @@ import h11
 import trio
 
 from trio_replica._util.groups import leaves
+from trio_replica._util.logs import log
 
 from .job import ProbeSettings
 
@@ -36,7 +37,8 @@ async def watch(probe: ProbeSettings, url: str, set_healthy: Callable[[bool], No
         problem = await check(url, probe.timeout)
         failures = failures + 1 if problem else 0
         if problem:
-            logger.warning("probe %d of %d failed: %s: %s", failures, probe.failures, url, problem)
+            text = f"probe {failures} of {probe.failures} failed: {url}: {problem}"
+            log(logger, logging.WARNING, text)
     return f"{failures} probes of {url} failed in a row; the last: {problem}"
 
 

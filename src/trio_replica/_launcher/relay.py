@@ -6,6 +6,8 @@ from pathlib import Path
 
 import trio
 
+from trio_replica._util.logs import log
+
 from .console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
 
 logger = logging.getLogger("trio_replica.run")
@@ -48,14 +50,15 @@ class Relay:
             with trio.fail_after(PATIENCE_SECONDS):
                 fd = await trio.to_thread.run_sync(_open_log, path, abandon_on_cancel=True)
         except (OSError, trio.TooSlowError) as error:
-            logger.warning("cannot write %s: %s", path, getattr(error, "strerror", "it hangs"))
+            text = f"cannot write {path}: {getattr(error, 'strerror', 'it hangs')}"
+            log(logger, logging.WARNING, text)
             task_status.started()
             return
         try:
             self._log = Sink(fd)
             task_status.started()
             await self._log.run()
-            logger.warning("stopped writing %s: %s", path, self._log.error)
+            log(logger, logging.WARNING, f"stopped writing {path}: {self._log.error}")
         finally:
             os.close(fd)
 

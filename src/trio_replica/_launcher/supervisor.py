@@ -11,6 +11,7 @@ import trio
 from trio_replica import format_ranks
 from trio_replica._util.address import Address
 from trio_replica._util.groups import leaves
+from trio_replica._util.logs import log
 
 from . import guardian
 from .console import Console
@@ -92,14 +93,15 @@ class Supervisor:
                 return failure
             if spent >= self.job.max_restarts:
                 if spent:
-                    logger.error("giving up: all of --max-restarts %d are spent", spent)
+                    text = f"giving up: all of --max-restarts {spent} are spent"
+                    log(logger, logging.ERROR, text)
                 return failure
             failure.log("first failure: ")
-            logger.warning(
-                "restart %d of %d",
-                spent + 1,
-                self.job.max_restarts,
-                extra={"attempt": node.attempt + 1},
+            log(
+                logger,
+                logging.WARNING,
+                f"restart {spent + 1} of {self.job.max_restarts}",
+                {"attempt": node.attempt + 1},
             )
             self._plan_attempt(node.attempt + 1, spent + 1)
             with trio.CancelScope() as self._pause:

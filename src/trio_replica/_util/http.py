@@ -20,6 +20,8 @@ from urllib.parse import unquote
 import h11
 import trio
 
+from .logs import log
+
 logger = logging.getLogger("trio_replica.http")
 
 TEXT = "text/plain; charset=utf-8"
@@ -259,10 +261,11 @@ class _Server:
             await self._handler(exchange)
         except HTTPError as error:
             await self._refuse(connection, error)
-        except Exception:
+        except Exception as error:
             # After a failed send, the exception is only the client's leaving.
             if connection.h11.our_state is not h11.ERROR:
-                logger.exception("failed to answer %s %r", exchange.method, exchange.path)
+                text = f"failed to answer {exchange.method} {exchange.path!r}"
+                log(logger, logging.ERROR, text, error=error)
         await self._refuse(connection, HTTPError(500, "internal error; see the server's log"))
 
     async def _refuse(

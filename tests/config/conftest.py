@@ -1,0 +1,1 @@
+from tests.util.conftest import record_factory  # noqa: F401
