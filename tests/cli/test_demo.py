@@ -83,6 +83,19 @@ def test_a_rank_that_reacts_wrongly_fails_the_demo(monkeypatch, sabotage, compla
     assert "OK" not in result.stdout
 
 
+def test_an_errors_notes_are_shown_as_lines(monkeypatch):
+    program = (
+        "import trio_replica._cli._demo_rank as rank\n"
+        "note, real = '\\n  a note \\x1b[2J', rank.LeftBlock\n"
+        "rank.LeftBlock = lambda text, *_: real(text + note, 'unexpected')\n"
+        "rank.main()"
+    )
+    monkeypatch.setattr(demo, "RANK_COMMAND", [sys.executable, "-c", program])
+    result = run_demo("--nnodes", "2")
+    for output in result.stdout, result.stderr:
+        assert output.splitlines()[-1].strip() == "a note \\x1b[2J"
+
+
 def test_a_rank_that_hangs_fails_the_demo(monkeypatch):
     monkeypatch.setattr(demo, "RANK_COMMAND", ["cat"])
     monkeypatch.setattr(demo, "PATIENCE", 0.05)

@@ -221,6 +221,15 @@ def test_a_key_that_is_not_the_certificates_is_refused(invoke, tmp_path):
     assert "a certificate and its own key" in invoke("--tls-cert cert --tls-key key true")
 
 
+def test_only_our_own_line_breaks_start_a_line():
+    message = "too slow.\n  a note\r\x1b"
+    record = logging.makeLogRecord({"msg": message, "levelno": 20, "levelname": "INFO"})
+    record.multiline = True
+    assert output.TextFormatter().format(record)[9:] == "trio-replica: too slow.\n  a note\\r\\x1b"
+    entry = json.loads(output.JsonFormatter().format(record))
+    assert (entry["message"], set(entry)) == (message, {"time", "level", "message"})
+
+
 def test_log_formats_keep_text_as_text():
     facts = {"lines": ["a\rb"], "timeout": math.inf, "missing": (1, 2)}
     record = logging.makeLogRecord(

@@ -36,7 +36,7 @@ _REPORTS = msgspec.json.Decoder(Ready | Bound | Gathered | LeftBlock)
 
 class DemoFailed(click.ClickException):
     def __init__(self, problem: str) -> None:
-        super().__init__(f"the demo failed: {printable(problem)}")
+        super().__init__("\n".join(_lines(f"the demo failed: {problem}")))
 
 
 class Rank:
@@ -212,13 +212,20 @@ def _heading(text: str) -> None:
     click.secho(text, bold=True)
 
 
+def _lines(text: str) -> list[str]:
+    """An error has a line for each of its notes, and has escaped any line break from a peer."""
+    return [printable(line) for line in text.split("\n")]
+
+
 def _row(rank: Rank, figure: str, text: str) -> None:
     name, figure = f"  rank {rank.number:<2}", f"{figure:>11}  "
-    lines = [printable(text)]
+    lines = _lines(text)
     indent = len(name + figure)
     if sys.stdout.isatty():
         width = max(shutil.get_terminal_size().columns - indent, 20)
-        lines = textwrap.wrap(lines[0], width, break_on_hyphens=False)
+        lines = [
+            part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)
+        ]
     click.echo(click.style(name, fg="cyan") + figure + f"\n{' ' * indent}".join(lines))
 
 

@@ -20,16 +20,22 @@ log_format_option = option(
     help="Write our own log lines as plain text, or as one JSON object each.",
 )
 
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_NOT_FACTS = {*vars(logging.makeLogRecord({})), "message", "asctime", "multiline"}
 
 
 class TextFormatter(logging.Formatter):
-    """`12:00:00 trio-replica: message`, then any `lines` given in `extra`, indented."""
+    """`12:00:00 trio-replica: message`, then the record's `lines`, if any, indented.
+
+    A line break in a message is escaped, since a peer may have written it. A record sets
+    `multiline` to say that its line breaks are our own. That is so for a `ReplicaError`, which
+    escapes what peers wrote and puts each of its notes on an indented line.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         clock = time.strftime("%H:%M:%S", time.localtime(record.created))
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        lines = [f"{clock} trio-replica: {level}{record.getMessage()}"]
+        text = f"{clock} trio-replica: {level}{record.getMessage()}"
+        lines = text.split("\n") if getattr(record, "multiline", False) else [text]
         lines += [f"    | {line}" for line in getattr(record, "lines", ())]
         if record.exc_info:
             lines += self.formatException(record.exc_info).splitlines()
@@ -37,7 +43,7 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """`time`, `level` and `message`, and the facts given in `extra`."""
+    """`time`, `level` and `message`, and the record's facts."""
 
     def format(self, record: logging.LogRecord) -> str:
         import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
@@ -48,7 +54,7 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname.lower(),
             "message": record.getMessage(),
         }
-        facts = {key: fact for key, fact in vars(record).items() if key not in _STANDARD_FIELDS}
+        facts = {key: fact for key, fact in vars(record).items() if key not in _NOT_FACTS}
         if record.exc_info:
             facts["traceback"] = self.formatException(record.exc_info)
         plain = msgspec.to_builtins(facts, enc_hook=str, str_keys=True)

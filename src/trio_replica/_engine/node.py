@@ -75,7 +75,7 @@ class _EngineRank:
         except (ReplicaError, _CannotListen) as error:
             self._failure = str(error)
             self.exit_code = self.exit_code or 1
-            log(logger, logging.ERROR, str(error))
+            log(logger, logging.ERROR, str(error), {"multiline": isinstance(error, ReplicaError)})
             self._api.scheduler.fail(self._failure)
             with trio.move_on_after(_SEND_AFTER_LOSS):
                 await self._api.scheduler.wait_until_sent()
@@ -123,7 +123,7 @@ class _EngineRank:
         try:
             await self._open_port("the API")
         except _CannotListen as error:
-            replica.fail(f"an error: {error}")
+            replica.fail(str(error))
         await self._api.scheduler.run(shard)
 
     async def _open_port(self, what: str) -> None:
@@ -151,7 +151,7 @@ class _EngineRank:
         with trio.move_on_after(seconds) as drain:
             await self._api.scheduler.wait_until_generated()
         if drain.cancelled_caught:
-            replica.fail(f"an error: requests outlasted --shutdown-timeout ({seconds:g} s)")
+            replica.fail(f"requests outlasted --shutdown-timeout ({seconds:g} s)")
             return
         with trio.move_on_after(_SEND_AFTER_DRAIN):
             await self._api.scheduler.wait_until_sent()
@@ -168,9 +168,9 @@ class _EngineRank:
             elif not replica.is_leader:
                 # Like vLLM's, a worker does not wait for the leader's requests.
                 self.exit_code = 128 + number
-                replica.fail(f"an error: {name} on a worker; to drain, signal the leader")
+                replica.fail(f"{name} on a worker; to drain, signal the leader")
             elif self._stopping and number == signal.SIGINT:
                 self.exit_code = 128 + number
-                replica.fail(f"an error: {name} cut the drain short")
+                replica.fail(f"{name} cut the drain short")
             else:
                 replica.request_stop(f"the leader received {name}")

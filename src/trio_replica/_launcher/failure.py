@@ -25,7 +25,7 @@ class FailureData(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Failure:
-    message: str
+    message: str  # Others' text in it is already escaped, so any line break is our own.
     exit_code: int = 1
     rank: int | None = None
     host: str | None = None
@@ -54,7 +54,8 @@ class Failure:
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
         lines = self.stderr if with_stderr else ()
-        log(logger, logging.ERROR, f"{heading}{self.message}", {**facts, "lines": lines})
+        layout = {"lines": lines, "multiline": True}
+        log(logger, logging.ERROR, heading + self.message, {**facts, **layout})
 
 
 def log_own_children(node_rank: int, children: list[Child], first: Failure) -> None:

@@ -90,7 +90,7 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "children": _children(launcher),
         "last_failure": failure
         and {
-            "message": printable(failure.message),
+            "message": failure.message,
             "rank": failure.rank,
             "exit_code": failure.exit_code,
             "stderr": list(map(printable, failure.stderr)),

@@ -19,6 +19,7 @@ from trio_replica import (
     ReplicaError,
     Waiting,
     open_replica,
+    printable,
 )
 from trio_replica._util.logs import log
 
@@ -96,7 +97,7 @@ class LauncherNode:
                 self.failure = Failure(str(error), final=True)
             except ValueError as error:
                 is_usage = self.replica is None  # open_replica() refused a setting
-                self.failure = Failure(str(error), 2 if is_usage else 1, final=True)
+                self.failure = Failure(printable(str(error)), 2 if is_usage else 1, final=True)
             self.state = State.stopping
             self.listening_or_ended.set()
             self.done_assembling.set()
@@ -278,7 +279,9 @@ class LauncherNode:
             self._recent_signal = number
             self._signal_expiry = trio.current_time() + self._job.grace
             self._signal_was_forwarded = True
-            self.replica.request_stop(got)  # Such a child's victims may be noticed before it is.
+            # If this signal ends our child, children on other nodes may fail first. Tell those
+            # nodes now that no restart should follow.
+            self.replica.request_stop(got)
             self.children.forward(number)
 
     def kill(self) -> None:
