@@ -13,9 +13,10 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.launcher.harness import IDLE, eventually, exit_codes, shell
-from trio_replica import _http, open_replica
+from trio_replica import open_replica
 from trio_replica._launcher import probe
 from trio_replica._launcher.job import ProbeSettings
+from trio_replica._util import http as http_server
 
 HEALTH = "--health-addr=127.0.0.1:0"
 
@@ -29,7 +30,7 @@ class Engine:
         self.asked = trio.Event()
         listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
         self.url = f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}/health"
-        await nursery.start(_http.serve, listeners, self.answer)
+        await nursery.start(http_server.serve, listeners, self.answer)
         return self
 
     async def answer(self, exchange):
