@@ -1,7 +1,8 @@
 """One trio block that assembles a multi-node replica and fails it as a whole."""
 
 from ._config.rendezvous import Rendezvous
-from ._core.replica import Replica, open_replica
+from ._core.block import open_replica
+from ._core.replica import Replica
 from ._core.status import RankStatus, Status, query_status
 from ._errors import (
     AssemblyTimeout,

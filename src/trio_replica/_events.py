@@ -41,6 +41,7 @@ class RefusalReason(StrEnum):
     RANK = "rank"
     CONFIG = "config"
     DUPLICATE = "duplicate"
+    PROTOCOL = "protocol"
     OTHER = "other"
 
 

@@ -51,7 +51,7 @@ async def test_a_single_node_shuts_down_and_fails():
     async with open_replica() as first:
         first.shutdown("done")
         await trio.sleep_forever()
-    with pytest.raises(RankLost, match=r"rank 0 .* raised broken") as caught:
+    with pytest.raises(RankLost, match=r"rank 0 .* failed: broken") as caught:
         async with open_replica() as second:
             second.fail("broken", data=[1])
             await trio.sleep_forever()

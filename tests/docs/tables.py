@@ -5,8 +5,7 @@ import typing
 
 import msgspec
 
-from trio_replica._core import handshake, link, role, worker
-from trio_replica._protocol import leader, limits, member, proof
+from trio_replica._protocol import handshake, leader, limits, member, timers
 from trio_replica._protocol import messages as wire
 
 _SENDERS = {
@@ -109,24 +108,34 @@ def timer_table():
     return _table(
         ("Timer", "Seconds", "When it runs out"),
         (
-            "Dial: to resolve the leader's name and connect",
-            f"{worker._DIAL_SECONDS:g}",
-            "dial again",
+            "A worker's dial: to look up the leader's name and connect",
+            f"{timers.DIAL_SECONDS:g}",
+            "it starts another dial beside that one",
         ),
         (
-            "Handshake: from the connection to the answer to `join`",
-            f"{handshake.HANDSHAKE_SECONDS:g}",
-            "close; a worker dials again",
+            "A worker's handshake: from the connection to the answer to `join`",
+            f"{timers.ANSWER_SECONDS:g}, or its `silence_timeout` if that is longer",
+            "it closes and dials again, and will wait twice as long",
+        ),
+        (
+            "The leader's wait for a dialler's first line",
+            f"{timers.HANDSHAKE_SECONDS:g}",
+            "it closes",
+        ),
+        (
+            "The leader's wait for each later line of a handshake",
+            f"{timers.HANDSHAKE_SECONDS:g}, or its `silence_timeout` if that is longer",
+            "it closes",
         ),
         (
             "Roll call, while ranks are missing",
-            f"{role.FIRST_REMINDER_SECONDS:g}, then every {role.REMINDER_SECONDS:g}",
+            f"{timers.FIRST_REMINDER_SECONDS:g}, then every {timers.REMINDER_SECONDS:g}",
             "the leader sends `roll`",
         ),
         (
-            "Goodbye: from one's last words to the peer's answer or hang-up",
-            f"{link.GOODBYE_SECONDS:g}",
-            "close",
+            "Goodbye: from a rank's last words, or from the peer's last progress",
+            f"{timers.GOODBYE_SECONDS:g}, and at most its `silence_timeout` in all",
+            "it closes",
         ),
     )
 
@@ -136,8 +145,8 @@ def proof_example():
     challenge = wire.Challenge(wire.VERSION, "fedcba9876543210" * 2)
     rows = {"secret": "swordfish", "rank": 1, "hello nonce": hello.nonce}
     rows["challenge nonce"] = challenge.nonce
-    for side in typing.get_args(proof.Side):
-        rows[f"{side}'s mac"] = proof.prove(b"swordfish", side, hello, challenge).mac
+    for side in typing.get_args(handshake.Side):
+        rows[f"{side}'s mac"] = handshake.prove(b"swordfish", side, hello, challenge).mac
     return "```text\n" + "".join(f"{name:<17}{value}\n" for name, value in rows.items()) + "```"
 
 
@@ -156,15 +165,23 @@ def leader_states():
     return _state_diagram([(*key, after) for key, after in leader.MOVES.items()], "LR")
 
 
+def _name(move):
+    return move if isinstance(move, str) else move.__struct_config__.tag
+
+
 def worker_states():
-    moves = [(phase, *move) for phase, moves in member.MOVES.items() for move in moves.items()]
+    moves = [
+        (phase, _name(move), after)
+        for phase, moves in member.MOVES.items()
+        for move, after in moves.items()
+    ]
     return _state_diagram(moves, "TB")
 
 
 def worker_stays():
     rows = []
     for phase, moves in member.MOVES.items():
-        if stays := [f"`{move}`" for move, after in moves.items() if after == phase]:
+        if stays := [f"`{_name(move)}`" for move, after in moves.items() if after == phase]:
             rows.append((phase, ", ".join(stays)))
     return _table(("In state", "These leave it there"), *rows)
 

@@ -6,8 +6,9 @@ import pytest
 
 from trio_replica import format_ranks, printable
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import LineBuffer, ProtocolError, encode
-from trio_replica._protocol.turn import Turn
+from trio_replica._protocol.codec import LineBuffer, encode
+from trio_replica._protocol.collectives import Turn
+from trio_replica._protocol.losses import ProtocolError
 from trio_replica._util.text import from_ranges, to_ranges
 
 

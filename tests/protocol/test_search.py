@@ -37,6 +37,8 @@ def test_a_rank_that_waits_for_ever_is_found(monkeypatch):
 
 
 def test_a_rank_that_dials_for_ever_is_found(monkeypatch):
-    monkeypatch.setattr(LeaderState, "join", lambda state, peer, join: state._retry((peer,)))
+    monkeypatch.setattr(
+        LeaderState, "join", lambda state, peer, join, hung_up: state._retry((peer,))
+    )
     with pytest.raises(Counterexample, match="stuck: every rank is there"):
         explore(Bounds("endless retries", returns=False))

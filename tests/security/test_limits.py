@@ -25,15 +25,10 @@ def nested(depth):
     [
         (padded(JOIN, 96 * KIB), padded(JOIN, 96 * KIB + 1)),
         (JOIN, b"{" + b" " * 1024 * KIB),
-        (JOIN | {"host": "h" * 1024}, JOIN | {"host": "h" * 1025}),
-        (JOIN, JOIN | {"rank": 65_536}),
-        (JOIN, JOIN | {"silence_timeout": 0}),
-        (JOIN, JOIN | {"config": {"deep": nested(64)}}),
-        (JOIN, JOIN | {"config": {"large": "x" * 64 * KIB}}),
         (JOIN, b'{"unknown":' + b"[" * 90 * KIB + b"\n"),
         (JOIN, b'{"type":"join","version":' + b"9" * 90 * KIB + b"}\n"),
     ],
-    ids=["line", "endless", "host", "rank", "timeout", "nesting", "config", "stack", "digits"],
+    ids=["line", "endless", "stack", "digits"],
 )
 async def test_a_handshake_past_a_limit_is_dropped_at_once(autojump_clock, fits, too_much):
     async with open_simulation(2) as sim:
@@ -41,6 +36,27 @@ async def test_a_handshake_past_a_limit_is_dropped_at_once(autojump_clock, fits,
         assert await (await connect(sim, too_much)).receive_all() == []
         assert trio.current_time() < 1
         assert (await (await connect(sim, fits)).receive())["type"] == "seated"
+
+
+@pytest.mark.parametrize(
+    ("field", "fits", "too_much"),
+    [
+        ("host", "h" * 1024, "h" * 1025),
+        ("rank", 1, 65_536),
+        ("silence_timeout", 10, 0),
+        ("config", {}, {"deep": nested(64)}),
+        ("config", {}, {"large": "x" * 64 * KIB}),
+    ],
+    ids=["host", "rank", "timeout", "nesting", "config"],
+)
+async def test_a_field_past_a_limit_is_refused_by_name(autojump_clock, field, fits, too_much):
+    async with open_simulation(2) as sim:
+        sim.start(0, serving())
+        [answer] = await (await connect(sim, JOIN | {field: too_much})).receive_all()
+        assert (answer["type"], answer["reason"]) == ("refused", "protocol")
+        assert field in answer["detail"]
+        assert trio.current_time() < 1
+        assert (await (await connect(sim, JOIN | {field: fits})).receive())["type"] == "seated"
 
 
 async def test_the_largest_config_and_name_fit_in_a_handshake(autojump_clock):

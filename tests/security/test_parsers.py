@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.programs.fuzz.targets import TARGETS, expected_lines, lines_from
 from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import ProtocolError, decode, encode
+from trio_replica._protocol.codec import decode, encode
+from trio_replica._protocol.losses import ProtocolError
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 

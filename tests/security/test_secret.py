@@ -78,7 +78,7 @@ async def test_a_misfit_is_refused_and_the_leader_waits_on(
 
 async def test_no_repr_shows_the_secret():
     async with open_replica("", secret=SECRET) as replica:
-        assert SECRET not in repr([replica, replica.rendezvous, replica._role.settings])
+        assert SECRET not in repr([replica, replica.rendezvous, replica._session.settings])
 
 
 @pytest.mark.parametrize("secret", ["", b"", [SECRET], bytearray(SECRET.encode())])

@@ -35,6 +35,10 @@ class Settings:
     on_event: Callable[[Event], object] | None
     network: Network
 
+    @property
+    def leader(self) -> Address:
+        return Address(self.rendezvous.host, self.rendezvous.port)
+
 
 def check_settings(
     addr: str | None,

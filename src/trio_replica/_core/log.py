@@ -1,12 +1,13 @@
-"""Events as log records. The facts go in `extra`, under names that `logging` leaves free."""
+"""What a block writes to the log. The facts of each line are attributes of its record."""
 
 import logging
 import math
 
 import trio
 
+from .._config.settings import Settings
 from .._events import Assembled, Dropped, Ended, Event, Joined, Listening, Refused, Waiting
-from .._protocol.messages import Join
+from .._util.logs import log
 from .._util.text import name_process, name_ranks, printable
 
 LOGGER = logging.getLogger("trio_replica")
@@ -16,18 +17,19 @@ _BURST_SECONDS = 60
 
 
 class Log:
-    def __init__(self, me: Join) -> None:
-        self._me = me
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._me = settings.me
         self._seen: set[int] = set()
         self._bursts: dict[str, tuple[float, int]] = {}
 
-    def write(self, level: int, event: str, text: str, **facts: object) -> None:
+    def _write(self, level: int, event: str, text: str, **facts: object) -> None:
         if LOGGER.isEnabledFor(level):
             extra = {"event": event, "rank": self._me.rank, "nnodes": self._me.nnodes}
             extra |= {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}
-            LOGGER.log(level, "%s", printable(text), extra=extra)
+            log(LOGGER, level, printable(text), extra)
 
-    def write_rarely(self, level: int, kind: str, event: str, text: str, **facts: object) -> None:
+    def _write_rarely(self, level: int, kind: str, event: str, text: str, **facts: object) -> None:
         """For what strangers can cause at will: only so many lines of a kind per minute."""
         now = trio.current_time()
         began, count = self._bursts.get(kind, (-math.inf, 0))
@@ -36,41 +38,63 @@ class Log:
         self._bursts[kind] = (began, count + 1)
         if count < _BURST:
             last = " (more like this are not logged for a minute)" if count == _BURST - 1 else ""
-            self.write(level, event, text + last, **facts)
+            self._write(level, event, text + last, **facts)
+
+    def unprotected(self, addr: str) -> None:
+        text = (
+            f"anyone who can reach {addr} can join this replica or end it; "
+            "set a secret (TRIO_REPLICA_SECRET) or use TLS with client certificates"
+        )
+        self._write(logging.WARNING, "unprotected", text)
+
+    def accept_failed(self, error: OSError) -> None:
+        text = f"cannot accept a connection: {error}"
+        self._write_rarely(logging.WARNING, "accept", "accept_failed", text)
+
+    def stranger(self, host: str, detail: str) -> None:
+        self._write_rarely(logging.DEBUG, "stranger", "stranger", f"ignored {host}: {detail}")
+
+    def joining(self) -> None:
+        addr = self._settings.rendezvous.addr
+        self._write(logging.INFO, "joining", f"joining the leader at {addr}", addr=addr)
+
+    def no_leader(self, cause: str) -> None:
+        text = f"missing the leader at {self._settings.rendezvous.addr}: {cause}"
+        self._write(logging.INFO, "waiting", text, missing=(0,))
 
     def event(self, event: Event) -> None:
         info, workers = logging.INFO, self._me.nnodes - 1
         match event:
             case Listening():
                 text = f"waiting for workers: {workers} to join at {event.addr}"
-                self.write(info, "listening", text, addr=event.addr)
+                self._write(info, "listening", text, addr=event.addr)
             case Joined(rank, host, pid):
                 who = name_process(rank, host, pid)
                 text = f"joined as {who}" if self._me.rank else f"a worker joined: {who}"
                 facts = {**_peer(rank, host), "peer_pid": pid}
                 if rank in self._seen:
-                    self.write_rarely(info, "rejoined", "joined", text, **facts)
+                    self._write_rarely(info, "rejoined", "joined", text, **facts)
                 else:
                     self._seen.add(rank)
-                    self.write(info, "joined", text, **facts)
+                    self._write(info, "joined", text, **facts)
             case Refused(rank, host, reason, detail):
                 text = f"refused {host}: {detail}"
                 facts = {**_peer(rank, host), "reason": reason}
-                self.write_rarely(logging.WARNING, reason, "refused", text, **facts)
+                self._write_rarely(logging.WARNING, reason, "refused", text, **facts)
             case Dropped(rank, host, pid, reason, detail):
                 text = f"{name_process(rank, host, pid)} dropped out before assembly: {detail}"
                 facts = {**_peer(rank, host), "reason": reason}
-                self.write_rarely(logging.WARNING, "dropped", "dropped", text, **facts)
+                self._write_rarely(logging.WARNING, "dropped", "dropped", text, **facts)
             case Waiting(joined, _, missing) if missing and missing != (0,):
                 text = f"{joined} of {workers} workers have joined; missing {name_ranks(missing)}"
-                self.write(info, "waiting", text, joined=joined, missing=missing)
+                self._write(info, "waiting", text, joined=joined, missing=missing)
             case Assembled(replica_id, attempt) if workers:
                 text = f"every worker joined: replica {replica_id}, attempt {attempt}"
-                self.write(info, "assembled", text, replica_id=replica_id, attempt=attempt)
+                self._write(info, "assembled", text, replica_id=replica_id, attempt=attempt)
             case Ended(ending) if workers:
                 text = f"the replica ended: {ending.kind}, at rank {ending.rank}"
                 text += f": {ending.detail}" if ending.detail else ""
-                self.write(info, "ended", text, kind=ending.kind, peer_rank=ending.rank)
+                self._write(info, "ended", text, kind=ending.kind, peer_rank=ending.rank)
 
 
 def _peer(rank: int | None, host: str) -> dict[str, object]:

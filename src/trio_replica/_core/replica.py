@@ -1,91 +1,22 @@
-"""`open_replica()`, and the `Replica` that it yields. Start reading here."""
+"""`Replica`: what the body of a block can ask of it."""
 
-import math
-import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, NoReturn, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._config.rendezvous import Rendezvous
-from .._config.settings import check_seconds, check_settings
-from .._errors import CollectiveMismatch
-from .._events import Ending, EndingKind, Event
+from .._config.settings import check_seconds
+from .._errors import CollectiveMismatch, rank_lost
+from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
 from .._protocol.values import json_copy, json_size
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
-from . import explain
-from .leader import Leader
-from .role import Role
-from .worker import Worker
-
-
-@protected_context_manager
-async def open_replica(
-    addr: str | None = None,
-    *,
-    rank: int | None = None,
-    nnodes: int | None = None,
-    timeout: float | None = 300,
-    silence_timeout: float = 10,
-    name: str | None = None,
-    attempt: int = 0,
-    config: Mapping[str, Any] | None = None,
-    secret: str | bytes | None = None,
-    tls: ssl.SSLContext | None = None,
-    bind: str | None = None,
-    on_event: Callable[[Event], object] | None = None,
-) -> AsyncIterator["Replica"]:
-    """Enter once every rank is here, and be cancelled as soon as one is lost.
-
-    Args:
-        addr: The leader, as `host:port`. This, `rank`, `nnodes` and `name` default to what
-            the scheduler's variables say; without any, the replica is a single node.
-        rank: 0 for the leader, which listens. The others dial it.
-        nnodes: How many ranks there are, the leader included.
-        timeout: Seconds for assembly. Zero or less means the default, `math.inf` no limit.
-        silence_timeout: Seconds without a word before a peer is lost.
-        name: Ranks with another name are refused, so that two jobs do not mix.
-        attempt: How often this rank has re-formed.
-        config: JSON that must be equal on every rank.
-        secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`.
-        tls: A server's context on the leader, a client's on workers.
-        bind: Where the leader listens, when that differs from `addr`.
-        on_event: Called with each `Event`. Its exception counts as the body's.
-
-    Raises:
-        AssemblyTimeout, BindError, JoinRefused: The body never ran.
-        RankLost: The replica failed. If the body raised too, its exception comes out instead.
-    """
-    settings = check_settings(
-        addr, rank, nnodes, timeout, silence_timeout, name,
-        attempt, config, secret, tls, bind, on_event,
-    )  # fmt: skip
-    role = Leader(settings) if settings.rendezvous.is_leader else Worker(settings)
-    # No exception may enter the nursery, which would wrap it. It waits in `outcome` instead.
-    outcome = role.outcome
-    try:
-        with trio.fail_after(settings.rendezvous.timeout) as assembly:
-            async with trio.open_nursery() as nursery:
-                with outcome.catch(), role.block:  # A loss cancels `role.block`.
-                    await role.gather(nursery)  # Starts the listener and the liveness tasks.
-                    assembly.deadline = math.inf
-                    if assembly.cancel_called:  # It fired in this very instant.
-                        await trio.lowlevel.checkpoint()
-                    role.enter()
-                    with outcome.catch(cancellation=False):
-                        yield Replica(role)
-                with outcome.catch():
-                    await role.leave(timed_out=assembly.cancel_called)
-            outcome.raise_if(trio.Cancelled)  # On to its own scope: `assembly`, or the caller's.
-    except trio.TooSlowError:
-        outcome.keep(role.timeout_error())
-    except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
-        outcome.keep(group.exceptions[0])
-    role.raise_outcome()
+from .session import Session
 
 
 @final
@@ -96,14 +27,13 @@ class Replica:
     same ones in the same order, one at a time. Their values are JSON, up to 1 MiB a result.
     """
 
-    def __init__(self, role: Role) -> None:
-        assert role.member.assembled is not None
-        self._role = role
-        self._member = role.member
-        self._assembled = role.member.assembled
+    def __init__(self, session: Session) -> None:
+        assert session.member.assembled is not None
+        self._session = session
+        self._member = session.member
+        self._assembled = session.member.assembled
         self._in_collective = False
         self._cancelled_collective: str | None = None
-        self._silences: list[float] = []
 
     def __repr__(self) -> str:
         where = f"rank {self.rank} of {self.nnodes}"
@@ -111,7 +41,7 @@ class Replica:
 
     @property
     def rendezvous(self) -> Rendezvous:
-        return self._role.settings.rendezvous
+        return self._session.settings.rendezvous
 
     @property
     def rank(self) -> int:
@@ -127,7 +57,7 @@ class Replica:
 
     @property
     def name(self) -> str:
-        return self._role.settings.me.name
+        return self._session.settings.me.name
 
     @property
     def id(self) -> str:
@@ -142,7 +72,7 @@ class Replica:
     @property
     def leader_host(self) -> str:
         """An IP address of the leader that is known to work from this rank."""
-        return self._role.leader_host
+        return self._session.leader_host
 
     @property
     def ending(self) -> Ending | None:
@@ -150,8 +80,7 @@ class Replica:
 
         After a worker's own `fail` or `shutdown` it is that, until the leader's verdict is in.
         """
-        end = self._member.end
-        return None if end is None else Ending(EndingKind(end.kind), end.rank, end.detail)
+        return self._member.ending
 
     # Collectives
 
@@ -182,22 +111,21 @@ class Replica:
     async def _collective(self, call: wire.Call) -> Any:
         if self._in_collective:
             raise trio.BusyResourceError("another task of this rank is already in a collective")
-        role, member = self._role, self._member
+        session, member = self._session, self._member
         if self._cancelled_collective and member.end is None:
             # The others would pair this call with the one that we walked away from.
             detail = f"it called {call.op}() after a cancelled {self._cancelled_collective}()"
-            role.report(wire.Leave(EndingKind.CANCELLED, detail))
+            self._leave(wire.Leave(EndingKind.CANCELLED, detail))
         self._in_collective, answer = True, None
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             if member.end is None:
-                member.call()
-                role.tell_leader(call)
-                if member.awaiting_answer and member.end is None:
-                    await role.wait_until(lambda: member.answer or member.end)
+                session.act(member.call(call))
+                if session.answer is None and member.end is None:
+                    await session.wait_until(lambda: session.answer or member.end)
                 else:
                     await trio.lowlevel.cancel_shielded_checkpoint()
-                answer, member.answer = member.answer, None
+                answer, session.answer = session.answer, None
             else:
                 await trio.lowlevel.cancel_shielded_checkpoint()
         except BaseException:
@@ -222,8 +150,8 @@ class Replica:
     async def _raise_ended(self) -> NoReturn:
         await trio.lowlevel.checkpoint()
         # Not cancelled, so the caller is shielded or outside the block. It must not hang.
-        if not self._role.closed and (loss := self._member.loss(cut_short=True)):
-            raise explain.rank_lost(loss)
+        if not self._session.closed.is_set() and (loss := self._member.loss(cut_short=True)):
+            raise rank_lost(loss)
         raise trio.ClosedResourceError("the replica has ended; to form it again, enter a new block")
 
     # Silence
@@ -234,42 +162,42 @@ class Replica:
 
         Its death, or its host's, is still noticed meanwhile. Entering takes a round trip.
         """
+        session, endpoint = self._session, self._session.endpoint
         until = trio.current_time() + check_seconds("seconds", seconds)
         await trio.lowlevel.checkpoint()
-        self._silences.append(until)
+        session.catch_up()
+        session.perform(endpoint.begin_silence(until, trio.current_time()))
         try:
-            self._announce_silence()
-            with trio.move_on_after(self._role.settings.me.silence_timeout):
-                for lifeline in list(self._role.lifelines.values()):
-                    await lifeline.excuses.wait_until_heard()
+            with trio.move_on_after(endpoint.me.silence_timeout):
+                for peer, transport in list(session.transports.items()):
+                    await session.wait_until(partial(endpoint.knows_of_silence, peer))
+                    await transport.flushed()
             yield
         finally:
-            self._silences.remove(until)
-            self._announce_silence()
-
-    def _announce_silence(self) -> None:
-        until = max(self._silences, default=-math.inf)
-        for lifeline in self._role.lifelines.values():
-            lifeline.excuses.announce(until)
+            session.catch_up()
+            session.perform(endpoint.end_silence(until, trio.current_time()))
 
     # Ending
 
     @enable_ki_protection
     def request_stop(self, reason: str = "") -> None:
         """Wake `stop_requested` on every rank. This cancels nothing."""
-        stop = wire.Stop(_as_detail("reason", reason))
-        if self._member.request_stop(stop):
-            self._role.tell_leader(stop)
-        self._role.changed()
+        reason = _as_detail("reason", reason)
+        self._session.catch_up()
+        self._session.act(self._member.request_stop(reason))
 
     @enable_ki_protection
     async def stop_requested(self) -> str:
         """Wait until some rank has called `request_stop`, and return the first reason."""
-        role, member = self._role, self._member
+        session, member = self._session, self._member
         if member.stop_reason is not None:
             await trio.lowlevel.checkpoint()
-        await role.wait_until(
-            lambda: member.stop_reason is not None or role.block.cancel_called or role.closed
+        await session.wait_until(
+            lambda: (
+                member.stop_reason is not None
+                or session.body_scope.cancel_called
+                or session.closed.is_set()
+            )
         )
         if member.stop_reason is None:
             await self._raise_ended()
@@ -281,7 +209,7 @@ class Replica:
 
         Do not call this in `finally`, where it would hide a crash.
         """
-        self._role.report(wire.Leave(EndingKind.SHUTDOWN, _as_detail("reason", reason)))
+        self._leave(wire.Leave(EndingKind.SHUTDOWN, _as_detail("reason", reason)))
 
     @enable_ki_protection
     def fail(self, detail: str, *, data: object = None) -> None:
@@ -289,7 +217,11 @@ class Replica:
         data = json_copy(data)
         if json_size(data) > limits.MAX_FAILURE_DATA_BYTES:
             raise ValueError(f"data is over {limits.MAX_FAILURE_DATA_BYTES} bytes; send less")
-        self._role.report(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data))
+        self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data))
+
+    def _leave(self, cause: wire.Leave) -> None:
+        self._session.catch_up()
+        self._session.act(self._member.leave(cause))
 
 
 def _call_with(op: wire.Operation, value: object, root: int = 0) -> wire.Call:

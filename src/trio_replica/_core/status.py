@@ -1,26 +1,23 @@
-"""Asking a leader who is there, and its answer."""
+"""Asking a leader who is there."""
 
 import contextlib
-import math
 import ssl
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import trio
 
+from .. import _errors
 from .._config.settings import Credentials, check_credentials, check_seconds
 from .._net.tcp import current_network
+from .._net.transport import Transport
 from .._protocol import messages as wire
-from .._protocol.codec import ProtocolError, Refusal
-from .._protocol.leader import LeaderState, Peer, Phase
+from .._protocol.codec import LineBuffer, decode_handshake, encode
+from .._protocol.handshake import DiallerHandshake
 from .._protocol.limits import MAX_REPORT_LINE
+from .._protocol.losses import PeerLost, ProtocolError, Refusal
 from .._util.address import Address, parse_address
-from .._util.text import from_ranges, to_ranges
-from . import explain
-from .handshake import dial, introduce
-from .link import LinkLost
-from .liveness import Lifeline
-from .outcome import Outcome
+from .._util.text import from_ranges
+from .._util.unwinding import Outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +65,11 @@ async def query_status(
         with trio.fail_after(check_seconds("timeout", timeout)):
             report = await _ask(leader, credentials)
     except trio.TooSlowError:
-        raise explain.leader_unreachable(leader, f"no answer within {timeout:g} s") from None
+        raise _errors.leader_unreachable(leader, f"no answer within {timeout:g} s") from None
     except Refusal as refusal:
-        raise explain.join_refused(leader, refusal.message) from None
-    except (OSError, LinkLost, ProtocolError) as error:
-        raise explain.leader_unreachable(leader, error, timed_out=False) from None
+        raise _errors.join_refused(leader, refusal.message) from None
+    except (OSError, PeerLost) as error:
+        raise _errors.leader_unreachable(leader, error, timed_out=False) from None
     return Status(
         report.name,
         report.nnodes,
@@ -85,45 +82,33 @@ async def query_status(
 
 
 async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
-    network, outcome, answer = current_network(), Outcome(), None
+    network, name = current_network(), leader.host or "127.0.0.1"
+    outcome, answer = Outcome(), None
     async with trio.open_nursery() as nursery:
         with outcome.catch():
-            link = await dial(network, leader, credentials, nursery.start_soon)
-            with contextlib.closing(link):
-                link.lines.limit = MAX_REPORT_LINE
-                query = wire.Query(wire.VERSION)
-                answer = await introduce(link, network, credentials.secret, query, math.inf)
+            handshake = DiallerHandshake(
+                wire.Query(wire.VERSION), credentials.secret, network.random_hex
+            )
+            with contextlib.closing(await network.dial(name, leader.port)) as connection:
+                transport = Transport(connection, nursery.start_soon, credentials.tls, name)
+                answer = await _converse(transport, handshake)
     outcome.raise_if(BaseException)
     if not isinstance(answer, wire.Report):
         raise ProtocolError("what answers there gave no report")
     return answer
 
 
-def report_on(state: LeaderState, lifelines: Mapping[Peer, Lifeline]) -> wire.Report:
-    now = trio.current_time()
-    ranks = []
-    for rank, peer in sorted(state.seats.items()):
-        join, lifeline = state.members[peer], lifelines.get(peer)
-        doing = _doing(state, rank, excused=lifeline is not None and lifeline.excuses.peer_has_one)
-        last_word = round(now - lifeline.last_heard, 3) if lifeline else 0.0
-        ranks.append(wire.RankReport(rank, join.host, join.pid, doing, last_word))
-    return wire.Report(
-        wire.VERSION,
-        state.me.name,
-        state.me.nnodes,
-        state.phase,
-        state.assembled.id if state.assembled else None,
-        (state.assembled or state.me).attempt,
-        ranks,
-        to_ranges(state.missing()),
-    )
-
-
-def _doing(state: LeaderState, rank: int, *, excused: bool) -> str:
-    if state.phase is Phase.ASSEMBLING:
-        return "waiting"
-    if state.phase is Phase.ENDED:
-        return state.verdict.kind if state.verdict and state.verdict.rank == rank else "ended"
-    if call := state.turn.calls.get(rank):
-        return "finished" if call.op == "finish" else f"in {call.op}"
-    return "excused" if excused else "running"
+async def _converse(transport: Transport, handshake: DiallerHandshake) -> wire.Message:
+    lines = LineBuffer(MAX_REPORT_LINE)
+    transport.send(encode(handshake.last_sent))
+    while True:
+        await transport.wait_readable()
+        data, loss = transport.receive()
+        lines.feed(data)
+        while (line := lines.next_line()) is not None:
+            message = decode_handshake(line, from_leader=True)
+            if (reply := handshake.receive(message)) is None:
+                return message
+            transport.send(encode(reply))
+        if loss is not None:
+            raise loss

@@ -1,9 +1,9 @@
-"""TLS as a pure filter on bytes, so that it shares the link's way of sending and closing."""
+"""TLS as a pure filter on bytes, so that it shares the transport's way of sending and closing."""
 
 import ssl
 
 from .._events import RefusalReason
-from .._protocol.codec import ProtocolError, Refusal
+from .._protocol.losses import ProtocolError, Refusal
 
 
 class Tls:

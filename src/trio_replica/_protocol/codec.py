@@ -1,4 +1,10 @@
-"""Bytes to lines to messages, and back."""
+"""Bytes to lines to messages, and back.
+
+Each message is one JSON object on one line, so that a person can read a conversation and a
+shell script can hold one. TCP splits and joins bytes as it likes, so `LineBuffer` puts the lines
+together again. Everything from a peer is checked here, once. The other modules can then trust
+that a message has its fields, and that no line or value is large enough to exhaust memory.
+"""
 
 from typing import cast
 
@@ -8,32 +14,22 @@ from .._events import RefusalReason
 from .._util.text import clip
 from . import limits
 from . import messages as wire
+from .losses import ProtocolError, Refusal
 from .values import json_copy, json_size
 
 
-class ProtocolError(Exception):
-    """The peer sent something that it may not."""
-
-
-class Refusal(Exception):
-    """The two sides can never work together."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(detail)
-        self.message = wire.Refused(wire.VERSION, reason, clip(detail, limits.MAX_DETAIL_CHARS))
-
-
-class _Versioned(msgspec.Struct):
+class _Envelope(msgspec.Struct):
     """What the first message of every version of the protocol has in common."""
 
     type: str
-    version: int = wire.VERSION
+    version: object = wire.VERSION
 
 
 _encoder = msgspec.json.Encoder()
 _decoder = msgspec.json.Decoder(wire.AnyMessage)
-_version_decoder = msgspec.json.Decoder(_Versioned)
+_envelope_decoder = msgspec.json.Decoder(_Envelope)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_FROM_A_DIALLER = ("hello", "proof", "join", "query")
 
 
 def encode(message: wire.Message) -> bytes:
@@ -47,36 +43,44 @@ def decode(line: bytes | bytearray) -> wire.Message:
         raise ProtocolError(f"an unreadable message ({clip(str(error), 200)})") from None
     # The leader passes these values on, so it must not take what it could not send.
     if isinstance(message, wire.Call) and message.value is not None:
-        _check_value(message.value, limits.MAX_LINE)
+        _check_value("value", message.value, limits.MAX_LINE)
     elif isinstance(message, wire.Leave):
-        _check_value(message.data, limits.MAX_FAILURE_DATA_BYTES)
+        _check_value("data", message.data, limits.MAX_FAILURE_DATA_BYTES)
     elif isinstance(message, wire.Join):
-        _check_value(message.config, limits.MAX_CONFIG_BYTES)
+        _check_value("config", message.config, limits.MAX_CONFIG_BYTES)
     return message
 
 
-def _check_value(value: object, limit: int) -> None:
+def _check_value(field: str, value: object, limit: int) -> None:
     try:
         size = json_size(json_copy(value))
     except ValueError as error:
-        raise ProtocolError(clip(str(error), 200)) from None
+        raise ProtocolError(f"a bad `{field}` ({clip(str(error), 200)})") from None
     if size > limit:
-        raise ProtocolError(f"a value of over {limit} bytes")
+        raise ProtocolError(f"a `{field}` of over {limit} bytes")
 
 
 def decode_handshake(line: bytes | bytearray, *, from_leader: bool) -> wire.Message:
     """Decode, but look at the version first: another version's messages may look like anything."""
     try:
-        theirs = _version_decoder.decode(line).version
+        envelope = _envelope_decoder.decode(line)
     except _UNREADABLE:
-        theirs = wire.VERSION
-    if theirs != wire.VERSION:
+        return decode(line)  # Which fails too, and says why.
+    if type(theirs := envelope.version) is int and theirs != wire.VERSION:
         leader, worker = (theirs, wire.VERSION) if from_leader else (wire.VERSION, theirs)
         raise Refusal(
             RefusalReason.VERSION,
             f"the leader speaks protocol version {leader} and the worker version {worker}",
         )
-    return decode(line)
+    try:
+        return decode(line)
+    except ProtocolError as error:
+        if from_leader or envelope.type not in _FROM_A_DIALLER:
+            raise
+        # This dialler means to speak our protocol. Unless it is told, it will dial for ever.
+        raise Refusal(
+            RefusalReason.PROTOCOL, f"the worker sent, as its {envelope.type!r}, {error}"
+        ) from None
 
 
 class LineBuffer:
@@ -84,22 +88,22 @@ class LineBuffer:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._data = bytearray()
+        self.data = bytearray()
         self._searched = 0
 
     def feed(self, data: bytes) -> None:
-        self._data += data
+        self.data += data
 
     def next_line(self) -> bytearray | None:
-        while self._data:
-            end = self._data.find(b"\n", self._searched)
-            if (len(self._data) if end < 0 else end) > self.limit:
+        while self.data:
+            end = self.data.find(b"\n", self._searched)
+            if (len(self.data) if end < 0 else end) > self.limit:
                 raise ProtocolError(f"a line of over {self.limit} bytes")
             if end < 0:
-                self._searched = len(self._data)
+                self._searched = len(self.data)
                 break
-            line = self._data[:end]
-            del self._data[: end + 1]
+            line = self.data[:end]
+            del self.data[: end + 1]
             self._searched = 0
             if line and not line.isspace():
                 return line

@@ -1,4 +1,8 @@
-"""Every size limit of the protocol. Each is far above what a launcher really sends."""
+"""Every size limit of the protocol. Each is far above what a launcher really sends.
+
+Without them, one peer could make another buffer without end. A sender checks the same limits as
+the receiver, so that a value that is too large raises in its caller and ends no replica.
+"""
 
 KIB = 1024
 MIB = 1024 * KIB

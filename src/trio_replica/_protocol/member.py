@@ -1,20 +1,41 @@
-"""One rank's decisions: where it stands, and what its block comes to.
+"""One rank's view of the replica: where it stands, and what its block comes to.
 
-Every rank has one of these, the leader's own rank included.
+Every rank has a `MemberState`, and the leader's own rank is no exception. It hears the same
+messages as a worker does, so the block behaves alike on all ranks, and a single node needs no
+special case.
+
+A rank can learn of the end in three ways: the leader's verdict arrives, the leader is lost, or
+the rank itself fails. Often two of them happen at once. If each rank reported whatever it noticed
+first, every log would blame somebody else. So a rank with a cause of its own stops its body at
+once, but only proposes that cause to the leader, and waits in `LEAVING` for the verdict. Its own
+cause stands only if no verdict comes.
+
+All three ways lead to `_end_with`, which is where a loss becomes the cancellation of the body.
+`MOVES` lists everything that may happen to a rank, and any other message is a violation.
 """
 
 from enum import StrEnum
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from .._events import EndingKind, LossReason
-from .._util.text import clip
+from .._events import Assembled, Dropped, Ended, Ending, EndingKind, Joined, LossReason, Waiting
+from .._util.text import clip, from_ranges
 from . import messages as wire
-from .codec import ProtocolError
+from .effects import Answer, CancelBody, Effect, FailAssembly, Wake
 from .limits import MAX_DETAIL_CHARS
+from .losses import ProtocolError
 
 
-class Phase(StrEnum):
+class TellLeader(Struct):
+    message: wire.Message
+
+
+# An endpoint's `route` turns these into plain effects.
+MemberEffect = TellLeader | Effect
+
+
+class MemberPhase(StrEnum):
     DIALLING = "dialling"
     CLAIMING = "claiming"
     SEATED = "seated"
@@ -25,44 +46,56 @@ class Phase(StrEnum):
     ENDED = "ended"
 
 
-# For each phase, where each move leads. A move is a message from the leader, or one of this
-# rank's own: "lost" (the connection), "give_up" (the deadline) and "leave" (the block).
-MOVES: dict[Phase, dict[str, Phase]] = {
-    Phase.DIALLING: {
-        "seated": Phase.SEATED,
-        "wait": Phase.CLAIMING,
-        **dict.fromkeys(["retry", "lost"], Phase.DIALLING),
-        **dict.fromkeys(["refused", "give_up", "leave"], Phase.FAILED),
+# A move is a message from the leader, or one of this rank's own: "lost" (the leader is), "give_up"
+# (the deadline has passed) and "leave" (the block is ending).
+Move = type[wire.Message] | str
+
+_WITHOUT_A_SEAT: dict[Move, MemberPhase] = {
+    wire.Seated: MemberPhase.SEATED,
+    wire.Wait: MemberPhase.CLAIMING,
+    wire.Retry: MemberPhase.DIALLING,
+    "lost": MemberPhase.DIALLING,
+    wire.Refused: MemberPhase.FAILED,
+    "give_up": MemberPhase.FAILED,
+    "leave": MemberPhase.FAILED,
+}
+MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
+    MemberPhase.DIALLING: _WITHOUT_A_SEAT,
+    MemberPhase.CLAIMING: _WITHOUT_A_SEAT,
+    MemberPhase.SEATED: {
+        wire.Roll: MemberPhase.SEATED,
+        wire.Assembled: MemberPhase.RUNNING,
+        "lost": MemberPhase.DIALLING,
+        "give_up": MemberPhase.GIVING_UP,
+        wire.TimedOut: MemberPhase.FAILED,
+        "leave": MemberPhase.FAILED,
     },
-    Phase.CLAIMING: {
-        "seated": Phase.SEATED,
-        "wait": Phase.CLAIMING,
-        **dict.fromkeys(["retry", "lost"], Phase.DIALLING),
-        **dict.fromkeys(["refused", "give_up", "leave"], Phase.FAILED),
+    MemberPhase.GIVING_UP: {
+        wire.Roll: MemberPhase.GIVING_UP,
+        wire.Assembled: MemberPhase.GIVING_UP,
+        wire.Stop: MemberPhase.GIVING_UP,
+        wire.TimedOut: MemberPhase.FAILED,
+        wire.End: MemberPhase.FAILED,
+        "lost": MemberPhase.FAILED,
     },
-    Phase.SEATED: {
-        "roll": Phase.SEATED,
-        "assembled": Phase.RUNNING,
-        "lost": Phase.DIALLING,
-        "give_up": Phase.GIVING_UP,
-        **dict.fromkeys(["timed_out", "leave"], Phase.FAILED),
+    MemberPhase.RUNNING: {
+        wire.Result: MemberPhase.RUNNING,
+        wire.CallFailed: MemberPhase.RUNNING,
+        wire.Stop: MemberPhase.RUNNING,
+        "leave": MemberPhase.LEAVING,
+        "give_up": MemberPhase.GIVING_UP,
+        wire.End: MemberPhase.ENDED,
+        "lost": MemberPhase.ENDED,
     },
-    Phase.GIVING_UP: {
-        **dict.fromkeys(["roll", "assembled", "stop"], Phase.GIVING_UP),
-        **dict.fromkeys(["timed_out", "end", "lost"], Phase.FAILED),
+    MemberPhase.LEAVING: {
+        wire.Result: MemberPhase.LEAVING,
+        wire.CallFailed: MemberPhase.LEAVING,
+        wire.Stop: MemberPhase.LEAVING,
+        wire.End: MemberPhase.ENDED,
+        "lost": MemberPhase.ENDED,
     },
-    Phase.RUNNING: {
-        **dict.fromkeys(["result", "call_failed", "stop"], Phase.RUNNING),
-        "leave": Phase.LEAVING,
-        "give_up": Phase.GIVING_UP,
-        **dict.fromkeys(["end", "lost"], Phase.ENDED),
-    },
-    Phase.LEAVING: {
-        **dict.fromkeys(["result", "call_failed", "stop"], Phase.LEAVING),
-        **dict.fromkeys(["end", "lost"], Phase.ENDED),
-    },
-    Phase.FAILED: {},
-    Phase.ENDED: {},
+    MemberPhase.FAILED: {},
+    MemberPhase.ENDED: {},
 }
 
 _KNOWN_KINDS = frozenset(EndingKind)
@@ -70,94 +103,158 @@ _KNOWN_KINDS = frozenset(EndingKind)
 
 def blame_leader(witness: int, detail: str) -> str:
     """The same words on the worker that lost the leader and, if it hears, on the leader."""
+    if not detail.strip():
+        return f"rank {witness} said so, without saying why"
     return clip(f"as rank {witness} saw it, {detail}", MAX_DETAIL_CHARS)
 
 
 class MemberState:
     def __init__(self, me: wire.Join) -> None:
         self.me = me
-        self.phase = Phase.DIALLING
+        self.phase = MemberPhase.DIALLING
         self.leader: wire.Welcome | None = None
         self.assembled: wire.Assembled | None = None
         self.timed_out: wire.TimedOut | None = None
         self.stop_reason: str | None = None
-        self.awaiting_answer = False
-        self.answer: wire.Result | wire.CallFailed | None = None
         # While LEAVING this is our own cause, which the leader may yet overrule.
         self.end: wire.End | None = None
+        self._entered = False
+        self._awaiting_answer = False
+        self._own_stop_reason: str | None = None
         self._own_failure: wire.End | None = None
-        self._asked_to_stop = False
 
     @property
     def over(self) -> bool:
         return not MOVES[self.phase]
 
-    def receive(self, message: wire.Message) -> None:
+    @property
+    def ending(self) -> Ending | None:
+        end = self.end
+        return None if end is None else Ending(EndingKind(end.kind), end.rank, end.detail)
+
+    # What the leader says, or fails to
+
+    def receive(self, message: wire.Message) -> list[MemberEffect]:
         if self.over:
-            return
-        # A worker's own moves share names with messages that only the leader may be sent.
-        if isinstance(message, wire.Leave | wire.GiveUp) or not self._move(wire.tag(message)):
+            return []
+        me, was_seated = self.me, self.phase is MemberPhase.SEATED
+        if not self._move(type(message)):
             raise ProtocolError(f"an unexpected {wire.tag(message)!r} while {self.phase}")
         match message:
             case wire.Result() | wire.CallFailed():
-                if not self.awaiting_answer:
+                if not self._awaiting_answer:
                     raise ProtocolError("an answer to no call")
-                self.awaiting_answer, self.answer = False, message
+                self._awaiting_answer = False
+                return [Answer(message)]
+            case wire.End():
+                return self._accept_verdict(message)
             case wire.Welcome():
                 self.leader = message
+                if me.rank and isinstance(message, wire.Seated):
+                    return [Joined(me.rank, me.host, me.pid)]
+            case wire.Refused():
+                return [FailAssembly(message)]
+            case wire.Roll() if was_seated:
+                return [Waiting(message.joined, me.nnodes, from_ranges(message.missing))]
             case wire.Assembled():
                 self.assembled = message
+                return [Wake()]
             case wire.TimedOut():
                 self.timed_out = message
+                return [FailAssembly(message)] if was_seated else []
             case wire.Stop() if self.stop_reason is None:
                 self.stop_reason = message.detail
-            case wire.End() if message.kind in _KNOWN_KINDS:
-                self.end = message
-            case wire.End():
-                detail = f"the replica ended for the unknown reason {message.kind!r}: "
-                self.end = replace(
-                    message, kind=EndingKind.PROTOCOL, detail=detail + message.detail
-                )
+                return [Wake()]
+        return []
 
-    def call(self) -> None:
-        assert self.phase is Phase.RUNNING and not self.awaiting_answer
-        self.awaiting_answer, self.answer = True, None
+    def _accept_verdict(self, verdict: wire.End) -> list[MemberEffect]:
+        if verdict.kind not in _KNOWN_KINDS:
+            said = f": {verdict.detail}" if verdict.detail else ""
+            detail = f"the replica ended for the unknown reason {verdict.kind!r}{said}"
+            verdict = replace(verdict, kind=EndingKind.PROTOCOL, detail=detail)
+        if verdict.kind == EndingKind.FINISHED and self.stop_reason is None:
+            # If we asked to stop, the request crossed this verdict and will get no answer.
+            self.stop_reason = self._own_stop_reason
+        return self._end_with(verdict)
 
-    def request_stop(self, stop: wire.Stop) -> bool:
-        """Returns whether to tell the leader, which knows whose reason came first."""
-        if self.phase is not Phase.RUNNING and self.stop_reason is None:
-            self.stop_reason = stop.detail
-        first, self._asked_to_stop = not self._asked_to_stop, True
-        return first and self.stop_reason is None
+    def lost(self, reason: LossReason, detail: str) -> list[MemberEffect]:
+        """The connection to the leader has failed."""
+        leader, was_seated = self.leader, self.phase is MemberPhase.SEATED
+        if not self._move("lost") or leader is None:
+            return []
+        if was_seated:
+            return [Dropped(0, leader.host, leader.pid, reason, detail)]
+        if self.phase is not MemberPhase.ENDED:
+            return []
+        # Our own cause stands, unless it is a shutdown. That would hide a loss that came first.
+        if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:
+            return self._end_with(self.end)
+        last_words: list[MemberEffect] = []
+        if reason is not LossReason.DISCONNECTED:  # The leader may still hear us, and tell others.
+            last_words.append(TellLeader(wire.Leave(reason, detail)))
+            detail = blame_leader(self.me.rank, detail)
+        return last_words + self._end_with(wire.End(reason, 0, leader.host, leader.pid, detail))
 
-    def give_up(self) -> bool:
-        """The deadline has passed. Returns whether to tell the leader."""
-        return self._move("give_up") and self.phase is Phase.GIVING_UP
+    # What the block does
 
-    def leave(self, leave: wire.Leave) -> bool:
-        """This rank has a cause to end the replica. Returns whether to tell the leader."""
+    def enter(self) -> list[MemberEffect]:
+        """The body is about to run. The verdict may have arrived together with `assembled`."""
+        assert self.assembled is not None
+        self._entered = True
+        return [Assembled(self.assembled.id, self.assembled.attempt), *self._announce_end()]
+
+    def call(self, call: wire.Call) -> list[MemberEffect]:
+        assert self.phase is MemberPhase.RUNNING and not self._awaiting_answer
+        self._awaiting_answer = True
+        return [TellLeader(call)]
+
+    def request_stop(self, reason: str) -> list[MemberEffect]:
+        if self.stop_reason is not None:
+            return []
+        if self.phase is not MemberPhase.RUNNING:  # There is no leader left to ask.
+            self.stop_reason = reason
+            return [Wake()]
+        if self._own_stop_reason is not None:
+            return []
+        self._own_stop_reason = reason
+        return [TellLeader(wire.Stop(reason))]  # It knows whose reason came first.
+
+    def give_up(self) -> list[MemberEffect]:
+        """The deadline for assembly has passed."""
+        has_a_seat = self._move("give_up") and self.phase is MemberPhase.GIVING_UP
+        return [TellLeader(wire.GiveUp())] if has_a_seat else []
+
+    def leave(self, leave: wire.Leave) -> list[MemberEffect]:
+        """This rank has a cause to end the replica."""
         me = self.me
         own = wire.End(leave.kind, me.rank, me.host, me.pid, leave.detail, leave.data)
         if leave.kind in (EndingKind.RAISED, EndingKind.CANCELLED):
             self._own_failure = self._own_failure or own
-        moved = self._move("leave")
-        if moved and self.phase is Phase.LEAVING:
-            self.end = own
-        return moved
+        if not self._move("leave"):
+            return []
+        if self.phase is not MemberPhase.LEAVING:
+            return [TellLeader(leave)]
+        return [*self._end_with(own), TellLeader(leave)]
 
-    def lost(self, reason: LossReason, detail: str) -> wire.Leave | None:
-        """The leader is lost. Returns last words for it, in case it can still hear."""
-        if not self._move("lost") or self.phase is not Phase.ENDED:
-            return None
-        # Our own cause stands, unless it is a shutdown: that needs the leader's word.
-        if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:
-            return None
-        assert self.leader is not None
-        last_words = None
-        if reason is not LossReason.DISCONNECTED:
-            last_words, detail = wire.Leave(reason, detail), blame_leader(self.me.rank, detail)
-        self.end = wire.End(reason, 0, self.leader.host, self.leader.pid, detail)
-        return last_words
+    def stop_waiting(self) -> list[MemberEffect]:
+        """The teardown was interrupted before the verdict came. That is no fault of the leader."""
+        if self.phase is MemberPhase.LEAVING and self._move("lost"):
+            return self._announce_end()
+        return []
+
+    # The end
+
+    def _end_with(self, end: wire.End) -> list[MemberEffect]:
+        self.end = end
+        # Waking comes before cancelling, so that what arrived before the end still counts.
+        effects: list[MemberEffect] = [Wake()]
+        if end.kind != EndingKind.FINISHED:
+            effects.append(CancelBody(f"the replica ended: {end.kind}, at rank {end.rank}"))
+        return effects + self._announce_end()
+
+    def _announce_end(self) -> list[MemberEffect]:
+        ending = self.ending
+        return [Ended(ending)] if ending and self._entered and self.over else []
 
     def loss(self, *, cut_short: bool) -> wire.End | None:
         """The loss that the block raises, if any, given whether its body was cancelled."""
@@ -168,7 +265,7 @@ class MemberState:
             return self._own_failure
         return self.end
 
-    def _move(self, move: str) -> bool:
+    def _move(self, move: Move) -> bool:
         phase = MOVES[self.phase].get(move)
         self.phase = phase or self.phase
         return phase is not None

@@ -1,4 +1,14 @@
-"""Every message on the wire: one JSON object a line, tagged by `type`."""
+"""Every message on the wire: one JSON object a line, tagged by `type`.
+
+Workers talk only to the leader, each over one connection. A conversation goes through the
+sections below in order: a handshake, the wait for assembly, running, and the leader's `end`. The
+liveness messages may come at any time after the handshake.
+
+Ranks of different releases meet in one replica, so these definitions can only grow. A new field
+needs a default, which an older peer ignores. `kind` and `reason` are plain strings and not enums,
+so that a value from a newer leader can still be read. The tables in `docs/protocol.md` are made
+from this file, docstrings included.
+"""
 
 import re
 from typing import Annotated, Any, Literal
@@ -77,7 +87,7 @@ class Welcome(Message, frozen=True):
 
 
 class Seated(Welcome, frozen=True):
-    """The seat is yours."""
+    """The worker has the seat that it claimed."""
 
 
 class Wait(Welcome, frozen=True):
@@ -85,14 +95,14 @@ class Wait(Welcome, frozen=True):
 
 
 class Retry(Message, frozen=True):
-    """Not now: hang up and dial again."""
+    """This leader's replica is over, or soon will be. The worker hangs up and dials again."""
 
     version: int
     detail: Detail
 
 
 class Refused(Message, frozen=True):
-    """Never: hang up and fail."""
+    """The dialler does not belong with this leader. It hangs up and fails."""
 
     version: int
     reason: Name
@@ -114,7 +124,7 @@ class RankReport(msgspec.Struct, frozen=True):
 
 
 class Report(Message, frozen=True):
-    """Who is there, and what they are doing."""
+    """The answer to `query`: who is there, and what they are doing."""
 
     version: int
     name: Name
@@ -130,7 +140,7 @@ class Report(Message, frozen=True):
 
 
 class Roll(Message, frozen=True):
-    """Progress, every few seconds: how many workers are seated, and the first who are not."""
+    """Sent every few seconds during assembly: how many workers are seated, and who is not."""
 
     joined: Rank
     missing: Ranges
@@ -141,14 +151,14 @@ class GiveUp(Message, frozen=True):
 
 
 class TimedOut(Message, frozen=True):
-    """Assembly has failed, for want of these ranks."""
+    """Assembly has failed, because these ranks did not come in time."""
 
     missing: Ranges
     notes: list[Detail] = []
 
 
 class Assembled(Message, frozen=True):
-    """Everybody is seated: enter the block."""
+    """Every rank is seated, and may start its work."""
 
     id: Name
     attempt: Count
@@ -204,11 +214,11 @@ class End(Message, frozen=True):
     data: Any = None
 
 
-# Liveness, in both directions. These never reach the decisions.
+# Liveness, in both directions. Only `liveness.py` sees these.
 
 
 class Beat(Message, frozen=True):
-    """Says nothing, in time."""
+    """Sent at intervals, so that the peer knows we are alive. It needs no answer."""
 
 
 class Ping(Message, frozen=True):
@@ -224,7 +234,7 @@ class Pong(Message, frozen=True):
 
 
 class Hush(Message, frozen=True):
-    """Excuses the sender's silence for so long from now. Zero withdraws the excuse."""
+    """The sender may be silent for this many seconds from now. Zero withdraws that."""
 
     seconds: Seconds
 

@@ -1,4 +1,9 @@
-"""Whether a worker and the leader have the same replica in mind."""
+"""Whether a worker and the leader have the same replica in mind.
+
+A worker of another job, or one started with another model or size, could take a seat just as
+well as the right one. The replica would then hang or give wrong answers, far from the cause. So
+each `join` states its terms, and a difference is refused at once, with both values in the message.
+"""
 
 from .._events import RefusalReason
 from .._util.text import clip

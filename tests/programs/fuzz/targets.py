@@ -7,15 +7,9 @@ import re
 from trio_replica._config.hostlist import first_host
 from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import (
-    LineBuffer,
-    ProtocolError,
-    Refusal,
-    decode,
-    decode_handshake,
-    encode,
-)
-from trio_replica._protocol.leader import LeaderState, Send
+from trio_replica._protocol.codec import LineBuffer, decode, decode_handshake, encode
+from trio_replica._protocol.leader import LeaderState, Tell
+from trio_replica._protocol.losses import ProtocolError
 from trio_replica._util.address import parse_address
 
 TOO_LONG = "a line was too long"
@@ -54,7 +48,7 @@ def messages(data):
     """A line is rejected, or survives a round trip; and what a leader answers can be read."""
     leader = LeaderState(wire.Join(wire.VERSION, 0, 2, "leader", 1, 10.0))
     for peer, line in enumerate(data.split(b"\n"), 1):
-        with contextlib.suppress(ProtocolError, Refusal):
+        with contextlib.suppress(ProtocolError):
             decode_handshake(line, from_leader=False)
         try:
             message = decode(line)
@@ -70,7 +64,7 @@ def messages(data):
             effects += leader.assemble("id")
             effects += leader.receive(leader.seats[0], wire.Call("all_gather"))
         for effect in effects:
-            if isinstance(effect, Send):
+            if isinstance(effect, Tell):
                 assert len(encode(effect.message)) <= limits.MAX_LINE
                 decode(encode(effect.message))
 

@@ -18,7 +18,7 @@ class Mutant(NamedTuple):
         return source.replace(self.correct, self.wrong)
 
 
-_LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/turn.py"
+_LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/collectives.py"
 
 MUTANTS = (
     # In the decisions
@@ -31,20 +31,20 @@ MUTANTS = (
     Mutant(
         "a claimant evicts a holder that answered",
         _LEADER,
-        "if answered and (",
-        "if answered and self.assembled and (",
+        "if answered and self.is_seated(holder):",
+        "if answered and self.assembled and self.is_seated(holder):",
     ),
     Mutant(
         "the attempt is the leader's, not the highest",
         _LEADER,
-        "max(join.attempt for join in self.members.values())",
+        "max(self.claims[peer].attempt for peer in self.seats.values())",
         "self.me.attempt",
     ),
     Mutant(
         "the verdict reaches only the leader",
         _LEADER,
         "self._tell_all(self.verdict)",
-        "Send((LOCAL,), self.verdict)",
+        "Tell((LOCAL,), self.verdict)",
     ),
     Mutant(
         "a deadline that crosses `assembled` is ignored",
@@ -67,8 +67,8 @@ MUTANTS = (
     Mutant(
         "a rank prefers its own cause to the verdict",
         _MEMBER,
-        "self.end = message\n",
-        "self.end = self.end or message\n",
+        "self.end = end\n",
+        "self.end = self.end or end\n",
     ),
     Mutant(
         "a shutdown stands without the leader's word",
@@ -85,38 +85,38 @@ MUTANTS = (
     # In the timing
     Mutant(
         "the deadline is not lifted at assembly",
-        "_core/replica.py",
+        "_core/block.py",
         "assembly.deadline = math.inf",
         "pass",
     ),
     Mutant(
         "silence is borne three times too long",
-        "_core/liveness.py",
-        "self._timeout = own_timeout",
-        "self._timeout = 3 * own_timeout",
+        "_protocol/liveness.py",
+        "self.timeout = timeout",
+        "self.timeout = 3 * timeout",
     ),
     Mutant(
         "beats are too rare for the peer's timeout",
-        "_core/liveness.py",
-        "peer_timeout / beats_per_timeout",
+        "_protocol/liveness.py",
+        "peer_timeout / beats",
         "peer_timeout * 1.1",
     ),
     Mutant(
         "a ping counts as answered when it times out",
-        "_core/liveness.py",
-        "return self._on_pong.pop(token, None) is None",
-        "return True",
+        "_protocol/leader_endpoint.py",
+        "ping.peer in self.links and self.links[ping.peer].has_answered(ping.token)",
+        "ping.peer in self.links",
     ),
     Mutant(
         "teardown waits 5 s for a goodbye",
-        "_core/link.py",
+        "_protocol/timers.py",
         "GOODBYE_SECONDS = 0.75",
         "GOODBYE_SECONDS = 5",
     ),
     Mutant(
         "the pause between dials grows without limit",
-        "_core/worker.py",
-        "min(pause * 1.5, 0.25)",
-        "pause * 1.5",
+        "_protocol/timers.py",
+        "LONGEST_PAUSE_SECONDS = 0.25",
+        "LONGEST_PAUSE_SECONDS = 1e9",
     ),
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .invariants import undone
 from .memo import forget
-from .ranks import Violation
+from .record import Violation
 from .world import SYSTEM, after, first_world, moves
 
 

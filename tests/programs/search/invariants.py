@@ -1,12 +1,13 @@
-"""The promises of the block, as checks on one world. Those about seats are in `ranks.Leader`."""
+"""The promises of the block, as checks on one world. Those about seats are in `record.py`."""
 
 import pickle
 
+from trio_replica import Ending
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.member import Phase
+from trio_replica._protocol.member import MemberPhase
 
 from .memo import memo
-from .ranks import NNODES, Record, require
+from .record import Record, require
 
 
 def check_safety(processes, duplicated):
@@ -32,7 +33,7 @@ _thaw = memo(pickle.loads)
 
 def _within(leader, record):
     """A worker that missed `assembled` may since have entered with the next leader."""
-    elsewhere = record.assembled and record.assembled.id != f"assembly-of-{leader.pid}"
+    elsewhere = record.assembled and int(record.assembled.id, 16) != leader.pid
     return Record(record.rank, record.pid, record.attempt) if elsewhere else record
 
 
@@ -52,7 +53,7 @@ def _check_collectives(seated):
     for record in seated:
         for turn, answer in enumerate(record.answers):
             calls = [other.calls[turn] for other in seated if len(other.calls) > turn]
-            require(len(calls) == NNODES, "a collective returns only when all have called")
+            require(len(calls) == len(seated), "a collective returns only when all have called")
             if len({call.op for call in calls}) > 1:
                 mismatch = isinstance(answer, wire.CallFailed) and answer.reason == "mismatch"
                 require(mismatch, "different collectives are a mismatch for all")
@@ -63,9 +64,18 @@ def _check_collectives(seated):
 
 
 def _check_stop(seated):
-    reasons = {record.stop_reason for record in seated} - {None}
+    reasons = {record.stop_reason for record in seated if not _stop_crossed(record)} - {None}
     asked = {f"asked by {record.pid}" for record in seated if record.asked_to_stop}
     require(len(reasons) <= 1 and reasons <= asked, "all get the same reason to stop")
+    for record in seated:
+        if record.asked_to_stop and record.ending and record.ending.kind == "finished":
+            require(record.stop_reason in asked, "a stop that crosses `finished` keeps its reason")
+
+
+def _stop_crossed(record):
+    """The leader never saw this rank's request, so only this rank has its reason."""
+    finished = record.verdict and record.verdict.kind == "finished"
+    return record.rank and finished and not record.heard_stop
 
 
 def _check_endings(seated):
@@ -84,6 +94,8 @@ def _check_endings(seated):
             require(ending.kind != "shutdown", "a shutdown needs the leader's word")
         if ending.kind == "finished":
             require(all(map(_done, seated)), "finish() returns only when all work is done")
+        else:
+            require(record.cancelled, "every ending but `finished` cancels the body")
         require(record.loss == _loss_due(record), _LOSS_RULE)
 
 
@@ -97,7 +109,7 @@ _LOSS_RULE = "a block raises RankLost if, and only if, its work was cut short or
 def _loss_due(record):
     ending = record.ending
     if ending.kind == "finished" and record.own_cause in ("raised", "cancelled"):
-        return wire.End(record.own_cause, record.rank, f"host{record.pid}", record.pid)
+        return Ending(record.own_cause, record.rank, "")
     if ending.kind in ("finished", "shutdown") or ending.kind == record.own_cause == "left":
         return None
     return ending
@@ -109,19 +121,20 @@ def undone(world):
     It must be able to pay with no help from a body, a deadline or another fault.
     """
     live = [process for process in world.processes if process.live]
-    running = [process for process in live if process.phase is Phase.RUNNING]
+    nnodes = live[0].live.member.me.nnodes if live else 0
+    running = [process for process in live if process.phase is MemberPhase.RUNNING]
     for process in live:
-        if process.phase in (Phase.CLAIMING, Phase.GIVING_UP, Phase.LEAVING):
+        if process.phase in (MemberPhase.CLAIMING, MemberPhase.GIVING_UP, MemberPhase.LEAVING):
             return f"{process} is {process.phase}, and waits for the leader's answer"
     if not running:
         leader = next((process for process in live if process.rank == 0), None)
-        if leader and len({process.rank for process in live}) == NNODES:
+        if leader and len({process.rank for process in live}) == nnodes:
             return "every rank is there, but the replica has not formed"
         for process in live:
-            if process.phase is (Phase.DIALLING if leader else Phase.SEATED):
+            if process.phase is (MemberPhase.DIALLING if leader else MemberPhase.SEATED):
                 return f"{process} is still {process.phase}"
         return None
-    if len(running) < NNODES or len({process.record.assembled for process in running}) > 1:
+    if len(running) < nnodes or len({process.record.assembled for process in running}) > 1:
         return f"{running[0]} works on in a replica that lacks a rank"
     records = [process.record for process in running]
     if all(len(record.calls) > len(record.answers) for record in records):

@@ -1,8 +1,18 @@
-"""One turn of collectives: a call from every rank, then one answer for all."""
+"""Collectives: a call from every rank, then one answer for all.
+
+Ranks make the same calls in the same order, and each has at most one under way. So calls need no
+numbers. The leader collects one from each rank, which makes a turn, answers, and starts afresh.
+
+The usual bug in a program with collectives is that ranks take different branches, and one waits
+in `barrier` while another waits in `all_gather`. Matching calls by name would leave both waiting
+for ever. Here any call fills its rank's place in the turn, so the turn always completes, and a
+mismatch is an answer like any other: it tells every rank who called what. A result that is too
+large fails in the same way, for everybody, so that the ranks stay in step.
+"""
 
 from .._util.text import clip, name_ranks
-from .codec import ProtocolError
 from .limits import MAX_DETAIL_CHARS, MAX_RESULT_BYTES
+from .losses import ProtocolError
 from .messages import Call, CallFailed, Result
 from .values import json_size
 

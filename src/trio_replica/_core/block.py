@@ -1,0 +1,196 @@
+"""`open_replica()`, and the tasks that run inside it. Start reading here.
+
+The tasks only move bytes and sleep. What the bytes mean, and when to wake, is decided by the
+rules in `_protocol`. A `Session` stands between the two. When a worker is killed:
+
+1. Its kernel closes its connection, and the leader's `watch` task reads the end of the stream.
+2. The rules make that the verdict, and answer with effects: tell everybody, and cancel the body.
+3. `Session.perform` does those. The second cancels `session.body_scope`.
+4. The body unwinds, the block says goodbye and closes its sockets, and `RankLost` is raised.
+
+On the other workers, `watch` reads the verdict, and the rest is the same.
+"""
+
+import contextlib
+import itertools
+import math
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from types import TracebackType
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from .._config.settings import check_settings
+from .._errors import rank_lost
+from .._events import Event
+from .._net.seam import Listener
+from .._protocol.effects import LOCAL, Peer
+from .._util.unwinding import Outcome, protected_context_manager
+from .replica import Replica
+from .session import Session
+
+_ACCEPTS_PER_TURN = 64
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+
+@protected_context_manager
+async def open_replica(
+    addr: str | None = None,
+    *,
+    rank: int | None = None,
+    nnodes: int | None = None,
+    timeout: float | None = 300,
+    silence_timeout: float = 10,
+    name: str | None = None,
+    attempt: int = 0,
+    config: Mapping[str, Any] | None = None,
+    secret: str | bytes | None = None,
+    tls: ssl.SSLContext | None = None,
+    bind: str | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> AsyncIterator[Replica]:
+    """Enter once every rank is here, and be cancelled as soon as one is lost.
+
+    Args:
+        addr: The leader, as `host:port`. This, `rank`, `nnodes` and `name` default to what
+            the scheduler's variables say; without any, the replica is a single node.
+        rank: 0 for the leader, which listens. The others dial it.
+        nnodes: How many ranks there are, the leader included.
+        timeout: Seconds for assembly. Zero or less means the default, `math.inf` no limit.
+        silence_timeout: Seconds without a word before a peer is lost.
+        name: Ranks with another name are refused, so that two jobs do not mix.
+        attempt: How often this rank has re-formed.
+        config: JSON that must be equal on every rank.
+        secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`.
+        tls: A server's context on the leader, a client's on workers.
+        bind: Where the leader listens, when that differs from `addr`.
+        on_event: Called with each `Event`. Its exception counts as the body's.
+
+    Raises:
+        AssemblyTimeout, BindError, JoinRefused: The body never ran.
+        RankLost: The replica failed. If the body raised too, its exception comes out instead.
+    """
+    settings = check_settings(
+        addr, rank, nnodes, timeout, silence_timeout, name,
+        attempt, config, secret, tls, bind, on_event,
+    )  # fmt: skip
+    # No exception may enter the nursery, which would wrap it in a group. It waits here instead.
+    outcome = Outcome()
+    try:
+        with trio.fail_after(settings.rendezvous.timeout) as assembly:
+            async with trio.open_nursery() as nursery:
+                session = Session(settings, outcome, nursery, dial)
+                # However this ends, `session.close` closes every socket, and that ends every task.
+                with outcome.catch(), contextlib.closing(session):
+                    # A loss cancels this scope: see `CancelBody` in `Session.perform`.
+                    with outcome.catch(), session.body_scope:
+                        await trio.lowlevel.checkpoint_if_cancelled()
+                        nursery.start_soon(keep_time, session)
+                        if not settings.rendezvous.is_leader:
+                            session.start_dialling()  # Runs `dial`, which goes on to `watch`.
+                        elif settings.rendezvous.multi:
+                            nursery.start_soon(listen, session, session.bind(), nursery)
+                        await session.wait_for_everybody()
+
+                        # The deadline was for assembly. The body may take as long as it likes.
+                        assembly.deadline = math.inf
+                        if assembly.cancel_called:  # It passed in this very instant.
+                            await trio.lowlevel.checkpoint()
+                        session.enter()
+                        with outcome.catch(cancellation=False):
+                            yield Replica(session)
+
+                    await session.say_goodbye(timed_out=assembly.cancel_called)
+            outcome.raise_if(trio.Cancelled)  # On to its own scope: `assembly`, or the caller's.
+    except trio.TooSlowError:
+        outcome.keep(session.timeout_error())
+    except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
+        outcome.keep(group.exceptions[0])
+    outcome.raise_if(BaseException)
+    if loss := session.member.loss(cut_short=session.body_scope.cancelled_caught):
+        raise rank_lost(loss) from None  # Not from the body's Cancelled.
+
+
+# The tasks are shielded from cancellation. So a rank that is cancelled from outside goes on
+# beating while its body unwinds, and can then tell the others why it left.
+
+
+@enable_ki_protection
+async def listen(session: Session, listener: Listener, nursery: trio.Nursery) -> None:
+    """The leader's listener. It starts a `watch` task for each connection."""
+    peers = itertools.count(LOCAL + 1)
+    with trio.CancelScope(shield=True), _Supervised(session):
+        while session.listener is not None:
+            try:
+                await listener.wait_acceptable()
+                for peer in itertools.islice(peers, _ACCEPTS_PER_TURN):
+                    if session.listener is None or not (connection := listener.accept_nowait()):
+                        break
+                    session.connected(peer, connection)
+                    nursery.start_soon(watch, session, peer)
+            except trio.ClosedResourceError:
+                return
+            except OSError as error:
+                # Out of descriptors, most likely. That must not end a healthy replica.
+                if not session.accept_failed(error):
+                    await trio.sleep(_ACCEPT_PAUSE_SECONDS)
+
+
+@enable_ki_protection
+async def watch(session: Session, peer: Peer) -> None:
+    """One peer's liveness task. It passes on what arrives, the end of the stream included."""
+    transport = session.transports.get(peer)
+    with trio.CancelScope(shield=True), _Supervised(session):
+        while transport is not None and session.transports.get(peer) is transport:
+            await transport.wait_readable()
+            session.read(peer)
+
+
+@enable_ki_protection
+async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
+    """One of a worker's attempts to reach the leader. The session cancels `scope` to end it."""
+    leader = session.settings.leader
+    name = leader.host or "127.0.0.1"
+    with scope, _Supervised(session):
+        try:
+            connection = await session.settings.network.dial(name, leader.port)
+        except OSError as error:
+            if not scope.cancel_called:
+                session.dial_failed(peer, error.with_traceback(None))
+            return
+        if scope.cancel_called:  # Too late to stop it connecting.
+            connection.close()
+            return
+        session.connected(peer, connection, name)
+        await watch(session, peer)
+
+
+@enable_ki_protection
+async def keep_time(session: Session) -> None:
+    """Sleep until the rules' next deadline. That is how beats are sent, and silence is noticed."""
+    with _Supervised(session):
+        while not session.closed.is_set():
+            with trio.CancelScope(shield=True, deadline=session.endpoint.deadline) as session.alarm:
+                await session.closed.wait()
+            session.tick()
+
+
+class _Supervised:
+    """Around a task: if it breaks, the block ends with its exception, and does not hang."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        if error is None or isinstance(error, trio.Cancelled):
+            return False
+        self._session.abort(error)
+        self._session.close()
+        return True

@@ -1,0 +1,266 @@
+"""One block's go-between: it tells the rules what happened, and performs what they answer.
+
+The rules, in `_protocol`, have no sockets and no clock. A `Session` has both, and no rules.
+Everything that they want done passes through `perform`. In particular, a loss anywhere in the
+replica arrives there as `CancelBody`.
+"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .. import _errors
+from .._config.settings import Settings, interface_for
+from .._events import EndingKind, Event, Listening
+from .._net.seam import Connection, Listener
+from .._net.transport import Transport
+from .._protocol import effects
+from .._protocol import messages as wire
+from .._protocol.effects import Effect, Peer
+from .._protocol.leader_endpoint import LeaderEndpoint
+from .._protocol.limits import MAX_DETAIL_CHARS
+from .._protocol.member import MemberEffect
+from .._protocol.worker_endpoint import WorkerEndpoint
+from .._util.address import is_loopback
+from .._util.text import clip, describe_exception
+from .._util.unwinding import Outcome
+from .log import Log
+
+DialTask = Callable[["Session", Peer, trio.CancelScope], Awaitable[None]]
+
+
+class Session:
+    def __init__(
+        self, settings: Settings, outcome: Outcome, nursery: trio.Nursery, dial: DialTask
+    ) -> None:
+        self.settings = settings
+        kind = LeaderEndpoint if settings.rendezvous.is_leader else WorkerEndpoint
+        secret, random_hex = settings.credentials.secret, settings.network.random_hex
+        self.endpoint = kind(settings.me, secret, random_hex, trio.current_time())
+        self.member = self.endpoint.member
+        self.log = Log(settings)
+        self.outcome = outcome
+        self.body_scope = trio.CancelScope()
+        self.answer: wire.Result | wire.CallFailed | None = None
+        self.leader_host = "127.0.0.1"
+        self.closed = trio.Event()
+        # Every socket of the block is in one of these three, until it is closed.
+        self.listener: Listener | None = None
+        self.dials: dict[Peer, trio.CancelScope] = {}
+        self.transports: dict[Peer, Transport] = {}
+        # The scope in which the timekeeper sleeps. Its deadline follows the endpoint's.
+        self.alarm: trio.CancelScope | None = None
+        self._nursery = nursery
+        self._dial = dial
+        self._pending: deque[Effect] = deque()
+        self._performing = False
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    # Performing effects
+
+    def perform(self, new: list[Effect]) -> None:
+        # An `on_event` callback can cause further effects. They wait for their turn.
+        self._pending += new
+        if self._performing:
+            return
+        self._performing = True
+        try:
+            while self._pending:
+                try:
+                    self._perform_one(self._pending.popleft())
+                except BaseException as error:  # The verdict may be among the effects behind it.
+                    self.abort(error)
+        finally:
+            self._performing = False
+        if self.alarm is not None and self.alarm.deadline != (deadline := self.endpoint.deadline):
+            self.alarm.deadline = deadline
+
+    def _perform_one(self, effect: Effect) -> None:
+        match effect:
+            case effects.Send():
+                self.transports[effect.peer].send(effect.line)
+            case effects.Wake():
+                self._waiters.unpark_all()
+            case effects.Answer():
+                self.answer = effect.message
+                self._waiters.unpark_all()
+            case effects.CancelBody():
+                self.body_scope.cancel(effect.reason)  # This is where a loss ends the block.
+            case effects.SendEof():
+                self.transports[effect.peer].send_eof()
+            case effects.Close() if effect.peer in self.dials:
+                self.dials.pop(effect.peer).cancel()
+            case effects.Close():
+                self.transports.pop(effect.peer).close()
+            case effects.Dial():
+                self.dials[effect.peer] = scope = trio.CancelScope(shield=True)
+                self._nursery.start_soon(self._dial, self, effect.peer, scope)
+            case effects.WatchHost():
+                self.transports[effect.peer].connection.watch_host(effect.seconds)
+            case effects.FailAssembly(wire.Refused() as refused):
+                self.abort(_errors.join_refused(self.settings.leader, refused))
+            case effects.FailAssembly():
+                self.abort(self.timeout_error())
+            case effects.LogStranger():
+                self.log.stranger(effect.host, effect.detail)
+            case effects.LogNoLeader():
+                self.log.no_leader(effect.cause)
+            case Event():
+                self.settings.network.observe(effect)
+                self.log.event(effect)
+                if self.settings.on_event is not None:
+                    self.settings.on_event(effect)
+
+    def abort(self, error: BaseException) -> None:
+        """End the block as if its body had raised `error`."""
+        self.outcome.keep(error, unless_taken=True)
+        self.body_scope.cancel(f"the replica failed with {type(error).__name__}")
+        self.act(self.member.leave(self._cause()))
+        self._waiters.unpark_all()
+
+    # Telling the rules what happened
+
+    def connected(self, peer: Peer, connection: Connection, leader_name: str | None = None) -> None:
+        self.dials.pop(peer, None)
+        tls = self.settings.credentials.tls
+        try:
+            self.transports[peer] = Transport(
+                connection, self._nursery.start_soon, tls, leader_name
+            )
+        except BaseException:
+            connection.close()
+            raise
+        self.perform(self.endpoint.connected(peer, connection.peer_host, trio.current_time()))
+
+    def dial_failed(self, peer: Peer, error: OSError) -> None:
+        assert isinstance(self.endpoint, WorkerEndpoint)
+        del self.dials[peer]
+        self.perform(self.endpoint.dial_failed(peer, error, trio.current_time()))
+
+    def accept_failed(self, error: OSError) -> bool:
+        """Returns whether a connection could be closed to make room."""
+        assert isinstance(self.endpoint, LeaderEndpoint)
+        self.log.accept_failed(error)
+        self.perform(closing := self.endpoint.make_room(trio.current_time()))
+        return bool(closing)
+
+    def read(self, peer: Peer) -> None:
+        if transport := self.transports.get(peer):
+            data, loss = transport.receive()
+            if data or loss:
+                self.perform(self.endpoint.received(peer, data, loss, trio.current_time()))
+
+    def tick(self) -> None:
+        now = trio.current_time()
+        if now < self.endpoint.deadline or self.closed.is_set():
+            return
+        # It may be we who were stalled, with the peer's bytes waiting all along. So read first.
+        due = self.endpoint.due(now)
+        for peer in due:
+            self.read(peer)
+        links = self.endpoint.links
+        unsent = {p: self.transports[p].unsent() for p in due if p in links and links[p].goodbye}
+        self.perform(self.endpoint.tick(now, unsent))
+
+    def catch_up(self) -> None:
+        """Read what has arrived, before acting for a body that may have blocked the loop.
+
+        A verdict that is waiting came first, and anything that we sent could destroy it.
+        """
+        if not self.member.over:
+            for peer in list(self.transports):
+                self.read(peer)
+
+    def act(self, member_effects: list[MemberEffect]) -> None:
+        """Perform what a method of `member` returned."""
+        self.perform(self.endpoint.route(member_effects, trio.current_time()))
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Not a checkpoint if `condition` already holds."""
+        while not condition():
+            await self._waiters.park()
+
+    # The steps of the block
+
+    def bind(self) -> Listener:
+        bind, credentials = self.settings.bind, self.settings.credentials
+        try:
+            self.listener = listener = self.settings.network.listen(
+                interface_for(bind.host), bind.port, self.settings.me.nnodes
+            )
+        except OSError as error:
+            raise _errors.bind_error(bind, error) from error
+        listening = Listening(listener.host, listener.port)
+        if not (is_loopback(listener.host) or credentials.secret or credentials.tls):
+            self.log.unprotected(listening.addr)
+        self.perform([listening])
+        return listener
+
+    def start_dialling(self) -> None:
+        assert isinstance(self.endpoint, WorkerEndpoint)
+        self.log.joining()
+        self.perform(self.endpoint.dial(trio.current_time()))
+
+    async def wait_for_everybody(self) -> None:
+        endpoint = self.endpoint
+        await self.wait_until(lambda: endpoint.ready)
+        while isinstance(endpoint, LeaderEndpoint):
+            # If we were stalled, a seated worker may have left long ago. Let its task find out.
+            await trio.lowlevel.checkpoint()
+            self.tick()
+            if endpoint.ready and not self.body_scope.cancel_called:
+                return
+            await self.wait_until(lambda: endpoint.ready)
+
+    def enter(self) -> None:
+        if isinstance(self.endpoint, WorkerEndpoint):
+            self.leader_host = self.endpoint.leader_host
+        elif workers := self.endpoint.state.workers():
+            ours = [self.transports[peer].connection.local_host for peer in workers]
+            self.leader_host = min(ours, key=is_loopback)
+        self.perform(self.endpoint.enter(trio.current_time()))
+
+    async def say_goodbye(self, *, timed_out: bool) -> None:
+        """Tell the other ranks why this block is ending, and wait until they have heard."""
+        endpoint = self.endpoint
+        if timed_out:
+            self.act(self.member.give_up())
+        else:
+            self.catch_up()
+            self.act(self.member.leave(self._cause()))
+        self._stop_listening()
+        self.perform(endpoint.say_goodbye(trio.current_time()))
+        while self.transports:
+            with trio.CancelScope(shield=not endpoint.goodbye_may_be_long):
+                await self._waiters.park()
+
+    def _cause(self) -> wire.Leave:
+        if self.outcome.error is None:
+            return wire.Leave(EndingKind.LEFT, "its block ended while others were still working")
+        if (error := self.outcome.error_besides_cancellation()) is None:
+            return wire.Leave(EndingKind.CANCELLED, "a scope around its block was cancelled")
+        return wire.Leave(EndingKind.RAISED, clip(describe_exception(error), MAX_DETAIL_CHARS))
+
+    def _stop_listening(self) -> None:
+        if self.listener is not None:
+            self.listener.close()
+            self.listener = None
+
+    def close(self) -> None:
+        """Close every socket, now. Each task waits on one of them or on `closed`, and so ends."""
+        self.act(self.member.stop_waiting())
+        self.endpoint.links.clear()
+        self.closed.set()
+        self._stop_listening()
+        while self.dials:
+            self.dials.popitem()[1].cancel()
+        while self.transports:
+            self.transports.popitem()[1].close()
+        self._waiters.unpark_all()
+
+    def timeout_error(self) -> _errors.AssemblyTimeout:
+        member, endpoint = self.member, self.endpoint
+        if isinstance(endpoint, WorkerEndpoint) and not (member.timed_out or member.assembled):
+            return _errors.leader_unreachable(self.settings.leader, endpoint.last_failure)
+        return _errors.assembly_timeout(self.settings.me.nnodes, member.timed_out)

@@ -1,0 +1,100 @@
+"""What the rules want done. They never do it themselves.
+
+A rule that sent its own messages would need a socket, and could fail half-way through a change
+of state. So a rule changes its state completely and returns a list of these. `Session.perform`
+does them in order on real sockets, and the exhaustive search does them on a model. The public
+events, such as `Joined`, are effects too.
+
+The order matters. The leader's verdict, for example, is sent to every worker before the
+leader's own body is cancelled, so that a slow cleanup there delays nobody.
+"""
+
+from msgspec import Struct
+
+from .._events import Event
+from . import messages as wire
+
+# A number for one connection. The leader's own rank has no connection, and goes by `LOCAL`.
+Peer = int
+LOCAL: Peer = 0
+
+
+# On the network
+
+
+class Dial(Struct):
+    """Look up the leader's name and connect. Answer with `connected` or `dial_failed`."""
+
+    peer: Peer
+
+
+class Send(Struct):
+    peer: Peer
+    line: bytes
+
+
+class SendEof(Struct):
+    """Close the sending half, once all that was sent has gone. Reading goes on."""
+
+    peer: Peer
+
+
+class Close(Struct):
+    """Close the connection, or cancel the dial."""
+
+    peer: Peer
+
+
+class WatchHost(Struct):
+    """Have the kernel report a peer's host that has not answered for so long. `None` stops it."""
+
+    peer: Peer
+    seconds: float | None
+
+
+# On the block
+
+
+class CancelBody(Struct):
+    """The replica has ended, so the body must stop."""
+
+    reason: str
+
+
+class Answer(Struct):
+    """The collective that the body waits in is complete."""
+
+    message: wire.Result | wire.CallFailed
+
+
+class Wake(Struct):
+    """Something else that the block may be waiting for has happened."""
+
+
+class FailAssembly(Struct):
+    """The leader has said that this rank will never start."""
+
+    message: wire.Refused | wire.TimedOut
+
+
+# In the log
+
+
+class LogStranger(Struct):
+    """A connection ended before it had said who it was."""
+
+    host: str
+    detail: str
+
+
+class LogNoLeader(Struct):
+    """This worker is still without a leader."""
+
+    cause: str
+
+
+Effect = (
+    (Dial | Send | SendEof | Close | WatchHost)
+    | (CancelBody | Answer | Wake | FailAssembly)
+    | (LogStranger | LogNoLeader | Event)
+)

@@ -1,0 +1,100 @@
+"""All of one rank's rules behind one interface, which is the same for the leader and a worker.
+
+Whoever drives an endpoint has only three duties:
+
+1. Tell it what the network did, with `connected` and `received`, and what the block did, by
+   passing what a method of `member` returns through `route`.
+2. When `deadline` has come, read from the peers that are `due`, and then call `tick`.
+3. Perform the effects that any of those calls returns, in order.
+
+The driver decides nothing. So `Session`, which drives an endpoint with trio, and the exhaustive
+search, which drives one by hand, run the very same rules.
+"""
+
+import abc
+import math
+from collections.abc import Mapping
+
+from . import messages as wire
+from .effects import Effect, Peer
+from .handshake import RandomHex
+from .link import Link
+from .losses import PeerLost
+from .member import MemberEffect, MemberState
+
+
+class Endpoint(abc.ABC):
+    def __init__(self, me: wire.Join, secret: bytes | None, random_hex: RandomHex) -> None:
+        self.me = me
+        self.member = MemberState(me)
+        self.links: dict[Peer, Link] = {}
+        self._secret = secret
+        self._random_hex = random_hex
+        self._silences: list[float] = []  # When each open `allow_silence` runs out.
+
+    # The network
+
+    @abc.abstractmethod
+    def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
+        """A connection was accepted, or a dial succeeded. `host` is the peer's IP address."""
+
+    @abc.abstractmethod
+    def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
+        """`data` has arrived. `loss` is how the connection failed right behind it, if it did."""
+
+    # Time
+
+    @property
+    @abc.abstractmethod
+    def deadline(self) -> float:
+        """Nothing is due before this. Any other call may bring it forward."""
+
+    @abc.abstractmethod
+    def due(self, now: float) -> list[Peer]:
+        """The peers that `tick` would judge, or write to."""
+
+    @abc.abstractmethod
+    def tick(self, now: float, unsent: Mapping[Peer, int]) -> list[Effect]:
+        """`unsent` has, for each due link with a goodbye, the bytes yet to reach its peer."""
+
+    # The block
+
+    @abc.abstractmethod
+    def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
+        """Pass on to the leader what our member tells it, and return all that follows."""
+
+    @property
+    @abc.abstractmethod
+    def ready(self) -> bool:
+        """Whether everybody is there, so that `enter` may be called."""
+
+    @abc.abstractmethod
+    def enter(self, now: float) -> list[Effect]:
+        """The body is about to run."""
+
+    @abc.abstractmethod
+    def say_goodbye(self, now: float) -> list[Effect]:
+        """The body is over, and the member has said why. From now on, `links` only empties."""
+
+    @property
+    def goodbye_may_be_long(self) -> bool:
+        """Whether the goodbye is waiting out a silence. Only then may it be cancelled."""
+        return False
+
+    def begin_silence(self, until: float, now: float) -> list[Effect]:
+        self._silences.append(until)
+        return self._announce_silence(now)
+
+    def end_silence(self, until: float, now: float) -> list[Effect]:
+        self._silences.remove(until)
+        return self._announce_silence(now)
+
+    def knows_of_silence(self, peer: Peer) -> bool:
+        link = self.links.get(peer)
+        return link is None or link.liveness is None or link.liveness.silence.peer_knows
+
+    def _announce_silence(self, now: float) -> list[Effect]:
+        until = max(self._silences, default=-math.inf)
+        return [
+            effect for link in self.links.values() for effect in link.announce_silence(until, now)
+        ]

@@ -1,0 +1,238 @@
+"""One connection, from its first byte to its goodbye.
+
+A link turns bytes into messages, and passes through up to three stages. In the handshake it has
+a deadline. Then `Liveness` watches the peer. At the end there is a goodbye.
+
+The goodbye exists because of how TCP closes. After a socket is closed, its kernel goes on
+delivering what was sent. But if a single byte arrives for that socket, the kernel answers with a
+reset and throws the rest away. Our last line is the verdict, and a peer that loses it can only
+blame us. Two rules prevent that, one on each side:
+
+- The side that is leaving does not close at once. It waits for the peer to close, for as long as
+  the peer makes progress with what is on its way. A stuck peer must not hold up the teardown, so
+  it gets less than a second. See `Goodbye`.
+- A side that was stuck, and wakes to find a long line half delivered, may have been closed on
+  already. So it sends nothing, not even a beat, until it has read the rest. See `CatchUp`.
+"""
+
+import math
+from collections.abc import Iterable
+
+from .._events import LossReason
+from . import liveness
+from . import messages as wire
+from .allowed_silence import BULK_BYTES
+from .codec import LineBuffer, decode, decode_handshake, encode
+from .effects import Effect, Peer, Send, SendEof, Wake, WatchHost
+from .handshake import DiallerHandshake, LeaderHandshake
+from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
+from .liveness import Liveness
+from .losses import Silent
+from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
+
+# Less than this on its way is no sign of progress. Otherwise beats alone would prolong a goodbye.
+_PROGRESS_BYTES = KIB
+
+
+class Goodbye:
+    """The wait for a peer after our last words: short, but renewed whenever it makes progress."""
+
+    def __init__(self, start: float, longest: float) -> None:
+        self._timer = Timer(start + GOODBYE_SECONDS, GRACE_SECONDS)
+        self._latest = start + longest
+        self._next_check = start + PROGRESS_CHECK_SECONDS
+        self._unsent = 0
+
+    @property
+    def deadline(self) -> float:
+        return min(self._timer.deadline, self._next_check)
+
+    def progress(self, now: float) -> None:
+        if (deadline := min(now + GOODBYE_SECONDS, self._latest)) > self._timer.deadline:
+            self._timer.reset(deadline)
+
+    def tick(self, now: float, unsent: int) -> None:
+        """`unsent` is how many bytes have yet to reach the peer. Raises `Silent` to give up."""
+        # The kernel wakes nobody when it has delivered a little, so we have to keep looking.
+        if unsent < self._unsent:
+            self.progress(now)
+        self._unsent = unsent if unsent > _PROGRESS_BYTES else 0
+        self._next_check = now + PROGRESS_CHECK_SECONDS if self._unsent else math.inf
+        if self._timer.expired(now):
+            raise Silent(f"it did not answer within {GOODBYE_SECONDS} s")
+
+
+class CatchUp:
+    """The lines that we keep back while reading what piled up during a stall."""
+
+    def __init__(self, now: float, peer_gives_up_at: float) -> None:
+        self.lines: list[bytes] = []
+        # The peer may just as well be alive and listening. Use only half of what it still allows.
+        self._latest = now + (peer_gives_up_at - now) / 2
+        self.progress(now)
+
+    def progress(self, now: float) -> None:
+        self.deadline = min(now + GOODBYE_SECONDS, self._latest)
+
+
+class Link:
+    def __init__(
+        self,
+        peer: Peer,
+        host: str,
+        handshake: DiallerHandshake | LeaderHandshake,
+        handshake_deadline: float,
+    ) -> None:
+        self.peer = peer
+        self.host = host
+        self.handshake: DiallerHandshake | LeaderHandshake | None = handshake
+        self.handshake_deadline = handshake_deadline
+        self.liveness: Liveness | None = None
+        self.goodbye: Goodbye | None = None
+        self._lines = LineBuffer(MAX_HANDSHAKE_LINE)
+        self._catch_up: CatchUp | None = None
+        self._last_sent = -math.inf
+        self._watching_host = False
+
+    # Stages
+
+    def start_liveness(self, timeout: float, peer_timeout: float, now: float) -> None:
+        on_leader = isinstance(self.handshake, LeaderHandshake)
+        self.handshake = None
+        self.liveness = Liveness(timeout, peer_timeout, now, on_leader=on_leader)
+        self._lines.limit = MAX_LINE
+
+    def hang_up(self, now: float, longest: float) -> list[Effect]:
+        """Send nothing more, and wait for the peer to hang up too."""
+        if self.hung_up:
+            return []
+        self.handshake = self.liveness = None
+        self.goodbye = Goodbye(now, longest)
+        return [*self.flush(now), SendEof(self.peer)]
+
+    @property
+    def hung_up(self) -> bool:
+        return self.handshake is None and self.liveness is None
+
+    # Time
+
+    @property
+    def deadline(self) -> float:
+        if self.handshake is not None:
+            return self.handshake_deadline
+        deadline = self.liveness.deadline if self.liveness else math.inf
+        if self.goodbye is not None:
+            deadline = min(deadline, self.goodbye.deadline)
+        return min(deadline, self._catch_up.deadline) if self._catch_up else deadline
+
+    def tick(self, now: float, unsent: int) -> list[Effect]:
+        """Raises `Silent` if the peer has run out of time, in whichever stage."""
+        if self.handshake is not None and now >= self.handshake_deadline:
+            raise Silent("it said too little")
+        if self.goodbye is not None and now >= self.goodbye.deadline:
+            self.goodbye.tick(now, unsent)
+        effects = self._write(self.liveness.tick(now), now) if self.liveness else []
+        if self._catch_up is not None and now >= self._catch_up.deadline:
+            effects += self.flush(now)
+        return effects
+
+    # Receiving
+
+    def feed(self, data: bytes, now: float) -> None:
+        """Take bytes from the peer. Then call `next_message` until it returns `None`."""
+        if not data or self.hung_up:
+            return
+        self._lines.feed(data)
+        if self.liveness is None:
+            return
+        self.liveness.heard(now)
+        if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
+            self.goodbye.progress(now)  # The answer to our last words comes behind this.
+        if self._catch_up is not None:
+            self._catch_up.progress(now)
+        elif len(data) >= BULK_BYTES:  # So much at once means that it was waiting for us.
+            self._catch_up = CatchUp(now, self._last_sent + self.liveness.peer_timeout)
+
+    def next_message(self, now: float, effects: list[Effect]) -> wire.Message | None:
+        """Return the next message that is not the link's own business.
+
+        The link answers the handshake, beats and pings itself, by adding to `effects`.
+        Raises `ProtocolError`.
+        """
+        while not self.hung_up and (line := self._lines.next_line()) is not None:
+            if self.handshake is not None:
+                from_leader = isinstance(self.handshake, DiallerHandshake)
+                message = decode_handshake(line, from_leader=from_leader)
+                if (reply := self.handshake.receive(message)) is None:
+                    return message
+                effects += self.send(reply, now)
+            elif type(message := decode(line)) in liveness.MESSAGES:
+                effects += self._keep_alive(message, now)
+            else:
+                return message
+        if self._catch_up is not None and not self._lines.data:
+            effects += self.flush(now)
+        return None
+
+    def _keep_alive(self, message: wire.Message, now: float) -> list[Effect]:
+        assert self.liveness is not None
+        effects = self._write(self.liveness.receive(message, now), now)
+        if isinstance(message, wire.Pong | wire.Hush):
+            effects += [*self._watch_host(), Wake()]  # Either can end the wait in `allow_silence`.
+        return effects
+
+    # Sending
+
+    def send(self, message: wire.Message, now: float, line: bytes = b"") -> list[Effect]:
+        """`line` is `message` already encoded, for when it goes to many."""
+        if self.hung_up:
+            return []
+        line = line or encode(message)
+        if self.liveness is None:
+            return self._write([line], now)
+        silence = self.liveness.silence
+        if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
+            return self._watch_host_around(silence.send_bulk(line), now)
+        # Other verdicts overtake a held result, but after this one the peer's body may complete.
+        if isinstance(message, wire.End) and message.kind == LossReason.LEFT:
+            return self._watch_host_around([*silence.release_bulk(), line], now)
+        return self._write([line], now)
+
+    def ping(self, now: float, effects: list[Effect]) -> int:
+        """Add a `ping` to `effects`, and return its token for `has_answered`."""
+        assert self.liveness is not None
+        ping = self.liveness.pings.next()
+        effects += self._write([ping], now)
+        return ping.token
+
+    def has_answered(self, token: int) -> bool:
+        return self.liveness is not None and self.liveness.pings.answered >= token
+
+    def announce_silence(self, until: float, now: float) -> list[Effect]:
+        return self._write(self.liveness.silence.announce(until, now), now) if self.liveness else []
+
+    def flush(self, now: float) -> list[Effect]:
+        """Stop catching up, and send what was kept back."""
+        catch_up, self._catch_up = self._catch_up, None
+        return self._write(catch_up.lines, now) if catch_up else []
+
+    def _write(self, items: Iterable[wire.Message | bytes], now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        for item in items:
+            line = item if isinstance(item, bytes) else encode(item)
+            if self._catch_up is not None:
+                self._catch_up.lines.append(line)
+            else:
+                self._last_sent = now
+                effects.append(Send(self.peer, line))
+        return effects
+
+    def _watch_host_around(self, items: list[wire.Message | bytes], now: float) -> list[Effect]:
+        return [*self._watch_host(), *self._write(items, now)]
+
+    def _watch_host(self) -> list[Effect]:
+        assert self.liveness is not None
+        if self._watching_host == self.liveness.silence.should_watch_host:
+            return []
+        self._watching_host = not self._watching_host
+        return [WatchHost(self.peer, self.liveness.timeout if self._watching_host else None)]

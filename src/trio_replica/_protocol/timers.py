@@ -1,0 +1,56 @@
+"""Every fixed duration of the protocol, and a timer that is fair to the peer.
+
+A timer that runs out does not show that the peer was slow. It may be this process that was
+stalled, by a long computation, a full machine or a debugger. A rank that blamed its peer then
+would name a healthy rank as the cause. Two habits prevent that:
+
+- Whoever drives these rules reads what has arrived before it tells them the time.
+- A `Timer` that is looked at late allows the peer some more time, since whatever stalled us may
+  have stalled the peer too. That happens when two ranks share a machine.
+
+No fixed duration here may decide whether a replica forms. A slow leader or a slow network makes
+some of them run out, and the answer is always to go on trying.
+"""
+
+from msgspec import Struct
+
+# Between a failed dial and the next. Short at first, since the leader is often just starting.
+FIRST_PAUSE_SECONDS = 0.005
+PAUSE_GROWTH = 1.5
+LONGEST_PAUSE_SECONDS = 0.25
+
+# When a dial has had no answer for this long, another is started beside it.
+DIAL_SECONDS = 5.0
+# The least that a worker waits for the leader to answer its handshake.
+ANSWER_SECONDS = 10.0
+# What the leader allows for a dialler's first line, and the least that it allows for a later one.
+HANDSHAKE_SECONDS = 5.0
+
+# When a rank that is still waiting for assembly says so: first, and from then on.
+FIRST_REMINDER_SECONDS = 1.0
+REMINDER_SECONDS = 5.0
+
+SHORTEST_BEAT_SECONDS = 0.005
+
+# How long a rank that has said its last words waits for a peer that makes no progress.
+GOODBYE_SECONDS = 0.75
+PROGRESS_CHECK_SECONDS = 0.125
+# The `grace` of the waits for an answer. With it, a stuck peer's goodbye is still under a second.
+GRACE_SECONDS = 0.2
+
+
+class Timer(Struct):
+    """The time by which a peer must have done something."""
+
+    deadline: float
+    grace: float
+    extended: bool = False
+
+    def reset(self, deadline: float) -> None:
+        self.deadline, self.extended = deadline, False
+
+    def expired(self, now: float) -> bool:
+        """If `now` is past the deadline, first extend it by as much again, up to `grace`."""
+        if now >= self.deadline and not self.extended:
+            self.deadline, self.extended = now + min(now - self.deadline, self.grace), True
+        return now >= self.deadline

@@ -1,0 +1,234 @@
+"""A worker's end of its one connection: dialling until there is a leader, and then following it.
+
+Ranks start in any order, so a worker dials again and again until its deadline. The hard part is
+an attempt that neither succeeds nor fails. Perhaps the packets are being dropped, and a fresh
+attempt would do better. Or perhaps the name server, the network or the leader is just slow, and
+then a worker that always gave up after the same few seconds would never get in. Thousands of
+them, all coming back at once, would also keep an overloaded leader overloaded.
+
+So slowness is never answered by simply starting again:
+
+- A dial that has had no answer is left running, and another is started beside it.
+- A handshake that has had no answer cannot be doubled in that way, as the two would claim the
+  same seat. It is given up, but only after a long wait, and the next may take twice as long.
+- Both waits are a little longer for higher ranks, so that workers do not come back together.
+
+Once the leader has answered, this module only passes messages between the link and
+`MemberState`, until the member is done or the link fails.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+from .._events import EndingKind, Waiting
+from . import messages as wire
+from . import timers
+from .effects import Close, Dial, Effect, LogNoLeader, Peer, Wake
+from .endpoint import Endpoint
+from .handshake import DiallerHandshake, RandomHex
+from .link import Goodbye, Link
+from .losses import PeerLost, ProtocolError, Refusal
+from .member import MemberEffect, MemberPhase, TellLeader
+
+_DIALS_AT_ONCE = 3
+_NOT_ANSWERED = "it accepted the connection but did not answer"
+# An attempt younger than this says less about what is wrong than the one that failed before it.
+_TELLING_AGE_SECONDS = 1.0
+
+
+class WorkerEndpoint(Endpoint):
+    def __init__(
+        self, me: wire.Join, secret: bytes | None, random_hex: RandomHex, now: float
+    ) -> None:
+        super().__init__(me, secret, random_hex)
+        self.leader_host = ""
+        # Why there is no leader yet, for the log and for `LeaderUnreachable`.
+        self.last_failure: str | Exception = ""
+        self._dials: list[Peer] = []  # Under way, oldest first.
+        self._last_dial = now
+        self._next_dial = math.inf
+        self._next_reminder = now + timers.FIRST_REMINDER_SECONDS
+        self._pause = timers.FIRST_PAUSE_SECONDS
+        self._stagger = 1 + (me.rank - 1) / me.nnodes / 2
+        self._answer_seconds = max(timers.ANSWER_SECONDS, me.silence_timeout) * self._stagger
+
+    @property
+    def _link(self) -> Link | None:
+        return next(iter(self.links.values()), None)
+
+    # Dialling
+
+    def dial(self, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        if len(self._dials) == _DIALS_AT_ONCE:
+            effects.append(Close(self._dials.pop(1)))  # The oldest may take as long as it needs.
+        peer = next(peer for peer in itertools.count(1) if peer not in self._dials)
+        self._dials.append(peer)
+        self._last_dial, self._next_dial = now, now + timers.DIAL_SECONDS * self._stagger
+        return [*effects, Dial(peer)]
+
+    def dial_failed(self, peer: Peer, error: Exception, now: float) -> list[Effect]:
+        self._dials.remove(peer)
+        return self._dial_again(error, now)
+
+    def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
+        self._dials.remove(peer)
+        handshake = DiallerHandshake(self.me, self._secret, self._random_hex)
+        self.links[peer] = link = Link(peer, host, handshake, now + self._answer_seconds)
+        return self._cancel_dials() + link.send(handshake.last_sent, now)
+
+    def _dial_again(self, failure: str | Exception, now: float) -> list[Effect]:
+        self.last_failure = failure
+        if self.member.over:
+            return []
+        self._next_dial = now + self._pause
+        self._pause = min(self._pause * timers.PAUSE_GROWTH, timers.LONGEST_PAUSE_SECONDS)
+        return self._remind(now)
+
+    def _remind(self, now: float) -> list[Effect]:
+        if now < self._next_reminder:
+            return []
+        self._next_reminder = now + timers.REMINDER_SECONDS
+        return [LogNoLeader(str(self.last_failure)), Waiting(0, self.me.nnodes, (0,))]
+
+    def _stuck_at(self) -> str | None:
+        """What the attempt that is under way is waiting for."""
+        if (link := self._link) is None:
+            return "looking up the name or connecting got no answer" if self._dials else None
+        if link.handshake is not None:
+            return _NOT_ANSWERED
+        if isinstance(self.member.leader, wire.Wait):
+            return f"it is still finding out whether another rank {self.me.rank} lives"
+        return None
+
+    def _cancel_dials(self) -> list[Effect]:
+        dials, self._dials = self._dials, []
+        return [Close(peer) for peer in dials]
+
+    # The connection
+
+    def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
+        if (link := self.links.get(peer)) is None:
+            return []
+        effects: list[Effect] = []
+        excused_until = self._leader_excused_until()
+        try:
+            link.feed(data, now)
+            while self.links and (message := link.next_message(now, effects)) is not None:
+                effects += self._take(link, message, now)
+        except PeerLost as violation:
+            loss = violation
+        if self.links and loss is not None:
+            effects += self._lose(link, loss, now)
+        elif link.goodbye and self._shutting_down and excused_until != self._leader_excused_until():
+            effects += self.say_goodbye(now)  # The leader's silence has begun, or is over.
+        return effects
+
+    def _take(self, link: Link, message: wire.Message, now: float) -> list[Effect]:
+        effects = self.route(self.member.receive(message), now)
+        if isinstance(message, wire.Retry):
+            return effects + self._disconnect(now) + self._dial_again(message.detail, now)
+        if link.handshake is not None and isinstance(message, wire.Welcome):
+            link.start_liveness(self.me.silence_timeout, message.silence_timeout, now)
+            self.leader_host, self._next_dial = link.host, math.inf
+        return effects
+
+    def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        if link.handshake is None:
+            failure = f"it had answered, but then {loss}"
+            effects = self.route(self.member.lost(loss.reason, str(loss)), now)
+        elif isinstance(loss, Refusal):
+            return self.route(self.member.receive(loss.message), now)
+        elif isinstance(loss, ProtocolError):
+            failure = f"what answers there is no leader: {loss}"
+        else:
+            failure = str(loss)
+        return effects + self._disconnect(now) + self._dial_again(failure, now)
+
+    def _disconnect(self, now: float) -> list[Effect]:
+        if (link := self._link) is None:
+            return []
+        self.links.clear()
+        return [*link.flush(now), Close(link.peer), Wake()]
+
+    def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
+        routed: list[Effect] = []
+        for effect in effects:
+            if not isinstance(effect, TellLeader):
+                routed.append(effect)
+            elif (link := self._link) and link.liveness:
+                routed += link.send(effect.message, now)
+        if self.member.over:
+            if not self.last_failure or now - self._last_dial > _TELLING_AGE_SECONDS:
+                self.last_failure = self._stuck_at() or self.last_failure
+            self._next_dial = math.inf
+            # At once: the leader waits for this, but it should not wait for our body to unwind.
+            routed += self._cancel_dials() + self._disconnect(now)
+        return routed
+
+    # Time
+
+    @property
+    def deadline(self) -> float:
+        link = self._link
+        return self._next_dial if link is None else min(self._next_dial, link.deadline)
+
+    def due(self, now: float) -> list[Peer]:
+        return list(self.links)
+
+    def tick(self, now: float, unsent: Mapping[Peer, int]) -> list[Effect]:
+        link = self._link
+        if link is not None and now >= link.deadline:
+            try:
+                return link.tick(now, unsent.get(link.peer, 0))
+            except PeerLost as loss:
+                if link.handshake is None:
+                    return self._lose(link, loss, now)
+                self._answer_seconds *= 2
+                return self._disconnect(now) + self._dial_again(_NOT_ANSWERED, now)
+        if now < self._next_dial:
+            return []
+        effects: list[Effect] = []
+        if now >= self._last_dial + timers.DIAL_SECONDS and (failure := self._stuck_at()):
+            self.last_failure = failure
+            effects = self._remind(now)
+        if link is None:
+            return effects + self.dial(now)
+        self._next_dial = now + timers.REMINDER_SECONDS  # While connected, this only reminds.
+        return effects
+
+    # The block
+
+    @property
+    def ready(self) -> bool:
+        return self.member.assembled is not None
+
+    def enter(self, now: float) -> list[Effect]:
+        return self.route(self.member.enter(), now)
+
+    def say_goodbye(self, now: float) -> list[Effect]:
+        """Wait for the leader's answer to our last words, if there is still a leader."""
+        if (link := self._link) is not None:
+            start, excused_until = now, self._leader_excused_until()
+            # Any other cause stands without an answer. A shutdown would become an error, and one
+            # that blames a leader who has told us that it is busy.
+            if self._shutting_down and excused_until is not None:
+                start = max(now, excused_until + self.me.silence_timeout)
+            link.goodbye = Goodbye(start, longest=self.me.silence_timeout)
+        return []
+
+    @property
+    def goodbye_may_be_long(self) -> bool:
+        return self._shutting_down and self._leader_excused_until() is not None
+
+    @property
+    def _shutting_down(self) -> bool:
+        end = self.member.end
+        leaving = self.member.phase is MemberPhase.LEAVING
+        return leaving and end is not None and end.kind == EndingKind.SHUTDOWN
+
+    def _leader_excused_until(self) -> float | None:
+        link = self._link
+        return link.liveness.silence.excused_until if link and link.liveness else None

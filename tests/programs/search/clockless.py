@@ -1,0 +1,82 @@
+"""A rank for the searches without a clock, where the time is always 0.
+
+No timer can run out by itself then, so this makes them do so on request. It also keeps the number
+of states finite and small, by forgetting prose and by joining steps whose order changes nothing.
+"""
+
+import math
+
+from trio_replica._protocol.effects import SendEof
+
+from .driver import Rank, Stage
+from .record import EndOfStream
+
+_BY_THE_BODY = ("call", "request_stop", "leave")
+
+
+class ClocklessRank(Rank):
+    def __init__(self, me):
+        super().__init__(me, None, 0)
+        self.connection = None  # On a worker: the network's name for its one connection.
+        if me.rank:
+            self.endpoint._pause = 0
+        self._forget()
+
+    def step(self, now, method, args):
+        # Entering shows to nobody else, so a worker puts it off until its body has to do something.
+        if method in _BY_THE_BODY:
+            self._enter_if_ready(now)
+        getattr(self, method)(now, *args)
+        if self.member.me.rank:
+            self._finish_workers_step(now)
+        else:
+            # Closing at once, not within a second, keeps a retrying worker's leftovers finite.
+            for effect in list(self.outbox):
+                if isinstance(effect, SendEof) and effect.peer in self.witness.sockets:
+                    self.received(now, effect.peer, b"", EndOfStream)
+        self._forget()
+
+    def _finish_workers_step(self, now):
+        if self.member.over:
+            self._enter_if_ready(now)
+            self.say_goodbye(now)
+        elif self.endpoint.deadline <= now:  # The pause before the next dial.
+            self.tick(now)
+        if not self.witness.sockets:
+            self.connection = None
+
+    def _enter_if_ready(self, now):
+        waiting = self.stage is Stage.WAITING and not self.witness.gave_up
+        if self.member.me.rank and waiting and self.endpoint.ready:
+            self.enter(now)
+
+    def _forget(self):
+        if self.member.me.rank:
+            self.endpoint.last_failure = self.endpoint.leader_host = ""
+        else:
+            self.endpoint.state._notes.clear()
+            self.endpoint._next_roll_call = self.endpoint._deadline = math.inf
+
+    def connect(self, now, connection):
+        self.connection = connection
+        self.connected(now, self.witness.dials[0])
+
+    def read(self, now, connection, data, loss=None):
+        if self.member.me.rank:
+            [connection] = self.witness.sockets
+        elif connection not in self.witness.sockets:  # Accepting shows to nobody else either.
+            self.connected(now, connection)
+        self.received(now, connection, data, loss)
+
+    # Timers
+
+    def call_the_roll(self, now):
+        self.endpoint._next_roll_call = now
+        self.tick(now)
+
+    def pings_awaited(self):
+        return [(claimant, contest.ping) for claimant, contest in self.endpoint._contests.items()]
+
+    def tire_of_ping(self, now, claimant):
+        self.endpoint._contests[claimant].timer.reset(now)
+        self.tick(now)
