@@ -143,9 +143,11 @@ async def watch(session: Session, peer: Peer) -> None:
     """One peer's liveness task. It passes on what arrives, the end of the stream included."""
     transport = session.transports.get(peer)
     with trio.CancelScope(shield=True), _Supervised(session):
-        while transport is not None and session.transports.get(peer) is transport:
-            await transport.wait_readable()
-            session.read(peer)
+        with contextlib.suppress(trio.ClosedResourceError):
+            while transport is not None and not transport.closed:
+                await transport.connection.wait_readable()
+                session.read(peer)
+        session.read(peer)  # If it was not the rules that closed it, this tells them why.
 
 
 @enable_ki_protection

@@ -147,7 +147,8 @@ class Session:
 
     def read(self, peer: Peer) -> None:
         if transport := self.transports.get(peer):
-            data, loss = transport.receive()
+            # Nobody should be seated, or counted as present, whose hang-up has already arrived.
+            data, loss = transport.receive(look_behind=self.member.assembled is None)
             if data or loss:
                 self.perform(self.endpoint.received(peer, data, loss, trio.current_time()))
 
@@ -159,8 +160,7 @@ class Session:
         due = self.endpoint.due(now)
         for peer in due:
             self.read(peer)
-        links = self.endpoint.links
-        unsent = {p: self.transports[p].unsent() for p in due if p in links and links[p].goodbye}
+        unsent = {peer: self.transports[peer].unsent() for peer in due if peer in self.transports}
         self.perform(self.endpoint.tick(now, unsent))
 
     def catch_up(self) -> None:
@@ -249,8 +249,7 @@ class Session:
 
     def close(self) -> None:
         """Close every socket, now. Each task waits on one of them or on `closed`, and so ends."""
-        self.act(self.member.stop_waiting())
-        self.endpoint.links.clear()
+        self.perform(self.endpoint.close(trio.current_time()))
         self.closed.set()
         self._stop_listening()
         while self.dials:

@@ -102,8 +102,8 @@ async def _converse(transport: Transport, handshake: DiallerHandshake) -> wire.M
     lines = LineBuffer(MAX_REPORT_LINE)
     transport.send(encode(handshake.last_sent))
     while True:
-        await transport.wait_readable()
-        data, loss = transport.receive()
+        await transport.connection.wait_readable()
+        data, loss = transport.receive(look_behind=False)
         lines.feed(data)
         while (line := lines.next_line()) is not None:
             message = decode_handshake(line, from_leader=True)

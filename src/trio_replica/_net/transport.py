@@ -38,7 +38,7 @@ class Transport:
         self._start_soon = start_soon
         self._tls = Tls(tls, leader_name) if tls else None
         self._to_leader = leader_name is not None
-        self._heard_anything = False
+        self._first_read = True
         self._backlog = bytearray()
         self._flushed: trio.Event | None = None
         self._sent_eof = False
@@ -97,15 +97,12 @@ class Transport:
 
     # Receiving
 
-    async def wait_readable(self) -> None:
-        """Also returns when this is closed."""
-        try:
-            await self.connection.wait_readable()
-        except trio.ClosedResourceError:
-            return
+    def receive(self, *, look_behind: bool) -> tuple[bytes, PeerLost | None]:
+        """Return what has arrived, and how the connection failed if it did.
 
-    def receive(self) -> tuple[bytes, PeerLost | None]:
-        """Return what has arrived and, if the connection failed right behind that, how."""
+        Reading stops at the end of a line, which saves a system call. With `look_behind` it goes
+        on, and so finds a hang-up that came right behind that line.
+        """
         if self.closed:
             return b"", self._failure or _loss_from(None)
         received = b""
@@ -117,7 +114,9 @@ class Transport:
                     return received, self._failure or _loss_from(None)
                 if self._sent_eof:  # We only wait for the peer to hang up too.
                     break
-                received += self._decrypt(data)
+                received += self._decrypt(data) if self._tls or self._first_read else data
+                if not look_behind and received.endswith(b"\n"):
+                    break
         except OSError as error:
             return received, self._failure or _loss_from(error)
         except PeerLost as loss:
@@ -125,8 +124,8 @@ class Transport:
         return received, None
 
     def _decrypt(self, data: bytes) -> bytes:
-        if not self._heard_anything:
-            self._heard_anything = True
+        if self._first_read:
+            self._first_read = False
             self._check_tls_on_both_sides(data)
         if self._tls is None:
             return data

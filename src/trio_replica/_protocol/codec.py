@@ -6,8 +6,6 @@ together again. Everything from a peer is checked here, once. The other modules 
 that a message has its fields, and that no line or value is large enough to exhaust memory.
 """
 
-from typing import cast
-
 import msgspec
 
 from .._events import RefusalReason
@@ -38,15 +36,15 @@ def encode(message: wire.Message) -> bytes:
 
 def decode(line: bytes | bytearray) -> wire.Message:
     try:
-        message = cast(wire.Message, _decoder.decode(line))
+        message: wire.Message = _decoder.decode(line)
     except _UNREADABLE as error:
         raise ProtocolError(f"an unreadable message ({clip(str(error), 200)})") from None
     # The leader passes these values on, so it must not take what it could not send.
-    if isinstance(message, wire.Call) and message.value is not None:
+    if type(message) is wire.Call and message.value is not None:
         _check_value("value", message.value, limits.MAX_LINE)
-    elif isinstance(message, wire.Leave):
+    elif type(message) is wire.Leave:
         _check_value("data", message.data, limits.MAX_FAILURE_DATA_BYTES)
-    elif isinstance(message, wire.Join):
+    elif type(message) is wire.Join:
         _check_value("config", message.config, limits.MAX_CONFIG_BYTES)
     return message
 

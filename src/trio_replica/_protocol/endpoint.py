@@ -27,12 +27,16 @@ class Endpoint(abc.ABC):
     def __init__(self, me: wire.Join, secret: bytes | None, random_hex: RandomHex) -> None:
         self.me = me
         self.member = MemberState(me)
-        self.links: dict[Peer, Link] = {}
         self._secret = secret
         self._random_hex = random_hex
         self._silences: list[float] = []  # When each open `allow_silence` runs out.
 
     # The network
+
+    @property
+    @abc.abstractmethod
+    def links(self) -> Mapping[Peer, Link]:
+        """Every connection that is open."""
 
     @abc.abstractmethod
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
@@ -51,11 +55,11 @@ class Endpoint(abc.ABC):
 
     @abc.abstractmethod
     def due(self, now: float) -> list[Peer]:
-        """The peers that `tick` would judge, or write to."""
+        """The peers to read from before `tick` judges them or writes to them."""
 
     @abc.abstractmethod
     def tick(self, now: float, unsent: Mapping[Peer, int]) -> list[Effect]:
-        """`unsent` has, for each due link with a goodbye, the bytes yet to reach its peer."""
+        """`unsent` has, for each peer that was due, how many bytes have yet to reach it."""
 
     # The block
 
@@ -77,9 +81,13 @@ class Endpoint(abc.ABC):
         """The body is over, and the member has said why. From now on, `links` only empties."""
 
     @property
+    @abc.abstractmethod
     def goodbye_may_be_long(self) -> bool:
         """Whether the goodbye is waiting out a silence. Only then may it be cancelled."""
-        return False
+
+    @abc.abstractmethod
+    def close(self, now: float) -> list[Effect]:
+        """The block is over, even if the goodbye is not."""
 
     def begin_silence(self, until: float, now: float) -> list[Effect]:
         self._silences.append(until)

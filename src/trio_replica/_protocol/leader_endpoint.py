@@ -41,6 +41,7 @@ from .timers import (
 _ROOM_FOR_STRANGERS = 256
 _REPORTS_AT_ONCE = 8  # A report can take megabytes.
 _ID_BYTES = 8
+_ON_TIME_SECONDS = 0.01
 
 
 class _SentPing(Struct):
@@ -62,6 +63,7 @@ class LeaderEndpoint(Endpoint):
         super().__init__(me, secret, random_hex)
         self.state = LeaderState(me)
         self.member.receive(self.state.welcome(wire.Seated))
+        self._links: dict[Peer, Link] = {}
         self._next_roll_call = now + FIRST_REMINDER_SECONDS
         # Kept, and not worked out when asked for, since that would mean looking at every link.
         self._deadline = self._next_roll_call
@@ -72,18 +74,22 @@ class LeaderEndpoint(Endpoint):
 
     # The network
 
+    @property
+    def links(self) -> Mapping[Peer, Link]:
+        return self._links
+
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
-        crowded = len(self.links) >= self.me.nnodes - 1 + _ROOM_FOR_STRANGERS
+        crowded = len(self._links) >= self.me.nnodes - 1 + _ROOM_FOR_STRANGERS
         effects = self.make_room(now) if crowded else []
         handshake = LeaderHandshake(self._secret, self._random_hex)
-        self.links[peer] = link = Link(peer, host, handshake, now + HANDSHAKE_SECONDS)
+        self._links[peer] = link = Link(peer, host, handshake, now + HANDSHAKE_SECONDS)
         self._schedule(link.deadline)
         return effects
 
     def make_room(self, now: float) -> list[Effect]:
         """Close the oldest connection without a seat, from the host that has the most."""
         seated = set(self.state.seats.values())
-        unseated = [link for peer, link in self.links.items() if peer not in seated]
+        unseated = [link for peer, link in self._links.items() if peer not in seated]
         if not unseated:
             return []
         [(busiest, _)] = collections.Counter(link.host for link in unseated).most_common(1)
@@ -91,12 +97,11 @@ class LeaderEndpoint(Endpoint):
         return self._lose(oldest, Silent("its place was needed for a newer connection"), now)
 
     def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
-        if (link := self.links.get(peer)) is None:
+        if (link := self._links.get(peer)) is None:
             return []
         effects: list[Effect] = []
         try:
-            link.feed(data, now)
-            while (message := link.next_message(now, effects)) is not None:
+            for message in link.receive(data, now, effects):
                 if link.handshake is not None:
                     effects += self._take_request(link, message, now, hung_up=loss is not None)
                 else:
@@ -108,9 +113,11 @@ class LeaderEndpoint(Endpoint):
         elif link.handshake is not None and effects:
             # We have replied, so the next line is a round trip away, on however slow a network.
             link.handshake_deadline = now + max(HANDSHAKE_SECONDS, self.me.silence_timeout)
-        else:
-            self._schedule(link.deadline)
-        return effects + self._follow_up(now)
+        elif (deadline := link.deadline) < self._deadline:
+            self._deadline = deadline
+        if self._contests or self.state.assembled is None:
+            effects += self._follow_up(now)
+        return effects
 
     def _take_request(
         self, link: Link, request: wire.Message, now: float, *, hung_up: bool
@@ -118,8 +125,8 @@ class LeaderEndpoint(Endpoint):
         if isinstance(request, wire.Join):
             link.start_liveness(self.me.silence_timeout, request.silence_timeout, now)
             return self._carry_out(self.state.join(link.peer, request, hung_up=hung_up), now)
-        effects = link.send(report_on(self.state, self.links, now), now)
-        self._observers = [peer for peer in self._observers if peer in self.links] + [link.peer]
+        effects = link.send(report_on(self.state, self._links, now), now)
+        self._observers = [peer for peer in self._observers if peer in self._links] + [link.peer]
         if len(self._observers) > _REPORTS_AT_ONCE:
             effects += self._close(self._observers[0])
         return effects + self._hang_up(link, now)
@@ -136,7 +143,7 @@ class LeaderEndpoint(Endpoint):
         return self._carry_out(decisions, now)
 
     def _close(self, peer: Peer) -> list[Effect]:
-        del self.links[peer]
+        del self._links[peer]
         self._contests.pop(peer, None)
         return [Close(peer), Wake()]
 
@@ -160,11 +167,11 @@ class LeaderEndpoint(Endpoint):
                     for peer in peers:
                         if peer == LOCAL:
                             effects += self.route(self.member.receive(message), now)
-                        elif link := self.links.get(peer):
+                        elif link := self._links.get(peer):
                             effects += link.send(message, now, line)
                 case HangUp(peers):
                     for peer in peers:
-                        if link := self.links.get(peer):
+                        if link := self._links.get(peer):
                             effects += self._hang_up(link, now)
                 case PingHolder(claimant, holder):
                     timer = Timer(now + self.me.silence_timeout, GRACE_SECONDS)
@@ -193,7 +200,7 @@ class LeaderEndpoint(Endpoint):
 
     def _settle(self, claimant: Peer, now: float) -> list[Effect]:
         ping = self._contests.pop(claimant).ping
-        answered = ping.peer in self.links and self.links[ping.peer].has_answered(ping.token)
+        answered = ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)
         return self._carry_out(self.state.holder_pinged(claimant, ping.peer, answered), now)
 
     def _confirm_seats(self, now: float) -> list[Effect]:
@@ -206,10 +213,10 @@ class LeaderEndpoint(Endpoint):
         return [*effects, Wake()] if self.ready else effects
 
     def _ping(self, peer: Peer, now: float, effects: list[Effect]) -> _SentPing:
-        return _SentPing(peer, self.links[peer].ping(now, effects))
+        return _SentPing(peer, self._links[peer].ping(now, effects))
 
     def _awaits(self, ping: _SentPing) -> bool:
-        link = self.links.get(ping.peer)
+        link = self._links.get(ping.peer)
         return link is not None and not link.hung_up and not link.has_answered(ping.token)
 
     # Time
@@ -224,17 +231,20 @@ class LeaderEndpoint(Endpoint):
 
     def due(self, now: float) -> list[Peer]:
         holders = [c.ping.peer for c in self._contests.values() if c.timer.deadline <= now]
-        return [peer for peer, link in self.links.items() if link.deadline <= now] + holders
+        # A beat that is on time shows that we were not stalled, and so needs no read before it.
+        if now - self._deadline < _ON_TIME_SECONDS:
+            return [peer for peer, link in self._links.items() if link.judged_at <= now] + holders
+        return [peer for peer, link in self._links.items() if link.deadline <= now] + holders
 
     def tick(self, now: float, unsent: Mapping[Peer, int]) -> list[Effect]:
         self._deadline = math.inf
-        effects = self._call_the_roll(now)
-        for peer, link in list(self.links.items()):
+        assembling = self.state.phase is LeaderPhase.ASSEMBLING
+        effects = self._call_the_roll(now) if assembling else []
+        for peer, link in list(self._links.items()):
             try:
-                if link.deadline <= now:
-                    if link.liveness is not None and link.liveness.missed_a_beat(now):
-                        self._was_stalled = True
-                    effects += link.tick(now, unsent.get(peer, 0))
+                if assembling and link.liveness is not None and link.liveness.missed_a_beat(now):
+                    self._was_stalled = True
+                effects += link.tick(now, unsent.get(peer, 0))
                 self._schedule(link.deadline)
             except PeerLost as loss:
                 effects += self._lose(link, loss, now)
@@ -248,8 +258,6 @@ class LeaderEndpoint(Endpoint):
         return effects + self._follow_up(now)
 
     def _call_the_roll(self, now: float) -> list[Effect]:
-        if self.state.phase is not LeaderPhase.ASSEMBLING:
-            return []
         effects: list[Effect] = []
         if now >= self._next_roll_call:
             # This timer shows a stall even when there is nobody yet to beat for.
@@ -273,5 +281,12 @@ class LeaderEndpoint(Endpoint):
 
     def say_goodbye(self, now: float) -> list[Effect]:
         # The end of the replica has hung up on the others, so their goodbyes are under way.
-        strangers = [peer for peer, link in self.links.items() if not link.hung_up]
+        strangers = [peer for peer, link in self._links.items() if not link.hung_up]
         return [effect for peer in strangers for effect in self._close(peer)]
+
+    @property
+    def goodbye_may_be_long(self) -> bool:
+        return False
+
+    def close(self, now: float) -> list[Effect]:
+        return [effect for peer in list(self._links) for effect in self._close(peer)]

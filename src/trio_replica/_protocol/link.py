@@ -16,17 +16,16 @@ blame us. Two rules prevent that, one on each side:
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .._events import LossReason
-from . import liveness
 from . import messages as wire
 from .allowed_silence import BULK_BYTES
 from .codec import LineBuffer, decode, decode_handshake, encode
 from .effects import Effect, Peer, Send, SendEof, Wake, WatchHost
 from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
-from .liveness import Liveness
+from .liveness import LIVENESS_MESSAGES, Liveness
 from .losses import Silent
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
@@ -107,6 +106,7 @@ class Link:
         if self.hung_up:
             return []
         self.handshake = self.liveness = None
+        self._lines.data.clear()
         self.goodbye = Goodbye(now, longest)
         return [*self.flush(now), SendEof(self.peer)]
 
@@ -125,6 +125,13 @@ class Link:
             deadline = min(deadline, self.goodbye.deadline)
         return min(deadline, self._catch_up.deadline) if self._catch_up else deadline
 
+    @property
+    def judged_at(self) -> float:
+        """Like `deadline`, but without the times at which only a beat is due."""
+        if self.liveness is not None and self.goodbye is None:
+            return self.liveness.timer.deadline
+        return self.deadline
+
     def tick(self, now: float, unsent: int) -> list[Effect]:
         """Raises `Silent` if the peer has run out of time, in whichever stage."""
         if self.handshake is not None and now >= self.handshake_deadline:
@@ -138,46 +145,47 @@ class Link:
 
     # Receiving
 
-    def feed(self, data: bytes, now: float) -> None:
-        """Take bytes from the peer. Then call `next_message` until it returns `None`."""
-        if not data or self.hung_up:
-            return
-        self._lines.feed(data)
-        if self.liveness is None:
-            return
-        self.liveness.heard(now)
-        if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
-            self.goodbye.progress(now)  # The answer to our last words comes behind this.
-        if self._catch_up is not None:
-            self._catch_up.progress(now)
-        elif len(data) >= BULK_BYTES:  # So much at once means that it was waiting for us.
-            self._catch_up = CatchUp(now, self._last_sent + self.liveness.peer_timeout)
-
-    def next_message(self, now: float, effects: list[Effect]) -> wire.Message | None:
-        """Return the next message that is not the link's own business.
+    def receive(self, data: bytes, now: float, effects: list[Effect]) -> Iterator[wire.Message]:
+        """Take bytes from the peer, and yield the messages that are not the link's own business.
 
         The link answers the handshake, beats and pings itself, by adding to `effects`.
         Raises `ProtocolError`.
         """
-        while not self.hung_up and (line := self._lines.next_line()) is not None:
-            if self.handshake is not None:
+        if not data or self.hung_up:
+            return
+        lines = self._lines
+        lines.feed(data)
+        if self.liveness is not None:
+            self._heard(self.liveness, len(data), now)
+        while lines.data and (line := lines.next_line()) is not None:
+            if self.liveness is not None:
+                if type(message := decode(line)) in LIVENESS_MESSAGES:
+                    effects += self._keep_alive(message, now)
+                else:
+                    yield message
+            elif self.handshake is not None:
                 from_leader = isinstance(self.handshake, DiallerHandshake)
                 message = decode_handshake(line, from_leader=from_leader)
                 if (reply := self.handshake.receive(message)) is None:
-                    return message
-                effects += self.send(reply, now)
-            elif type(message := decode(line)) in liveness.MESSAGES:
-                effects += self._keep_alive(message, now)
-            else:
-                return message
-        if self._catch_up is not None and not self._lines.data:
+                    yield message
+                else:
+                    effects += self.send(reply, now)
+        if self._catch_up is not None and not lines.data:
             effects += self.flush(now)
-        return None
+
+    def _heard(self, liveness: Liveness, nbytes: int, now: float) -> None:
+        liveness.heard(now)
+        if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
+            self.goodbye.progress(now)  # The answer to our last words comes behind this.
+        if self._catch_up is not None:
+            self._catch_up.progress(now)
+        elif nbytes >= BULK_BYTES:  # So much at once means that it was waiting for us.
+            self._catch_up = CatchUp(now, self._last_sent + liveness.peer_timeout)
 
     def _keep_alive(self, message: wire.Message, now: float) -> list[Effect]:
         assert self.liveness is not None
         effects = self._write(self.liveness.receive(message, now), now)
-        if isinstance(message, wire.Pong | wire.Hush):
+        if type(message) in (wire.Pong, wire.Hush):
             effects += [*self._watch_host(), Wake()]  # Either can end the wait in `allow_silence`.
         return effects
 
@@ -185,16 +193,14 @@ class Link:
 
     def send(self, message: wire.Message, now: float, line: bytes = b"") -> list[Effect]:
         """`line` is `message` already encoded, for when it goes to many."""
-        if self.hung_up:
-            return []
         line = line or encode(message)
         if self.liveness is None:
-            return self._write([line], now)
+            return [] if self.hung_up else self._write([line], now)
         silence = self.liveness.silence
         if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
             return self._watch_host_around(silence.send_bulk(line), now)
         # Other verdicts overtake a held result, but after this one the peer's body may complete.
-        if isinstance(message, wire.End) and message.kind == LossReason.LEFT:
+        if type(message) is wire.End and message.kind == LossReason.LEFT:
             return self._watch_host_around([*silence.release_bulk(), line], now)
         return self._write([line], now)
 

@@ -30,7 +30,7 @@ _LEADERS_BEATS_PER_TIMEOUT = 4
 _WORKERS_BEATS_PER_TIMEOUT = 3
 
 # The messages that `Liveness` takes. No other rule ever sees them.
-MESSAGES = frozenset({wire.Beat, wire.Ping, wire.Pong, wire.Hush})
+LIVENESS_MESSAGES = frozenset({wire.Beat, wire.Ping, wire.Pong, wire.Hush})
 
 
 class Liveness:
@@ -42,7 +42,7 @@ class Liveness:
         self.last_heard = now
         self.pings = Pings()
         self.silence = AllowedSilence(self.pings)
-        self._timer = Timer(now + timeout, grace=timeout / 2)
+        self.timer = Timer(now + timeout, grace=timeout / 2)
         self._on_leader = on_leader
         beats = _LEADERS_BEATS_PER_TIMEOUT if on_leader else _WORKERS_BEATS_PER_TIMEOUT
         self._interval = max(peer_timeout / beats, SHORTEST_BEAT_SECONDS)
@@ -52,7 +52,7 @@ class Liveness:
 
     @property
     def deadline(self) -> float:
-        return min(self._timer.deadline, self._next_beat)
+        return min(self.timer.deadline, self._next_beat)
 
     def missed_a_beat(self, now: float) -> bool:
         return now >= self._next_beat + self._interval
@@ -61,44 +61,39 @@ class Liveness:
         """Some bytes arrived."""
         self.last_heard = now
         excused_until = self.silence.excused_until
-        self._timer.reset(
-            (now if excused_until is None else max(now, excused_until)) + self.timeout
-        )
+        self.timer.reset((now if excused_until is None else max(now, excused_until)) + self.timeout)
 
     def receive(self, message: wire.Message, now: float) -> list[wire.Message | bytes]:
-        match message:
-            case wire.Beat():
-                echo = not self._on_leader and self._next_beat - now < self._interval / 2
-                return self._peer_is_awake(now, beat=echo)
-            case wire.Ping(token):
-                return [wire.Pong(token)]
-            case wire.Pong():
-                self.pings.receive(message)
-                return self.silence.peer_answered()
-        assert isinstance(message, wire.Hush)
-        self.silence.excuse(message, now)
-        self.heard(now)
-        return self._peer_is_awake(now, beat=False)
+        if type(message) is wire.Ping:
+            return [wire.Pong(message.token)]
+        if type(message) is wire.Pong:
+            self.pings.receive(message)
+            return self.silence.peer_answered()
+        if type(message) is wire.Hush:
+            self.silence.excuse(message, now)
+            self.heard(now)
+            echo = False
+        else:
+            echo = not self._on_leader and self._next_beat - now < self._interval / 2
+        # The peer is awake, so send what was held back while it was not.
+        corrections = self.silence.peer_spoke(now)
+        return corrections + self._beat(now) if echo or self._owes_a_beat else corrections
 
     def tick(self, now: float) -> list[wire.Message | bytes]:
         """Beat if it is time to. Raises `Silent` if the peer is lost."""
-        if self._timer.expired(now):
+        if now >= self.timer.deadline and self.timer.expired(now):
             excused_until = self.silence.excused_until
             overran = excused_until is not None and excused_until > self.last_heard
             beyond = " beyond the silence allowed" if overran else ""
             raise Silent(f"nothing was heard for {self.timeout:g} s{beyond}")
         return self._beat(now) if now >= self._next_beat else []
 
-    def _peer_is_awake(self, now: float, *, beat: bool) -> list[wire.Message | bytes]:
-        """Send what was held back while it was not."""
-        corrections = self.silence.peer_spoke(now)
-        return corrections + self._beat(now) if beat or self._owes_a_beat else corrections
-
     def _beat(self, now: float) -> list[wire.Message | bytes]:
         self._next_beat = self._beat_after(now)
         # Hours of beats would fill the buffer of an excused peer that reads nothing.
-        unanswered = self._last_beat - self.last_heard > max(self.timeout, self.peer_timeout)
-        self._owes_a_beat = unanswered and self.silence.peer_is_excused
+        self._owes_a_beat = self.silence.excused_until is not None and (
+            self._last_beat - self.last_heard > max(self.timeout, self.peer_timeout)
+        )
         if self._owes_a_beat:
             return []
         self._last_beat = now

@@ -45,6 +45,7 @@ class WorkerEndpoint(Endpoint):
         self.leader_host = ""
         # Why there is no leader yet, for the log and for `LeaderUnreachable`.
         self.last_failure: str | Exception = ""
+        self._link: Link | None = None
         self._dials: list[Peer] = []  # Under way, oldest first.
         self._last_dial = now
         self._next_dial = math.inf
@@ -54,8 +55,8 @@ class WorkerEndpoint(Endpoint):
         self._answer_seconds = max(timers.ANSWER_SECONDS, me.silence_timeout) * self._stagger
 
     @property
-    def _link(self) -> Link | None:
-        return next(iter(self.links.values()), None)
+    def links(self) -> Mapping[Peer, Link]:
+        return {self._link.peer: self._link} if self._link else {}
 
     # Dialling
 
@@ -75,7 +76,7 @@ class WorkerEndpoint(Endpoint):
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
         self._dials.remove(peer)
         handshake = DiallerHandshake(self.me, self._secret, self._random_hex)
-        self.links[peer] = link = Link(peer, host, handshake, now + self._answer_seconds)
+        self._link = link = Link(peer, host, handshake, now + self._answer_seconds)
         return self._cancel_dials() + link.send(handshake.last_sent, now)
 
     def _dial_again(self, failure: str | Exception, now: float) -> list[Effect]:
@@ -109,17 +110,18 @@ class WorkerEndpoint(Endpoint):
     # The connection
 
     def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
-        if (link := self.links.get(peer)) is None:
+        if (link := self._link) is None or link.peer != peer:
             return []
         effects: list[Effect] = []
-        excused_until = self._leader_excused_until()
+        excused_until = link.goodbye and self._leader_excused_until()
         try:
-            link.feed(data, now)
-            while self.links and (message := link.next_message(now, effects)) is not None:
+            for message in link.receive(data, now, effects):
                 effects += self._take(link, message, now)
+                if self._link is None:
+                    break
         except PeerLost as violation:
             loss = violation
-        if self.links and loss is not None:
+        if self._link and loss is not None:
             effects += self._lose(link, loss, now)
         elif link.goodbye and self._shutting_down and excused_until != self._leader_excused_until():
             effects += self.say_goodbye(now)  # The leader's silence has begun, or is over.
@@ -127,7 +129,7 @@ class WorkerEndpoint(Endpoint):
 
     def _take(self, link: Link, message: wire.Message, now: float) -> list[Effect]:
         effects = self.route(self.member.receive(message), now)
-        if isinstance(message, wire.Retry):
+        if type(message) is wire.Retry:
             return effects + self._disconnect(now) + self._dial_again(message.detail, now)
         if link.handshake is not None and isinstance(message, wire.Welcome):
             link.start_liveness(self.me.silence_timeout, message.silence_timeout, now)
@@ -150,7 +152,7 @@ class WorkerEndpoint(Endpoint):
     def _disconnect(self, now: float) -> list[Effect]:
         if (link := self._link) is None:
             return []
-        self.links.clear()
+        self._link = None
         return [*link.flush(now), Close(link.peer), Wake()]
 
     def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
@@ -222,6 +224,9 @@ class WorkerEndpoint(Endpoint):
     @property
     def goodbye_may_be_long(self) -> bool:
         return self._shutting_down and self._leader_excused_until() is not None
+
+    def close(self, now: float) -> list[Effect]:
+        return self.route(self.member.stop_waiting(), now) + self._disconnect(now)
 
     @property
     def _shutting_down(self) -> bool:

@@ -104,7 +104,7 @@ MUTANTS = (
     Mutant(
         "a ping counts as answered when it times out",
         "_protocol/leader_endpoint.py",
-        "ping.peer in self.links and self.links[ping.peer].has_answered(ping.token)",
+        "ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)",
         "ping.peer in self.links",
     ),
     Mutant(
