@@ -3,8 +3,9 @@
 #
 #     worker.sh HOST PORT RANK NNODES
 #
-# It joins, idles until a stop is requested, and then finishes. It prints the verdict, and exits
-# with 0 if that was a good one. Its variables are below; it has no config and speaks no TLS.
+# It joins, idles until a stop is requested, and then calls `finish`, which is its only collective.
+# It prints the verdict, and exits with 0 if that is `finished` or `shutdown`. It reads NAME,
+# TRIO_REPLICA_SECRET, TIMEOUT and SILENCE_TIMEOUT. It has no config and speaks no TLS.
 
 set -u
 host=${1-} port=${2-} rank=${3-} nnodes=${4-}
@@ -32,11 +33,19 @@ hmac() {
     printf %b%b "$(xor "$key" 0x5c)" "$(xor "$inner" 0)" | sha256
 }
 
-# Sends $1, and reads the leader's answer into $line.
+# Sends $1, and reads the leader's answer into $line. Fails if the stream ends or time is up.
+answer_seconds=10
 ask() {
+    local seconds=$((timeout - SECONDS + 1))
+    ((seconds < answer_seconds)) || seconds=$answer_seconds
+    ((seconds > 0)) || return
     send "$1"
     line=
-    until [[ $line ]]; do read -r -t 5 line <&3 2>/dev/null || return; done
+    until [[ $line ]]; do
+        read -r -t "$seconds" line <&3 2>/dev/null && continue
+        (($? > 128)) && ((answer_seconds *= 2)) # The leader may only be slow: allow more next time.
+        return 1
+    done
     [[ $(field .type) != refused ]] || die "refused: $(show '{reason, detail}')"
 }
 
@@ -44,6 +53,7 @@ prove_secret() {
     local nonce terms
     nonce=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
     ask "{\"type\":\"hello\",\"version\":1,\"rank\":$rank,\"nonce\":\"$nonce\"}" || return
+    [[ $(field .type) == challenge ]] || die "the leader did not ask for the secret"
     terms="$rank $nonce $(field .nonce)"
     ask "{\"type\":\"proof\",\"mac\":\"$(hmac "trio-replica 1 dialler $terms")\"}" || return
     [[ $(field .mac) == "$(hmac "trio-replica 1 leader $terms")" ]] ||
@@ -55,7 +65,7 @@ handshake() {
     ask "$(jq -nc --arg host "$HOSTNAME" --arg name "$name" "{type: \"join\", version: 1,
         rank: $rank, nnodes: $nnodes, pid: $$, silence_timeout: $silence, \$host, \$name}")" || return
     [[ $(field .type) =~ ^(seated|wait)$ ]] || return
-    # No wait is longer than this, and each begins with a beat, so we need no clock.
+    # Each read sends a beat first and lasts a tick at most. So beats need no timer of their own.
     tick_ms=$(field "[.silence_timeout, $silence] | min * 250 + 1 | floor")
     tick=$(field "$tick_ms / 1000")
 }

@@ -115,7 +115,7 @@ def timer_table():
         (
             "A worker's handshake: from the connection to the answer to `join`",
             f"{timers.ANSWER_SECONDS:g}, or its `silence_timeout` if that is longer",
-            "it closes and dials again, and will wait twice as long",
+            "it closes and dials again, and waits twice as long next time",
         ),
         (
             "The leader's wait for a dialler's first line",
@@ -133,7 +133,7 @@ def timer_table():
             "the leader sends `roll`",
         ),
         (
-            "Goodbye: from a rank's last words, or from the peer's last progress",
+            "The goodbye: from a rank's last message, or from the peer's last progress",
             f"{timers.GOODBYE_SECONDS:g}, and at most its `silence_timeout` in all",
             "it closes",
         ),
@@ -183,7 +183,7 @@ def worker_stays():
     for phase, moves in member.MOVES.items():
         if stays := [f"`{_name(move)}`" for move, after in moves.items() if after == phase]:
             rows.append((phase, ", ".join(stays)))
-    return _table(("In state", "These leave it there"), *rows)
+    return _table(("In state", "These do not change the state"), *rows)
 
 
 TABLES = {

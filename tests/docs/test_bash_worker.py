@@ -11,6 +11,7 @@ import pytest
 import trio
 
 from tests.docs.pages import ROOT
+from tests.security.peers import ASSEMBLED, SEATED, posing_as_leader
 from trio_replica import JoinRefused, Listening, RankLost, Refused, open_replica
 
 pytestmark = pytest.mark.skipif(not shutil.which("jq"), reason="worker.sh needs jq")
@@ -115,3 +116,25 @@ async def test_it_blames_a_silent_leader():
             heard = b"".join([data async for data in stream])
     assert json.loads(heard.splitlines()[-1]) == {"type": "leave", "kind": "silent"}
     assert (bash.status, bash.verdict["kind"], bash.verdict["rank"]) == (1, "silent", 0)
+
+
+async def test_it_dials_again_after_a_hang_up_but_takes_only_a_challenge_for_hello():
+    hellos = []
+
+    async def script(worker):
+        hellos.append(await worker.receive())
+        await (worker.stream.send_eof() if len(hellos) == 1 else worker.send(SEATED, ASSEMBLED))
+
+    async with posing_as_leader(script) as addr, bash_worker(TRIO_REPLICA_SECRET="x") as bash:
+        bash.start(addr.rpartition(":")[2])
+    assert [hello["type"] for hello in hellos] == ["hello", "hello"]
+    assert (bash.status, bash.output) == (1, "the leader did not ask for the secret\n")
+
+
+async def test_its_wait_for_an_answer_ends_at_its_deadline():
+    async def say_nothing(worker):
+        await worker.receive_all()
+
+    async with posing_as_leader(say_nothing) as addr, bash_worker(TIMEOUT="1") as bash:
+        bash.start(addr.rpartition(":")[2])
+    assert (bash.status, bash.output) == (1, f"could not join the leader at {addr} within 1 s\n")
