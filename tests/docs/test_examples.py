@@ -25,7 +25,7 @@ from urllib.parse import unquote
 import pytest
 
 from tests.docs import pages
-from trio_replica import testing
+from trio_replica import RankLost, open_replica, testing
 
 BLOCKS = [block for page in pages.PAGES for block in pages.blocks(page)]
 EXCERPTS = [block for block in BLOCKS if block.noted("from")]
@@ -117,6 +117,14 @@ def test_excerpt_matches_its_source(block):
 @pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     assert list(broken_links(page)) == []
+
+
+async def test_fail_reads_as_the_page_of_errors_shows():
+    with pytest.raises(RankLost) as caught:
+        async with open_replica("") as replica:
+            replica.fail("the engine exited")
+    after_the_process = str(caught.value).rpartition(")")[2]
+    assert f"){after_the_process}\n" in (pages.ROOT / "docs/errors.md").read_text()
 
 
 # The checks above can fail.

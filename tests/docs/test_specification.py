@@ -177,15 +177,12 @@ async def test_an_excused_worker_gets_no_beats_until_it_speaks(autojump_clock):
         sim.start(0, serving())
         worker = await take_seat(sim)
         await worker.send({"type": "hush", "seconds": 600})
-        await trio.sleep(20)
-        assert b"beat" in await worker.stream.receive_some()
-        with trio.move_on_after(100) as nothing_more:
-            await worker.stream.receive_some()
-        assert nothing_more.cancelled_caught
+        await trio.sleep(100)
         await worker.send({"type": "hush", "seconds": 0})
         await trio.sleep(0.1)
-        with trio.fail_after(0.1):
-            assert b"beat" in await worker.stream.receive_some()
+        beats = [entry.time for entry in sim.trace if '"beat"' in entry.text]
+    assert beats[0] < 10
+    assert [time for time in beats if time > 20][:1] == [pytest.approx(100, abs=0.05)]
 
 
 # Running and ending
