@@ -91,8 +91,8 @@ class Replica:
 
 
 @asynccontextmanager
-async def open_replica(rank):
-    replica = Replica(rank)
+async def open_replica(rank, kind=Replica):  # Chapter 7 passes a subclass.
+    replica = kind(rank)
     with trio.fail_after(TIMEOUT) as assembly:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(replica.lead if rank == 0 else replica.follow)

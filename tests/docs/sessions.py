@@ -1,5 +1,6 @@
 """The terminal sessions that the tutorial shows, played on chapter 6's fake network."""
 
+import contextlib
 import math
 import os
 import sys
@@ -22,7 +23,7 @@ HANGS = "(still running, an hour later)"
 _SECONDS_BETWEEN_STEPS = 2
 
 
-def _everybody(program, *arguments):
+def everybody(program, *arguments):
     return [
         (terminal, f"python {program}.py {rank} {rest}".strip())
         for rank, (terminal, rest) in enumerate(zip("ABC", arguments or [""] * 3, strict=True))
@@ -31,7 +32,7 @@ def _everybody(program, *arguments):
 
 # What the reader types, and in which terminal.
 SESSIONS = {
-    "ch1-together": [_everybody("ch1_rendezvous")[rank] for rank in (1, 0, 2)],
+    "ch1-together": [everybody("ch1_rendezvous")[rank] for rank in (1, 0, 2)],
     "ch1-failure": [
         ("A", "TIMEOUT=inf python ch1_rendezvous.py 0"),
         ("B", "python ch1_rendezvous.py 1"),
@@ -40,24 +41,35 @@ SESSIONS = {
         ("A", "TIMEOUT=5 python ch1_rendezvous.py 0"),
         ("B", "python ch1_rendezvous.py 1"),
     ],
-    "ch2-failure": [*_everybody("ch1_rendezvous"), ("C", "Ctrl-C")],
-    "ch2-cure": [*_everybody("ch2_liveness"), ("C", "Ctrl-C")],
-    "ch3-failure": [*_everybody("ch2_liveness")[:2], ("C", CURL)],
+    "ch2-failure": [*everybody("ch1_rendezvous"), ("C", "Ctrl-C")],
+    "ch2-cure": [*everybody("ch2_liveness"), ("C", "Ctrl-C")],
+    "ch3-failure": [*everybody("ch2_liveness")[:2], ("C", CURL)],
     "ch3-cure": [
-        *_everybody("ch3_handshake")[:2],
+        *everybody("ch3_handshake")[:2],
         ("C", CURL),
         ("C", "python ch3_handshake.py 1"),
         ("C", "python ch3_handshake.py 2"),
     ],
-    "ch4-failure": [*_everybody("ch3_handshake"), ("C", "Ctrl-Z")],
-    "ch4-cure": [*_everybody("ch4_silence"), ("C", "Ctrl-Z")],
-    "ch5-failure": _everybody("ch4_silence", "3", "2", "1"),
-    "ch5-cure": _everybody("ch5_ending", "3", "2", "1"),
-    "ch5-shutdown": _everybody("ch5_ending", "", "1 shutdown", ""),
-    "ch5-again": [*_everybody("ch5_ending"), ("C", "Ctrl-C"), ("C", "python ch5_ending.py 2")],
+    "ch4-failure": [*everybody("ch3_handshake"), ("C", "Ctrl-Z")],
+    "ch4-cure": [*everybody("ch4_silence"), ("C", "Ctrl-Z")],
+    "ch5-failure": everybody("ch4_silence", "3", "2", "1"),
+    "ch5-cure": everybody("ch5_ending", "3", "2", "1"),
+    "ch5-shutdown": everybody("ch5_ending", "", "1 shutdown", ""),
+    "ch5-again": [*everybody("ch5_ending"), ("C", "Ctrl-C"), ("C", "python ch5_ending.py 2")],
+    "ch7-failure": [
+        ("A", "MATCH=name python ch7_collectives.py 0"),
+        *everybody("ch7_collectives", "", "", "skip")[1:],
+    ],
+    "ch7-cure": everybody("ch7_collectives", "", "", "skip"),
+    "ch7-intruder": everybody("ch5_ending", "", "", "1 shutdown"),
+    "ch7-secret": [
+        *everybody("ch7_collectives")[:2],
+        ("C", "SECRET=guess python ch7_collectives.py 2"),
+        ("C", "python ch7_collectives.py 2"),
+    ],
 }
 # In these, to be still running is the fault, so they are watched for an hour.
-_HANGING = {"ch1-failure", "ch2-failure", "ch4-failure"}
+_HANGING = {"ch1-failure", "ch2-failure", "ch4-failure", "ch7-failure"}
 
 
 @dataclass(frozen=True)
@@ -81,11 +93,12 @@ def parse_command(command):
 
 
 class _Desk:
-    def __init__(self, nursery, network):
+    def __init__(self, nursery, network, folder):
         self.lines = []
         self.running = {}
         self._nursery = nursery
         self._network = network
+        self._folder = folder
 
     def type(self, terminal, text):
         self.lines.append(Line(trio.current_time(), terminal, text, typed=True))
@@ -111,7 +124,7 @@ class _Desk:
         program, rank, *rest = arguments
         names = {"__name__": "tutorial", "print": show}
         with mock.patch.dict(os.environ, variables):
-            exec(compile((TUTORIAL / program).read_text(), program, "exec"), names)
+            exec(compile((self._folder / program).read_text(), program, "exec"), names)
         MY_RANK.set(terminal)
         with trio.CancelScope() as self.running[terminal]:
             try:
@@ -120,26 +133,49 @@ class _Desk:
             except SystemExit as exit:
                 show(exit.code)
                 show("(exit status 1)")
+            except Exception as error:
+                show(f"(a traceback of {type(error).__name__})")
             del self.running[terminal]
 
 
+@contextlib.contextmanager
+def importing_from(folder):
+    """The programs import each other. Make them find those in `folder`, and forget them after."""
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        for program in folder.glob("*.py"):
+            sys.modules.pop(program.stem, None)
+        yield
+
+
 def play(name):
+    return play_steps(SESSIONS[name], watch=3600 if name in _HANGING else 10)
+
+
+def play_steps(steps, *, watch=10, folder=TUTORIAL):
     async def session():
         network = Network()
         with network.in_place_of_tcp():
             async with trio.open_nursery() as nursery:
-                desk = _Desk(nursery, network)
-                for terminal, text in SESSIONS[name]:
+                desk = _Desk(nursery, network, folder)
+                for terminal, text in steps:
                     await trio.testing.wait_all_tasks_blocked()
                     desk.type(terminal, text)
                     await trio.sleep(_SECONDS_BETWEEN_STEPS)
-                await trio.sleep(3600 if name in _HANGING else 10)
-                if name in _HANGING:
+                await trio.sleep(watch)
+                if watch >= 3600:
                     desk.lines += [Line(math.inf, terminal, HANGS) for terminal in desk.running]
+                lines = desk.lines.copy()
                 nursery.cancel_scope.cancel()
-        return sorted(desk.lines, key=lambda line: (line.time, not line.typed, line.terminal))
+        return sorted(lines, key=lambda line: (line.time, not line.typed, line.terminal))
 
-    return trio.run(session, clock=trio.testing.MockClock(autojump_threshold=0))
+    with importing_from(folder):
+        return trio.run(session, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+def printed(lines):
+    """What terminals A, B and C showed, without what was typed."""
+    shown = [line for line in lines if not line.typed]
+    return [[line.text for line in shown if line.terminal == terminal] for terminal in "ABC"]
 
 
 def transcript(name):

@@ -13,8 +13,11 @@ import trio
 
 from tests.docs import sessions
 from tests.docs.sessions import HANGS, TUTORIAL
+from trio_replica import RankLost, open_replica, testing
+from trio_replica._net.seam import simulated_network
 
 OK, FAILED = "(exit status 0)", "(exit status 1)"
+GATHERED = ["my part is loaded", "the ports are [8000, 8001, 8002]", OK]
 
 # How the output of terminals A, B and C must end.
 ENDINGS = {
@@ -39,14 +42,20 @@ ENDINGS = {
     "ch5-cure": (["my work is done", "the verdict is: finished", OK],) * 3,
     "ch5-shutdown": (["the verdict is: shutdown", OK],) * 3,
     "ch5-again": (*[["failed: rank 2 disconnected", "working again"]] * 2, ["working"]),
+    "ch7-failure": (["my part is loaded", HANGS],) * 3,
+    "ch7-cure": (["failed: the ranks called barrier, barrier, all_gather", FAILED],) * 3,
+    "ch7-intruder": (["the verdict is: shutdown", OK],) * 3,
+    "ch7-secret": (
+        ["refused a stranger", *GATHERED],
+        GATHERED,
+        ["failed: the leader's secret is not ours", FAILED, *GATHERED],
+    ),
 }
 
 
 @pytest.mark.parametrize("name", sessions.SESSIONS)
 def test_on_the_mock_clock(name):
-    lines = sessions.play(name)
-    for terminal, ending in zip("ABC", ENDINGS[name], strict=True):
-        output = [line.text for line in lines if line.terminal == terminal and not line.typed]
+    for output, ending in zip(sessions.printed(sessions.play(name)), ENDINGS[name], strict=True):
         assert output[len(output) - len(ending) :] == ending
 
 
@@ -117,7 +126,15 @@ def test_real_processes_print_what_the_chapters_show():
                 for lines in transcripts:
                     nursery.start_soon(follow_with_real_processes, lines)
 
-    names = ["ch1-together", "ch2-cure", "ch3-cure", "ch4-cure", "ch5-again"]
+    names = [
+        "ch1-together",
+        "ch2-cure",
+        "ch3-cure",
+        "ch4-cure",
+        "ch5-again",
+        "ch7-cure",
+        "ch7-secret",
+    ]
     trio.run(all_at_once, [sessions.play(name) for name in names])
 
 
@@ -138,3 +155,35 @@ def test_chapter_6_catches_the_deadline_that_was_not_lifted(tmp_path):
     done = run_chapter_6(tmp_path)
     assert done.returncode == 1
     assert re.search(r"AssertionError: \{\d: 'too slow'", done.stderr)
+
+
+def test_a_killed_worker_takes_the_path_that_chapter_8_gives():
+    page = (TUTORIAL / "8-source.md").read_text()
+    steps = re.findall(r"^\| \d+ \| `(\S+)` \| \[`(\S+)`", page, re.M)
+    calls = []
+
+    def record(frame, event, _):
+        # Each simulated node has a network of its own, which knows the node's name.
+        if event == "call" and getattr(simulated_network.get(), "hostname", None) == "node0":
+            calls.append((frame.f_code.co_qualname, os.path.basename(frame.f_code.co_filename)))
+
+    async def rank():
+        async with open_replica():
+            await trio.sleep_forever()
+
+    async def story():
+        async with testing.open_simulation(3) as sim:
+            nodes = [sim.start(number, rank) for number in range(3)]
+            await sim.assembled()
+            nodes[2].crash()
+            previous = sys.getprofile()
+            sys.setprofile(record)
+            try:
+                with pytest.raises(RankLost):
+                    await nodes[0].wait()
+            finally:
+                sys.setprofile(previous)
+
+    testing.run(story, seed=0)
+    later_calls = iter(calls)  # Each search goes on from where the last one stopped.
+    assert steps and [step for step in steps if step not in later_calls] == []
