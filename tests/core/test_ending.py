@@ -242,3 +242,20 @@ async def test_a_failure_is_raised_even_if_nobody_can_be_told(autojump_clock):
         await trio.sleep(1)
         sim.partition([0], [1])
         assert (await worker.loses(1, "raised")).detail == "ECC error"
+
+
+@pytest.mark.parametrize("waits_first", [True, False])
+async def test_a_stop_that_crosses_the_last_finish_keeps_its_reason(autojump_clock, waits_first):
+    async def body(replica):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(replica.finish)
+            await trio.sleep_until(1 + HOP / 2)  # The verdict is on its way.
+            replica.request_stop("SIGTERM")
+            replica.request_stop("second")
+            await trio.sleep(0 if waits_first else 1)
+            return await replica.stop_requested()
+
+    async with simulate(2) as sim:
+        ranks = start(sim, at(1, finish), body)
+        assert await results(ranks) == [None, "SIGTERM"]
+    assert ranks[1].replica.ending.kind == "finished"

@@ -6,6 +6,7 @@ import trio
 from tests.core.story import (
     HOP,
     Rank,
+    Wire,
     at,
     idle,
     raising,
@@ -14,7 +15,7 @@ from tests.core.story import (
     simulate,
     start,
 )
-from trio_replica import Ending, LossReason
+from trio_replica import Ending, LossReason, RankLost
 
 pytestmark = seeded
 
@@ -221,3 +222,26 @@ async def test_any_exception_can_be_reported(autojump_clock, error, start_of_det
     assert lost.detail.startswith(start_of_detail)
     assert len(lost.detail) <= 4096
     assert str(lost).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("kind", "detail", "message"),
+    [
+        ("raised", "the engine exited", "rank 1 (byhand, pid 7) failed: the engine exited"),
+        ("raised", "CUDA: no device", "rank 1 (byhand, pid 7) failed: CUDA: no device"),
+        ("raised", "KeyboardInterrupt", "rank 1 (byhand, pid 7) raised KeyboardInterrupt"),
+        ("raised", "", "rank 1 (byhand, pid 7) failed, without saying why. See its log."),
+        ("left", "", "rank 1 (byhand, pid 7) left. Call finish() "),
+        ("left", "I am done.", "rank 1 (byhand, pid 7) left: I am done. Call finish() "),
+        ("cancelled", " ", "rank 1 (byhand, pid 7) was cancelled. To end "),
+        ("silent", "", "went silent: rank 1 said so, without saying why. It is frozen "),
+        ("melted", "", "broke the protocol: it left for the unknown reason 'melted'. Check "),
+    ],
+)
+async def test_any_cause_reads_as_whole_sentences(autojump_clock, kind, detail, message):
+    async with simulate(2) as sim:
+        leader = Rank(sim, 0)
+        worker = await Wire.join(sim, 1)
+        await worker.expect("assembled")
+        await worker.send("leave", kind=kind, detail=detail)
+        assert message in str(await leader.raises(RankLost))

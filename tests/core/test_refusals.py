@@ -1,6 +1,7 @@
 """A worker that does not belong fails at once, and the leader keeps waiting."""
 
 import contextlib
+import hmac
 
 import pytest
 import trio
@@ -17,7 +18,7 @@ from tests.core.story import (
     simulate,
     start,
 )
-from trio_replica import BindError, JoinRefused, RefusalReason, Refused
+from trio_replica import AssemblyTimeout, BindError, JoinRefused, RefusalReason, Refused
 
 pytestmark = seeded
 
@@ -109,3 +110,27 @@ async def test_a_forwarded_address_needs_bind(autojump_clock):
         assert unbound.left_at == 0
         leader = Rank(sim, 0, finish, addr="192.0.2.7:443", bind=":29600")
         await results([leader, Rank(sim, 1, finish)])
+
+
+@pytest.mark.parametrize("secret", [None, "shared"])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("config", None), ("pid", ...), ("rank", "1"), ("version", "1"), ("silence_timeout", 0)],
+)
+async def test_a_malformed_join_is_told_which_field(autojump_clock, secret, field, value):
+    claim = {"version": 1, "rank": 1, "nnodes": 2, "host": "go", "pid": 7, "silence_timeout": 10}
+    claim = {name: it for name, it in (claim | {field: value}).items() if it is not ...}
+    async with simulate(2) as sim:
+        leader = Rank(sim, 0, secret=secret, timeout=5)
+        wire = Wire(await sim.connect())
+        if secret:
+            await wire.send("hello", version=1, nonce="a" * 32, rank=1)
+            text = (
+                f"trio-replica 1 dialler 1 {'a' * 32} {(await wire.expect('challenge'))['nonce']}"
+            )
+            await wire.send("proof", mac=hmac.new(b"shared", text.encode(), "sha256").hexdigest())
+        await wire.send("join", **claim)
+        refused = await wire.expect("refused")
+        assert refused["reason"] == "protocol"
+        assert field in refused["detail"]
+        assert refused["detail"] in str(await leader.raises(AssemblyTimeout))
