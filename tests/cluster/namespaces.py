@@ -136,6 +136,16 @@ class Host(Namespace):
         chain = f"type filter hook input priority 0; iifname eth0 {match} counter drop;"
         self.run("nft", "-f", "-", input=f"table inet faults {{\nchain input {{ {chain} }}\n}}\n")
 
+    def limit_sending(self, rate):
+        self.run("tc", *f"qdisc add dev eth0 root tbf rate {rate} burst 32k latency 50ms".split())
+
+    def ask_a_dead_name_server_first(self):
+        """Each lookup then waits for the resolver's own 5 s, before it reads the hosts file."""
+        (self._folder / "nsswitch.conf").write_text("hosts: dns files\n")
+        (self._folder / "resolv.conf").write_text("nameserver 127.0.0.1\noptions attempts:1\n")
+        chain = "type filter hook input priority 0; udp dport 53 drop;"
+        self.run("nft", "-f", "-", input=f"table inet dns {{\nchain input {{ {chain} }}\n}}\n")
+
     def dropped_packets(self):
         return sum(map(int, re.findall(r"packets (\d+)", self.run("nft", "list", "ruleset"))))
 

@@ -42,6 +42,13 @@ async def obey(replica, nursery):
                 async with replica.allow_silence(seconds):
                     report("blocked")
                     read_command()
+            case ["stall", seconds]:
+                report("stalled")
+                time.sleep(seconds)  # noqa: ASYNC251
+            case ["fail", detail]:
+                replica.fail(detail)
+            case ["shutdown"]:
+                replica.shutdown()
             case ["finish"]:
                 return await replica.finish()
 
