@@ -31,7 +31,6 @@ from .._util.unwinding import Outcome, protected_context_manager
 from .replica import Replica
 from .session import Session
 
-_ACCEPTS_PER_TURN = 64
 _ACCEPT_PAUSE_SECONDS = 0.1
 
 
@@ -125,7 +124,7 @@ async def listen(session: Session, listener: Listener, nursery: trio.Nursery) ->
         while session.listener is not None:
             try:
                 await listener.wait_acceptable()
-                for peer in itertools.islice(peers, _ACCEPTS_PER_TURN):
+                for peer in itertools.islice(peers, session.accepts_at_once()):
                     if session.listener is None or not (connection := listener.accept_nowait()):
                         break
                     session.connected(peer, connection)

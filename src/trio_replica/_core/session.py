@@ -138,6 +138,10 @@ class Session:
         del self.dials[peer]
         self.perform(self.endpoint.dial_failed(peer, error, trio.current_time()))
 
+    def accepts_at_once(self) -> int:
+        assert isinstance(self.endpoint, LeaderEndpoint)
+        return self.endpoint.accepts_at_once
+
     def accept_failed(self, error: OSError) -> bool:
         """Returns whether a connection could be closed to make room."""
         assert isinstance(self.endpoint, LeaderEndpoint)

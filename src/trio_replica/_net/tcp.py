@@ -1,4 +1,4 @@
-"""The real network, behind the seam in `_network`."""
+"""The real network, behind the seam in `seam.py`."""
 
 import contextlib
 import errno

@@ -40,6 +40,7 @@ from .timers import (
 
 _ROOM_FOR_STRANGERS = 256
 _REPORTS_AT_ONCE = 8  # A report can take megabytes.
+_FEWEST_ACCEPTS, _MOST_ACCEPTS = 64, 1024
 _ID_BYTES = 8
 _ON_TIME_SECONDS = 0.01
 
@@ -56,6 +57,13 @@ class _Contest(Struct):
     timer: Timer
 
 
+class _Headcount(Struct):
+    """The pings that assembly waits for, after the leader has stalled."""
+
+    pings: list[_SentPing]
+    deadline: float
+
+
 class LeaderEndpoint(Endpoint):
     def __init__(
         self, me: wire.Join, secret: bytes | None, random_hex: RandomHex, now: float
@@ -70,13 +78,23 @@ class LeaderEndpoint(Endpoint):
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
         self._observers: list[Peer] = []
         self._was_stalled = False
-        self._confirmations: list[_SentPing] = []  # What assembly waits for, after a stall.
+        self._headcount: _Headcount | None = None
 
     # The network
 
     @property
     def links(self) -> Mapping[Peer, Link]:
         return self._links
+
+    @property
+    def accepts_at_once(self) -> int:
+        """How many connections to accept before attending to those that are open.
+
+        A flood of strangers must not starve the workers. But an overloaded leader's every turn is
+        long, and if it let in only a few each time, the rest would tire of waiting in the queue.
+        """
+        empty_seats = self.me.nnodes - len(self.state.seats)
+        return min(max(empty_seats, _FEWEST_ACCEPTS), _MOST_ACCEPTS)
 
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
         crowded = len(self._links) >= self.me.nnodes - 1 + _ROOM_FOR_STRANGERS
@@ -195,7 +213,9 @@ class LeaderEndpoint(Endpoint):
             if (contest := self._contests.get(claimant)) and not self._awaits(contest.ping):
                 effects += self._settle(claimant, now)
         if self.state.phase is LeaderPhase.ASSEMBLING and self.state.full:
-            effects += self._confirm_seats(now)
+            effects += self._count_heads(now)
+        else:
+            self._headcount = None
         return effects
 
     def _settle(self, claimant: Peer, now: float) -> list[Effect]:
@@ -203,13 +223,18 @@ class LeaderEndpoint(Endpoint):
         answered = ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)
         return self._carry_out(self.state.holder_pinged(claimant, ping.peer, answered), now)
 
-    def _confirm_seats(self, now: float) -> list[Effect]:
+    def _count_heads(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         if self._was_stalled:
             self._was_stalled = False
-            self._confirmations = [self._ping(peer, now, effects) for peer in self.state.workers()]
-        while self._confirmations and not self._awaits(self._confirmations[-1]):
-            self._confirmations.pop()
+            pings = [self._ping(peer, now, effects) for peer in self.state.workers()]
+            self._headcount = _Headcount(pings, now + self.me.silence_timeout)
+        if (count := self._headcount) is not None:
+            # A worker that is still there at the deadline has been beating, which will do.
+            while count.pings and (now >= count.deadline or not self._awaits(count.pings[-1])):
+                count.pings.pop()
+            if count.pings:
+                self._schedule(count.deadline)
         return [*effects, Wake()] if self.ready else effects
 
     def _ping(self, peer: Peer, now: float, effects: list[Effect]) -> _SentPing:
@@ -242,7 +267,7 @@ class LeaderEndpoint(Endpoint):
         effects = self._call_the_roll(now) if assembling else []
         for peer, link in list(self._links.items()):
             try:
-                if assembling and link.liveness is not None and link.liveness.missed_a_beat(now):
+                if assembling and link.liveness and link.liveness.peer_may_have_given_up(now):
                     self._was_stalled = True
                 effects += link.tick(now, unsent.get(peer, 0))
                 self._schedule(link.deadline)
@@ -260,8 +285,10 @@ class LeaderEndpoint(Endpoint):
     def _call_the_roll(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         if now >= self._next_roll_call:
-            # This timer shows a stall even when there is nobody yet to beat for.
-            self._was_stalled |= now > self._next_roll_call + REMINDER_SECONDS / 2
+            # This timer shows a stall during which workers waited in the handshake, where there
+            # are no beats to miss. Once the heads are being counted, no worker is still there.
+            if self._headcount is None and now > self._next_roll_call + REMINDER_SECONDS / 2:
+                self._was_stalled = True
             self._next_roll_call = now + REMINDER_SECONDS
             if not self.state.full:
                 effects = self._carry_out(self.state.roll_call(), now)
@@ -273,7 +300,8 @@ class LeaderEndpoint(Endpoint):
     @property
     def ready(self) -> bool:
         assembling = self.state.phase is LeaderPhase.ASSEMBLING
-        return assembling and self.state.full and not self._confirmations
+        counting = self._headcount is not None and bool(self._headcount.pings)
+        return assembling and self.state.full and not counting
 
     def enter(self, now: float) -> list[Effect]:
         effects = self._carry_out(self.state.assemble(self._random_hex(_ID_BYTES)), now)

@@ -29,8 +29,9 @@ from .liveness import LIVENESS_MESSAGES, Liveness
 from .losses import Silent
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
-# Less than this on its way is no sign of progress. Otherwise beats alone would prolong a goodbye.
-_PROGRESS_BYTES = KIB
+# Fewer bytes than this are no sign of progress. They may be beats, or the last bit of a packet
+# that a stuck peer's kernel finds room for.
+_PROGRESS_BYTES = 2 * KIB
 
 
 class Goodbye:
@@ -40,7 +41,7 @@ class Goodbye:
         self._timer = Timer(start + GOODBYE_SECONDS, GRACE_SECONDS)
         self._latest = start + longest
         self._next_check = start + PROGRESS_CHECK_SECONDS
-        self._unsent = 0
+        self._unsent = 0  # At the first look, or at the latest progress.
 
     @property
     def deadline(self) -> float:
@@ -53,10 +54,11 @@ class Goodbye:
     def tick(self, now: float, unsent: int) -> None:
         """`unsent` is how many bytes have yet to reach the peer. Raises `Silent` to give up."""
         # The kernel wakes nobody when it has delivered a little, so we have to keep looking.
-        if unsent < self._unsent:
+        if unsent <= self._unsent - _PROGRESS_BYTES:
             self.progress(now)
-        self._unsent = unsent if unsent > _PROGRESS_BYTES else 0
-        self._next_check = now + PROGRESS_CHECK_SECONDS if self._unsent else math.inf
+            self._unsent = unsent
+        self._unsent = max(self._unsent, unsent)
+        self._next_check = now + PROGRESS_CHECK_SECONDS if unsent >= _PROGRESS_BYTES else math.inf
         if self._timer.expired(now):
             raise Silent(f"it did not answer within {GOODBYE_SECONDS} s")
 

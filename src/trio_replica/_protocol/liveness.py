@@ -54,8 +54,9 @@ class Liveness:
     def deadline(self) -> float:
         return min(self.timer.deadline, self._next_beat)
 
-    def missed_a_beat(self, now: float) -> bool:
-        return now >= self._next_beat + self._interval
+    def peer_may_have_given_up(self, now: float) -> bool:
+        """Whether we have missed so many beats that the peer could take us for lost."""
+        return now >= self._next_beat + self.peer_timeout / 2
 
     def heard(self, now: float) -> None:
         """Some bytes arrived."""

@@ -95,7 +95,7 @@ class Wait(Welcome, frozen=True):
 
 
 class Retry(Message, frozen=True):
-    """This leader's replica is over, or soon will be. The worker hangs up and dials again."""
+    """This leader is busy with an earlier assembly. The worker hangs up and dials again."""
 
     version: int
     detail: Detail
@@ -183,7 +183,7 @@ class Result(Message, frozen=True):
 
 
 class CallFailed(Message, frozen=True):
-    """Every rank has called, and the call raises: `mismatch` or `too_large`."""
+    """Every rank has called, but there is no result. `reason` is `mismatch` or `too_large`."""
 
     reason: Name
     detail: Detail
@@ -196,7 +196,7 @@ class Stop(Message, frozen=True):
 
 
 class Leave(Message, frozen=True):
-    """A worker's cause for ending the replica. `silent` and `protocol` blame the leader."""
+    """Why a worker ends the replica. With `silent` or `protocol`, it has lost the leader."""
 
     kind: Name
     detail: Detail = ""

@@ -2,20 +2,21 @@
 
 import argparse
 import collections
-import itertools
+import contextlib
 import logging
 import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 import trio
 
 from tests.programs.soak.processes import Processes, report, require
 from trio_replica import open_replica
 
-PERIOD = 0.1  # The leader runs for a share of each, as it would under a container's CPU limit.
-WORKER_PROCESSES = 4
+PERIOD = 0.1
+WORKER_PROCESSES = 2
 
 
 async def lead(addr, nnodes, timeout):
@@ -44,12 +45,19 @@ async def work(addr, ranks, nnodes, timeout):
 
 
 def throttle(pid, share):
-    for signum, part in itertools.cycle([(signal.SIGCONT, share), (signal.SIGSTOP, 1 - share)]):
-        try:
-            os.kill(pid, signum)
-        except ProcessLookupError:
-            return
-        time.sleep(PERIOD * part)
+    """Stop the process once it has had its share of each period, as a container's limit does."""
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+        while True:
+            end, quota = time.monotonic() + PERIOD, cpu_seconds(pid) + share * PERIOD
+            os.kill(pid, signal.SIGCONT)
+            while time.monotonic() < end and cpu_seconds(pid) < quota:
+                time.sleep(0.002)
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(max(end - time.monotonic(), 0))
+
+
+def cpu_seconds(pid):
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def main():
