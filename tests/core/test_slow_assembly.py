@@ -99,3 +99,29 @@ async def test_workers_wait_ever_longer_and_do_not_come_back_together(autojump_c
         assert third - second == pytest.approx(2 * (second - first), abs=0.1)
     assert len({round(times[1], 1) for times in joins}) == 8
     assert all(len(worker.saw(Waiting)) > 15 for worker in workers)
+
+
+async def test_a_leader_whose_every_turn_is_late_still_assembles(autojump_clock):
+    async with simulate(3) as sim:
+        leader = Rank(sim, 0, silence_timeout=30)
+        await trio.sleep(0.5)
+        leader.node.freeze()
+        Rank(sim, 1, silence_timeout=30), Rank(sim, 2, silence_timeout=30)
+        for _ in range(4):
+            await trio.sleep(9)
+            leader.node.thaw()
+            await trio.sleep(HOP / 2)
+            leader.node.freeze()
+    assert leader.entered_at < 20
+
+
+async def test_a_worker_that_beats_but_ignores_pings_only_delays_it(autojump_clock):
+    async with simulate(2) as sim:
+        leader = Rank(sim, 0)
+        await trio.sleep(0.5)
+        leader.node.freeze(4.5)
+        worker = await Wire.join(sim, 1)
+        for _ in range(10):
+            await trio.sleep(2)
+            await worker.send("beat")
+    assert leader.entered_at == 15
