@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.core.story import HOP, Rank, at, finish, results, seeded, simulate, start
-from trio_replica import JoinRefused
+from trio_replica import JoinRefused, open_replica
 from trio_replica._net.transport import Transport
 from trio_replica._protocol.leader_endpoint import LeaderEndpoint
 
@@ -93,3 +93,15 @@ async def test_a_task_that_breaks_ends_the_replica_with_its_exception(
         await leader.raises(Bug)
         assert (await worker.loses(0, "raised")).detail == "Bug"
     assert leader.left_at < 3
+
+
+def test_a_handle_kept_past_the_event_loop_is_harmless():
+    async def main():
+        async with open_replica("") as replica:
+            return replica
+
+    replica = trio.run(main)
+    replica.request_stop()
+    replica.shutdown()
+    replica.fail("too late")
+    assert replica.ending.kind == "finished"

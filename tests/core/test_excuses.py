@@ -85,7 +85,7 @@ async def test_silence_begins_only_once_a_large_result_has_gone_out(autojump_clo
     assert began == received + HOP
 
 
-async def test_a_report_larger_than_the_send_buffer_arrives_whole(autojump_clock):
+async def test_reports_larger_than_the_send_buffer_arrive_whole(autojump_clock):
     async with simulate(300) as sim:
         Rank(sim, 0)
         await trio.sleep(1)
@@ -93,8 +93,11 @@ async def test_a_report_larger_than_the_send_buffer_arrives_whole(autojump_clock
             for rank in range(1, 290):
                 nursery.start_soon(lambda rank: Wire.join(sim, rank, host="h" * 1000), rank)
         await trio.sleep(1)
-        status = await sim.start(299, query_status, "node0:29600").wait()
-    assert (len(status.ranks), status.missing) == (290, tuple(range(290, 300)))
+        observers = [sim.start(0, query_status, "node0", host=f"laptop{n}") for n in range(12)]
+        await trio.sleep(2.5 * HOP)
+        observers[0].freeze(3)
+        for status in [await observer.wait() for observer in observers]:
+            assert (len(status.ranks), status.missing) == (290, tuple(range(290, 300)))
 
 
 async def test_a_stalled_worker_reads_the_answer_to_its_shutdown(autojump_clock):

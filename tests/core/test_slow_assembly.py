@@ -40,10 +40,19 @@ async def test_a_dial_that_hangs_does_not_hide_a_leader_that_has_moved(autojump_
 
 
 @pytest.mark.parametrize("secret", [None, "shared"])
-async def test_a_round_trip_of_six_seconds_is_slow_and_no_more(autojump_clock, secret):
+@pytest.mark.parametrize("latency", [1.8, 2.4, 3])
+async def test_a_round_trip_of_seconds_is_slow_and_no_more(autojump_clock, secret, latency):
     async with simulate(2) as sim:
-        sim.slow([0], [1], latency=3)
-        await results(start(sim, finish, secret=secret, silence_timeout=30))
+        sim.slow([0], [1], latency=latency)
+        await results(start(sim, finish, secret=secret))
+
+
+async def test_a_large_join_may_take_its_time_on_a_thin_link(autojump_clock):
+    async with simulate(2) as sim:
+        sim.slow([0], [1], bytes_per_second=10_000)
+        ranks = start(sim, finish, config={"vocabulary": "x" * 60_000})
+        await results(ranks)
+    assert 6 < ranks[0].entered_at < 7
 
 
 @pytest.mark.parametrize("secret", [None, "shared"])
@@ -101,18 +110,19 @@ async def test_workers_wait_ever_longer_and_do_not_come_back_together(autojump_c
     assert all(len(worker.saw(Waiting)) > 15 for worker in workers)
 
 
-async def test_a_leader_whose_every_turn_is_late_still_assembles(autojump_clock):
+@pytest.mark.parametrize("timeout", [10, 30])
+async def test_a_leader_whose_every_turn_is_late_still_assembles(autojump_clock, timeout):
     async with simulate(3) as sim:
-        leader = Rank(sim, 0, silence_timeout=30)
+        leader = Rank(sim, 0, silence_timeout=timeout)
         await trio.sleep(0.5)
         leader.node.freeze()
-        Rank(sim, 1, silence_timeout=30), Rank(sim, 2, silence_timeout=30)
+        Rank(sim, 1, silence_timeout=timeout), Rank(sim, 2, silence_timeout=timeout)
         for _ in range(4):
             await trio.sleep(9)
             leader.node.thaw()
             await trio.sleep(HOP / 2)
             leader.node.freeze()
-    assert leader.entered_at < 20
+    assert leader.entered_at < 30
 
 
 async def test_a_worker_that_beats_but_ignores_pings_only_delays_it(autojump_clock):

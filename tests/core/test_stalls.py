@@ -118,6 +118,42 @@ async def test_catching_up_on_a_thin_link_is_not_taken_for_silence(autojump_cloc
         assert await results(ranks) == [len(MEGABYTE)] * 2
 
 
+async def test_a_failure_does_not_wait_for_the_catching_up(autojump_clock):
+    async def stall_and_fail(replica):
+        with trio.move_on_after(3):
+            await replica.broadcast()
+        await fail(replica)
+
+    async with simulate(2) as sim:
+        leader, worker = start(sim, at(1, broadcasting(MEGABYTE)), stall_and_fail)
+        await trio.sleep_until(0.9)
+        sim.slow([0], [1], bytes_per_second=100_000)
+        worker.node.freeze(2)
+        await leader.loses(1, "raised")
+    assert leader.unwound_at == pytest.approx(worker.unwound_at + HOP, abs=0.01)
+
+
+async def test_nor_does_the_announcement_of_a_silence(autojump_clock):
+    async def leader(replica):
+        await trio.sleep_until(2.95)
+        await busy_for(30, ranks, finish_after_broadcast)(replica)
+
+    async def worker(replica):
+        async with replica.allow_silence(60):
+            await finish_after_broadcast(replica)
+
+    async def finish_after_broadcast(replica):
+        await replica.broadcast(MEGABYTE, root=1)
+        await replica.finish()
+
+    async with simulate(2) as sim:
+        ranks = start(sim, leader, at(1, worker))
+        await trio.sleep_until(0.9)
+        sim.slow([0], [1], bytes_per_second=100_000)
+        ranks[0].node.freeze(2)
+        await results(ranks)
+
+
 # The goodbye
 
 

@@ -113,7 +113,7 @@ def timer_table():
             "it starts another dial beside that one",
         ),
         (
-            "A worker's handshake: from the connection to the answer to `join`",
+            "A worker's wait for each of the leader's answers in the handshake",
             f"{timers.ANSWER_SECONDS:g}, or its `silence_timeout` if that is longer",
             "it closes and dials again, and waits twice as long next time",
         ),

@@ -8,6 +8,7 @@ from trio_replica import format_ranks, printable
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.codec import LineBuffer, encode
 from trio_replica._protocol.collectives import Turn
+from trio_replica._protocol.lobby import Lobby
 from trio_replica._protocol.losses import ProtocolError
 from trio_replica._util.text import from_ranges, to_ranges
 
@@ -63,3 +64,15 @@ def test_ranks_are_written_as_ranges_and_a_long_list_is_cut():
 def test_printable_escapes_only_what_could_mislead():
     assert printable("naïve 模型") == "naïve 模型"
     assert printable("a\n\x1b[2J\u202e\udcff") == r"a\n\x1b[2J\u202e\udcff"
+
+
+def test_reports_under_way_are_limited_in_total_size():
+    lobby = Lobby()
+    for peer in range(1, 9):
+        lobby.add(peer, "laptop")
+        lobby.reports[peer] = 32 * 2**20
+    assert lobby.report_too_many() is None
+    lobby.reports[9] = 1
+    assert lobby.report_too_many() == 1
+    lobby.remove(1)
+    assert lobby.report_too_many() is None

@@ -38,7 +38,7 @@ def test_a_rank_that_waits_for_ever_is_found(monkeypatch):
 
 def test_a_rank_that_dials_for_ever_is_found(monkeypatch):
     monkeypatch.setattr(
-        LeaderState, "join", lambda state, peer, join, hung_up: state._retry((peer,))
+        LeaderState, "join", lambda state, peer, join, peer_closed: state._retry((peer,))
     )
     with pytest.raises(Counterexample, match="stuck: every rank is there"):
         explore(Bounds("endless retries", returns=False))

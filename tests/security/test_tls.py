@@ -119,3 +119,22 @@ async def test_an_open_leader_beyond_loopback_warns_once(autojump_clock, log, op
     warned = [record.message for record in log.records if record.levelno >= logging.WARNING]
     assert len(warned) == warnings
     assert all("secret" in message and "TLS" in message for message in warned)
+
+
+async def test_part_of_a_record_is_a_sign_of_life(autojump_clock):
+    async def launcher(tls):
+        async with open_replica(tls=tls, silence_timeout=1) as replica:
+            value = await replica.broadcast("x" * 40_000)
+            await replica.finish()
+            return len(value)
+
+    async with open_simulation(2) as sim:
+        sim.slow([0], [1], bytes_per_second=8000)  # A record takes two seconds.
+        for node in [sim.start(0, launcher, server()), sim.start(1, launcher, client())]:
+            assert await node.wait() == 40_000
+
+
+async def test_the_handshakes_own_round_trips_may_be_slow(autojump_clock):
+    async with open_simulation(2, latency=3) as sim:
+        sim.start(0, finishing(tls=server(), secret="shared"))
+        await sim.start(1, finishing(tls=client(), secret="shared")).wait()

@@ -15,8 +15,7 @@ import contextlib
 import itertools
 import math
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
-from types import TracebackType
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 import trio
@@ -102,7 +101,8 @@ async def open_replica(
                             yield Replica(session)
 
                     await session.say_goodbye(timed_out=assembly.cancel_called)
-            outcome.raise_if(trio.Cancelled)  # On to its own scope: `assembly`, or the caller's.
+            # A cancellation is raised again here, for `assembly` or the caller's scope to catch.
+            outcome.raise_if(trio.Cancelled)
     except trio.TooSlowError:
         outcome.keep(session.timeout_error())
     except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
@@ -120,7 +120,7 @@ async def open_replica(
 async def listen(session: Session, listener: Listener, nursery: trio.Nursery) -> None:
     """The leader's listener. It starts a `watch` task for each connection."""
     peers = itertools.count(LOCAL + 1)
-    with trio.CancelScope(shield=True), _Supervised(session):
+    with trio.CancelScope(shield=True), _supervised(session):
         while session.listener is not None:
             try:
                 await listener.wait_acceptable()
@@ -139,22 +139,26 @@ async def listen(session: Session, listener: Listener, nursery: trio.Nursery) ->
 
 @enable_ki_protection
 async def watch(session: Session, peer: Peer) -> None:
-    """One peer's liveness task. It passes on what arrives, the end of the stream included."""
+    """One peer's liveness task: it passes on every sign of life, and the end of the stream.
+
+    A peer that only falls silent wakes nobody here. `keep_time` notices that, for all peers.
+    """
     transport = session.transports.get(peer)
-    with trio.CancelScope(shield=True), _Supervised(session):
+    with trio.CancelScope(shield=True), _supervised(session):
         with contextlib.suppress(trio.ClosedResourceError):
             while transport is not None and not transport.closed:
                 await transport.connection.wait_readable()
                 session.read(peer)
-        session.read(peer)  # If it was not the rules that closed it, this tells them why.
+        # A transport closes itself if its backlog overflows, and that loss must be reported too.
+        session.read(peer)
 
 
 @enable_ki_protection
 async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
     """One of a worker's attempts to reach the leader. The session cancels `scope` to end it."""
     leader = session.settings.leader
-    name = leader.host or "127.0.0.1"
-    with scope, _Supervised(session):
+    name = leader.host_to_dial
+    with scope, _supervised(session):
         try:
             connection = await session.settings.network.dial(name, leader.port)
         except OSError as error:
@@ -171,27 +175,20 @@ async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
 @enable_ki_protection
 async def keep_time(session: Session) -> None:
     """Sleep until the rules' next deadline. That is how beats are sent, and silence is noticed."""
-    with _Supervised(session):
+    with _supervised(session):
         while not session.closed.is_set():
             with trio.CancelScope(shield=True, deadline=session.endpoint.deadline) as session.alarm:
                 await session.closed.wait()
             session.tick()
 
 
-class _Supervised:
+@contextlib.contextmanager
+def _supervised(session: Session) -> Iterator[None]:
     """Around a task: if it breaks, the block ends with its exception, and does not hang."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
-        if error is None or isinstance(error, trio.Cancelled):
-            return False
-        self._session.abort(error)
-        self._session.close()
-        return True
+    try:
+        yield
+    except trio.Cancelled:
+        raise
+    except BaseException as error:
+        session.abort(error)
+        session.close()

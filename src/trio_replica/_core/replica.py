@@ -165,7 +165,7 @@ class Replica:
         session, endpoint = self._session, self._session.endpoint
         until = trio.current_time() + check_seconds("seconds", seconds)
         await trio.lowlevel.checkpoint()
-        session.catch_up()
+        session.read_waiting()
         session.perform(endpoint.begin_silence(until, trio.current_time()))
         try:
             with trio.move_on_after(endpoint.me.silence_timeout):
@@ -174,7 +174,7 @@ class Replica:
                     await transport.flushed()
             yield
         finally:
-            session.catch_up()
+            session.read_waiting()
             session.perform(endpoint.end_silence(until, trio.current_time()))
 
     # Ending
@@ -183,7 +183,7 @@ class Replica:
     def request_stop(self, reason: str = "") -> None:
         """Wake `stop_requested` on every rank. This cancels nothing."""
         reason = _as_detail("reason", reason)
-        self._session.catch_up()
+        self._session.read_waiting()
         self._session.act(self._member.request_stop(reason))
 
     @enable_ki_protection
@@ -220,7 +220,7 @@ class Replica:
         self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data))
 
     def _leave(self, cause: wire.Leave) -> None:
-        self._session.catch_up()
+        self._session.read_waiting()
         self._session.act(self._member.leave(cause))
 
 

@@ -1,6 +1,6 @@
 """One block's go-between: it tells the rules what happened, and performs what they answer.
 
-The rules, in `_protocol`, have no sockets and no clock. A `Session` has both, and no rules.
+The rules, in `_protocol`, have no sockets and no clock. A `Session` has both.
 Everything that they want done passes through `perform`. In particular, a loss anywhere in the
 replica arrives there as `CancelBody`.
 """
@@ -122,7 +122,6 @@ class Session:
     # Telling the rules what happened
 
     def connected(self, peer: Peer, connection: Connection, leader_name: str | None = None) -> None:
-        self.dials.pop(peer, None)
         tls = self.settings.credentials.tls
         try:
             self.transports[peer] = Transport(
@@ -131,6 +130,7 @@ class Session:
         except BaseException:
             connection.close()
             raise
+        self.dials.pop(peer, None)
         self.perform(self.endpoint.connected(peer, connection.peer_host, trio.current_time()))
 
     def dial_failed(self, peer: Peer, error: OSError) -> None:
@@ -152,8 +152,8 @@ class Session:
     def read(self, peer: Peer) -> None:
         if transport := self.transports.get(peer):
             # Nobody should be seated, or counted as present, whose hang-up has already arrived.
-            data, loss = transport.receive(look_behind=self.member.assembled is None)
-            if data or loss:
+            data, loss = transport.receive(check_for_eof=self.member.assembled is None)
+            if data is not None or loss:
                 self.perform(self.endpoint.received(peer, data, loss, trio.current_time()))
 
     def tick(self) -> None:
@@ -167,7 +167,7 @@ class Session:
         unsent = {peer: self.transports[peer].unsent() for peer in due if peer in self.transports}
         self.perform(self.endpoint.tick(now, unsent))
 
-    def catch_up(self) -> None:
+    def read_waiting(self) -> None:
         """Read what has arrived, before acting for a body that may have blocked the loop.
 
         A verdict that is waiting came first, and anything that we sent could destroy it.
@@ -178,7 +178,10 @@ class Session:
 
     def act(self, member_effects: list[MemberEffect]) -> None:
         """Perform what a method of `member` returned."""
-        self.perform(self.endpoint.route(member_effects, trio.current_time()))
+        if self.closed.is_set():  # A `Replica` may be kept past its block, and even past trio.
+            self._waiters.unpark_all()
+        else:
+            self.perform(self.endpoint.route(member_effects, trio.current_time()))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         """Not a checkpoint if `condition` already holds."""
@@ -208,14 +211,15 @@ class Session:
 
     async def wait_for_everybody(self) -> None:
         endpoint = self.endpoint
-        await self.wait_until(lambda: endpoint.ready)
-        while isinstance(endpoint, LeaderEndpoint):
+        while True:
+            await self.wait_until(lambda: endpoint.ready)
+            if isinstance(endpoint, WorkerEndpoint):
+                return
             # If we were stalled, a seated worker may have left long ago. Let its task find out.
             await trio.lowlevel.checkpoint()
             self.tick()
             if endpoint.ready and not self.body_scope.cancel_called:
                 return
-            await self.wait_until(lambda: endpoint.ready)
 
     def enter(self) -> None:
         if isinstance(self.endpoint, WorkerEndpoint):
@@ -231,7 +235,7 @@ class Session:
         if timed_out:
             self.act(self.member.give_up())
         else:
-            self.catch_up()
+            self.read_waiting()
             self.act(self.member.leave(self._cause()))
         self._stop_listening()
         self.perform(endpoint.say_goodbye(trio.current_time()))

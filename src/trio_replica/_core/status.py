@@ -82,7 +82,7 @@ async def query_status(
 
 
 async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
-    network, name = current_network(), leader.host or "127.0.0.1"
+    network, name = current_network(), leader.host_to_dial
     outcome, answer = Outcome(), None
     async with trio.open_nursery() as nursery:
         with outcome.catch():
@@ -103,8 +103,8 @@ async def _converse(transport: Transport, handshake: DiallerHandshake) -> wire.M
     transport.send(encode(handshake.last_sent))
     while True:
         await transport.connection.wait_readable()
-        data, loss = transport.receive(look_behind=False)
-        lines.feed(data)
+        data, loss = transport.receive(check_for_eof=False)
+        lines.feed(data or b"")
         while (line := lines.next_line()) is not None:
             message = decode_handshake(line, from_leader=True)
             if (reply := handshake.receive(message)) is None:

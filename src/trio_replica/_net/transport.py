@@ -97,25 +97,27 @@ class Transport:
 
     # Receiving
 
-    def receive(self, *, look_behind: bool) -> tuple[bytes, PeerLost | None]:
-        """Return what has arrived, and how the connection failed if it did.
+    def receive(self, *, check_for_eof: bool) -> tuple[bytes | None, PeerLost | None]:
+        """Return what has arrived, if anything, and how the connection failed, if it did.
 
-        Reading stops at the end of a line, which saves a system call. With `look_behind` it goes
-        on, and so finds a hang-up that came right behind that line.
+        Part of a TLS record gives `b""`. Reading stops at the end of a line, which saves a system
+        call. With `check_for_eof` it goes on, and so finds a hang-up right behind that line.
         """
         if self.closed:
-            return b"", self._failure or _loss_from(None)
-        received = b""
+            return None, self._failure or _loss_from(None)
+        received: bytes | None = None
         try:
-            while len(received) < _BYTES_PER_RECEIVE:
-                if (data := self.connection.receive_nowait()) is None:
-                    break
+            while (data := self.connection.receive_nowait()) is not None:
                 if not data:
                     return received, self._failure or _loss_from(None)
                 if self._sent_eof:  # We only wait for the peer to hang up too.
                     break
-                received += self._decrypt(data) if self._tls or self._first_read else data
-                if not look_behind and received.endswith(b"\n"):
+                if self._tls or self._first_read:
+                    data = self._decrypt(data)
+                received = received + data if received else data
+                if len(received) >= _BYTES_PER_RECEIVE:
+                    break
+                if not check_for_eof and received.endswith(b"\n"):
                     break
         except OSError as error:
             return received, self._failure or _loss_from(error)

@@ -5,8 +5,8 @@ of state. So a rule changes its state completely and returns a list of these. `S
 does them in order on real sockets, and the exhaustive search does them on a model. The public
 events, such as `Joined`, are effects too.
 
-The order matters. The leader's verdict, for example, is sent to every worker before the
-leader's own body is cancelled, so that a slow cleanup there delays nobody.
+A list is performed without a pause. So the leader's verdict has been sent to every worker by the
+time that its own body begins to unwind, and a slow cleanup there delays nobody.
 """
 
 from msgspec import Struct

@@ -43,8 +43,13 @@ class Endpoint(abc.ABC):
         """A connection was accepted, or a dial succeeded. `host` is the peer's IP address."""
 
     @abc.abstractmethod
-    def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
-        """`data` has arrived. `loss` is how the connection failed right behind it, if it did."""
+    def received(
+        self, peer: Peer, data: bytes | None, loss: PeerLost | None, now: float
+    ) -> list[Effect]:
+        """`data` has arrived, and right behind it the connection failed with `loss`.
+
+        Either may be `None`. Empty `data` means that bytes came which TLS cannot decrypt yet.
+        """
 
     # Time
 

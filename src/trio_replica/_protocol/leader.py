@@ -91,6 +91,10 @@ class LeaderState:
     def full(self) -> bool:
         return len(self.seats) == self.me.nnodes
 
+    @property
+    def empty_seats(self) -> int:
+        return self.me.nnodes - len(self.seats)
+
     def missing(self) -> set[int]:
         return set(range(self.me.nnodes)) - self.seats.keys()
 
@@ -103,14 +107,14 @@ class LeaderState:
     def welcome(self, kind: type[wire.Welcome]) -> wire.Welcome:
         return kind(wire.VERSION, self.me.host, self.me.pid, self.me.silence_timeout)
 
-    def join(self, peer: Peer, join: wire.Join, *, hung_up: bool = False) -> list[Decision]:
-        """`hung_up` says that the end of the stream was right behind the `join`."""
+    def join(self, peer: Peer, join: wire.Join, *, peer_closed: bool = False) -> list[Decision]:
+        """`peer_closed` says that the end of the stream was right behind the `join`."""
         if self.phase is LeaderPhase.ENDED:
             # Even a misfit: the next leader on this port may be the one that it wants.
             return self._retry((peer,))
         if problem := disagreement(self.me, join):
             return self._refuse(peer, join, *problem)
-        if hung_up:  # It tired of waiting for us, and will have dialled again.
+        if peer_closed:  # It tired of waiting for us, and will have dialled again.
             return [HangUp((peer,))]
         self.claims[peer] = join
         if (holder := self.seats.get(join.rank)) is not None:
@@ -190,9 +194,11 @@ class LeaderState:
     def _receive_assembling(self, peer: Peer, message: wire.Message) -> list[Decision]:
         match message:
             case wire.GiveUp() if peer == LOCAL:
-                return [self._tell_all(self._timed_out()), *self._close("abandon")]
+                return [self._tell_all(self._timed_out()), *self._dismiss_everybody("abandon")]
             case wire.Leave() if peer == LOCAL:
-                return self._close("abandon")  # Workers dial again, for the next leader.
+                return self._dismiss_everybody(
+                    "abandon"
+                )  # Workers dial again, for the next leader.
             case wire.GiveUp():
                 answer = Tell((peer,), self._timed_out())
                 self._gave_up.add(self.claims[peer].rank)
@@ -240,9 +246,9 @@ class LeaderState:
         who = self.claims[self.seats[rank]]
         detail = clip(detail, MAX_DETAIL_CHARS)
         self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data)
-        return [self._tell_all(self.verdict), *self._close("verdict")]
+        return [self._tell_all(self.verdict), *self._dismiss_everybody("verdict")]
 
-    def _close(self, move: str) -> list[Decision]:
+    def _dismiss_everybody(self, move: str) -> list[Decision]:
         self.phase = MOVES[self.phase, move]
         claimants = tuple(sorted(self.claims.keys() - self.seats.values()))
         for claimant in claimants:

@@ -4,29 +4,25 @@
 simple world. It takes each connection through the handshake, turns silence and broken streams
 into `lost`, and turns each decision into lines and timers on the links.
 
-It also keeps those without a seat from doing harm. They have a deadline, and there is room for
-only so many. When the room is full, an old one has to go and not the newcomer. Otherwise a few
-hundred idle connections could keep the real workers out.
-
 One danger is the leader's own slowness. While it is stalled, workers tire of waiting and hang up.
 If it woke and assembled the replica with them, their hang-ups would end it at once. So it never
 seats a connection that has closed, and after a stall it pings every worker before it assembles.
 """
 
-import collections
 import math
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from .._events import RefusalReason, Refused
+from .._events import Joined, RefusalReason, Refused
 from . import messages as wire
 from .codec import encode
 from .effects import LOCAL, Close, Effect, LogStranger, Peer, Wake
 from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
 from .leader import Decision, HangUp, LeaderPhase, LeaderState, PingHolder, Tell
-from .link import Link
+from .link import Goodbye, HandshakeWait, Link
+from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
 from .member import MemberEffect, TellLeader
 from .report import report_on
@@ -38,8 +34,7 @@ from .timers import (
     Timer,
 )
 
-_ROOM_FOR_STRANGERS = 256
-_REPORTS_AT_ONCE = 8  # A report can take megabytes.
+_MOST_HEADCOUNTS = 2
 _FEWEST_ACCEPTS, _MOST_ACCEPTS = 64, 1024
 _ID_BYTES = 8
 _ON_TIME_SECONDS = 0.01
@@ -62,6 +57,7 @@ class _Headcount(Struct):
 
     pings: list[_SentPing]
     deadline: float
+    number: int
 
 
 class LeaderEndpoint(Endpoint):
@@ -76,7 +72,7 @@ class LeaderEndpoint(Endpoint):
         # Kept, and not worked out when asked for, since that would mean looking at every link.
         self._deadline = self._next_roll_call
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
-        self._observers: list[Peer] = []
+        self._lobby = Lobby()
         self._was_stalled = False
         self._headcount: _Headcount | None = None
 
@@ -93,61 +89,67 @@ class LeaderEndpoint(Endpoint):
         A flood of strangers must not starve the workers. But an overloaded leader's every turn is
         long, and if it let in only a few each time, the rest would tire of waiting in the queue.
         """
-        empty_seats = self.me.nnodes - len(self.state.seats)
-        return min(max(empty_seats, _FEWEST_ACCEPTS), _MOST_ACCEPTS)
+        return min(max(self.state.empty_seats, _FEWEST_ACCEPTS), _MOST_ACCEPTS)
 
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
-        crowded = len(self._links) >= self.me.nnodes - 1 + _ROOM_FOR_STRANGERS
+        crowded = len(self._lobby.hosts) >= self.state.empty_seats + ROOM_FOR_STRANGERS
         effects = self.make_room(now) if crowded else []
         handshake = LeaderHandshake(self._secret, self._random_hex)
-        self._links[peer] = link = Link(peer, host, handshake, now + HANDSHAKE_SECONDS)
-        self._schedule(link.deadline)
+        later = max(HANDSHAKE_SECONDS, self.me.silence_timeout)
+        wait = HandshakeWait(now, HANDSHAKE_SECONDS, later)
+        self._links[peer] = Link(peer, host, handshake, wait)
+        self._lobby.add(peer, host)
+        self._schedule(wait.deadline)
         return effects
 
     def make_room(self, now: float) -> list[Effect]:
-        """Close the oldest connection without a seat, from the host that has the most."""
-        seated = set(self.state.seats.values())
-        unseated = [link for peer, link in self._links.items() if peer not in seated]
-        if not unseated:
+        """Close a connection that has no seat, if there is one."""
+        if (peer := self._lobby.next_to_go()) is None:
             return []
-        [(busiest, _)] = collections.Counter(link.host for link in unseated).most_common(1)
-        oldest = next(link for link in unseated if link.host == busiest)
-        return self._lose(oldest, Silent("its place was needed for a newer connection"), now)
+        evicted = Silent("its place was needed for a newer connection")
+        return self._lose(self._links[peer], evicted, now)
 
-    def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
+    def received(
+        self, peer: Peer, data: bytes | None, loss: PeerLost | None, now: float
+    ) -> list[Effect]:
         if (link := self._links.get(peer)) is None:
             return []
+        may_settle_a_contest = bool(self._contests) and link.owes_a_pong
         effects: list[Effect] = []
         try:
             for message in link.receive(data, now, effects):
                 if link.handshake is not None:
-                    effects += self._take_request(link, message, now, hung_up=loss is not None)
+                    effects += self._take_request(link, message, now, peer_closed=loss is not None)
                 else:
                     effects += self._carry_out(self.state.receive(peer, message), now)
         except PeerLost as violation:
             loss = violation
         if loss is not None:
             effects += self._lose(link, loss, now)
-        elif link.handshake is not None and effects:
-            # We have replied, so the next line is a round trip away, on however slow a network.
-            link.handshake_deadline = now + max(HANDSHAKE_SECONDS, self.me.silence_timeout)
-        elif (deadline := link.deadline) < self._deadline:
-            self._deadline = deadline
-        if self._contests or self.state.assembled is None:
-            effects += self._follow_up(now)
+        else:
+            self._schedule(link.deadline)
+        if may_settle_a_contest:
+            effects += self._settle_contests(now)
+        if self.state.assembled is None:
+            effects += self._count_heads(now)
         return effects
 
     def _take_request(
-        self, link: Link, request: wire.Message, now: float, *, hung_up: bool
+        self, link: Link, request: wire.Message, now: float, *, peer_closed: bool
     ) -> list[Effect]:
         if isinstance(request, wire.Join):
             link.start_liveness(self.me.silence_timeout, request.silence_timeout, now)
-            return self._carry_out(self.state.join(link.peer, request, hung_up=hung_up), now)
-        effects = link.send(report_on(self.state, self._links, now), now)
-        self._observers = [peer for peer in self._observers if peer in self._links] + [link.peer]
-        if len(self._observers) > _REPORTS_AT_ONCE:
-            effects += self._close(self._observers[0])
-        return effects + self._hang_up(link, now)
+            decisions = self.state.join(link.peer, request, peer_closed=peer_closed)
+            return self._carry_out(decisions, now)
+        report = report_on(self.state, self._links, now)
+        line = encode(report)
+        effects = link.send(report, now, line)
+        # Nobody waits for an observer, so it may have as long to read as it had to ask.
+        effects += link.hang_up(now, Goodbye(now + HANDSHAKE_SECONDS, self.me.silence_timeout))
+        self._lobby.reports[link.peer] = len(line)
+        while (oldest := self._lobby.report_too_many()) is not None:
+            effects += self._close(oldest)
+        return effects
 
     def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
         if link.handshake is None:
@@ -162,6 +164,8 @@ class LeaderEndpoint(Endpoint):
 
     def _close(self, peer: Peer) -> list[Effect]:
         del self._links[peer]
+        if peer in self._lobby.hosts:
+            self._lobby.remove(peer)
         self._contests.pop(peer, None)
         return [Close(peer), Wake()]
 
@@ -193,29 +197,30 @@ class LeaderEndpoint(Endpoint):
                             effects += self._hang_up(link, now)
                 case PingHolder(claimant, holder):
                     timer = Timer(now + self.me.silence_timeout, GRACE_SECONDS)
-                    self._contests[claimant] = _Contest(self._ping(holder, now, effects), timer)
+                    token, sending = self._links[holder].ping(now)
+                    self._contests[claimant] = _Contest(_SentPing(holder, token), timer)
                     self._schedule(timer.deadline)
+                    effects += sending
+                case Joined(rank):
+                    self._lobby.remove(self.state.seats[rank])
+                    effects.append(decision)
                 case _:
                     effects.append(decision)
         return effects
 
     def _hang_up(self, link: Link, now: float) -> list[Effect]:
-        effects = link.hang_up(now, longest=self.me.silence_timeout)
+        effects = link.hang_up(now, Goodbye(now, longest=self.me.silence_timeout))
         self._contests.pop(link.peer, None)
         self._schedule(link.deadline)
         return effects
 
     # Waiting for pongs
 
-    def _follow_up(self, now: float) -> list[Effect]:
+    def _settle_contests(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         for claimant in list(self._contests):
             if (contest := self._contests.get(claimant)) and not self._awaits(contest.ping):
                 effects += self._settle(claimant, now)
-        if self.state.phase is LeaderPhase.ASSEMBLING and self.state.full:
-            effects += self._count_heads(now)
-        else:
-            self._headcount = None
         return effects
 
     def _settle(self, claimant: Peer, now: float) -> list[Effect]:
@@ -224,21 +229,28 @@ class LeaderEndpoint(Endpoint):
         return self._carry_out(self.state.holder_pinged(claimant, ping.peer, answered), now)
 
     def _count_heads(self, now: float) -> list[Effect]:
+        """Once all seats are taken, find out whether the workers are still there after a stall."""
+        if self.state.phase is not LeaderPhase.ASSEMBLING or not self.state.full:
+            self._headcount = None
+            return []
         effects: list[Effect] = []
-        if self._was_stalled:
-            self._was_stalled = False
-            pings = [self._ping(peer, now, effects) for peer in self.state.workers()]
-            self._headcount = _Headcount(pings, now + self.me.silence_timeout)
-        if (count := self._headcount) is not None:
+        count = self._headcount
+        # A leader that stalls at every turn has to stop counting at some point.
+        if self._was_stalled and (count is None or count.number < _MOST_HEADCOUNTS):
+            number = count.number + 1 if count else 1
+            count = self._headcount = _Headcount([], now + self.me.silence_timeout, number)
+            for peer in self.state.workers():
+                token, sending = self._links[peer].ping(now)
+                count.pings.append(_SentPing(peer, token))
+                effects += sending
+        self._was_stalled = False
+        if count is not None:
             # A worker that is still there at the deadline has been beating, which will do.
             while count.pings and (now >= count.deadline or not self._awaits(count.pings[-1])):
                 count.pings.pop()
             if count.pings:
                 self._schedule(count.deadline)
         return [*effects, Wake()] if self.ready else effects
-
-    def _ping(self, peer: Peer, now: float, effects: list[Effect]) -> _SentPing:
-        return _SentPing(peer, self._links[peer].ping(now, effects))
 
     def _awaits(self, ping: _SentPing) -> bool:
         link = self._links.get(ping.peer)
@@ -258,7 +270,9 @@ class LeaderEndpoint(Endpoint):
         holders = [c.ping.peer for c in self._contests.values() if c.timer.deadline <= now]
         # A beat that is on time shows that we were not stalled, and so needs no read before it.
         if now - self._deadline < _ON_TIME_SECONDS:
-            return [peer for peer, link in self._links.items() if link.judged_at <= now] + holders
+            return [
+                peer for peer, link in self._links.items() if link.loss_deadline <= now
+            ] + holders
         return [peer for peer, link in self._links.items() if link.deadline <= now] + holders
 
     def tick(self, now: float, unsent: Mapping[Peer, int]) -> list[Effect]:
@@ -280,13 +294,13 @@ class LeaderEndpoint(Endpoint):
                 effects += self._settle(claimant, now)
             else:
                 self._schedule(contest.timer.deadline)
-        return effects + self._follow_up(now)
+        return effects + self._settle_contests(now) + self._count_heads(now)
 
     def _call_the_roll(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         if now >= self._next_roll_call:
             # This timer shows a stall during which workers waited in the handshake, where there
-            # are no beats to miss. Once the heads are being counted, no worker is still there.
+            # are no beats to miss. During a headcount all seats are taken, so none waits there.
             if self._headcount is None and now > self._next_roll_call + REMINDER_SECONDS / 2:
                 self._was_stalled = True
             self._next_roll_call = now + REMINDER_SECONDS
@@ -310,6 +324,7 @@ class LeaderEndpoint(Endpoint):
     def say_goodbye(self, now: float) -> list[Effect]:
         # The end of the replica has hung up on the others, so their goodbyes are under way.
         strangers = [peer for peer, link in self._links.items() if not link.hung_up]
+        strangers += self._lobby.reports
         return [effect for peer in strangers for effect in self._close(peer)]
 
     @property

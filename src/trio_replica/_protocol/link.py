@@ -12,13 +12,14 @@ blame us. Two rules prevent that, one on each side:
   the peer makes progress with what is on its way. A stuck peer must not hold up the teardown, so
   it gets less than a second. See `Goodbye`.
 - A side that was stuck, and wakes to find a long line half delivered, may have been closed on
-  already. So it sends nothing, not even a beat, until it has read the rest. See `CatchUp`.
+  already. So it sends nothing, not even a beat, until it has read the rest. Only a failure
+  of its own and the announcement of a silence cannot wait. See `CatchUp`.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 
-from .._events import LossReason
+from .._events import EndingKind
 from . import messages as wire
 from .allowed_silence import BULK_BYTES
 from .codec import LineBuffer, decode, decode_handshake, encode
@@ -32,6 +33,19 @@ from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Time
 # Fewer bytes than this are no sign of progress. They may be beats, or the last bit of a packet
 # that a stuck peer's kernel finds room for.
 _PROGRESS_BYTES = 2 * KIB
+_HANDSHAKE_ROUND_TRIPS = 4  # After the first line: two for TLS, and two for the secret.
+
+
+class HandshakeWait:
+    """The wait for the peer's next line. A slow network must fit in it, and a stranger not stay."""
+
+    def __init__(self, now: float, first: float, later: float) -> None:
+        self.deadline = now + first
+        self._later = later
+        self._latest = self.deadline + _HANDSHAKE_ROUND_TRIPS * later
+
+    def renew(self, now: float) -> None:
+        self.deadline = min(now + self._later, self._latest)
 
 
 class Goodbye:
@@ -47,7 +61,7 @@ class Goodbye:
     def deadline(self) -> float:
         return min(self._timer.deadline, self._next_check)
 
-    def progress(self, now: float) -> None:
+    def renew(self, now: float) -> None:
         if (deadline := min(now + GOODBYE_SECONDS, self._latest)) > self._timer.deadline:
             self._timer.reset(deadline)
 
@@ -55,7 +69,7 @@ class Goodbye:
         """`unsent` is how many bytes have yet to reach the peer. Raises `Silent` to give up."""
         # The kernel wakes nobody when it has delivered a little, so we have to keep looking.
         if unsent <= self._unsent - _PROGRESS_BYTES:
-            self.progress(now)
+            self.renew(now)
             self._unsent = unsent
         self._unsent = max(self._unsent, unsent)
         self._next_check = now + PROGRESS_CHECK_SECONDS if unsent >= _PROGRESS_BYTES else math.inf
@@ -70,9 +84,9 @@ class CatchUp:
         self.lines: list[bytes] = []
         # The peer may just as well be alive and listening. Use only half of what it still allows.
         self._latest = now + (peer_gives_up_at - now) / 2
-        self.progress(now)
+        self.renew(now)
 
-    def progress(self, now: float) -> None:
+    def renew(self, now: float) -> None:
         self.deadline = min(now + GOODBYE_SECONDS, self._latest)
 
 
@@ -82,14 +96,15 @@ class Link:
         peer: Peer,
         host: str,
         handshake: DiallerHandshake | LeaderHandshake,
-        handshake_deadline: float,
+        wait: HandshakeWait,
     ) -> None:
         self.peer = peer
         self.host = host
+        # The stage. A link has `handshake`, then `liveness`, and neither once we have hung up.
         self.handshake: DiallerHandshake | LeaderHandshake | None = handshake
-        self.handshake_deadline = handshake_deadline
         self.liveness: Liveness | None = None
         self.goodbye: Goodbye | None = None
+        self._handshake_wait = wait
         self._lines = LineBuffer(MAX_HANDSHAKE_LINE)
         self._catch_up: CatchUp | None = None
         self._last_sent = -math.inf
@@ -103,14 +118,14 @@ class Link:
         self.liveness = Liveness(timeout, peer_timeout, now, on_leader=on_leader)
         self._lines.limit = MAX_LINE
 
-    def hang_up(self, now: float, longest: float) -> list[Effect]:
+    def hang_up(self, now: float, goodbye: Goodbye) -> list[Effect]:
         """Send nothing more, and wait for the peer to hang up too."""
         if self.hung_up:
             return []
         self.handshake = self.liveness = None
         self._lines.data.clear()
-        self.goodbye = Goodbye(now, longest)
-        return [*self.flush(now), SendEof(self.peer)]
+        self.goodbye = goodbye
+        return [*self.resume_sending(now), SendEof(self.peer)]
 
     @property
     def hung_up(self) -> bool:
@@ -121,14 +136,14 @@ class Link:
     @property
     def deadline(self) -> float:
         if self.handshake is not None:
-            return self.handshake_deadline
+            return self._handshake_wait.deadline
         deadline = self.liveness.deadline if self.liveness else math.inf
         if self.goodbye is not None:
             deadline = min(deadline, self.goodbye.deadline)
         return min(deadline, self._catch_up.deadline) if self._catch_up else deadline
 
     @property
-    def judged_at(self) -> float:
+    def loss_deadline(self) -> float:
         """Like `deadline`, but without the times at which only a beat is due."""
         if self.liveness is not None and self.goodbye is None:
             return self.liveness.timer.deadline
@@ -136,29 +151,33 @@ class Link:
 
     def tick(self, now: float, unsent: int) -> list[Effect]:
         """Raises `Silent` if the peer has run out of time, in whichever stage."""
-        if self.handshake is not None and now >= self.handshake_deadline:
+        if self.handshake is not None and now >= self._handshake_wait.deadline:
             raise Silent("it said too little")
         if self.goodbye is not None and now >= self.goodbye.deadline:
             self.goodbye.tick(now, unsent)
         effects = self._write(self.liveness.tick(now), now) if self.liveness else []
         if self._catch_up is not None and now >= self._catch_up.deadline:
-            effects += self.flush(now)
+            effects += self.resume_sending(now)
         return effects
 
     # Receiving
 
-    def receive(self, data: bytes, now: float, effects: list[Effect]) -> Iterator[wire.Message]:
+    def receive(
+        self, data: bytes | None, now: float, effects: list[Effect]
+    ) -> Iterator[wire.Message]:
         """Take bytes from the peer, and yield the messages that are not the link's own business.
 
         The link answers the handshake, beats and pings itself, by adding to `effects`.
         Raises `ProtocolError`.
         """
-        if not data or self.hung_up:
+        if data is None or self.hung_up:
             return
         lines = self._lines
         lines.feed(data)
         if self.liveness is not None:
             self._heard(self.liveness, len(data), now)
+        elif not data or len(lines.data) > _PROGRESS_BYTES:  # TLS, or a long line, is under way.
+            self._handshake_wait.renew(now)
         while lines.data and (line := lines.next_line()) is not None:
             if self.liveness is not None:
                 if type(message := decode(line)) in LIVENESS_MESSAGES:
@@ -172,15 +191,16 @@ class Link:
                     yield message
                 else:
                     effects += self.send(reply, now)
+                    self._handshake_wait.renew(now)
         if self._catch_up is not None and not lines.data:
-            effects += self.flush(now)
+            effects += self.resume_sending(now)
 
     def _heard(self, liveness: Liveness, nbytes: int, now: float) -> None:
         liveness.heard(now)
         if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
-            self.goodbye.progress(now)  # The answer to our last words comes behind this.
+            self.goodbye.renew(now)  # The answer to our last words comes behind this.
         if self._catch_up is not None:
-            self._catch_up.progress(now)
+            self._catch_up.renew(now)
         elif nbytes >= BULK_BYTES:  # So much at once means that it was waiting for us.
             self._catch_up = CatchUp(now, self._last_sent + liveness.peer_timeout)
 
@@ -200,26 +220,38 @@ class Link:
             return [] if self.hung_up else self._write([line], now)
         silence = self.liveness.silence
         if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
-            return self._watch_host_around(silence.send_bulk(line), now)
+            items = silence.send_bulk(line)
+            return self._watch_host() + self._write(items, now)
         # Other verdicts overtake a held result, but after this one the peer's body may complete.
-        if type(message) is wire.End and message.kind == LossReason.LEFT:
-            return self._watch_host_around([*silence.release_bulk(), line], now)
+        if type(message) is wire.End and message.kind == EndingKind.LEFT:
+            items = [*silence.release_bulk(), line]
+            return self._watch_host() + self._write(items, now)
+        # A failure is reported at once, whatever is lost by that. Our own cause will then stand.
+        if type(message) is wire.Leave and message.kind != EndingKind.SHUTDOWN:
+            return self.resume_sending(now) + self._write([line], now)
         return self._write([line], now)
 
-    def ping(self, now: float, effects: list[Effect]) -> int:
-        """Add a `ping` to `effects`, and return its token for `has_answered`."""
+    def ping(self, now: float) -> tuple[int, list[Effect]]:
+        """Returns a token for `has_answered`, and the effects that send it."""
         assert self.liveness is not None
         ping = self.liveness.pings.next()
-        effects += self._write([ping], now)
-        return ping.token
+        return ping.token, self._write([ping], now)
 
     def has_answered(self, token: int) -> bool:
         return self.liveness is not None and self.liveness.pings.answered >= token
 
-    def announce_silence(self, until: float, now: float) -> list[Effect]:
-        return self._write(self.liveness.silence.announce(until, now), now) if self.liveness else []
+    @property
+    def owes_a_pong(self) -> bool:
+        return self.liveness is not None and not self.has_answered(self.liveness.pings.sent)
 
-    def flush(self, now: float) -> list[Effect]:
+    def announce_silence(self, until: float, now: float) -> list[Effect]:
+        if self.liveness is None:
+            return []
+        # If we are about to block, whatever is kept back now would stay unsent throughout.
+        effects = self.resume_sending(now) if until > now else []
+        return effects + self._write(self.liveness.silence.announce(until, now), now)
+
+    def resume_sending(self, now: float) -> list[Effect]:
         """Stop catching up, and send what was kept back."""
         catch_up, self._catch_up = self._catch_up, None
         return self._write(catch_up.lines, now) if catch_up else []
@@ -234,9 +266,6 @@ class Link:
                 self._last_sent = now
                 effects.append(Send(self.peer, line))
         return effects
-
-    def _watch_host_around(self, items: list[wire.Message | bytes], now: float) -> list[Effect]:
-        return [*self._watch_host(), *self._write(items, now)]
 
     def _watch_host(self) -> list[Effect]:
         assert self.liveness is not None

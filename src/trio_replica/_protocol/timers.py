@@ -8,8 +8,8 @@ would name a healthy rank as the cause. Two habits prevent that:
 - A `Timer` that is looked at late allows the peer some more time, since whatever stalled us may
   have stalled the peer too. That happens when two ranks share a machine.
 
-No fixed duration here may decide whether a replica forms. A slow leader or a slow network makes
-some of them run out, and the answer is always to go on trying.
+A slow leader or a slow network must not keep a replica from forming. So the waits before
+assembly are renewed by progress, and when one runs out the answer is to go on trying.
 """
 
 from msgspec import Struct
@@ -50,7 +50,7 @@ class Timer(Struct):
         self.deadline, self.extended = deadline, False
 
     def expired(self, now: float) -> bool:
-        """If `now` is past the deadline, first extend it by as much again, up to `grace`."""
+        """The first time that we look late, extend the deadline by how late, up to `grace`."""
         if now >= self.deadline and not self.extended:
             self.deadline, self.extended = now + min(now - self.deadline, self.grace), True
         return now >= self.deadline

@@ -27,14 +27,14 @@ from . import timers
 from .effects import Close, Dial, Effect, LogNoLeader, Peer, Wake
 from .endpoint import Endpoint
 from .handshake import DiallerHandshake, RandomHex
-from .link import Goodbye, Link
+from .link import Goodbye, HandshakeWait, Link
 from .losses import PeerLost, ProtocolError, Refusal
 from .member import MemberEffect, MemberPhase, TellLeader
 
 _DIALS_AT_ONCE = 3
 _NOT_ANSWERED = "it accepted the connection but did not answer"
-# An attempt younger than this says less about what is wrong than the one that failed before it.
-_TELLING_AGE_SECONDS = 1.0
+# An attempt that has had no answer for this long explains more than the failure before it.
+_STUCK_AFTER_SECONDS = 1.0
 
 
 class WorkerEndpoint(Endpoint):
@@ -76,7 +76,8 @@ class WorkerEndpoint(Endpoint):
     def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
         self._dials.remove(peer)
         handshake = DiallerHandshake(self.me, self._secret, self._random_hex)
-        self._link = link = Link(peer, host, handshake, now + self._answer_seconds)
+        wait = HandshakeWait(now, self._answer_seconds, self._answer_seconds)
+        self._link = link = Link(peer, host, handshake, wait)
         return self._cancel_dials() + link.send(handshake.last_sent, now)
 
     def _dial_again(self, failure: str | Exception, now: float) -> list[Effect]:
@@ -109,11 +110,13 @@ class WorkerEndpoint(Endpoint):
 
     # The connection
 
-    def received(self, peer: Peer, data: bytes, loss: PeerLost | None, now: float) -> list[Effect]:
+    def received(
+        self, peer: Peer, data: bytes | None, loss: PeerLost | None, now: float
+    ) -> list[Effect]:
         if (link := self._link) is None or link.peer != peer:
             return []
         effects: list[Effect] = []
-        excused_until = link.goodbye and self._leader_excused_until()
+        excused_until = self._leader_excused_until() if link.goodbye else None
         try:
             for message in link.receive(data, now, effects):
                 effects += self._take(link, message, now)
@@ -153,7 +156,7 @@ class WorkerEndpoint(Endpoint):
         if (link := self._link) is None:
             return []
         self._link = None
-        return [*link.flush(now), Close(link.peer), Wake()]
+        return [*link.resume_sending(now), Close(link.peer), Wake()]
 
     def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
         routed: list[Effect] = []
@@ -163,7 +166,7 @@ class WorkerEndpoint(Endpoint):
             elif (link := self._link) and link.liveness:
                 routed += link.send(effect.message, now)
         if self.member.over:
-            if not self.last_failure or now - self._last_dial > _TELLING_AGE_SECONDS:
+            if not self.last_failure or now - self._last_dial > _STUCK_AFTER_SECONDS:
                 self.last_failure = self._stuck_at() or self.last_failure
             self._next_dial = math.inf
             # At once: the leader waits for this, but it should not wait for our body to unwind.

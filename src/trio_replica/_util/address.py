@@ -21,6 +21,10 @@ class Address(NamedTuple):
     host: str
     port: int
 
+    @property
+    def host_to_dial(self) -> str:
+        return self.host or "127.0.0.1"
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
