@@ -1,9 +1,15 @@
 import logging
 
 import pytest
+import trio
 
 from tests.programs.faults.__main__ import main, run_seed, tally
+from tests.programs.faults.history import Violation
+from tests.programs.faults.world import World
 from trio_replica._protocol.leader import LeaderState
+from trio_replica.testing import Node
+from trio_replica.testing._process import Process
+from trio_replica.testing._sockets import Socket
 
 
 @pytest.fixture(autouse=True)
@@ -17,12 +23,60 @@ def test_a_hundred_seeds_keep_every_invariant_and_reach_every_ending():
     endings = ["finished", "shutdown", "disconnected", "silent", "raised", "cancelled", "left"]
     errors = ["AssemblyTimeout", "LeaderUnreachable", "JoinRefused", "CollectiveMismatch"]
     assert reached >= {*(f"ended {kind}" for kind in endings), *errors}
+    assert reached >= {"stalls", "slow links", "large values"}
     sizes = {history.nnodes for history in histories}
     assert min(sizes) == 2 and max(sizes) > 8
 
 
 def test_a_seed_replays_exactly():
     assert run_seed(5).sim.trace == run_seed(5).sim.trace
+
+
+async def _impatient_dial(process, host, port, dial=Process.dial):
+    with trio.move_on_after(5):
+        return await dial(process, host, port)
+    raise TimeoutError
+
+
+def _ever_more(_):
+    return int(1e9 * trio.current_time())
+
+
+def _oversleep(node, seconds, freeze=Node.freeze):
+    freeze(node, 3 * seconds)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "kind", "invariant"),
+    [
+        (Socket, "unacknowledged", _ever_more, "slow", "a slow link changes no verdict"),
+        (Socket, "enlarge_send_buffer", lambda *_: None, "slow", "a stall changes no verdict"),
+        (Node, "freeze", _oversleep, "slow", "slowness ends no replica"),
+        (Process, "dial", _impatient_dial, "slow assembly", "slowness only ever slows an assembly"),
+    ],
+    ids=["progress is unseen", "the backlog is dropped", "stalls overrun", "dials give up"],
+)
+def test_the_invariants_about_slowness_can_fail(
+    monkeypatch, owner, name, sabotage, kind, invariant
+):
+    def breaks_it(seed):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, sabotage)
+            try:
+                run_seed(seed)
+            except Violation as violation:
+                return violation.invariant == invariant
+        return False
+
+    seeds = (seed for seed in range(1000) if World(seed).kind == kind)
+    assert any(map(breaks_it, seeds))
+
+
+def test_the_command_can_go_on_and_count_the_failures(monkeypatch, capsys):
+    monkeypatch.setattr(LeaderState, "full", property(lambda state: len(state.seats) > 1))
+    with pytest.raises(SystemExit, match=r"\d+ broke '.+': \[\d+"):
+        main(["--seeds", "10", "--keep-going"])
+    assert capsys.readouterr().out.count("FAILED seed") > 1
 
 
 def test_the_command_fails_with_the_seed_of_a_violation(monkeypatch, capsys):

@@ -12,10 +12,45 @@ NEVER = math.inf
 class Violation(AssertionError):
     """An invariant does not hold."""
 
+    def __init__(self, invariant, detail):
+        super().__init__(f"{invariant}: {detail}")
+        self.invariant = invariant
+
 
 def require(condition, invariant, detail):
     if not condition:
-        raise Violation(f"{invariant}: {detail}")
+        raise Violation(invariant, detail)
+
+
+@dataclass
+class Span:
+    start: float
+    end: float
+
+    def overlaps(self, start, end):
+        return self.start <= end and start <= self.end
+
+
+@dataclass
+class Cut(Span):
+    paths: set[tuple[str, str]]
+
+
+@dataclass
+class Slowdown(Span):
+    """One slow link, between the leader and these hosts."""
+
+    hosts: list[str]
+    latency: float | None
+    rate: float | None
+
+
+@dataclass
+class Excuse(Span):
+    """The inside of one `allow_silence`, which was called at `asked_at` and is good `until`."""
+
+    asked_at: float
+    until: float
 
 
 @dataclass(eq=False)
@@ -24,6 +59,11 @@ class Process:
     stranger: bool = False  # one of its settings is wrong, so it must never be seated
     killed_at: float = NEVER
     lost_power: bool = False
+    stalls: list[Span] = field(default_factory=list)
+
+    def end_stall(self, now):
+        if self.stalls:
+            self.stalls[-1].end = min(self.stalls[-1].end, now)
 
 
 @dataclass(eq=False)
@@ -41,7 +81,9 @@ class Stay:
     attempt: int | None = None
     entered_at: float = NEVER
     calls: dict[object, float] = field(default_factory=dict)  # by verb, or collective's number
-    allowed_silence: float = 0
+    answered: dict[int, float] = field(default_factory=dict)  # by collective's number
+    sizes: dict[int, int] = field(default_factory=dict)  # of the bulky values that it sent
+    excuses: list[Excuse] = field(default_factory=list)
     stop_reason: str | None = None
     finished_at: float = NEVER  # finish() returned
 
@@ -64,15 +106,12 @@ class Stay:
     def host(self):
         return self.process.node.host
 
+    @property
+    def allowed_silence(self):
+        return sum(excuse.until - excuse.asked_at for excuse in self.excuses)
+
     def __str__(self):
         return f"{self.process.node} from {self.opened_at:.6f} s"
-
-
-@dataclass
-class Cut:
-    paths: set[tuple[str, str]]
-    start: float
-    end: float = NEVER
 
 
 @dataclass
@@ -83,10 +122,15 @@ class History:
     stays: list[Stay] = field(default_factory=list)
     assemblies: dict[str, list[Stay]] = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
+    slowdowns: list[Slowdown] = field(default_factory=list)
     end: float = NEVER
+
+    @property
+    def worst_latency(self):
+        return max([self.latency, *(slow.latency or 0 for slow in self.slowdowns)])
 
     def cuts_between(self, host, other):
         return [cut for cut in self.cuts if {(host, other), (other, host)} & cut.paths]
 
     def was_cut(self, host, other, start, end):
-        return any(cut.start <= end and start <= cut.end for cut in self.cuts_between(host, other))
+        return any(cut.overlaps(start, end) for cut in self.cuts_between(host, other))

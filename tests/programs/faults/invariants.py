@@ -1,13 +1,31 @@
 """The contract's promises, checked against the history of one seed.
 
-Those about values and sockets are checked as they happen, in ranks.py.
+Those about time are in deadlines.py. Those about values and sockets are checked as they happen,
+in ranks.py.
 """
 
+from tests.programs.faults import allowances
+from tests.programs.faults.allowances import (
+    GOODBYE,
+    ONE_ROUND_TRIP,
+    TWO_KERNELS,
+    stalled,
+    stalled_too_long,
+)
+from tests.programs.faults.deadlines import (
+    blocks_end_in_time,
+    leaving_is_prompt,
+    silence_is_noticed_in_time,
+)
 from tests.programs.faults.history import NEVER, require
-from trio_replica import Assembled, CollectiveMismatch, Dropped, Joined, RankLost
-
-TEARDOWN = 1
-ROUNDING = 1e-6
+from trio_replica import (
+    Assembled,
+    CollectiveMismatch,
+    Dropped,
+    Joined,
+    JoinRefused,
+    RankLost,
+)
 
 
 def check_history(history):
@@ -25,6 +43,7 @@ def check_history(history):
             no_work_is_cut_short_in_silence(history, members, stay)
     for stay in history.stays:
         leaving_is_prompt(history, stay)
+        refusals_are_deserved(history, stay)
 
 
 def _seating(history, leader):
@@ -40,7 +59,10 @@ def _seating(history, leader):
             process = seats.pop(event.rank, None)
             require(process, "only the seated are dropped", f"{event} on {leader}")
             cut = history.was_cut(leader.host, event.host, leader.opened_at, at)
-            real = event.reason != "silent" or cut or process.killed_at <= at
+            stuck = stalled_too_long(
+                history, process, leader.silence_timeout, event.host, leader.opened_at, at
+            )
+            real = event.reason != "silent" or cut or stuck or process.killed_at <= at
             require(real, "a live holder keeps its seat", f"{event} on {leader}")
         elif isinstance(event, Assembled):
             break
@@ -65,6 +87,21 @@ def all_were_seated(history, members, leader, seatings):
     )
 
 
+def refusals_are_deserved(history, stay):
+    """Only a stranger is refused, or a claimant with a living rival. Never one that was slow."""
+    if isinstance(stay.error, JoinRefused) and not stay.process.stranger:
+        rivals = [
+            other
+            for other in history.stays
+            if other.rank == stay.rank
+            and other.process is not stay.process
+            and not other.process.stranger
+            and other.opened_at <= stay.left_at
+            and min(other.left_at, other.process.killed_at) >= stay.opened_at
+        ]
+        require(rivals, "nobody is refused without cause", f"{stay} raised {stay.error!r}")
+
+
 def shared_facts_are_equal(members):
     attempts = {stay.attempt for stay in members}
     highest = max(stay.own_attempt for stay in members)
@@ -82,15 +119,76 @@ def _hears(history, leader, stay):
     return not (gone or dark or history.was_cut(leader.host, stay.host, since, until))
 
 
+def _too_slow_to_agree(history, members, leader, stay):
+    """The documented ways in which slowness alone leaves a worker with a verdict of its own."""
+    start, end = min(leader.ended_at, stay.unwound_at, stay.ended_at), stay.ended_at
+    round_trip = 2 * allowances.hop(history, stay.host, start, end)
+    backlog = allowances.backlog(history, members, stay, start, end)
+
+    # The leader was silent for too long.
+    timeout, since = stay.silence_timeout, leader.entered_at
+    if stalled_too_long(history, leader.process, timeout, stay.host, since, end, leader):
+        return True
+    # The worker had a cause of its own, and the leader did not answer within the goodbye.
+    # A shutdown() waits longer, but only for a leader that had announced its silence.
+    if stay.unwound_at <= end:
+        stalls = [stall for stall in leader.process.stalls if stall.overlaps(stay.unwound_at, end)]
+        if "shutdown" in stay.calls:
+            stalls = [s for s in stalls if allowances.excused_until(leader, s) == -NEVER]
+        waited = sum(min(stall.end, end) - max(stall.start, stay.unwound_at) for stall in stalls)
+        if waited + round_trip >= GOODBYE:
+            return True
+    size = allowances.bulk(members, stay, start, end)
+    # The leader died before its kernel had sent the verdict.
+    queued = size > ONE_ROUND_TRIP or allowances.was_slowed(history, stay.host, start, end)
+    if queued and leader.process.killed_at <= end:
+        return True
+    if not size:
+        return False
+    # The verdict was behind more than the kernels hold, and the worker was stuck or given up.
+    asleep = stalled(stay.process, start, end)
+    given_up = (leader.ending.kind, leader.ending.rank) == ("silent", stay.rank)
+    if size > TWO_KERNELS and (given_up or asleep + round_trip >= GOODBYE):
+        return True
+    # The worker woke so near the leader's timeout that it had to beat before it had read it all.
+    # It reads for half of the time that is left, and its last beat may be a third of it old.
+    timeout, reading = leader.silence_timeout, backlog + round_trip
+    for stall in stay.process.stalls if size > ONE_ROUND_TRIP else []:
+        most_left = timeout - (stall.end - stall.start)
+        hurried = most_left > 0 and (most_left - timeout / 3) / 2 < reading
+        if hurried and stall.overlaps(start - reading, end):
+            return True
+    # The value took longer to arrive than any goodbye lasts.
+    moving = reading + stalled(leader.process, start, end) + (asleep if asleep < GOODBYE else 0)
+    return moving >= min(leader.silence_timeout, stay.silence_timeout)
+
+
+def _why_it_should_agree(history, leader, stay):
+    """The most specific promise that a disagreement of these two breaks."""
+    period = min(leader.ended_at, stay.unwound_at, stay.ended_at), stay.ended_at
+    if "shutdown" in stay.calls and leader.excuses and stalled(leader.process, *period):
+        return "shutdown() waits out an announced silence"
+    if stalled(stay.process, *period) or stalled(leader.process, *period):
+        return "a stall changes no verdict"
+    if allowances.was_slowed(history, stay.host, *period):
+        return "a slow link changes no verdict"
+    return "ranks that hear the leader agree on the first cause"
+
+
 def causes_agree(history, members, leader):
-    invariant = "ranks that hear the leader agree on the first cause"
     for stay in members:
-        if leader.ending is not None and _hears(history, leader, stay):
-            detail = f"{stay} has {stay.ending}, the leader {leader.ending}"
-            require(stay.ending == leader.ending, invariant, detail)
+        differs = leader.ending is not None and stay.ending != leader.ending
+        if differs and _hears(history, leader, stay):
+            require(
+                _too_slow_to_agree(history, members, leader, stay),
+                _why_it_should_agree(history, leader, stay),
+                f"{stay} has {stay.ending}, the leader {leader.ending}",
+            )
         if isinstance(lost := stay.error, RankLost) and stay.left_at < NEVER:
             same = stay.ending and (lost.rank, lost.reason) == (stay.ending.rank, stay.ending.kind)
-            require(same, invariant, f"{stay} raised {lost!r} but has {stay.ending}")
+            require(
+                same, "the error is the ending", f"{stay} raised {lost!r} but has {stay.ending}"
+            )
             require(lost.data in (None, stay.id), "no value crosses assemblies", f"{lost.data}")
 
 
@@ -100,73 +198,51 @@ def causes_are_real(history, members, leader, seats):
         return
     kind, rank, at = leader.ending.kind, leader.ending.rank, leader.ended_at
     blamed = next((stay for stay in members if stay.rank == rank), None)
-    if blamed is None or any("stray" in stay.calls for stay in members):
-        return  # it never entered, or the collectives were made to disagree
+    if any("stray" in stay.calls for stay in members):
+        return  # the collectives were made to disagree
     # A worker that is cut off blames the leader, and the leader may hear of that.
     suspects = [seats[rank]] if rank else seats.values()
     since = leader.opened_at
     unreachable = any(history.was_cut(leader.host, p.node.host, since, at) for p in suspects)
+    # So does one for which the leader stalled too long. A stall before assembly is no excuse.
+    leader_stuck = any(
+        stalled_too_long(
+            history, leader.process, stay.silence_timeout, stay.host, leader.entered_at, at, leader
+        )
+        for stay in history.stays
+        if stay.process in suspects and stay.opened_at <= leader.entered_at <= stay.left_at
+    )
+    process = seats[rank] if rank else leader.process
+    host = process.node.host
+    stuck = rank and stalled_too_long(
+        history, process, leader.silence_timeout, host, since, at, blamed
+    )
     real = {
-        "shutdown": "shutdown" in blamed.calls,
-        "raised": blamed.raised is not None or "fail" in blamed.calls,
-        "cancelled": blamed.gave_up,
-        "left": blamed.completed,
-        "silent": unreachable or blamed.process.lost_power,
-        "disconnected": unreachable or blamed.process.killed_at <= at,
+        "silent": unreachable or process.lost_power or (stuck if rank else leader_stuck),
+        "disconnected": unreachable or process.killed_at <= at,
     }
-    require(real.get(kind), "every cause is real", f"{leader} has {leader.ending}")
-
-
-def blocks_end_in_time(history, members, seats):
-    leader_timeout = max(
-        (stay.silence_timeout for stay in members if stay.rank == 0),
-        default=max(stay.silence_timeout for stay in history.stays),
-    )
-    allowed = sum(stay.allowed_silence for stay in members)
-    hops = 4 * history.latency + ROUNDING
-    processes = {stay.process for stay in members} | set(seats.values())
-    hosts = {process.node.host for process in processes}
-    cuts = [cut for host in hosts for cut in history.cuts_between("node0", host)]
-    # These are announced, by the rank or by its kernel; a power cut or a partition is not.
-    loud = min(
-        *(process.killed_at for process in processes if not process.lost_power),
-        *(min(stay.unwound_at, stay.calls.get("fail", NEVER)) for stay in members),
-        *(stay.calls.get("shutdown", NEVER) for stay in members),
-    )
-    power_cut = min((p.killed_at for p in processes if p.lost_power), default=NEVER)
-
-    for stay in members:
-        patience = leader_timeout + stay.silence_timeout + allowed + hops
-        start = max(member.entered_at for member in members)
-        losses = [loud, power_cut]
-        losses += [cut.start for cut in cuts if cut.end > max(cut.start, start) + patience]
-        deadline = max(min(losses), start) + patience
-        soon = max(loud, start) + hops
-        if power_cut > soon and not any(
-            cut.start <= soon and cut.end >= stay.opened_at for cut in cuts
-        ):
-            deadline = min(deadline, soon)
-        over = min(stay.cancelled_at, stay.unwound_at, stay.finished_at, history.end)
-        detail = f"{stay} ran until {over:.6f} s, past {deadline:.6f} s"
-        require(over <= deadline, "every block is cancelled in time after a loss", detail)
-
-
-def silence_is_noticed_in_time(history, members, leader):
-    """Tighter than the bound above: each end of a connection needs only its own timeout."""
-    bulky = any("bulk" in stay.calls for stay in members)
-    for worker in members:
-        for stay, peer in [(leader, worker), (worker, leader)] if worker is not leader else []:
-            # Keepalive watches a host that was excused, except while bulk data waits for it.
-            patience = stay.silence_timeout + 2 * history.latency + ROUNDING
-            patience += peer.allowed_silence if bulky else 0
-            outages = [(c.start, c.end) for c in history.cuts if (peer.host, stay.host) in c.paths]
-            if peer.process.lost_power:
-                outages.append((peer.process.killed_at, NEVER))
-            over = min(stay.cancelled_at, stay.unwound_at, stay.finished_at, history.end)
-            for start, end in outages:
-                deadline = max(start, stay.entered_at) + patience
-                detail = f"{stay} ran until {over:.6f} s, past {deadline:.6f} s"
-                require(over <= deadline or end <= deadline, "silence is noticed in time", detail)
+    if blamed is None:
+        # It never entered: its deadline had passed, or it had given the leader up and hung up.
+        late = any(
+            stay.process is process
+            and stay.id is None
+            and stay.left_at >= since
+            and stay.opened_at + stay.timeout <= min(at, stay.left_at)
+            for stay in history.stays
+        )
+        real["cancelled"] = late
+        real["disconnected"] |= late or leader_stuck
+    else:
+        real["shutdown"] = "shutdown" in blamed.calls
+        real["raised"] = blamed.raised is not None or "fail" in blamed.calls
+        real["cancelled"] = blamed.gave_up
+        real["left"] = blamed.completed
+        # Its last words to a stuck leader were behind more than the kernels hold.
+        too_much = allowances.bulk([blamed], blamed, blamed.ended_at, at) > TWO_KERNELS
+        real["disconnected"] |= leader_stuck and too_much
+    slow = any(p.stalls for p in (leader.process, *suspects)) or history.slowdowns
+    invariant = "slowness ends no replica" if slow else "every cause is real"
+    require(real.get(kind), invariant, f"{leader} has {leader.ending}")
 
 
 def no_work_is_cut_short_in_silence(history, members, stay):
@@ -191,13 +267,3 @@ def no_work_is_cut_short_in_silence(history, members, stay):
         require(meant, invariant, f"{stay} was cancelled, and raised nothing")
     if isinstance(stay.error, CollectiveMismatch):
         require(any("stray" in m.calls for m in members), "every cause is real", f"{stay.error}")
-
-
-def leaving_is_prompt(history, stay):
-    over = min(stay.left_at, stay.process.killed_at, history.end)
-    if stay.id is None:
-        deadline = stay.opened_at + stay.timeout + TEARDOWN
-        require(over <= deadline, "assembly has a deadline", f"{stay} waited until {over:.6f} s")
-    else:
-        detail = f"{stay} unwound at {stay.unwound_at:.6f} s and was there at {over:.6f} s"
-        require(over < stay.unwound_at + TEARDOWN, "teardown takes under a second", detail)

@@ -1,17 +1,23 @@
 """The program that each simulated rank runs: re-form for ever, with a body that the seed picks."""
 
+import contextlib
 import random
 
 import trio
 
-from tests.programs.faults.history import Stay, require
+from tests.programs.faults.history import NEVER, Excuse, Stay, require
 from trio_replica import Ended, JoinRefused, ReplicaError, open_replica
 
 STEPS = ("work", "work", "barrier", "all_gather", "broadcast", "allow_silence", "stop")
 LAST_STEPS = ("serve", "serve", "serve", "finish", "leave", "finish_but_one")
 MISSTEPS = ("raise", "fail", "shutdown", "leave", "give_up", "cancel_collective", "mismatch")
+# A slow story adds these, and more of the mistakes that race with them.
+SLOW_STEPS = ("large_broadcast", "large_broadcast", "block")
+SLOW_MISSTEPS = (*MISSTEPS, "fail", "fail", "shutdown", "shutdown", "shutdown")
 # Large enough for the leader to hold it back from a rank that is inside allow_silence().
-BULK = "x" * 40_000
+BULK = 40_000
+# The first fits in the buffers of two kernels, and the second does not.
+LARGE = (300_000, 300_000, 1_000_000)
 
 
 class PlannedError(Exception):
@@ -25,7 +31,7 @@ async def run_rank(world, process, settings):
         stay = Stay(
             process,
             silence_timeout=rng.choice(world.silence_timeouts),
-            timeout=world.CALM_TIMEOUT if world.calm.is_set() else rng.choice((1, 3, 20, 20)),
+            timeout=world.calm_timeout if world.calm.is_set() else rng.choice(world.timeouts),
             own_attempt=attempt,
             opened_at=trio.current_time(),
         )
@@ -107,15 +113,25 @@ class Body:
         # Often two ranks stray at the same step, so that their causes race.
         strays = script.sample(range(nnodes), script.choice((0, 0, 0, 1, 2)))
         stray_at = script.randrange(len(steps))
+        if self.world.slow and script.random() < 0.7:
+            # Mostly a rank strays just as a large value is on its way, or as another blocks.
+            stray_at = script.randrange(len(steps))
+            steps.insert(stray_at, script.choice(SLOW_STEPS))
+            strays = script.sample(range(nnodes), script.choice((0, 1, 1, 1, 2)))
+            if steps[stray_at] == "large_broadcast":
+                # The leader has the value first, so it can stray long before the others have it.
+                stray_at, strays = stray_at + 1, script.choice((strays, [0]))
         if len(self.world.history.assemblies) > 1 and script.random() < 0.8:
             steps[-1], strays = "serve", []  # or re-forming would use up the seed's time
         if self.world.is_final(self.replica.id):
             steps, strays = ["all_gather", "finish"], []
         for index, step in enumerate(steps):
-            self.chosen, self.bulky = script.randrange(nnodes), script.random() < 0.1
+            self.chosen, self.size = script.randrange(nnodes), BULK * (script.random() < 0.1)
             if index == stray_at and self.replica.rank in strays:
-                await trio.sleep(self.rng.uniform(0, 3 * self.world.history.latency))
-                return await getattr(self, f"_{self.rng.choice(MISSTEPS)}")()
+                longest = 0.5 if step == "block" else 3 * self.world.history.latency
+                await trio.sleep(self.rng.uniform(0, longest))
+                misstep = self.rng.choice(SLOW_MISSTEPS if self.world.slow else MISSTEPS)
+                return await getattr(self, f"_{misstep}")()
             await getattr(self, f"_{step}")()
 
     def _note(self, call):
@@ -125,16 +141,20 @@ class Body:
         """Number this rank's collectives, so that one paired with the wrong one shows."""
         self.turn += 1
         self._note(self.turn)
-        bulk = BULK if self.bulky and self.replica.rank == self.chosen else ""
-        if bulk:
-            self._note("bulk")
-        return [self.replica.id, self.turn, self.replica.rank, bulk]
+        padding = "x" * self.size if self.replica.rank == self.chosen else ""
+        if padding:
+            self.stay.sizes[self.turn] = self.size
+        return [self.replica.id, self.turn, self.replica.rank, padding]
 
     def _check_value(self, value, rank):
-        right = value[:3] == [self.replica.id, self.turn, rank] and value[3] in ("", BULK)
-        require(right, "no value crosses assemblies or calls", f"{value!r:.80} on {self.stay}")
+        sender = next((member for member in self.members if member.rank == rank), None)
+        padding = "x" * sender.sizes.get(self.turn, 0) if sender else None
+        right = value == [self.replica.id, self.turn, rank, padding]
+        detail = f"{value[:3]} with {len(value[3])} bytes on {self.stay}"
+        require(right, "no value crosses assemblies or calls", detail)
 
     def _check_all_called(self):
+        self.stay.answered[self.turn] = trio.current_time()
         called = sum(self.turn in member.calls for member in self.members)
         detail = f"collective {self.turn} returned on {self.stay} when {called} had called it"
         require(called == self.replica.nnodes, "collectives wait for all", detail)
@@ -158,14 +178,42 @@ class Body:
         self._check_value(value, self.chosen)
         self._check_all_called()
 
+    async def _large_broadcast(self):
+        self.size = self.script.choice(LARGE)
+        if self.replica.rank == self.script.randrange(int(1.5 * self.replica.nnodes)):
+            # Usually after its call has gone out, so that the result finds it stalled.
+            self.world.stall_soon(self.stay.process)
+        await self._broadcast()
+
+    @contextlib.asynccontextmanager
+    async def _excused(self, seconds):
+        now = trio.current_time()
+        self.stay.excuses.append(excuse := Excuse(NEVER, NEVER, now, now + seconds))
+        try:
+            async with self.replica.allow_silence(seconds):
+                excuse.start = trio.current_time()
+                yield
+        finally:
+            excuse.end = trio.current_time()
+
     async def _allow_silence(self):
         if self.replica.rank == self.chosen:
-            self.stay.allowed_silence += 3
-            async with self.replica.allow_silence(3):
+            async with self._excused(3):
                 await trio.sleep(self.rng.uniform(0, 2))
                 await self._all_gather()
         else:
             await self._all_gather()
+
+    async def _block(self):
+        """What allow_silence() is for: one rank blocks its loop, now and then for too long."""
+        if self.replica.rank == self.script.choice((0, self.chosen)):
+            timeout = max(self.world.silence_timeouts)
+            async with self._excused(1.5 * timeout):
+                if not self.world.calm.is_set():
+                    seconds = timeout * self.rng.choice((0.3, 0.3, 1.2, 1.2, 3))
+                    self.world.slowness.stall(self.stay.process, seconds)
+                await trio.lowlevel.checkpoint()
+        await self._all_gather()
 
     async def _stop(self):
         if self.replica.rank == self.chosen or self.rng.random() < 0.3:

@@ -1,4 +1,12 @@
-"""One seed's story: start the ranks, inflict faults, stop doing so, and demand progress."""
+"""One seed's story: start the ranks, inflict faults, stop doing so, and demand progress.
+
+There are three kinds of story:
+
+- "brisk": things break, under short timeouts, so that many races fit in little time.
+- "slow": things also stall, links are slow and values are large. The timeouts are longer, so that
+  a stall can outlast a goodbye and still be harmless.
+- "slow assembly": nothing breaks, but something is slow for ever. The replica must form regardless.
+"""
 
 import contextlib
 import itertools
@@ -9,6 +17,7 @@ import trio
 from tests.programs.faults.history import NEVER, Cut, History, Process, require
 from tests.programs.faults.invariants import check_history
 from tests.programs.faults.ranks import run_rank
+from tests.programs.faults.slowness import Slowness
 from trio_replica.testing import NodeCrashed, open_simulation
 
 # Most races need only three ranks, and a seed's cost grows with its size.
@@ -16,6 +25,13 @@ SIZES = range(2, 17)
 SIZE_WEIGHTS = [max(size, 3) ** -3 for size in SIZES]
 LATENCIES = [(0, 0), (0.001, 0.001), (0.0001, 0.001), (0.001, 0.03), (0.001, 0.03)]
 FAULTS = ("crash", "crash", "power_cut", "partition", "partition", "duplicate", "stranger", "noise")
+SLOW_FAULTS = (*["stall"] * 8, "slow_link", "slow_link", "slow_lookups", *FAULTS)
+KINDS = {"brisk": 5, "slow": 4, "slow assembly": 1}
+SILENCE_TIMEOUTS = {
+    "brisk": [(1,), (2,), (1, 2)],
+    "slow": [(3,), (4,), (3, 5)],
+    "slow assembly": [(3,), (10,), (10,), (30,)],
+}
 WRONG_SETTINGS = [
     {"name": "other"},
     {"config": {"model": "b"}},
@@ -32,15 +48,20 @@ NOISE = [
 
 
 class World:
-    CALM_TIMEOUT = 60  # for assembly, once the faults have stopped
     RECOVERY_TIME = 20
+    SLOW_ASSEMBLY_TIME = 250
 
     def __init__(self, seed):
         self.seed = seed
         self.rng = rng = random.Random(f"faults {seed}")
         self.latency = rng.choice(LATENCIES)
         self.history = History(rng.choices(SIZES, SIZE_WEIGHTS)[0], self.latency[1])
-        self.silence_timeouts = rng.choice([(1,), (2,), (1, 2)])
+        [self.kind] = rng.choices(list(KINDS), KINDS.values())
+        self.slow = self.kind == "slow"
+        self.silence_timeouts = rng.choice(SILENCE_TIMEOUTS[self.kind])
+        # For assembly: while there are faults, and once they have stopped.
+        self.timeouts = (3, 20, 20, 20) if self.slow else (1, 3, 20, 20)
+        self.calm_timeout = 300 if self.kind == "slow assembly" else 60
         self.settings = {"name": "job", "config": {"model": "a"}, "secret": rng.choice((None, "s"))}
         self.calm = trio.Event()
         self._final = {}
@@ -53,20 +74,54 @@ class World:
         history = self.history
         async with open_simulation(history.nnodes, latency=self.latency, seed=self.seed) as sim:
             self.sim = sim
-            async with trio.open_nursery() as self._chaos:
-                spread = self.rng.choice((0, 3 * history.latency, 0.1))
-                for rank in range(history.nnodes):
-                    self._later(self.rng.uniform(0, spread), self._restart, rank)
-                for _ in range(self.rng.choice((1, 1, 2, 2, 3, 5))):
-                    await self._choose_moment()
-                    getattr(self, f"_{self.rng.choice(FAULTS)}")()
-                # Sometimes long enough for every timeout to run out, and sometimes not.
-                timeouts = self.rng.choice((0, 0.1, 0.5, 1.2, 1.2, 2.5))
-                await trio.sleep(timeouts * max(self.silence_timeouts))
-                self._chaos.cancel_scope.cancel()
-            await self._recover()
+            self.slowness = Slowness(sim, history, self.rng, self.silence_timeouts)
+            if self.kind == "slow assembly":
+                await self._assemble_slowly()
+            else:
+                await self._inflict_faults()
+                await self._recover()
             history.end = trio.current_time()
             check_history(history)
+
+    async def _inflict_faults(self):
+        history, rng = self.history, self.rng
+        async with trio.open_nursery() as self._chaos:
+            if self.slow and rng.random() < 0.5:
+                self._slow_link()
+            spread = rng.choice((0, 3 * history.latency, 0.1))
+            for rank in range(history.nnodes):
+                self._later(rng.uniform(0, spread), self._restart, rank)
+            for _ in range(rng.choice((0, 1, 1, 2, 3, 5) if self.slow else (1, 1, 2, 2, 3, 5))):
+                await self._choose_moment()
+                getattr(self, f"_{rng.choice(SLOW_FAULTS if self.slow else FAULTS)}")()
+            # Sometimes long enough for every timeout to run out, and sometimes not.
+            timeouts = rng.choice(
+                (0.5, 1.2, 1.2, 2.5) if self.slow else (0, 0.1, 0.5, 1.2, 1.2, 2.5)
+            )
+            await trio.sleep(timeouts * max(self.silence_timeouts))
+            self._chaos.cancel_scope.cancel()
+
+    async def _assemble_slowly(self):
+        self.calm.set()
+        async with trio.open_nursery() as self._chaos:
+            self._restart(0)
+            self._chaos.start_soon(self.slowness.hinder_assembly, self._on_host["node0"])
+            for rank in range(1, self.history.nnodes):
+                self._later(self.rng.uniform(0.001, 2), self._restart, rank)
+            with trio.move_on_after(self.SLOW_ASSEMBLY_TIME):
+                await self._recovered.wait()
+            self._chaos.cancel_scope.cancel()
+        await self._check_nodes()
+        invariant = "slowness only ever slows an assembly"
+        for stay in self.history.stays:
+            require(stay.error is None, invariant, f"{stay} raised {stay.error!r}")
+        detail = f"no replica had finished after {self.SLOW_ASSEMBLY_TIME} s"
+        require(self._recovered.is_set(), invariant, detail)
+
+    def stall_soon(self, process):
+        if not self.calm.is_set():
+            seconds = self.rng.uniform(0, 2 * self.history.latency)
+            self._later(seconds, self.slowness.stall, process)
 
     def something_happened(self):
         self._next_event.set()
@@ -92,6 +147,7 @@ class World:
         await trio.sleep(self.rng.choice((0, self.rng.uniform(0, 3 * self.history.latency))))
 
     async def _recover(self):
+        self.slowness.end()
         self._heal()
         for host, process in self._on_host.items():
             if host.startswith("spare"):
@@ -136,6 +192,7 @@ class World:
     def _kill(self, process, *, power):
         if process.node.running:
             process.killed_at, process.lost_power = trio.current_time(), power
+            process.end_stall(process.killed_at)
             process.node.power_off() if power else process.node.crash()
 
     def _any_rank(self):
@@ -158,14 +215,28 @@ class World:
         paths = set(itertools.product(side_a, side_b))
         if not one_way:
             paths.update(itertools.product(side_b, side_a))
-        self.history.cuts.append(Cut(paths, trio.current_time()))
+        self.history.cuts.append(Cut(trio.current_time(), NEVER, paths))
         self.sim.partition(side_a, side_b, one_way=one_way)
         self._later(self.rng.choice((0.05, 0.7, 1, 2, 10, 10)), self._heal)
 
     def _heal(self):
-        for cut in self.history.cuts:
-            cut.end = min(cut.end, trio.current_time())
+        for span in *self.history.cuts, *self.history.slowdowns:
+            span.end = min(span.end, trio.current_time())
         self.sim.heal()
+
+    def _stall(self):
+        if process := self._on_host.get(f"node{self._any_rank()}"):
+            self.slowness.stall(process)
+
+    def _slow_link(self):
+        # Mostly a large value takes longer than a goodbye, and less than a silence timeout.
+        rate = self.rng.choice((150_000, 200_000, 500_000, 800_000))
+        latency = self.rng.choice((0.05, 0.1, 0.25))
+        rate, latency = self.rng.choice([*[(rate, None)] * 3, (None, latency), (rate, latency)])
+        self.slowness.slow_link(latency=latency, rate_each=rate)
+
+    def _slow_lookups(self):
+        self.slowness.slow_lookups()
 
     def _duplicate(self, wrong=None):
         self._start(self.rng.randrange(1, self.history.nnodes), next(self._spare_names), wrong)
