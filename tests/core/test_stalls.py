@@ -56,7 +56,7 @@ async def fail(replica):
     await trio.sleep_forever()
 
 
-@pytest.mark.parametrize("stall", [1, 4, 6])
+@pytest.mark.parametrize("stall", [1, 4, 6, 30])
 @pytest.mark.parametrize("bytes_per_second", [None, 1_000_000])
 async def test_a_stalled_worker_reads_the_verdict_before_it_beats(
     autojump_clock, stall, bytes_per_second
@@ -71,6 +71,16 @@ async def test_a_stalled_worker_reads_the_verdict_before_it_beats(
         for rank in ranks:
             await rank.loses(1, "raised")
     assert ranks[0].left_at < ranks[0].unwound_at + 1
+
+
+async def test_so_does_one_that_stalls_half_way_through_the_result(autojump_clock):
+    async with simulate(3) as sim:
+        leader = at(2, broadcasting("x" * 400_000))
+        ranks = start(sim, leader, broadcasting(None, fail), broadcasting(None))
+        await trio.sleep_until(2 + 2 * HOP)
+        ranks[2].node.freeze(4)
+        for rank in ranks:
+            await rank.loses(1, "raised")
 
 
 @pytest.mark.parametrize("act", ["request_stop", "shutdown"])

@@ -148,11 +148,11 @@ class Transport:
     # Closing
 
     def close(self) -> None:
-        if self._backlog:
-            # The kernel delivers what it holds even after we have gone, so give it all it takes.
-            self.connection.enlarge_send_buffer(len(self._backlog))
-            self._write(self._backlog)
-            self._backlog.clear()
+        # The kernel delivers what it holds even after we have gone, so give it all that it takes.
+        if self._backlog and (rest := self._backlog[self._write(self._backlog) :]):
+            self.connection.enlarge_send_buffer(len(rest))
+            self._write(rest)
+        self._backlog.clear()
         self.closed = True
         self.connection.close()
 

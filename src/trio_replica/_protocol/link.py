@@ -80,10 +80,14 @@ class Goodbye:
 class CatchUp:
     """The lines that we keep back while reading what piled up during a stall."""
 
-    def __init__(self, now: float, peer_gives_up_at: float) -> None:
-        self.lines: list[bytes] = []
-        # The peer may just as well be alive and listening. Use only half of what it still allows.
-        self._latest = now + (peer_gives_up_at - now) / 2
+    def __init__(
+        self, now: float, last_sent: float, peer_timeout: float, lines: list[bytes]
+    ) -> None:
+        self.lines = lines
+        # The peer may just as well be alive and listening, so use only half of the silence that
+        # it still allows. If that is used up, hurrying cannot help, and could cost us the verdict.
+        allowed = last_sent + peer_timeout - now
+        self._latest = now + (allowed if allowed > 0 else peer_timeout) / 2
         self.renew(now)
 
     def renew(self, now: float) -> None:
@@ -196,13 +200,17 @@ class Link:
             effects += self.resume_sending(now)
 
     def _heard(self, liveness: Liveness, nbytes: int, now: float) -> None:
+        if self._catch_up is None:
+            if nbytes >= BULK_BYTES:  # So much at once means that it was waiting for us.
+                self._catch_up = CatchUp(now, self._last_sent, liveness.peer_timeout, [])
+        elif now - liveness.last_heard > GOODBYE_SECONDS:  # We stalled while catching up.
+            kept = self._catch_up.lines
+            self._catch_up = CatchUp(now, self._last_sent, liveness.peer_timeout, kept)
+        else:
+            self._catch_up.renew(now)
         liveness.heard(now)
         if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
             self.goodbye.renew(now)  # The answer to our last words comes behind this.
-        if self._catch_up is not None:
-            self._catch_up.renew(now)
-        elif nbytes >= BULK_BYTES:  # So much at once means that it was waiting for us.
-            self._catch_up = CatchUp(now, self._last_sent + liveness.peer_timeout)
 
     def _keep_alive(self, message: wire.Message, now: float) -> list[Effect]:
         assert self.liveness is not None
