@@ -31,3 +31,12 @@ def test_a_useless_check_fails_the_command(monkeypatch, check, complaint):
     monkeypatch.setattr(mutants, "CHECKS", [check])
     with pytest.raises(SystemExit, match=complaint):
         mutants.main(["--only", "teardown waits"])
+
+
+def test_a_bug_that_the_search_misses_fails_the_command(monkeypatch):
+    search = mutants.CHECKS[0]
+    blind = search._replace(command="keyword")
+    other = Check("other check", "tests.programs.search --only assembly", search.sign_of_a_catch)
+    monkeypatch.setattr(mutants, "CHECKS", [blind, other])
+    with pytest.raises(SystemExit, match=r"^FAILED: the search missed 'the leader assembles[^;]*$"):
+        mutants.main(["--only", "with a seat empty"])

@@ -1,14 +1,22 @@
 import pytest
 
-from tests.programs.search.__main__ import main
-from tests.programs.search.bounds import QUICK, Bounds
+from tests.programs.search.__main__ import QUICK, main
+from tests.programs.search.clockless.bounds import Bounds
 from tests.programs.search.explore import Counterexample, explore
+from tests.programs.search.timed.bounds import FAILING, TimedBounds
 from trio_replica._protocol.leader import LeaderState
+from trio_replica._protocol.worker_endpoint import WorkerEndpoint
 
 
 @pytest.mark.parametrize("bounds", QUICK, ids=lambda bounds: bounds.name)
 def test_no_ordering_breaks_a_promise(bounds):
-    assert explore(bounds).states > 1000
+    assert explore(bounds).depth > 10
+
+
+@pytest.mark.xfail(strict=True, raises=Counterexample, reason="see docs/verification.md")
+@pytest.mark.parametrize("bounds", FAILING, ids=lambda bounds: bounds.name)
+def test_slowness_at_the_worst_moment_changes_no_verdict(bounds):
+    assert explore(bounds).depth > 10
 
 
 def test_every_ordering_is_visited():
@@ -42,3 +50,16 @@ def test_a_rank_that_dials_for_ever_is_found(monkeypatch):
     )
     with pytest.raises(Counterexample, match="stuck: every rank is there"):
         explore(Bounds("endless retries", returns=False))
+
+
+def test_a_timer_that_keeps_the_clock_from_moving_is_found(monkeypatch):
+    monkeypatch.setattr(WorkerEndpoint, "tick", lambda endpoint, now, unsent: [])
+    with pytest.raises(Counterexample, match="stuck: the clock stands still"):
+        explore(TimedBounds("spinning", 5, start_times=(3, 0)))
+
+
+def test_a_counterexample_with_a_clock_says_when(monkeypatch):
+    monkeypatch.setattr("trio_replica._protocol.timers.FIRST_PAUSE_SECONDS", 0.26)
+    with pytest.raises(Counterexample, match="dials four times a second") as failure:
+        explore(TimedBounds("slow to dial again", 5, start_times=(3, 0), dial_seconds=0.5))
+    assert failure.value.steps[1].split(maxsplit=1) == ["0.500", "rank 1 finds no listener"]

@@ -1,8 +1,9 @@
 """Show that the checks can fail: python -m tests.programs.mutants
 
 Plants each bug of bugs.py in a temporary copy of the source, and runs the search, the
-fault simulation and the transcripts on it. Exits with 1 if a bug survives all three, if it can
-no longer be planted, or if a check fails on a copy without one.
+fault simulation and the transcripts on it. Exits with 1 if a bug survives all three, if the search
+misses one in the code that it runs, if one can no longer be planted, or if a check fails on a copy
+without one.
 """
 
 import argparse
@@ -29,10 +30,17 @@ class Check(NamedTuple):
     # Only a run that prints this has caught something. Any other failure is an accident.
     sign_of_a_catch: str
     runs: str = ""  # the part of the source that it executes
+    misses_nothing: bool = False  # whether it must catch every bug there, whatever the others do
 
 
 CHECKS = (
-    Check("search", "tests.programs.search --quick", "FAILED search", runs="_protocol/"),
+    Check(
+        "search",
+        "tests.programs.search --quick",
+        "FAILED search",
+        runs="_protocol/",
+        misses_nothing=True,
+    ),
     Check("simulation", f"tests.programs.faults --seeds {SEEDS}", "FAILED seed"),
     Check(
         "transcripts",
@@ -82,11 +90,11 @@ def trial(source, mutant, checks):
 
 
 def _row(first, cells):
-    return f"{first:<50}" + "".join(f"{cell:<13}" for cell in cells).rstrip()
+    return f"{first:<56}" + "".join(f"{cell:<13}" for cell in cells).rstrip()
 
 
 def judge(source, mutants, checks, *, verbose):
-    """Print a row for each mutant, and return those that survived."""
+    """Print a row for each mutant, and return a complaint for each that got through."""
     for mutant in mutants:
         mutant.plant((source / mutant.file).read_text())
     for name, output in trial(source, None, checks).items():
@@ -95,7 +103,7 @@ def judge(source, mutants, checks, *, verbose):
     names = [check.name for check in checks]
     print(_row("bug", names))
     print(_row("(none)", ["passes" for _ in names]), flush=True)
-    survivors = []
+    complaints = []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
         results = pool.map(lambda mutant: trial(source, mutant, checks), mutants)
         for mutant, failures in zip(mutants, results, strict=True):
@@ -104,8 +112,13 @@ def judge(source, mutants, checks, *, verbose):
             if verbose:
                 print(*filter(None, failures.values()), sep="\n")
             if not any(failures.values()):
-                survivors.append(mutant)
-    return survivors
+                complaints.append(f"no check caught {mutant.bug!r}")
+            complaints += [
+                f"the {check.name} missed {mutant.bug!r}"
+                for check in checks
+                if check.misses_nothing and cells.get(check.name) == "missed"
+            ]
+    return complaints
 
 
 def main(arguments=None):
@@ -118,11 +131,11 @@ def main(arguments=None):
         with tempfile.TemporaryDirectory(prefix="mutants-") as folder:
             # Or an edit to the source meanwhile might fail a check, and pass for a catch.
             source = Path(shutil.copytree(SOURCE, Path(folder, SOURCE.name)))
-            survivors = judge(source, mutants, CHECKS, verbose=only is not None)
+            complaints = judge(source, mutants, CHECKS, verbose=only is not None)
     except (Accident, ValueError) as error:
         sys.exit(f"FAILED: {error}")
-    if survivors:
-        sys.exit("FAILED: no check caught " + "; ".join(repr(each.bug) for each in survivors))
+    if complaints:
+        sys.exit("FAILED: " + "; ".join(complaints))
     print(f"Caught {len(mutants)} of {len(mutants)}, in {sum(os.times()[:4]):.0f} s of CPU time.")
 
 

@@ -19,6 +19,8 @@ class Mutant(NamedTuple):
 
 
 _LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/collectives.py"
+_LEADERS_END, _WORKER = "_protocol/leader_endpoint.py", "_protocol/worker_endpoint.py"
+_LINK, _SILENCE = "_protocol/link.py", "_protocol/allowed_silence.py"
 
 MUTANTS = (
     # In the decisions
@@ -82,13 +84,19 @@ MUTANTS = (
         "self.end.kind == EndingKind.LEFT and not cut_short",
         "self.end.kind == EndingKind.LEFT",
     ),
-    # In the timing
     Mutant(
-        "the deadline is not lifted at assembly",
-        "_core/block.py",
-        "assembly.deadline = math.inf",
+        "a stop that crosses `finished` is forgotten",
+        _MEMBER,
+        "self.stop_reason = self._own_stop_reason",
         "pass",
     ),
+    Mutant(
+        "a request to stop wakes nobody",
+        _MEMBER,
+        "self.stop_reason = message.detail\n                return [Wake()]",
+        "self.stop_reason = message.detail",
+    ),
+    # In the timing
     Mutant(
         "silence is borne three times too long",
         "_protocol/liveness.py",
@@ -103,7 +111,7 @@ MUTANTS = (
     ),
     Mutant(
         "a ping counts as answered when it times out",
-        "_protocol/leader_endpoint.py",
+        _LEADERS_END,
         "ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)",
         "ping.peer in self.links",
     ),
@@ -118,5 +126,65 @@ MUTANTS = (
         "_protocol/timers.py",
         "LONGEST_PAUSE_SECONDS = 0.25",
         "LONGEST_PAUSE_SECONDS = 1e9",
+    ),
+    Mutant(
+        "a rank that was stalled writes before it has caught up",
+        _LINK,
+        "elif nbytes >= BULK_BYTES:",
+        "elif False:",
+    ),
+    Mutant(
+        "the goodbye ignores what the peer takes",
+        _LINK,
+        "if unsent <= self._unsent - _PROGRESS_BYTES:",
+        "if False:",
+    ),
+    Mutant("the goodbye ignores what the peer sends", _LINK, "self.goodbye.renew(now)", "pass"),
+    Mutant(
+        "progress prolongs a goodbye for ever",
+        _LINK,
+        "self._latest = start + longest",
+        "self._latest = math.inf",
+    ),
+    Mutant(
+        "a shutdown does not wait out a silence",
+        _WORKER,
+        "start = max(now, excused_until + self.me.silence_timeout)",
+        "pass",
+    ),
+    Mutant("the oldest dial is cancelled", _WORKER, "self._dials.pop(1)", "self._dials.pop(0)"),
+    Mutant("the wait for a handshake does not grow", _WORKER, "self._answer_seconds *= 2", "pass"),
+    Mutant("a connection that has closed is seated", _LEADER, "if peer_closed:", "if False:"),
+    Mutant(
+        "a leader that was stalled assembles without a ping",
+        _LEADERS_END,
+        "if self._was_stalled and (",
+        "if False and (",
+    ),
+    Mutant(
+        "a slow proof gets no more time than a first line",
+        _LEADERS_END,
+        "max(HANDSHAKE_SECONDS, self.me.silence_timeout)",
+        "HANDSHAKE_SECONDS",
+    ),
+    Mutant(
+        "the leader sleeps through the end of a goodbye",
+        _LEADERS_END,
+        "self._contests.pop(link.peer, None)\n        self._schedule(link.deadline)",
+        "self._contests.pop(link.peer, None)",
+    ),
+    Mutant("`hush` is ignored", _SILENCE, "now + hush.seconds if hush.seconds else None", "None"),
+    Mutant(
+        "an excused peer's host is not watched",
+        _SILENCE,
+        "return self.peer_is_excused and self._pings.answered >= self._ping_after_bulk",
+        "return False",
+    ),
+    # In the tasks, which the search does not run
+    Mutant(
+        "the deadline is not lifted at assembly",
+        "_core/block.py",
+        "assembly.deadline = math.inf",
+        "pass",
     ),
 )

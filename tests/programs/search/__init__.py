@@ -1,11 +1,12 @@
-"""An exhaustive search of three ranks' real decisions. See docs/verification.md.
+"""An exhaustive search of the protocol's real rules. See docs/verification.md.
 
 driver.py      one process: a real endpoint, driven by hand
 record.py      what a process did and saw, watched from outside
 process.py     a process as a value that can be compared and remembered
-clockless.py   a process whose timers run out on request
-world.py       the processes and connections together, and everything that can happen next
-invariants.py  what must always hold, and what must not stay undone
-explore.py     the breadth-first search
-bounds.py      how much may happen in each search
+invariants.py  what must always hold between processes, and what must not stay undone
+explore.py     the breadth-first search, over the worlds of either folder
+clockless/     worlds in which a timeout may happen at any moment
+timed/         worlds with a clock, in which the real timers run
+
+In each folder, `world.py` says what can happen next and `bounds.py` how much may happen in all.
 """

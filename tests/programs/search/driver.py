@@ -33,36 +33,36 @@ class Rank:
         self.stage = Stage.WAITING
         self.outbox = []  # What the model network has yet to perform.
         if me.rank:
-            self._perform(self.endpoint.dial(now))
+            self._perform(now, self.endpoint.dial(now))
 
     # The network and the clock
 
     def connected(self, now, peer):
         self.witness.connected(peer)
-        self._perform(self.endpoint.connected(peer, "host", now))
+        self._perform(now, self.endpoint.connected(peer, "host", now))
 
     def dial_failed(self, now, peer):
         self.witness.dial_failed(peer)
-        self._perform(self.endpoint.dial_failed(peer, ConnectionRefusedError(), now))
+        self._perform(now, self.endpoint.dial_failed(peer, ConnectionRefusedError(), now))
 
     def received(self, now, peer, data, loss=None):
         """`loss` is a subclass of `PeerLost`, since two exceptions are never equal."""
         self.witness.received(peer, data, loss)
-        self._perform(self.endpoint.received(peer, data, loss and loss(), now))
+        self._perform(now, self.endpoint.received(peer, data or None, loss and loss(), now))
 
     def tick(self, now, unsent=()):
-        self._perform(self.endpoint.tick(now, dict(unsent)))
+        self._perform(now, self.endpoint.tick(now, dict(unsent)))
 
     # The block
 
     def enter(self, now):
         self.stage = Stage.BODY
         self.witness.enters()
-        self._perform(self.endpoint.enter(now))
+        self._perform(now, self.endpoint.enter(now))
 
-    def call(self, now, op):
-        call = call_for(op, self.witness.record)
-        self._act(now, call, self.member.call(call))
+    def call(self, now, op, padding=0):
+        record = self.witness.record
+        self._act(now, call_for(op, record), self.member.call(call_for(op, record, padding)))
 
     def request_stop(self, now):
         stop = wire.Stop(f"asked by {self.member.me.pid}")
@@ -76,17 +76,17 @@ class Rank:
 
     def say_goodbye(self, now):
         self.stage = Stage.GOODBYE
-        self._perform(self.endpoint.say_goodbye(now))
+        self._perform(now, self.endpoint.say_goodbye(now))
 
     def _act(self, now, deed, member_effects):
         self.witness.does(deed)
-        self._perform(self.endpoint.route(member_effects, now))
+        self._perform(now, self.endpoint.route(member_effects, now))
 
-    def _perform(self, new):
+    def _perform(self, now, new):
         for effect in new:
             self.witness.sees(effect)
         self.outbox += [effect for effect in new if isinstance(effect, _ON_THE_NETWORK)]
-        self.witness.looks_at(self.member)
+        self.witness.looks_at(self.endpoint, new)
         if self.stage is Stage.GOODBYE and not self.witness.sockets:
             self.stage = Stage.CLOSED
             self.witness.closes()

@@ -4,10 +4,12 @@ import gc
 from array import array
 from typing import NamedTuple
 
-from .invariants import undone
+from .clockless import world as clockless
 from .memo import forget
+from .moves import SYSTEM
 from .record import Violation
-from .world import SYSTEM, after, first_world, moves
+from .timed import world as timed
+from .timed.bounds import TimedBounds
 
 
 class Counterexample(Exception):
@@ -37,31 +39,32 @@ def explore(bounds):
 class _Search:
     def __init__(self, bounds):
         self.bounds = bounds
-        self.worlds = [first_world(bounds)]
+        self.model = timed if isinstance(bounds, TimedBounds) else clockless
+        self.worlds = [self.model.first_world(bounds)]
         self.parents = array("i", [0])
         self.owing = {}  # for each world with something undone: where the system's steps lead
 
     def run(self):
-        worlds, bounds = self.worlds, self.bounds
+        worlds, bounds, model = self.worlds, self.bounds, self.model
         numbers = {worlds[0]: 0}
         transitions = 0
         for number, world in enumerate(worlds):  # The list grows as we go.
             onward = []
-            for move in moves(world, bounds):
+            for move in model.moves(world, bounds):
                 try:
-                    successor = after(world, move)
+                    successor = model.after(world, move, bounds)
                     found = numbers.setdefault(successor, len(worlds))
                     if found == len(worlds):
                         worlds.append(successor)
                         self.parents.append(number)
                 except Exception as error:
                     problem = f"broken: {error}" if isinstance(error, Violation) else repr(error)
-                    steps = [*self._steps_to(number), _tell(world, move)]
+                    steps = [*self._steps_to(number), model.tell(world, move)]
                     raise Counterexample(problem, steps) from error
                 transitions += 1
                 if move.kind == SYSTEM:
                     onward.append(found)
-            if undone(world):
+            if model.undone(world, bounds):
                 if not onward:
                     raise self._stuck(number)
                 self.owing[number] = tuple(onward)
@@ -80,18 +83,15 @@ class _Search:
             raise self._stuck(min(owing))
 
     def _stuck(self, number):
-        return Counterexample(f"stuck: {undone(self.worlds[number])}", self._steps_to(number))
+        owed = self.model.undone(self.worlds[number], self.bounds)
+        return Counterexample(f"stuck: {owed}", self._steps_to(number))
 
     def _steps_to(self, number):
-        steps = []
+        model, bounds, steps = self.model, self.bounds, []
         while number:
             world, number = self.worlds[number], self.parents[number]
             parent = self.worlds[number]
-            move = next(move for move in moves(parent, self.bounds) if after(parent, move) == world)
-            steps.append(_tell(parent, move))
+            moves = model.moves(parent, bounds)
+            move = next(move for move in moves if model.after(parent, move, bounds) == world)
+            steps.append(model.tell(parent, move))
         return steps[::-1]
-
-
-def _tell(world, move):
-    who = world.processes[move.pid] if move.pid < len(world.processes) else f"pid {move.pid}"
-    return f"{who} {move.story}"

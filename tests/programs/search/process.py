@@ -4,6 +4,7 @@ Equal states are the same object, so a world made of them is cheap to hash. Each
 the real code once, on a copy, and is remembered.
 """
 
+import hashlib
 import io
 import pickle
 
@@ -27,9 +28,13 @@ class Process:
         self.live, self.record = live, record
         self.rank, self.pid = record.rank, record.pid
         self.phase = live and live.member.phase
-        self.frozen = pickle.dumps(live)  # Unlike a fingerprint, this keeps what is shared.
+        self.deadline = live and live.endpoint.deadline
         frozen_record = _fingerprint(record)
         self.frozen_record = _known().setdefault(frozen_record, frozen_record)
+
+    def thaw(self):
+        """A copy of the rank, which may be changed."""
+        return pickle.loads(pickle.dumps(self.live))
 
     def __str__(self):
         return f"rank {self.rank}" + (f" (pid {self.pid})" if self.pid != self.rank else "")
@@ -41,7 +46,7 @@ def _known():
 
 
 def _process(live, record):
-    known, key = _known(), _fingerprint((live, None if live else record))
+    known, key = _known(), hashlib.sha256(_fingerprint(live or record)).digest()
     if key not in known:
         known[key] = Process(live, record)
     return known[key]
@@ -61,6 +66,6 @@ def dead(process):
 
 @memo
 def step(process, now, method, args):
-    rank = pickle.loads(process.frozen)
+    rank = process.thaw()
     rank.step(now, method, args)
     return snapshot(rank)

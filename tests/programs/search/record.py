@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from trio_replica import Assembled, Ended, Ending
 from trio_replica._protocol import effects
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode
+from trio_replica._protocol.codec import decode, encode
 from trio_replica._protocol.effects import LOCAL
 from trio_replica._protocol.losses import Disconnected
 from trio_replica._util.text import from_ranges
@@ -30,11 +30,16 @@ def hex_of(pid, size):
     return f"{pid:0{2 * size}x}"
 
 
-def call_for(op, record):
+def without_padding(data):
+    """Padding makes a value bulky. A witness leaves it out, to stay small."""
+    return data.replace(b"~", b"")
+
+
+def call_for(op, record, padding=0):
     """Each value names its sender and turn, so that a stale or misplaced one shows."""
     value = f"{record.pid}.{len(record.calls)}"
     if op == "broadcast":
-        return wire.Call(op, root=1, value=value)
+        return wire.Call(op, root=1, value=value + "~" * padding * (record.rank == 1))
     return wire.Call(op, value=value if op == "all_gather" else None)
 
 
@@ -83,6 +88,7 @@ class Witness:
         self.dials = []
         self.sockets = {}  # For each open one, the part of a line that has arrived.
         self.hung_up = []
+        self.awaited = []  # What the block could be waiting for.
 
     # What goes in
 
@@ -95,7 +101,7 @@ class Witness:
         self.dials.remove(peer)
 
     def received(self, peer, data, loss):
-        *lines, self.sockets[peer] = (self.sockets[peer] + data).split(b"\n")
+        *lines, self.sockets[peer] = (self.sockets[peer] + without_padding(data)).split(b"\n")
         for line in lines:
             self._reads(peer, decode(line))
         if loss:
@@ -134,7 +140,7 @@ class Witness:
         match effect:
             case effects.Send(peer, line):
                 self._require_open(peer)
-                self._sends(peer, decode(line))
+                self._sends(peer, decode(without_padding(line)))
             case effects.SendEof(peer):
                 self._require_open(peer)
                 self.hung_up.append(peer)
@@ -149,7 +155,7 @@ class Witness:
                 self.hung_up = [other for other in self.hung_up if other != peer]
                 self._hangs_up(peer)
             case effects.Answer(answer):
-                record.answers += (answer,)
+                record.answers += (decode(without_padding(encode(answer))),)
             case effects.CancelBody():
                 record.cancelled = True
             case effects.FailAssembly(message):
@@ -170,8 +176,19 @@ class Witness:
     def _hangs_up(self, peer):
         pass
 
-    def looks_at(self, member):
-        record = self.record
+    def looks_at(self, endpoint, new_effects):
+        record, member = self.record, endpoint.member
+        conditions = {
+            "everybody is there": endpoint.ready,
+            "the replica has ended": member.end,
+            "a stop was requested": member.stop_reason is not None,
+            "the last socket is closed": not self.sockets,
+            "the peers know of the silence": all(map(endpoint.knows_of_silence, self.sockets)),
+        }
+        if not any(isinstance(effect, effects.Wake | effects.Answer) for effect in new_effects):
+            for name in self.awaited:
+                require(not conditions[name], f"the block is woken when {name}")
+        self.awaited = [name for name, holds in conditions.items() if not holds]
         record.stop_reason = member.stop_reason
         if record.ending:
             cut_short = record.cancelled and record.own_cause != "left"
@@ -195,6 +212,7 @@ class LeaderWitness(Witness):
         self.seats = {0: LOCAL}  # Who was told `seated`, and has not been hung up on since.
         self.gone = []  # Seat holders that left, or were lost.
         self.unanswered = {}  # The last ping on each connection, until its pong.
+        self.ended = None  # The connection whose end has just been read.
         self.turn = {}
 
     def enters(self):
@@ -226,6 +244,7 @@ class LeaderWitness(Witness):
 
     def _loses(self, peer, loss):
         self._note_cause(peer, loss.reason)
+        self.ended = peer
 
     def _note_call(self, peer, op):
         self.turn = dict(sorted((self.turn | {peer: op}).items()))
@@ -253,6 +272,7 @@ class LeaderWitness(Witness):
     def _sends(self, peer, message):
         match message:
             case wire.Seated():
+                require(peer != self.ended, "a connection that has closed is not seated")
                 holder = self.seats.setdefault(self.joins[peer].rank, peer)
                 require(holder == peer and not self.record.seated, "no rank is seated twice")
             case wire.TimedOut():
@@ -275,5 +295,6 @@ class LeaderWitness(Witness):
             require(has_cause, "a holder that answers keeps its seat")
         self.seats = {rank: holder for rank, holder in self.seats.items() if holder != peer}
         self.gone = [other for other in self.gone if other != peer]
+        self.ended = None if peer == self.ended else self.ended
         self.joins.pop(peer, None)
         self.unanswered.pop(peer, None)

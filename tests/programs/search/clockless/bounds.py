@@ -29,6 +29,9 @@ QUICK = (
     ),
     Bounds("two collectives", assembled=True, calls=2, call_kinds=GATHER_OR_FINISH, returns=False),
     Bounds("finish or return", assembled=True, calls=1, call_kinds=("finish",)),
+    Bounds(
+        "finish and stop", assembled=True, calls=1, call_kinds=("finish",), acts=1, returns=False
+    ),
     Bounds("two acts", assembled=True, acts=2, returns=False),
     Bounds(
         "act and silence",

@@ -8,8 +8,8 @@ import math
 
 from trio_replica._protocol.effects import SendEof
 
-from .driver import Rank, Stage
-from .record import EndOfStream
+from ..driver import Rank, Stage
+from ..record import EndOfStream
 
 _BY_THE_BODY = ("call", "request_stop", "leave")
 

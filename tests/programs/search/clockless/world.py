@@ -11,17 +11,15 @@ from trio_replica._protocol import messages as wire
 from trio_replica._protocol.losses import Disconnected, Silent
 from trio_replica._protocol.member import MemberPhase
 
-from .clockless import ClocklessRank
-from .driver import Stage
-from .invariants import check_safety
-from .memo import memo
-from .process import Process, dead, snapshot, step
-from .record import EndOfStream
+from .. import invariants
+from ..driver import Stage
+from ..memo import memo
+from ..moves import ACT, BODY, FAULT, START, SYSTEM
+from ..process import Process, dead, snapshot, step
+from ..record import EndOfStream
+from .rank import ClocklessRank
 
 NNODES = 3
-
-# What a step uses up. The system's own steps and a body's calls and return use up nothing.
-SYSTEM, BODY, FAULT, ACT, START = "system", "body", "fault", "act", "start"
 
 
 @memo
@@ -104,11 +102,12 @@ def first_world(bounds):
         # The highest rank joins first, so that the order of joining is not that of the ranks.
         steps = [move for move in moves(world, bounds) if move.kind == SYSTEM]
         dials = [move for move in steps if move.method == "connect"]
-        world = after(world, next((move for move in steps if move.pid == 0), None) or dials[-1])
+        move = next((move for move in steps if move.pid == 0), None) or dials[-1]
+        world = after(world, move, bounds)
     return world
 
 
-def after(world, move):
+def after(world, move, bounds):
     """The next world. Raises if a promise is broken on the way."""
     processes, network, faults, acts, duplicated = world
     kind, _, pid, method, args, change = move
@@ -125,9 +124,13 @@ def after(world, move):
             network = _changed(network, change, sent, connection)
     earlier, later = processes[:pid], processes[pid + 1 :]
     if kind == START or process.frozen_record is not processes[pid].frozen_record:
-        check_safety((*earlier, process, *later), duplicated)
+        invariants.check_safety((*earlier, process, *later), duplicated)
     processes = (*earlier, process if process.live else dead(process), *later)
     return World(processes, network, faults - (kind == FAULT), acts - (kind == ACT), duplicated)
+
+
+def undone(world, bounds):
+    return invariants.undone(world)
 
 
 def moves(world, bounds):
@@ -232,3 +235,8 @@ def _dial(pid, network):
     ours = range(pid * _PEERS_PER_PID, (pid + 1) * _PEERS_PER_PID)
     peer = min({*ours} - {*map(abs, network.queues)})
     return Move(SYSTEM, f"dials connection {peer}", pid, "connect", (peer,), ("connect", peer))
+
+
+def tell(world, move):
+    who = world.processes[move.pid] if move.pid < len(world.processes) else f"pid {move.pid}"
+    return f"{who} {move.story}"

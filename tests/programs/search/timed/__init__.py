@@ -1,0 +1,1 @@
+"""The searches with a clock: the real timers run, and ranks, links and dials can be slow."""

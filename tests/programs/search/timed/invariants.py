@@ -1,0 +1,31 @@
+"""The promises about time that need the whole world. The others are in `stopwatch.py`."""
+
+import math
+
+from ..memo import memo
+from ..record import require
+
+_BLAMES = ("silent", "disconnected", "protocol")
+
+
+def check_nobody_is_blamed(records, *, leader_was_slow, leader_blocked):
+    """For a world in which every rank lives, and nothing was slow for long enough to matter."""
+    for record in records:
+        # The protocol says so: an unanswered shutdown blames a leader that announced no silence.
+        if record.rank and record.own_cause == "shutdown" and leader_was_slow:
+            continue
+        for ending in filter(None, (record.verdict, record.ending)):
+            require(ending.kind not in _BLAMES, "a rank that is only slow is never blamed")
+        # A rank's own cause stands if the leader is too busy to answer.
+        if record.ending and not (leader_was_slow or leader_blocked):
+            require(record.verdict, "a rank that is only slow gets the verdict")
+
+
+@memo
+def check_deadline(process):
+    """A driver sleeps until `deadline`, so an instant before it there must be nothing to do."""
+    endpoint = process.thaw().endpoint
+    just_before = min(endpoint.deadline, 1e9) - 1e-6
+    first = min((link.deadline for link in endpoint.links.values()), default=math.inf)
+    idle = first > just_before and not endpoint.tick(just_before, {})
+    require(idle, "`deadline` is never later than something that is due")

@@ -1,0 +1,146 @@
+"""The promises about time that one process can keep by itself, watched from outside.
+
+The numbers are those of docs/protocol.md. They are spelled out here, and not imported, so that a
+wrong constant in the source cannot agree with itself.
+"""
+
+import math
+from dataclasses import dataclass
+
+from trio_replica._protocol import effects
+from trio_replica._protocol import messages as wire
+from trio_replica._protocol.codec import decode
+
+from ..record import require, without_padding
+
+SILENCE_TIMEOUT = 10
+_FIRST_LINE = 5
+_BETWEEN_DIALS = 0.25
+_GOODBYE = 1
+# A rank that was stalled may allow its peer a little longer, counted from when it woke.
+_AFTER_OWN_STALL = SILENCE_TIMEOUT / 2
+_ROUNDING = 1e-9
+
+
+@dataclass
+class _Connection:
+    heard_at: float
+    part_of_a_line: bytes = b""
+    has_spoken: bool = False
+    beating: bool = False  # from `seated` or `wait` until a hang-up
+    hushed_at: float = 0
+    excused_until: float = 0
+    told_to_wait_at: float | None = None
+    goodbye_at: float | None = None
+    progress_at: float = 0
+    unsent: int = 0
+
+    @property
+    def lost_at(self):
+        return max(self.heard_at, self.excused_until) + SILENCE_TIMEOUT
+
+
+class Stopwatch:
+    def __init__(self, is_leader):
+        self.is_leader = is_leader
+        self.connections = {}
+        self.must_dial_by = math.inf
+        self.shutting_down = False
+
+    # What goes in
+
+    def connected(self, now, peer):
+        self.connections[peer] = _Connection(now)
+        self.must_dial_by = math.inf
+
+    def lacks_a_leader(self, now):
+        self.must_dial_by = now + _BETWEEN_DIALS
+
+    def received(self, now, peer, data):
+        connection = self.connections[peer]
+        if not data:
+            return
+        connection.heard_at, connection.has_spoken = now, True
+        data = connection.part_of_a_line + without_padding(data)
+        *lines, rest = data.split(b"\n")
+        if connection.part_of_a_line or rest:  # Only a bulky line arrives in parts.
+            connection.progress_at = now
+        connection.part_of_a_line = rest
+        for message in map(decode, lines):
+            if isinstance(message, wire.Welcome):
+                connection.beating = True
+            elif isinstance(message, wire.Hush):
+                connection.hushed_at = now
+                connection.excused_until = now + message.seconds if message.seconds else 0
+
+    def is_told_unsent(self, now, unsent):
+        for peer, size in unsent:
+            connection = self.connections[peer]
+            if connection.goodbye_at is None:
+                continue
+            if size < connection.unsent:
+                connection.progress_at = now
+            connection.unsent = size
+
+    def says_goodbye(self, now, *, shutting_down):
+        self.must_dial_by, self.shutting_down = math.inf, shutting_down
+        for connection in self.connections.values():
+            if connection.goodbye_at is None:
+                connection.goodbye_at = now
+
+    # What comes out
+
+    def found_silent(self, now, effects_of_a_tick):
+        """The peers that were given up for their silence."""
+        silent = []
+        for effect in effects_of_a_tick:
+            it = isinstance(effect, effects.Close) and self.connections.get(effect.peer)
+            if it and it.beating and it.goodbye_at is None:
+                promise = "nobody is lost before its timeout and its allowance are over"
+                require(now >= it.lost_at - _ROUNDING, promise)
+                silent.append(effect.peer)
+        return silent
+
+    def sees(self, now, effect):
+        match effect:
+            case effects.Dial():
+                self.must_dial_by = math.inf
+            case effects.Send(peer, line) if self.is_leader:
+                connection, message = self.connections[peer], decode(without_padding(line))
+                if isinstance(message, wire.Welcome):
+                    connection.beating = True
+                    connection.told_to_wait_at = now if isinstance(message, wire.Wait) else None
+            case effects.SendEof(peer):
+                connection = self.connections[peer]
+                connection.beating, connection.goodbye_at = False, now
+            case effects.Close(peer) if peer in self.connections:
+                del self.connections[peer]
+                if not self.is_leader:
+                    self.lacks_a_leader(now)
+
+    # What is due
+
+    def sleeps_until(self, then, woke_at):
+        """Check that it may do nothing until `then`. Its last stall ended at `woke_at`."""
+        for due, grace, promise in self._due():
+            latest = max(due, woke_at + grace) if woke_at else due
+            require(then <= latest + _ROUNDING, promise)
+
+    def _due(self):
+        yield self.must_dial_by, 0, "a worker without a leader dials four times a second"
+        for it in self.connections.values():
+            if it.beating:
+                yield it.lost_at, _AFTER_OWN_STALL, "a silent peer is lost by its timeout"
+            if (start := it.goodbye_at) is not None:
+                if self.shutting_down and not self.is_leader:
+                    excused_until = it.excused_until and it.excused_until + SILENCE_TIMEOUT
+                    start = max(start, it.hushed_at, excused_until)
+                stuck = max(start, it.progress_at) + _GOODBYE
+                yield stuck, _GOODBYE, "a stuck peer costs the goodbye under a second"
+                yield start + SILENCE_TIMEOUT, _GOODBYE, "no goodbye outlasts the silence timeout"
+            elif it.told_to_wait_at is not None:
+                due = it.told_to_wait_at + SILENCE_TIMEOUT
+                yield due, _GOODBYE, "a claimant waits no longer than the silence timeout"
+            elif self.is_leader and not it.beating:
+                due = it.heard_at + (SILENCE_TIMEOUT if it.has_spoken else _FIRST_LINE)
+                yield due, 0, "a connection that makes no claim is closed"
