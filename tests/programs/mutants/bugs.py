@@ -130,8 +130,8 @@ MUTANTS = (
     Mutant(
         "a rank that was stalled writes before it has caught up",
         _LINK,
-        "elif nbytes >= BULK_BYTES:",
-        "elif False:",
+        "if nbytes >= BULK_BYTES:",
+        "if False:",
     ),
     Mutant(
         "the goodbye ignores what the peer takes",
