@@ -192,6 +192,16 @@ async def test_a_workers_shutdown_waits_for_the_result_ahead_of_its_answer(autoj
     assert ranks[1].left_at > 4
 
 
+async def test_a_leaders_own_stall_does_not_use_up_its_goodbye(autojump_clock):
+    async with simulate(2) as sim:
+        ranks = start(sim, at(1, broadcasting(MEGABYTE, shut_down)), broadcasting(None))
+        await sim.assembled()
+        sim.slow([0], [1], latency=0.3)
+        await trio.sleep_until(1.1)
+        ranks[0].node.freeze(2)
+        await results(ranks)
+
+
 async def test_a_goodbye_ends_soon_after_the_peers_last_progress(autojump_clock):
     async with simulate(2) as sim:
         leader, _ = start(sim, at(1, broadcasting(MEGABYTE, shut_down)), broadcasting(None))

@@ -6,7 +6,7 @@ import pytest
 
 from trio_replica import format_ranks, printable
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import LineBuffer, encode
+from trio_replica._protocol.codec import LineBuffer, encode_lines
 from trio_replica._protocol.collectives import Turn
 from trio_replica._protocol.lobby import Lobby
 from trio_replica._protocol.losses import ProtocolError
@@ -34,7 +34,7 @@ def test_a_line_one_byte_over_the_limit_is_refused_without_waiting_for_its_end(p
 
 
 def test_a_message_is_one_line_whatever_it_carries():
-    assert encode(wire.Stop("a\nb")) == b'{"type":"stop","detail":"a\\nb"}\n'
+    assert encode_lines([wire.Stop("a\nb")]) == b'{"type":"stop","detail":"a\\nb"}\n'
 
 
 @pytest.mark.parametrize("excess", [0, 1])

@@ -11,7 +11,7 @@ from .._config.settings import Credentials, check_credentials, check_seconds
 from .._net.tcp import current_network
 from .._net.transport import Transport
 from .._protocol import messages as wire
-from .._protocol.codec import LineBuffer, decode_handshake, encode
+from .._protocol.codec import LineBuffer, decode_handshake, encode_lines
 from .._protocol.handshake import DiallerHandshake
 from .._protocol.limits import MAX_REPORT_LINE
 from .._protocol.losses import PeerLost, ProtocolError, Refusal
@@ -100,7 +100,7 @@ async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
 
 async def _converse(transport: Transport, handshake: DiallerHandshake) -> wire.Message:
     lines = LineBuffer(MAX_REPORT_LINE)
-    transport.send(encode(handshake.last_sent))
+    transport.send(encode_lines([handshake.last_sent]))
     while True:
         await transport.connection.wait_readable()
         data, loss = transport.receive(check_for_eof=False)
@@ -109,6 +109,6 @@ async def _converse(transport: Transport, handshake: DiallerHandshake) -> wire.M
             message = decode_handshake(line, from_leader=True)
             if (reply := handshake.receive(message)) is None:
                 return message
-            transport.send(encode(reply))
+            transport.send(encode_lines([reply]))
         if loss is not None:
             raise loss

@@ -23,15 +23,12 @@ class _Envelope(msgspec.Struct):
     version: object = wire.VERSION
 
 
-_encoder = msgspec.json.Encoder()
+# Takes a list of messages, and gives each a line.
+encode_lines = msgspec.json.Encoder().encode_lines
 _decoder = msgspec.json.Decoder(wire.AnyMessage)
 _envelope_decoder = msgspec.json.Decoder(_Envelope)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _FROM_A_DIALLER = ("hello", "proof", "join", "query")
-
-
-def encode(message: wire.Message) -> bytes:
-    return _encoder.encode(message) + b"\n"
 
 
 def decode(line: bytes | bytearray) -> wire.Message:

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from .._events import Joined, RefusalReason, Refused
 from . import messages as wire
-from .codec import encode
+from .codec import encode_lines
 from .effects import LOCAL, Close, Effect, LogStranger, Peer, Wake
 from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
@@ -142,7 +142,7 @@ class LeaderEndpoint(Endpoint):
             decisions = self.state.join(link.peer, request, peer_closed=peer_closed)
             return self._carry_out(decisions, now)
         report = report_on(self.state, self._links, now)
-        line = encode(report)
+        line = encode_lines([report])
         effects = link.send(report, now, line)
         # Nobody waits for an observer, so it may have as long to read as it had to ask.
         effects += link.hang_up(now, Goodbye(now + HANDSHAKE_SECONDS, self.me.silence_timeout))
@@ -185,7 +185,7 @@ class LeaderEndpoint(Endpoint):
         for decision in decisions:
             match decision:
                 case Tell(peers, message):
-                    line = encode(message)
+                    line = encode_lines([message])
                     for peer in peers:
                         if peer == LOCAL:
                             effects += self.route(self.member.receive(message), now)

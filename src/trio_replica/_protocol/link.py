@@ -22,7 +22,7 @@ from collections.abc import Iterable, Iterator
 from .._events import EndingKind
 from . import messages as wire
 from .allowed_silence import BULK_BYTES
-from .codec import LineBuffer, decode, decode_handshake, encode
+from .codec import LineBuffer, decode, decode_handshake, encode_lines
 from .effects import Effect, Peer, Send, SendEof, Wake, WatchHost
 from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
@@ -71,6 +71,9 @@ class Goodbye:
         if unsent <= self._unsent - _PROGRESS_BYTES:
             self.renew(now)
             self._unsent = unsent
+        elif not self._unsent and unsent >= _PROGRESS_BYTES:
+            # There is nothing to compare with yet. If we look late, that is not the peer's fault.
+            self.renew(now - PROGRESS_CHECK_SECONDS)
         self._unsent = max(self._unsent, unsent)
         self._next_check = now + PROGRESS_CHECK_SECONDS if unsent >= _PROGRESS_BYTES else math.inf
         if self._timer.expired(now):
@@ -223,7 +226,7 @@ class Link:
 
     def send(self, message: wire.Message, now: float, line: bytes = b"") -> list[Effect]:
         """`line` is `message` already encoded, for when it goes to many."""
-        line = line or encode(message)
+        line = line or encode_lines([message])
         if self.liveness is None:
             return [] if self.hung_up else self._write([line], now)
         silence = self.liveness.silence
@@ -267,7 +270,7 @@ class Link:
     def _write(self, items: Iterable[wire.Message | bytes], now: float) -> list[Effect]:
         effects: list[Effect] = []
         for item in items:
-            line = item if isinstance(item, bytes) else encode(item)
+            line = item if isinstance(item, bytes) else encode_lines([item])
             if self._catch_up is not None:
                 self._catch_up.lines.append(line)
             else:

@@ -21,11 +21,11 @@ import math
 
 from . import messages as wire
 from .allowed_silence import AllowedSilence, Pings
-from .codec import encode
+from .codec import encode_lines
 from .losses import Silent
 from .timers import SHORTEST_BEAT_SECONDS, Timer
 
-_BEAT = encode(wire.Beat())
+_BEAT = encode_lines([wire.Beat()])
 _LEADERS_BEATS_PER_TIMEOUT = 4
 _WORKERS_BEATS_PER_TIMEOUT = 3
 

@@ -7,7 +7,7 @@ import re
 from trio_replica._config.hostlist import first_host
 from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import LineBuffer, decode, decode_handshake, encode
+from trio_replica._protocol.codec import LineBuffer, decode, decode_handshake, encode_lines
 from trio_replica._protocol.leader import LeaderState, Tell
 from trio_replica._protocol.losses import ProtocolError
 from trio_replica._util.address import parse_address
@@ -54,8 +54,8 @@ def messages(data):
             message = decode(line)
         except ProtocolError:
             continue
-        assert encode(message).count(b"\n") == 1
-        assert decode(encode(message)) == message
+        assert encode_lines([message]).count(b"\n") == 1
+        assert decode(encode_lines([message])) == message
         if isinstance(message, wire.Join):
             effects = leader.join(peer, message)
         else:
@@ -65,8 +65,8 @@ def messages(data):
             effects += leader.receive(leader.seats[0], wire.Call("all_gather"))
         for effect in effects:
             if isinstance(effect, Tell):
-                assert len(encode(effect.message)) <= limits.MAX_LINE
-                decode(encode(effect.message))
+                assert len(encode_lines([effect.message])) <= limits.MAX_LINE
+                decode(encode_lines([effect.message]))
 
 
 def addresses(data):
@@ -120,7 +120,7 @@ _MESSAGES = [
 
 TARGETS = {
     "framing": (framing, [b"\x10\x00\x03\x07one\n\n \r\ntwo\nand one that is far too long\n"]),
-    "messages": (messages, [encode(_JOIN) + encode(message) for message in _MESSAGES]),
+    "messages": (messages, [encode_lines([_JOIN, message]) for message in _MESSAGES]),
     "addresses": (
         addresses,
         [b"node0.svc:29600", b"tcp://[fe80::1%eth0]:1/", b"127.0.0.1", b" :0 ", b"::1:29600"],

@@ -73,13 +73,13 @@ MUTANTS = (
         "self.end = self.end or end\n",
     ),
     Mutant(
-        "a shutdown stands without the leader's word",
+        "a shutdown succeeds without the leader's answer",
         _MEMBER,
         "if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:",
         "if self.end is not None:",
     ),
     Mutant(
-        "another's leaving cuts work short in silence",
+        "a body that another's leaving cut short raises nothing",
         _MEMBER,
         "self.end.kind == EndingKind.LEFT and not cut_short",
         "self.end.kind == EndingKind.LEFT",
@@ -98,7 +98,7 @@ MUTANTS = (
     ),
     # In the timing
     Mutant(
-        "silence is borne three times too long",
+        "a silent peer gets three times the timeout",
         "_protocol/liveness.py",
         "self.timeout = timeout",
         "self.timeout = 3 * timeout",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from trio_replica import Assembled, Ended, Ending
 from trio_replica._protocol import effects
 from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode, encode
+from trio_replica._protocol.codec import decode, encode_lines
 from trio_replica._protocol.effects import LOCAL
 from trio_replica._protocol.losses import Disconnected
 from trio_replica._util.text import from_ranges
@@ -155,7 +155,7 @@ class Witness:
                 self.hung_up = [other for other in self.hung_up if other != peer]
                 self._hangs_up(peer)
             case effects.Answer(answer):
-                record.answers += (decode(without_padding(encode(answer))),)
+                record.answers += (decode(without_padding(encode_lines([answer]))),)
             case effects.CancelBody():
                 record.cancelled = True
             case effects.FailAssembly(message):

@@ -172,11 +172,6 @@ FULL = (
         act_kinds=("fail",),
         **_MORE_BULK,
     ),
-)
-
-# The protocol breaks a promise in each of these. docs/verification.md says how.
-FAILING = (
-    TimedBounds("accept at the limit", 40, accept_seconds=9.99),
     TimedBounds(
         "thin link, stalled leader",
         15,
@@ -188,6 +183,11 @@ FAILING = (
         acts=1,
         **_BULK,
     ),
+)
+
+# The protocol breaks a promise in each of these. docs/verification.md says how.
+FAILING = (
+    TimedBounds("accept at the limit", 40, accept_seconds=9.99),
     TimedBounds(
         "failure after a stall",
         12,
