@@ -4,11 +4,12 @@ The tasks only move bytes and sleep. What the bytes mean, and when to wake, is d
 rules in `_protocol`. A `Session` stands between the two. When a worker is killed:
 
 1. Its kernel closes its connection, and the leader's `watch` task reads the end of the stream.
-2. The rules make that the verdict, and answer with effects: tell everybody, and cancel the body.
-3. `Session.perform` does those. The second cancels `session.body_scope`.
-4. The body unwinds, the block says goodbye and closes its sockets, and `RankLost` is raised.
+2. `LeaderState.lost` makes that the verdict, and tells every rank, the leader's own included.
+3. Each rank's `MemberState` answers the verdict with the effect `CancelBody`.
+4. `Session.perform` carries that out: it cancels `session.body_scope`.
+5. The body unwinds, the block says goodbye and closes its sockets, and `RankLost` is raised.
 
-On the other workers, `watch` reads the verdict, and the rest is the same.
+On the other workers, `watch` reads the verdict, and the rest is the same from step 3.
 """
 
 import contextlib
@@ -97,6 +98,7 @@ async def open_replica(
                         if assembly.cancel_called:  # It passed in this very instant.
                             await trio.lowlevel.checkpoint()
                         session.enter()
+                        # Keep the body's exception, but let a cancellation reach its scope.
                         with outcome.catch(cancellation=False):
                             yield Replica(session)
 
@@ -119,7 +121,7 @@ async def open_replica(
 @enable_ki_protection
 async def listen(session: Session, listener: Listener, nursery: trio.Nursery) -> None:
     """The leader's listener. It starts a `watch` task for each connection."""
-    peers = itertools.count(LOCAL + 1)
+    peers = itertools.count(LOCAL + 1)  # Numbers for the connections. `LOCAL` is our own rank's.
     with trio.CancelScope(shield=True), _supervised(session):
         while session.listener is not None:
             try:

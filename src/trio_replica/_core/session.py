@@ -45,11 +45,11 @@ class Session:
         self.answer: wire.Result | wire.CallFailed | None = None
         self.leader_host = "127.0.0.1"
         self.closed = trio.Event()
-        # Every socket of the block is in one of these three, until it is closed.
+        # Every socket of the block is held here. A dial's is closed by cancelling its scope.
         self.listener: Listener | None = None
         self.dials: dict[Peer, trio.CancelScope] = {}
         self.transports: dict[Peer, Transport] = {}
-        # The scope in which the timekeeper sleeps. Its deadline follows the endpoint's.
+        # The scope in which `keep_time` sleeps. Its deadline follows the endpoint's.
         self.alarm: trio.CancelScope | None = None
         self._nursery = nursery
         self._dial = dial
@@ -69,7 +69,7 @@ class Session:
             while self._pending:
                 try:
                     self._perform_one(self._pending.popleft())
-                except BaseException as error:  # The verdict may be among the effects behind it.
+                except BaseException as error:  # Go on, since a later effect may send the verdict.
                     self.abort(error)
         finally:
             self._performing = False
@@ -113,7 +113,7 @@ class Session:
                     self.settings.on_event(effect)
 
     def abort(self, error: BaseException) -> None:
-        """End the block as if its body had raised `error`."""
+        """End the block as if its body had raised `error`. This is for errors of our own rank."""
         self.outcome.keep(error, unless_taken=True)
         self.body_scope.cancel(f"the replica failed with {type(error).__name__}")
         self.act(self.member.leave(self._cause()))
@@ -151,7 +151,8 @@ class Session:
 
     def read(self, peer: Peer) -> None:
         if transport := self.transports.get(peer):
-            # Nobody should be seated, or counted as present, whose hang-up has already arrived.
+            # Before assembly, look for the end of the stream too, so as not to count on a worker
+            # that has already hung up.
             data, loss = transport.receive(check_for_eof=self.member.assembled is None)
             if data is not None or loss:
                 self.perform(self.endpoint.received(peer, data, loss, trio.current_time()))
@@ -170,7 +171,8 @@ class Session:
     def read_waiting(self) -> None:
         """Read what has arrived, before acting for a body that may have blocked the loop.
 
-        A verdict that is waiting came first, and anything that we sent could destroy it.
+        An unread verdict came before whatever we do now. And if the peer has closed, writing to
+        it causes a TCP reset, which can discard that verdict.
         """
         if not self.member.over:
             for peer in list(self.transports):
@@ -178,7 +180,7 @@ class Session:
 
     def act(self, member_effects: list[MemberEffect]) -> None:
         """Perform what a method of `member` returned."""
-        if self.closed.is_set():  # A `Replica` may be kept past its block, and even past trio.
+        if self.closed.is_set():  # A `Replica` may be used when there is no clock to ask.
             self._waiters.unpark_all()
         else:
             self.perform(self.endpoint.route(member_effects, trio.current_time()))
@@ -215,7 +217,7 @@ class Session:
             await self.wait_until(lambda: endpoint.ready)
             if isinstance(endpoint, WorkerEndpoint):
                 return
-            # If we were stalled, a seated worker may have left long ago. Let its task find out.
+            # If we were stalled, a seated worker may have hung up. Let `watch` read that first.
             await trio.lowlevel.checkpoint()
             self.tick()
             if endpoint.ready and not self.body_scope.cancel_called:
@@ -257,14 +259,16 @@ class Session:
 
     def close(self) -> None:
         """Close every socket, now. Each task waits on one of them or on `closed`, and so ends."""
-        self.perform(self.endpoint.close(trio.current_time()))
-        self.closed.set()
-        self._stop_listening()
-        while self.dials:
-            self.dials.popitem()[1].cancel()
-        while self.transports:
-            self.transports.popitem()[1].close()
-        self._waiters.unpark_all()
+        try:
+            self.perform(self.endpoint.close(trio.current_time()))
+        finally:
+            self.closed.set()
+            self._stop_listening()
+            while self.dials:
+                self.dials.popitem()[1].cancel()
+            while self.transports:
+                self.transports.popitem()[1].close()
+            self._waiters.unpark_all()
 
     def timeout_error(self) -> _errors.AssemblyTimeout:
         member, endpoint = self.member, self.endpoint

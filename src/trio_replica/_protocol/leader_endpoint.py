@@ -46,7 +46,7 @@ class _SentPing(Struct):
 
 
 class _Contest(Struct):
-    """A holder's chance to show that it lives, when another claims its seat."""
+    """Two connections claim one rank. The seated one has been pinged, to see if it is alive."""
 
     ping: _SentPing
     timer: Timer
@@ -86,8 +86,8 @@ class LeaderEndpoint(Endpoint):
     def accepts_at_once(self) -> int:
         """How many connections to accept before attending to those that are open.
 
-        A flood of strangers must not starve the workers. But an overloaded leader's every turn is
-        long, and if it let in only a few each time, the rest would tire of waiting in the queue.
+        A flood of strangers must not starve the workers. But on an overloaded leader each pass of
+        the event loop is slow. If it accepted only a few in each, the others would time out.
         """
         return min(max(self.state.empty_seats, _FEWEST_ACCEPTS), _MOST_ACCEPTS)
 
@@ -144,7 +144,7 @@ class LeaderEndpoint(Endpoint):
         report = report_on(self.state, self._links, now)
         line = encode_lines([report])
         effects = link.send(report, now, line)
-        # Nobody waits for an observer, so it may have as long to read as it had to ask.
+        # A status query delays no rank, so it gets more time to read than a worker's goodbye.
         effects += link.hang_up(now, Goodbye(now + HANDSHAKE_SECONDS, self.me.silence_timeout))
         self._lobby.reports[link.peer] = len(line)
         while (oldest := self._lobby.report_too_many()) is not None:
@@ -235,7 +235,7 @@ class LeaderEndpoint(Endpoint):
             return []
         effects: list[Effect] = []
         count = self._headcount
-        # A leader that stalls at every turn has to stop counting at some point.
+        # Without a limit, a leader that keeps stalling would keep pinging and never assemble.
         if self._was_stalled and (count is None or count.number < _MOST_HEADCOUNTS):
             number = count.number + 1 if count else 1
             count = self._headcount = _Headcount([], now + self.me.silence_timeout, number)
@@ -245,7 +245,7 @@ class LeaderEndpoint(Endpoint):
                 effects += sending
         self._was_stalled = False
         if count is not None:
-            # A worker that is still there at the deadline has been beating, which will do.
+            # At the deadline, a worker's beats are accepted in place of its pong.
             while count.pings and (now >= count.deadline or not self._awaits(count.pings[-1])):
                 count.pings.pop()
             if count.pings:
@@ -268,7 +268,8 @@ class LeaderEndpoint(Endpoint):
 
     def due(self, now: float) -> list[Peer]:
         holders = [c.ping.peer for c in self._contests.values() if c.timer.deadline <= now]
-        # A beat that is on time shows that we were not stalled, and so needs no read before it.
+        # If we woke on time, read only from the peers that may be lost. If we are late, also read
+        # from those that we are about to beat for, since they may have closed meanwhile.
         if now - self._deadline < _ON_TIME_SECONDS:
             return [
                 peer for peer, link in self._links.items() if link.loss_deadline <= now
@@ -299,8 +300,8 @@ class LeaderEndpoint(Endpoint):
     def _call_the_roll(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         if now >= self._next_roll_call:
-            # This timer shows a stall during which workers waited in the handshake, where there
-            # are no beats to miss. During a headcount all seats are taken, so none waits there.
+            # A handshake has no beats, so only this timer shows that we kept one waiting. That
+            # cannot be the case during a headcount, when all seats are taken.
             if self._headcount is None and now > self._next_roll_call + REMINDER_SECONDS / 2:
                 self._was_stalled = True
             self._next_roll_call = now + REMINDER_SECONDS
@@ -322,7 +323,7 @@ class LeaderEndpoint(Endpoint):
         return effects + self.route(self.member.enter(), now)
 
     def say_goodbye(self, now: float) -> list[Effect]:
-        # The end of the replica has hung up on the others, so their goodbyes are under way.
+        # We hung up on the workers when the replica ended. Nobody else is worth waiting for.
         strangers = [peer for peer, link in self._links.items() if not link.hung_up]
         strangers += self._lobby.reports
         return [effect for peer in strangers for effect in self._close(peer)]

@@ -11,9 +11,9 @@ blame us. Two rules prevent that, one on each side:
 - The side that is leaving does not close at once. It waits for the peer to close, for as long as
   the peer makes progress with what is on its way. A stuck peer must not hold up the teardown, so
   it gets less than a second. See `Goodbye`.
-- A side that was stuck, and wakes to find a long line half delivered, may have been closed on
-  already. So it sends nothing, not even a beat, until it has read the rest. Only a failure
-  of its own and the announcement of a silence cannot wait. See `CatchUp`.
+- A side that wakes from a stall may find a long line half delivered. The peer may have closed
+  meanwhile. So this side sends nothing, not even a beat, until it has read the rest. Only a
+  failure of its own and the announcement of a silence cannot wait. See `CatchUp`.
 """
 
 import math
@@ -37,7 +37,7 @@ _HANDSHAKE_ROUND_TRIPS = 4  # After the first line: two for TLS, and two for the
 
 
 class HandshakeWait:
-    """The wait for the peer's next line. A slow network must fit in it, and a stranger not stay."""
+    """The wait for the peer's next line. Progress renews it, but only up to a limit."""
 
     def __init__(self, now: float, first: float, later: float) -> None:
         self.deadline = now + first
@@ -55,7 +55,7 @@ class Goodbye:
         self._timer = Timer(start + GOODBYE_SECONDS, GRACE_SECONDS)
         self._latest = start + longest
         self._next_check = start + PROGRESS_CHECK_SECONDS
-        self._unsent = 0  # At the first look, or at the latest progress.
+        self._unsent = 0  # The count that progress is measured against.
 
     @property
     def deadline(self) -> float:
@@ -72,7 +72,7 @@ class Goodbye:
             self.renew(now)
             self._unsent = unsent
         elif not self._unsent and unsent >= _PROGRESS_BYTES:
-            # There is nothing to compare with yet. If we look late, that is not the peer's fault.
+            # This is the first count. If we are late with it, leave time for a second.
             self.renew(now - PROGRESS_CHECK_SECONDS)
         self._unsent = max(self._unsent, unsent)
         self._next_check = now + PROGRESS_CHECK_SECONDS if unsent >= _PROGRESS_BYTES else math.inf
@@ -87,8 +87,9 @@ class CatchUp:
         self, now: float, last_sent: float, peer_timeout: float, lines: list[bytes]
     ) -> None:
         self.lines = lines
-        # The peer may just as well be alive and listening, so use only half of the silence that
-        # it still allows. If that is used up, hurrying cannot help, and could cost us the verdict.
+        # If the peer has not closed, it will call us silent when its timeout runs out. So keep
+        # quiet for only half of the time that is left. If none is left, sending cannot save us
+        # and may destroy the verdict, so take half a timeout.
         allowed = last_sent + peer_timeout - now
         self._latest = now + (allowed if allowed > 0 else peer_timeout) / 2
         self.renew(now)
@@ -204,7 +205,7 @@ class Link:
 
     def _heard(self, liveness: Liveness, nbytes: int, now: float) -> None:
         if self._catch_up is None:
-            if nbytes >= BULK_BYTES:  # So much at once means that it was waiting for us.
+            if nbytes >= BULK_BYTES:  # So much at once has piled up while we did not read.
                 self._catch_up = CatchUp(now, self._last_sent, liveness.peer_timeout, [])
         elif now - liveness.last_heard > GOODBYE_SECONDS:  # We stalled while catching up.
             kept = self._catch_up.lines
@@ -213,7 +214,7 @@ class Link:
             self._catch_up.renew(now)
         liveness.heard(now)
         if self.goodbye is not None and len(self._lines.data) > _PROGRESS_BYTES:
-            self.goodbye.renew(now)  # The answer to our last words comes behind this.
+            self.goodbye.renew(now)  # The verdict is queued behind this long line.
 
     def _keep_alive(self, message: wire.Message, now: float) -> list[Effect]:
         assert self.liveness is not None
@@ -233,11 +234,12 @@ class Link:
         if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
             items = silence.send_bulk(line)
             return self._watch_host() + self._write(items, now)
-        # Other verdicts overtake a held result, but after this one the peer's body may complete.
+        # A large result may have been held back for a peer inside `allow_silence`. That peer can
+        # still complete its work after the verdict `left`, so it gets the result first.
         if type(message) is wire.End and message.kind == EndingKind.LEFT:
             items = [*silence.release_bulk(), line]
             return self._watch_host() + self._write(items, now)
-        # A failure is reported at once, whatever is lost by that. Our own cause will then stand.
+        # A failure is sent even while catching up. If that costs the verdict, we report our own.
         if type(message) is wire.Leave and message.kind != EndingKind.SHUTDOWN:
             return self.resume_sending(now) + self._write([line], now)
         return self._write([line], now)

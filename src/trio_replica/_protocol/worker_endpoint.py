@@ -33,7 +33,7 @@ from .member import MemberEffect, MemberPhase, TellLeader
 
 _DIALS_AT_ONCE = 3
 _NOT_ANSWERED = "it accepted the connection but did not answer"
-# An attempt that has had no answer for this long explains more than the failure before it.
+# After this long without an answer, the error names the attempt under way and not an earlier one.
 _STUCK_AFTER_SECONDS = 1.0
 
 
@@ -63,7 +63,7 @@ class WorkerEndpoint(Endpoint):
     def dial(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         if len(self._dials) == _DIALS_AT_ONCE:
-            effects.append(Close(self._dials.pop(1)))  # The oldest may take as long as it needs.
+            effects.append(Close(self._dials.pop(1)))  # Keep the oldest, which may just be slow.
         peer = next(peer for peer in itertools.count(1) if peer not in self._dials)
         self._dials.append(peer)
         self._last_dial, self._next_dial = now, now + timers.DIAL_SECONDS * self._stagger
@@ -127,7 +127,8 @@ class WorkerEndpoint(Endpoint):
         if self._link and loss is not None:
             effects += self._lose(link, loss, now)
         elif link.goodbye and self._shutting_down and excused_until != self._leader_excused_until():
-            effects += self.say_goodbye(now)  # The leader's silence has begun, or is over.
+            # The leader has entered or left `allow_silence`, which changes how long we wait.
+            effects += self.say_goodbye(now)
         return effects
 
     def _take(self, link: Link, message: wire.Message, now: float) -> list[Effect]:
@@ -169,7 +170,7 @@ class WorkerEndpoint(Endpoint):
             if not self.last_failure or now - self._last_dial > _STUCK_AFTER_SECONDS:
                 self.last_failure = self._stuck_at() or self.last_failure
             self._next_dial = math.inf
-            # At once: the leader waits for this, but it should not wait for our body to unwind.
+            # Disconnect now, so that the leader's goodbye does not wait for our body's cleanup.
             routed += self._cancel_dials() + self._disconnect(now)
         return routed
 
@@ -217,8 +218,8 @@ class WorkerEndpoint(Endpoint):
         """Wait for the leader's answer to our last words, if there is still a leader."""
         if (link := self._link) is not None:
             start, excused_until = now, self._leader_excused_until()
-            # Any other cause stands without an answer. A shutdown would become an error, and one
-            # that blames a leader who has told us that it is busy.
+            # A shutdown that gets no answer is reported as a lost leader, so it waits out a silence
+            # that the leader announced. The other causes need no answer.
             if self._shutting_down and excused_until is not None:
                 start = max(now, excused_until + self.me.silence_timeout)
             link.goodbye = Goodbye(start, longest=self.me.silence_timeout)
