@@ -16,7 +16,7 @@ import contextlib
 import itertools
 import math
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import trio
@@ -122,7 +122,7 @@ async def open_replica(
 async def listen(session: Session, listener: Listener, nursery: trio.Nursery) -> None:
     """The leader's listener. It starts a `watch` task for each connection."""
     peers = itertools.count(LOCAL + 1)  # Numbers for the connections. `LOCAL` is our own rank's.
-    with trio.CancelScope(shield=True), _supervised(session):
+    with trio.CancelScope(shield=True), _Supervised(session):
         while session.listener is not None:
             try:
                 await listener.wait_acceptable()
@@ -146,13 +146,14 @@ async def watch(session: Session, peer: Peer) -> None:
     A peer that only falls silent wakes nobody here. `keep_time` notices that, for all peers.
     """
     transport = session.transports.get(peer)
-    with trio.CancelScope(shield=True), _supervised(session):
-        with contextlib.suppress(trio.ClosedResourceError):
-            while transport is not None and not transport.closed:
+    with trio.CancelScope(shield=True), _Supervised(session):
+        try:
+            while transport is not None and session.transports.get(peer) is transport:
                 await transport.connection.wait_readable()
                 session.read(peer)
-        # A transport closes itself if its backlog overflows, and that loss must be reported too.
-        session.read(peer)
+        except trio.ClosedResourceError:
+            # A transport closes itself if its backlog overflows, and that loss must be reported.
+            session.read(peer)
 
 
 @enable_ki_protection
@@ -160,7 +161,7 @@ async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
     """One of a worker's attempts to reach the leader. The session cancels `scope` to end it."""
     leader = session.settings.leader
     name = leader.host_to_dial
-    with scope, _supervised(session):
+    with scope, _Supervised(session):
         try:
             connection = await session.settings.network.dial(name, leader.port)
         except OSError as error:
@@ -171,26 +172,32 @@ async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
             connection.close()
             return
         session.connected(peer, connection, name)
+    if not scope.cancel_called:
         await watch(session, peer)
 
 
 @enable_ki_protection
 async def keep_time(session: Session) -> None:
     """Sleep until the rules' next deadline. That is how beats are sent, and silence is noticed."""
-    with _supervised(session):
+    with _Supervised(session):
         while not session.closed.is_set():
             with trio.CancelScope(shield=True, deadline=session.endpoint.deadline) as session.alarm:
                 await session.closed.wait()
             session.tick()
 
 
-@contextlib.contextmanager
-def _supervised(session: Session) -> Iterator[None]:
+class _Supervised:
     """Around a task: if it breaks, the block ends with its exception, and does not hang."""
-    try:
-        yield
-    except trio.Cancelled:
-        raise
-    except BaseException as error:
-        session.abort(error)
-        session.close()
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None or isinstance(error, trio.Cancelled):
+            return False
+        self._session.abort(error)
+        self._session.close()
+        return True

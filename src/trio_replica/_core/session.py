@@ -5,7 +5,6 @@ Everything that they want done passes through `perform`. In particular, a loss a
 replica arrives there as `CancelBody`.
 """
 
-from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -53,33 +52,33 @@ class Session:
         self.alarm: trio.CancelScope | None = None
         self._nursery = nursery
         self._dial = dial
-        self._pending: deque[Effect] = deque()
-        self._performing = False
+        self._pending: list[Effect] = []
         self._waiters = trio.lowlevel.ParkingLot()
 
     # Performing effects
 
     def perform(self, new: list[Effect]) -> None:
         # An `on_event` callback can cause further effects. They wait for their turn.
+        already_performing = bool(self._pending)
         self._pending += new
-        if self._performing:
+        if already_performing:
             return
-        self._performing = True
         try:
-            while self._pending:
+            for effect in self._pending:
                 try:
-                    self._perform_one(self._pending.popleft())
+                    if type(effect) is effects.Send:  # By far the commonest, so it skips the match.
+                        self.transports[effect.peer].send(effect.line)
+                    else:
+                        self._perform_one(effect)
                 except BaseException as error:  # Go on, since a later effect may send the verdict.
                     self.abort(error)
         finally:
-            self._performing = False
+            self._pending.clear()
         if self.alarm is not None and self.alarm.deadline != (deadline := self.endpoint.deadline):
             self.alarm.deadline = deadline
 
     def _perform_one(self, effect: Effect) -> None:
         match effect:
-            case effects.Send():
-                self.transports[effect.peer].send(effect.line)
             case effects.Wake():
                 self._waiters.unpark_all()
             case effects.Answer():

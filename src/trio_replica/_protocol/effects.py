@@ -28,7 +28,7 @@ class Dial(Struct):
     peer: Peer
 
 
-class Send(Struct):
+class Send(Struct, gc=False):  # Made by the thousand, and never part of a cycle.
     peer: Peer
     line: bytes
 

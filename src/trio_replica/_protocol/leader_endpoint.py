@@ -280,11 +280,11 @@ class LeaderEndpoint(Endpoint):
         self._deadline = math.inf
         assembling = self.state.phase is LeaderPhase.ASSEMBLING
         effects = self._call_the_roll(now) if assembling else []
-        for peer, link in list(self._links.items()):
+        for link in list(self._links.values()):
             try:
                 if assembling and link.liveness and link.liveness.peer_may_have_given_up(now):
                     self._was_stalled = True
-                effects += link.tick(now, unsent.get(peer, 0))
+                effects += link.tick(now, unsent.get(link.peer, 0))
                 self._schedule(link.deadline)
             except PeerLost as loss:
                 effects += self._lose(link, loss, now)

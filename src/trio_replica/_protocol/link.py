@@ -26,7 +26,7 @@ from .codec import LineBuffer, decode, decode_handshake, encode_lines
 from .effects import Effect, Peer, Send, SendEof, Wake, WatchHost
 from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
-from .liveness import LIVENESS_MESSAGES, Liveness
+from .liveness import BEAT, LIVENESS_MESSAGES, Liveness
 from .losses import Silent
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
@@ -181,6 +181,12 @@ class Link:
         if data is None or self.hung_up:
             return
         lines = self._lines
+        if data == BEAT and self.liveness is not None and not lines.data:
+            # At rest this is all that ever arrives, from thousands of peers. It needs no parsing.
+            self.liveness.heard(now)
+            if replies := self.liveness.peer_beat(now):
+                effects += self._write(replies, now)
+            return
         lines.feed(data)
         if self.liveness is not None:
             self._heard(self.liveness, len(data), now)

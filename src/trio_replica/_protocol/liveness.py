@@ -25,7 +25,7 @@ from .codec import encode_lines
 from .losses import Silent
 from .timers import SHORTEST_BEAT_SECONDS, Timer
 
-_BEAT = encode_lines([wire.Beat()])
+BEAT = encode_lines([wire.Beat()])
 _LEADERS_BEATS_PER_TIMEOUT = 4
 _WORKERS_BEATS_PER_TIMEOUT = 3
 
@@ -73,10 +73,15 @@ class Liveness:
         if type(message) is wire.Hush:
             self.silence.excuse(message, now)
             self.heard(now)
-            echo = False
-        else:
-            echo = not self._on_leader and self._next_beat - now < self._interval / 2
-        # The peer is awake, so send what was held back while it was not.
+            return self._peer_is_awake(now, echo=False)
+        return self.peer_beat(now)
+
+    def peer_beat(self, now: float) -> list[wire.Message | bytes]:
+        echo = not self._on_leader and self._next_beat - now < self._interval / 2
+        return self._peer_is_awake(now, echo)
+
+    def _peer_is_awake(self, now: float, echo: bool) -> list[wire.Message | bytes]:
+        """Send what was held back while it was not."""
         corrections = self.silence.peer_spoke(now)
         return corrections + self._beat(now) if echo or self._owes_a_beat else corrections
 
@@ -98,7 +103,7 @@ class Liveness:
         if self._owes_a_beat:
             return []
         self._last_beat = now
-        return [_BEAT]
+        return [BEAT]
 
     def _beat_after(self, now: float) -> float:
         if not self._on_leader:

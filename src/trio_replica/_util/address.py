@@ -43,6 +43,11 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     """Parse `host:port`, `host`, `[v6]:port`, `[v6]` or `:port`, each also after `tcp://`."""
     if not isinstance(text, str):
         raise ValueError(f"bad address {quoted(text)}: give a string, as in 'node0:{DEFAULT_PORT}'")
+    return _parse_address(text, default_port)
+
+
+@functools.lru_cache(maxsize=16)  # One address is parsed several times for each block.
+def _parse_address(text: str, default_port: int) -> Address:
     try:
         host, port = _split(_without_scheme(text.strip()))
         return Address(
@@ -52,7 +57,6 @@ def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
         raise ValueError(f"bad address {quoted(text)}: {error}") from None
 
 
-@functools.lru_cache(maxsize=16)  # One address is parsed several times for each block.
 def parse_host(text: str) -> str:
     """Return the usual spelling of a host name or an IP address, safe for `getaddrinfo`."""
     if text.startswith("[") and text.endswith("]"):
