@@ -177,7 +177,7 @@ class _SystemNetwork:
             attempts = getattr(error.__cause__, "exceptions", [error])
             refused = [e for e in attempts if isinstance(e, ConnectionRefusedError)]
             raise _plain((refused or attempts)[0]) from None
-        return _TcpConnection(_detach(stream.socket))
+        return _TcpConnection(socket.socket(fileno=stream.socket.detach()))
 
     def random_hex(self, nbytes: int) -> str:
         return os.urandom(nbytes).hex()
@@ -187,13 +187,18 @@ class _SystemNetwork:
 
 
 async def _connect_ipv4(host: str, port: int) -> socket.socket:
-    with trio.socket.socket() as sock:
-        await sock.connect((host, port))
-        return _detach(sock)
-
-
-def _detach(sock: trio.socket.SocketType) -> socket.socket:
-    return socket.socket(sock.family, sock.type, sock.proto, sock.detach())
+    sock = socket.socket()
+    try:
+        sock.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            sock.connect((host, port))
+        await trio.lowlevel.wait_writable(sock)
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
 
 
 def _plain(error: OSError) -> OSError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -83,6 +84,8 @@ def resident_kib(pid):
 def serve(pipe, system, ranks, nnodes):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Or the imports would decide in which measurement the first full collection falls.
+    gc.collect()
     pipe.send("ready")
     while True:
         scene, port, release = pipe.recv()
