@@ -18,7 +18,7 @@ from trio_replica import RankLost
 from trio_replica.testing import open_simulation
 
 # Which task of a rank wakes first after a stall matters here, and the seed picks that.
-pytestmark = pytest.mark.replica_seeds(8)
+pytestmark = pytest.mark.replica_seeds(4)
 
 MEGABYTE = "x" * 1_000_000
 

@@ -5,7 +5,6 @@ import trio
 
 from tests.programs.faults.__main__ import main, run_seed, tally
 from tests.programs.faults.history import Violation
-from tests.programs.faults.world import World
 from trio_replica._protocol.leader import LeaderState
 from trio_replica.testing import Node
 from trio_replica.testing._process import Process
@@ -47,17 +46,17 @@ def _oversleep(node, seconds, freeze=Node.freeze):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "sabotage", "kind", "invariant"),
+    ("owner", "name", "sabotage", "start", "invariant"),
     [
-        (Socket, "unacknowledged", _ever_more, "slow", "a slow link changes no verdict"),
-        (Socket, "enlarge_send_buffer", lambda *_: None, "slow", "a stall changes no verdict"),
-        (Node, "freeze", _oversleep, "slow", "slowness ends no replica"),
-        (Process, "dial", _impatient_dial, "slow assembly", "slowness only ever slows an assembly"),
+        (Socket, "unacknowledged", _ever_more, 54, "a slow link changes no verdict"),
+        (Socket, "enlarge_send_buffer", lambda *_: None, 223, "a stall changes no verdict"),
+        (Node, "freeze", _oversleep, 184, "slowness ends no replica"),
+        (Process, "dial", _impatient_dial, 43, "slowness only ever slows an assembly"),
     ],
     ids=["progress is unseen", "the backlog is dropped", "stalls overrun", "dials give up"],
 )
 def test_the_invariants_about_slowness_can_fail(
-    monkeypatch, owner, name, sabotage, kind, invariant
+    monkeypatch, owner, name, sabotage, start, invariant
 ):
     def breaks_it(seed):
         with monkeypatch.context() as patch:
@@ -68,8 +67,8 @@ def test_the_invariants_about_slowness_can_fail(
                 return violation.invariant == invariant
         return False
 
-    seeds = (seed for seed in range(1000) if World(seed).kind == kind)
-    assert any(map(breaks_it, seeds))
+    # `start` is a seed that is known to show it, which saves trying all those before.
+    assert any(map(breaks_it, range(start, 1000)))
 
 
 def test_the_command_can_go_on_and_count_the_failures(monkeypatch, capsys):
