@@ -5,6 +5,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="also run the tests marked cluster")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--rewrite-transcripts", action="store_true", help="record them afresh")
 
 
@@ -15,12 +16,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--cluster"):
-        return
-    skip = pytest.mark.skip(reason="needs root and cluster software: see .ci/run, pass --cluster")
-    for item in items:
-        if item.get_closest_marker("cluster"):
-            item.add_marker(skip)
+    reasons = {
+        "cluster": "needs root and cluster software: see .ci/run, pass --cluster",
+        "slow": "takes long: pass --slow",
+    }
+    for marker, reason in reasons.items():
+        if not config.getoption(f"--{marker}"):
+            for item in items:
+                if item.get_closest_marker(marker):
+                    item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,6 +14,8 @@ from tests.docs.sessions import TUTORIAL, everybody
 from tests.docs.test_examples import run_example
 from tests.docs.test_tutorial import FAILED, OK
 
+pytestmark = pytest.mark.slow
+
 TOO_SLOW = ["failed: not everybody came in time", FAILED]
 
 

@@ -7,6 +7,8 @@ from tests.docs import conversations, generate, pages, tables
 from trio_replica import EndingKind, RefusalReason
 from trio_replica._protocol.messages import RankReport
 
+pytestmark = pytest.mark.slow
+
 GENERATED = [page for page in pages.PAGES if generate.MARKED.search(page.read_text())]
 
 

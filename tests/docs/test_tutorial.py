@@ -16,6 +16,8 @@ from tests.docs.sessions import HANGS, TUTORIAL
 from trio_replica import RankLost, open_replica, testing
 from trio_replica._net.seam import simulated_network
 
+pytestmark = pytest.mark.slow
+
 OK, FAILED = "(exit status 0)", "(exit status 1)"
 GATHERED = ["my part is loaded", "the ports are [8000, 8001, 8002]", OK]
 

@@ -10,6 +10,8 @@ from trio_replica.testing import Node
 from trio_replica.testing._process import Process
 from trio_replica.testing._sockets import Socket
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def quiet(caplog):

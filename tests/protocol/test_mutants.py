@@ -6,6 +6,8 @@ from tests.programs.mutants import __main__ as mutants
 from tests.programs.mutants.__main__ import SOURCE, Check
 from tests.programs.mutants.bugs import MUTANTS, Mutant
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.bug)
 def test_every_bug_can_still_be_planted(mutant):

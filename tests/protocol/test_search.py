@@ -7,6 +7,8 @@ from tests.programs.search.timed.bounds import FAILING, TimedBounds
 from trio_replica._protocol.leader import LeaderState
 from trio_replica._protocol.worker_endpoint import WorkerEndpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("bounds", QUICK, ids=lambda bounds: bounds.name)
 def test_no_ordering_breaks_a_promise(bounds):
