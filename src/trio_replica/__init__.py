@@ -25,6 +25,7 @@ from ._events import (
     LossReason,
     RefusalReason,
     Refused,
+    Restarting,
     Waiting,
 )
 from ._util.text import format_ranks, printable
@@ -51,6 +52,7 @@ __all__ = [
     "Rendezvous",
     "Replica",
     "ReplicaError",
+    "Restarting",
     "Status",
     "Waiting",
     "format_ranks",

@@ -113,6 +113,7 @@ _REFUSALS = {
     RefusalReason.CONFIG: "Start every rank with the same settings.",
     RefusalReason.DUPLICATE: "Give each node a rank of its own, or stop the leftover process.",
     RefusalReason.PROTOCOL: "Check that all ranks run compatible releases.",
+    RefusalReason.STOPPED: "To run the job again, start it afresh on every node.",
     RefusalReason.OTHER: "See the leader's log.",
 }
 

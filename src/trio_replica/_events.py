@@ -42,6 +42,7 @@ class RefusalReason(StrEnum):
     CONFIG = "config"
     DUPLICATE = "duplicate"
     PROTOCOL = "protocol"
+    STOPPED = "stopped"
     OTHER = "other"
 
 
@@ -127,3 +128,17 @@ class Ended(Event):
     """This rank knows for good how the replica ended. Its body may still be unwinding."""
 
     ending: Ending
+
+
+@dataclass(frozen=True, slots=True)
+class Restarting(Event):
+    """An attempt of `run_replica` failed with `error`. `attempt` begins in `delay` seconds.
+
+    It is restart number `restart` of the `max_restarts` that the budget allows.
+    """
+
+    attempt: int
+    restart: int
+    max_restarts: int
+    delay: float
+    error: Exception

@@ -116,6 +116,7 @@ class MemberState:
         self.assembled: wire.Assembled | None = None
         self.timed_out: wire.TimedOut | None = None
         self.stop_reason: str | None = None
+        self.stop_was_announced = False  # By the leader, to every rank that could hear it.
         # While LEAVING this is our own cause, which the leader may yet overrule.
         self.end: wire.End | None = None
         self._entered = False
@@ -131,6 +132,10 @@ class MemberState:
     def ending(self) -> Ending | None:
         end = self.end
         return None if end is None else Ending(EndingKind(end.kind), end.rank, end.detail)
+
+    @property
+    def stop_was_requested(self) -> bool:
+        return self.stop_reason is not None or self._own_stop_reason is not None
 
     # What the leader says, or fails to
 
@@ -162,9 +167,11 @@ class MemberState:
             case wire.TimedOut():
                 self.timed_out = message
                 return [FailAssembly(message)] if was_seated else []
-            case wire.Stop() if self.stop_reason is None:
-                self.stop_reason = message.detail
-                return [Wake()]
+            case wire.Stop():
+                self.stop_was_announced = True
+                if self.stop_reason is None:
+                    self.stop_reason = message.detail
+                    return [Wake()]
         return []
 
     def _accept_verdict(self, verdict: wire.End) -> list[MemberEffect]:

@@ -10,6 +10,9 @@ from .._util.text import clip
 from .messages import Join
 from .values import json_text, same_json
 
+# A rank with this key in its config has come only to say that the job was asked to stop. That is
+# how `run_replica` passes on a request which came too late for the last assembly to hear of it.
+STOPPED_KEY = "trio_replica.stopped"
 _SHOWN_KEYS = 5
 
 
@@ -24,6 +27,8 @@ def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None
         return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
     if not 0 < worker.rank < leader.nnodes:
         return RefusalReason.RANK, f"{worker.rank} is no worker's rank in {leader.nnodes} nodes"
+    if STOPPED_KEY in leader.config or STOPPED_KEY in worker.config:
+        return RefusalReason.STOPPED, "the job was asked to stop, so the replica will not re-form"
     if same_json(leader.config, worker.config):
         return None
     unset = object()
