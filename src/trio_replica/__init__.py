@@ -28,12 +28,15 @@ from ._events import (
     Restarting,
     Waiting,
 )
+from ._process.child import Child, ChildStuck, open_child
 from ._util.text import format_ranks, printable
 
 __all__ = [
     "Assembled",
     "AssemblyTimeout",
     "BindError",
+    "Child",
+    "ChildStuck",
     "CollectiveMismatch",
     "Dropped",
     "Ended",
@@ -56,6 +59,7 @@ __all__ = [
     "Status",
     "Waiting",
     "format_ranks",
+    "open_child",
     "open_replica",
     "printable",
     "query_status",
