@@ -254,9 +254,10 @@ async def test_a_node_that_will_not_stop_fails_instead_of_hanging(autojump_clock
         (lambda: threading.Thread(target=int).start(), "started a thread"),
         (lambda: subprocess.run([sys.executable, "-V"]), "started a process"),
         (lambda: socket.socket(), "real socket"),
-        (lambda: trio.open_signal_receiver(signal.SIGUSR1).__enter__(), "signal handler"),
+        (lambda: signal.signal(signal.SIGUSR1, signal.SIG_DFL), "signal handler"),
         (lambda: os.environ.update(TRIO_REPLICA_TEST="1"), "changed os.environ"),
-        (lambda: os.environ.get("TRIO_REPLICA_RANK"), "TRIO_REPLICA_RANK in os.environ"),
+        (lambda: os.environ.pop("TRIO_REPLICA_RANK"), "changed os.environ"),
+        (lambda: os.kill(os.getpid(), 0), "sent a real signal"),
     ],
 )
 async def test_the_real_world_is_refused_even_if_the_node_hides_it(
@@ -272,6 +273,20 @@ async def test_the_real_world_is_refused_even_if_the_node_hides_it(
         async with open_simulation(1) as sim:
             await sim.start(0, node).wait()
     assert trio.current_time() == 0
+
+
+async def test_each_node_has_its_own_os_environ(autojump_clock, monkeypatch):
+    async def node():
+        assert len(os.environ) == len(list(os.environ))
+        return os.getenv("TRIO_REPLICA_RANK"), os.environ | {"MORE": "yes"}
+
+    monkeypatch.setenv("TRIO_REPLICA_RANK", "7")
+    async with open_simulation(2) as sim:
+        for rank in range(2):
+            found, environ = await sim.start(rank, node).wait()
+            assert found == environ["TRIO_REPLICA_RANK"] == str(rank)
+            assert (environ["PATH"], environ["MORE"]) == (os.environ["PATH"], "yes")
+        assert os.environ["TRIO_REPLICA_RANK"] == "7"
 
 
 async def test_the_test_itself_may_use_the_real_world_and_all_is_restored(autojump_clock):

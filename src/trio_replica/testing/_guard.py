@@ -1,6 +1,7 @@
 """Catch a node that reaches for the real world, where the mock clock would race ahead of it.
 
 While a simulation is open, each way out is wrapped. Only code that runs in a node is refused.
+Two things are not refused but replaced by the node's own: `os.environ` and its signal receivers.
 """
 
 import contextlib
@@ -11,15 +12,23 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from ._trio_internals import THREAD_STARTER
+from ._signals import Handlers
+from ._trio_internals import SIGNAL_RECEIVER, THREAD_STARTER
 
-refuse_in_node: ContextVar[Callable[[str], NoReturn] | None] = ContextVar("refuse", default=None)
 
-_PLACEMENT = ("TRIO_REPLICA_ADDR", "TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES")
+class Resident(NamedTuple):
+    """The simulated process whose code is running."""
+
+    environ: Mapping[str, str]
+    handlers: Handlers
+    refuse: Callable[[str], NoReturn]
+
+
+resident: ContextVar[Resident | None] = ContextVar("resident", default=None)
 
 # Each says what a call is about to do, or None if it is harmless.
 _WAYS_OUT: list[tuple[object, str, Callable[..., str | None]]] = [
@@ -33,12 +42,11 @@ _WAYS_OUT: list[tuple[object, str, Callable[..., str | None]]] = [
     (os, "fork", lambda *_: "started a process"),
     (socket.socket, "__init__", lambda *_: "opened a real socket"),
     (signal, "signal", lambda *_: None if _called_by_debugger() else "set a signal handler"),
-    (os, "putenv", lambda *_: "changed os.environ, which all nodes share"),
-    (
-        type(os.environ),
-        "__getitem__",
-        lambda _, key: f"looked for {key} in os.environ" if key in _PLACEMENT else None,
-    ),
+    (os, "putenv", lambda *_: "changed os.environ"),
+    (os, "unsetenv", lambda *_: "changed os.environ"),
+    (os, "kill", lambda *_: "sent a real signal"),
+    (os, "killpg", lambda *_: "sent a real signal"),
+    (signal, "raise_signal", lambda *_: "sent a real signal"),
 ]
 
 _originals: list[tuple[object, str, object]] = []
@@ -52,11 +60,38 @@ def _called_by_debugger() -> bool:
 def _guarded(original: Callable[..., Any], offence: Callable[..., str | None]) -> Any:
     @functools.wraps(original)
     def guard(*args: Any, **kwargs: Any) -> Any:
-        if (refuse := refuse_in_node.get()) and (what := offence(*args)):
-            refuse(what)
+        if (process := resident.get()) and (what := offence(*args)):
+            process.refuse(what)
         return original(*args, **kwargs)
 
     return guard
+
+
+def _reading_own_environ(original: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def read(environ: object, *args: Any) -> Any:
+        if (process := resident.get()) and environ is os.environ:
+            return getattr(process.environ, original.__name__)(*args)
+        return original(environ, *args)
+
+    return read
+
+
+def _receiving_own_signals(original: Callable[..., Iterator[object]]) -> Any:
+    def open_signal_receiver(*signals: int) -> Iterator[object]:
+        if process := resident.get():
+            with process.handlers.open_receiver(signals) as receiver:
+                yield receiver
+        else:
+            yield from original(*signals)
+
+    return open_signal_receiver
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., object], *args: object) -> None:
+    if original := getattr(owner, name, None):
+        _originals.append((owner, name, original))
+        setattr(owner, name, wrapper(original, *args))
 
 
 @contextlib.contextmanager
@@ -64,9 +99,10 @@ def real_world_guarded() -> Iterator[None]:
     global _open_simulations
     if not _open_simulations:
         for owner, name, offence in _WAYS_OUT:
-            if original := getattr(owner, name, None):
-                _originals.append((owner, name, original))
-                setattr(owner, name, _guarded(original, offence))
+            _wrap(owner, name, _guarded, offence)
+        for name in "__getitem__", "__iter__", "__len__":
+            _wrap(type(os.environ), name, _reading_own_environ)
+        _wrap(*SIGNAL_RECEIVER, _receiving_own_signals)
     _open_simulations += 1
     try:
         yield

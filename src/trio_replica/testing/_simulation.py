@@ -162,7 +162,7 @@ class Simulation:
         node = Node[T](rank, process, self._freezer, on_entry=self._entered, abort=self._abort)
         self._latest[machine] = node
         self._nodes.append(node)
-        node._start(self._nursery, async_fn, args)
+        node._launch(self._nursery, async_fn, args)
         return node
 
     async def assembled(self) -> None:

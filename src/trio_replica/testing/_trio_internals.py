@@ -2,12 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import trio
 from trio.lowlevel import Abort, Task
 
 THREAD_STARTER = trio._threads, "start_thread_soon"
+
+
+def _generator_cell(context_manager: Any) -> object:
+    """Where a function that `contextlib.contextmanager` made keeps its generator function."""
+    generator = getattr(context_manager, "__wrapped__", None)
+    cells = context_manager.__closure__ or ()
+    return next((cell for cell in cells if cell.cell_contents is generator), None)
+
+
+# Replacing the name in `trio` would miss code that has said `from trio import ...` before.
+SIGNAL_RECEIVER = _generator_cell(trio.open_signal_receiver), "cell_contents"
 
 # A stack, though simulations that overlap may leave in any order: the last restores the first's.
 _saved_schedulers: list[tuple[bool, Any]] = []
@@ -34,6 +45,15 @@ def break_shields(tasks: Iterable[Task], nursery: trio.Nursery) -> None:
         while status is not None and status._scope is not nursery.cancel_scope:
             status._scope.shield = False
             status = status.parent
+
+
+def interrupt_wait(task: Task, raise_error: Callable[[], NoReturn]) -> None:
+    """End the task's wait as trio does for Ctrl-C, despite shields. Nothing if it is not waiting.
+
+    The wait decides when to call `raise_error`, and some never do.
+    """
+    if task._abort_func is not None:
+        task._attempt_abort(raise_error)
 
 
 def postpone_step(task: Task) -> Callable[[], None]:

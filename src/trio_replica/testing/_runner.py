@@ -1,0 +1,231 @@
+"""The life of one simulated process, be it a node or a child: it runs, stops, and dies."""
+
+import contextvars
+import math
+import signal
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NoReturn
+
+import trio
+
+from .._errors import ReplicaError
+from .._net.seam import simulated_network
+from .._util.groups import leaves
+from ._arguments import check_seconds
+from ._errors import SimulationError
+from ._freezer import Freezer
+from ._guard import Resident, resident
+from ._interrupter import Interrupter
+from ._process import Process
+from ._signals import Effect, Handlers, check_signal, default_effect, signal_name
+
+
+class _Runner:
+    """What `Node` and `Child` have in common. Its public members are theirs."""
+
+    def __init__(
+        self,
+        process: Process,
+        environ: Mapping[str, str],
+        freezer: Freezer,
+        abort: Callable[[BaseException], None],
+    ) -> None:
+        self._process = process
+        self._cluster = process.cluster
+        self._environ = environ  # what it finds in `os.environ`
+        self._freezer = freezer
+        self._abort = abort
+        self._thaw_at = math.inf
+        self._handlers = Handlers(self._default_action)
+        self._interrupter = Interrupter()
+        self._pending: set[int] = set()  # signals that wait for it to thaw
+        self._scope = trio.CancelScope(shield=True)  # the network must be cut first
+        self._task: trio.lowlevel.Task | None = None
+        self._done = trio.Event()  # its function has ended, which after a kill takes a moment
+        self._fate: str | None = None  # how it was killed
+        self._error: BaseException | None = None
+        self._error_seen = False
+
+    @property
+    def host(self) -> str:
+        return self._process.hostname
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        """Whether it has not yet returned, raised or been killed."""
+        return self._process.alive
+
+    # Freezing
+
+    def freeze(self, seconds: float = math.inf) -> None:
+        """Stop all its tasks, as SIGSTOP does, for `seconds` or until `thaw()`.
+
+        Its kernel still accepts, buffers and sends, and its children run on. A task that freezes
+        its own process stops at its next checkpoint. A second call sets a new time to thaw. Does
+        nothing if it has ended.
+        """
+        check_seconds("seconds", seconds, may_be_infinite=True)
+        if not self.running:
+            return
+        self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")
+        if not self._frozen:
+            self._freezer.freeze(self._process)
+            # Say a task waits for a socket under a deadline, and both data and the deadline come
+            # meanwhile. After a blocking call, trio sees the data first. After SIGSTOP it sees
+            # the deadline first. Code must survive both, so the seed chooses.
+            self._process.defer_socket_news(self._cluster.random.random() < 0.5)
+        self._thaw_at = self._cluster.timers.now() + seconds
+        if seconds < math.inf:
+            self._cluster.timers.call_at(self._thaw_at, self._thaw_if_due)
+
+    def thaw(self) -> None:
+        """Let its tasks run again, as SIGCONT does. Does nothing if it is not frozen."""
+        if self._frozen:
+            self._record("thaw")
+            self._unfreeze()
+            self._deliver_pending()
+
+    @property
+    def _frozen(self) -> bool:
+        return self._freezer.is_frozen(self._process)
+
+    def _thaw_if_due(self) -> None:
+        if self._thaw_at <= self._cluster.timers.now():
+            self.thaw()
+
+    def _unfreeze(self) -> None:
+        self._process.defer_socket_news(False)
+        self._freezer.thaw(self._process)
+
+    # Signals
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to this process alone, as `kill` does. Does nothing if it has ended.
+
+        The signal goes to its `trio.open_signal_receiver`, or else has its default effect.
+        While it is frozen, all but SIGKILL and SIGCONT wait for it to thaw.
+        """
+        check_signal(number)
+        if not self.running:
+            return
+        self._record("signal", signal_name(number))
+        if number == signal.SIGCONT:
+            self._pending = {n for n in self._pending if default_effect(n) is not Effect.STOP}
+        elif default_effect(number) is Effect.STOP:
+            self._pending.discard(signal.SIGCONT)
+        self._pending.add(int(number))
+        self._notice_signal(number)
+
+    def _notice_signal(self, number: int) -> None:
+        if number == signal.SIGCONT:
+            self.thaw()
+        elif number == signal.SIGSTOP:  # It also turns a freeze for some seconds into one for good.
+            self._pending.remove(number)
+            self.freeze()
+        self._deliver_pending()
+
+    def _deliver_pending(self) -> None:
+        if signal.SIGKILL in self._pending and self.running:
+            self._die_of(signal.SIGKILL)
+        while self._pending and self.running and not self._frozen:
+            number = min(self._pending)
+            self._pending.remove(number)
+            self._handlers.deliver(number)
+
+    def _default_action(self, number: int) -> None:
+        if not self.running:
+            return
+        match default_effect(number):
+            case Effect.STOP:
+                self.freeze()
+            case Effect.INTERRUPT if self._task is not None:
+                self._interrupter.interrupt(self._task)
+            case Effect.INTERRUPT | Effect.TERMINATE:
+                self._die_of(number)
+
+    def _die_of(self, number: int) -> None:
+        self._record("exit", f"was killed by {signal_name(number)}")
+        self._error_seen = True  # a real process would not have lived to raise
+        self._kill(f"was killed by {signal_name(number)}")
+
+    # Starting and ending
+
+    def _start(
+        self,
+        nursery: trio.Nursery,
+        context: contextvars.Context,
+        main: Callable[[], Awaitable[None]],
+    ) -> None:
+        # The task belongs to this process from birth, so it can be frozen before its first step.
+        context.run(simulated_network.set, self._process)
+        context.run(lambda: nursery.start_soon(self._run, main, name=str(self)))
+
+    async def _run(self, main: Callable[[], Awaitable[None]]) -> None:
+        self._task = trio.lowlevel.current_task()
+        resident.set(Resident(self._environ, self._handlers, self._refuse))
+        interrupted = False
+        try:
+            with self._scope:
+                if self.running:
+                    await main()
+        except BaseException as error:
+            self._error = error
+            interrupted = self._interrupter.raised(error)
+            if not interrupted and any(isinstance(e, KeyboardInterrupt) for e in leaves(error)):
+                self._abort(error)
+        if self.running and (self._interrupter.withdraw() or interrupted):
+            self._end_by_interrupt()
+        elif self.running:
+            self._record("exit", self._outcome())
+            self._exit()
+        self._task = None
+        self._done.set()
+
+    def _end_by_interrupt(self) -> None:
+        """As Python does. A `KeyboardInterrupt` that reached the test would end all of pytest."""
+        self._die_of(signal.SIGINT)
+        if isinstance(self._error, BaseExceptionGroup):
+            self._error = self._error.split(KeyboardInterrupt)[1] or self._error
+        # The process did live to raise, so a bug in its cleanup must show.
+        self._error_seen = self._error is None or self._interrupter.raised(self._error)
+
+    def _kill(self, fate: str) -> None:
+        self._fate = fate
+        self._exit()
+        self._scope.cancel(f"{self} {fate}")
+
+    def _exit(self) -> None:
+        self._interrupter.withdraw()
+        if self._frozen:
+            self._unfreeze()  # so that its tasks can be cancelled
+        self._process.exit()
+
+    def _outcome(self) -> str:
+        if self._fate is None and self._error is not None:
+            return f"raised {type(self._error).__name__}: {self._error}"
+        return self._fate or "returned"
+
+    def _unseen_error(self) -> BaseException | None:
+        error = self._error
+        if error is None or self._error_seen:
+            return None
+        if isinstance(error, SystemExit) and not error.code:
+            return None
+        expected = all(isinstance(leaf, ReplicaError) for leaf in leaves(error))
+        return None if expected else error
+
+    def _refuse(self, what: str) -> NoReturn:
+        error = SimulationError(
+            f"{self} {what}. That is not simulated: let the launcher take that step as an "
+            "argument, and pass it a fake. For a process use open_child() and sim.program(), and "
+            "for a signal use trio.open_signal_receiver() and node.send_signal()"
+        )
+        self._abort(error)  # even if the node catches it
+        raise error
+
+    def _record(self, kind: str, text: str = "") -> None:
+        self._cluster.recorder.add(kind, self.host, None, text)
