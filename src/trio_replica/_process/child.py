@@ -4,8 +4,8 @@ Nothing here touches the machine. That is the job of a `Tree`, which is real or 
 """
 
 import math
+import signal
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from signal import SIGKILL, SIGTERM
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -136,6 +136,11 @@ class Child:
         """`None` while the child runs. Then its exit code, or minus the signal that killed it."""
         return self._tree.returncode
 
+    @property
+    def lost_guardian(self) -> bool:
+        """Whether somebody killed the process that watches over this child, which ends the tree."""
+        return self._tree.lost_guardian
+
     async def wait(self) -> int:
         """Wait for the child to exit, and return `returncode`. Its descendants may still run."""
         await self._tree.wait_exited()
@@ -151,11 +156,11 @@ class Child:
 
     def terminate(self) -> None:
         """Send SIGTERM to the child alone."""
-        self.send_signal(SIGTERM)
+        self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
         """Send SIGKILL to the child alone. `stop(grace=0)` kills its descendants too."""
-        self.send_signal(SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     @enable_ki_protection
     async def stop(self, *, grace: float | None = None, terminate: bool = True) -> None:

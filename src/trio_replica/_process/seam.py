@@ -32,6 +32,7 @@ class Tree(Protocol):
 
     pid: int
     returncode: int | None  # the child's; negative for a signal
+    lost_guardian: bool  # whether the tree was killed because its guardian process was
     stdin: trio.abc.SendStream | None
     stdout: trio.abc.ReceiveStream | None
     stderr: trio.abc.ReceiveStream | None
