@@ -29,6 +29,7 @@ from ._events import (
     Waiting,
 )
 from ._process.child import Child, ChildStuck, open_child
+from ._restart.run import run_replica
 from ._util.text import format_ranks, printable
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "open_replica",
     "printable",
     "query_status",
+    "run_replica",
 ]
 
 # Tracebacks and pickles should name the public module, not the private ones.

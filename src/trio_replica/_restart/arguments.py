@@ -1,0 +1,55 @@
+"""Checking the arguments of `run_replica`, before anything is opened."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+
+from .._protocol.terms import STOPPED_KEY
+from .budget import MAX_RESTARTS_KEY
+
+
+def check_arguments(
+    body: object,
+    max_restarts: object,
+    stable_after: object,
+    stop: object,
+    restart_timeout: object,
+    options: Mapping[str, Any],
+) -> None:
+    """`open_replica` checks the rest, but it sees only our versions of `config` and `on_event`."""
+    if not callable(body):
+        raise TypeError(f"body must be an async function that takes the replica, not {body!r}")
+    if isinstance(max_restarts, bool) or not isinstance(max_restarts, int):
+        raise TypeError(f"max_restarts must be a whole number, not {max_restarts!r}")
+    if max_restarts < 0:
+        raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
+    if not _is_plain_function(stable_after):
+        if not isinstance(stable_after, int | float):
+            raise TypeError(
+                f"stable_after must be seconds or a plain function, not {stable_after!r}"
+            )
+        if not stable_after >= 0:
+            raise ValueError(
+                f"stable_after must be 0 or more, or math.inf for never, not {stable_after}"
+            )
+    if not isinstance(stop, trio.Event | None):
+        raise TypeError(f"stop must be a trio.Event, not {stop!r}")
+    if not isinstance(restart_timeout, int | float | None):
+        raise TypeError(f"restart_timeout must be a number of seconds, not {restart_timeout!r}")
+    if restart_timeout is not None and not restart_timeout > 0:
+        raise ValueError(
+            f"restart_timeout must be above zero, or math.inf for no limit, not {restart_timeout}"
+        )
+    if (on_event := options.get("on_event")) is not None and not _is_plain_function(on_event):
+        raise TypeError(f"on_event must be a plain function, not {on_event!r}")
+    if not isinstance(config := options.get("config"), Mapping | None):
+        raise TypeError(f"config must be a mapping, not {type(config).__name__}")
+    for key in MAX_RESTARTS_KEY, STOPPED_KEY:
+        if key in (config or {}):
+            raise ValueError(f"the config key {key!r} is run_replica's own; choose another")
+
+
+def _is_plain_function(thing: object) -> bool:
+    return callable(thing) and not inspect.iscoroutinefunction(thing)

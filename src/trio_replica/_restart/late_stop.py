@@ -1,0 +1,60 @@
+"""Passing on a stop that came too late for the leader to announce it.
+
+A request to stop can cross a crash: by the time it reaches the leader, the verdict has gone out
+and the connections are closed. The other ranks then restart. They would wait out their timeout
+for the rank that stopped, or run the job again with its replacement.
+
+The stop cannot wait for the next assembly, which never completes if the crashed node stays away.
+So it travels in the handshake. A join is refused with the reason `STOPPED` if either side's config
+has `STOPPED_KEY`, and both sides see that refusal. A worker uses it to tell the leader, and the
+leader to tell each worker as it comes back.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import trio
+
+from .._core.block import open_replica
+from .._errors import ReplicaError
+from .._events import Ending, EndingKind, Event, RefusalReason, Refused
+from .._protocol.terms import STOPPED_KEY
+
+# How long to wait for ranks that are still cleaning up after the last attempt.
+_TELLING_SECONDS = 30
+_PROCESS_IS_GONE = (EndingKind.DISCONNECTED, EndingKind.SILENT, EndingKind.CANCELLED)
+
+
+def rank_that_heard(event: Event) -> int | None:
+    """The worker that knows of the stop, if `event` is the leader refusing one for it."""
+    if isinstance(event, Refused) and event.reason == RefusalReason.STOPPED:
+        return event.rank
+    return None
+
+
+def ranks_to_tell(rank: int, nnodes: int, last_ending: Ending | None) -> set[int]:
+    """Those that `rank` can reach, and that can be expected to come back."""
+    ranks = {0} if rank else set(range(1, nnodes))
+    if last_ending is not None and last_ending.kind in _PROCESS_IS_GONE:
+        ranks.discard(last_ending.rank)
+    return ranks
+
+
+async def tell(ranks: set[int], options: Mapping[str, Any]) -> None:
+    """Return once `ranks` have heard, or cannot be told. `options` are `open_replica`'s."""
+    if not ranks:
+        return
+    waiting_for = set(ranks)
+
+    def on_event(event: Event) -> None:
+        if (rank := rank_that_heard(event)) is not None:
+            waiting_for.discard(rank)
+            if not waiting_for:
+                telling.cancel("every rank has heard of the stop")
+
+    ours = {"config": {STOPPED_KEY: True}, "timeout": _TELLING_SECONDS, "on_event": on_event}
+    # Every join is refused, so this block is never entered. On a worker, the refusal ends it.
+    with contextlib.suppress(ReplicaError), trio.CancelScope() as telling:
+        async with open_replica(**{**options, **ours}):
+            pass
