@@ -2,7 +2,8 @@
 
 from ._config.rendezvous import Rendezvous
 from ._core.block import open_replica
-from ._core.replica import Replica
+from ._core.channel import Channel, Message
+from ._core.replica import Member, Replica
 from ._core.status import RankStatus, Status, query_status
 from ._errors import (
     AssemblyTimeout,
@@ -36,6 +37,7 @@ __all__ = [
     "Assembled",
     "AssemblyTimeout",
     "BindError",
+    "Channel",
     "Child",
     "ChildStuck",
     "CollectiveMismatch",
@@ -49,6 +51,8 @@ __all__ = [
     "LeaderUnreachable",
     "Listening",
     "LossReason",
+    "Member",
+    "Message",
     "RankLost",
     "RankStatus",
     "RefusalReason",

@@ -3,6 +3,7 @@
 import errno
 import re
 import socket
+from collections.abc import Iterable
 from typing import Any
 
 import trio
@@ -189,6 +190,13 @@ def leader_unreachable(
         )
     what = _sentence(f"could not reach the leader at {leader}", printable(str(cause)).strip())
     return LeaderUnreachable(f"{what} {advice}")
+
+
+def earlier_release(ranks: Iterable[int], feature: str) -> ReplicaError:
+    return ReplicaError(
+        f"the release of trio-replica on {name_ranks(ranks)} has no {feature}. "
+        "Install 0.2.0 or later there."
+    )
 
 
 def bind_error(address: Address, cause: OSError) -> BindError:

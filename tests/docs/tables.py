@@ -10,10 +10,10 @@ from trio_replica._protocol import messages as wire
 
 _SENDERS = {
     "dialler": "hello query",
-    "worker": "join give_up call leave",
+    "worker": "join give_up call leave who post",
     "leader": "challenge seated wait retry refused report roll timed_out assembled result "
-    "call_failed end",
-    "both": "proof stop beat ping pong hush",
+    "call_failed end members delivery",
+    "both": "proof stop credit beat ping pong hush",
 }
 _SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
 _NAMED_TYPES = {
@@ -27,9 +27,11 @@ _LIMITS = {
     "MAX_NESTING": "Arrays and objects within each other, in a `value`, `data` or `config`",
     "MAX_NAME_CHARS": "Characters in a Name",
     "MAX_DETAIL_CHARS": "Characters in a Detail",
-    "MAX_RESULT_BYTES": "The `value` of a `result`",
+    "MAX_RESULT_BYTES": "The `value` of a `result` or a `post`",
     "MAX_CONFIG_BYTES": "The `config` of a `join`",
     "MAX_FAILURE_DATA_BYTES": "The `data` of a `leave` or an `end`",
+    "MAX_CHANNELS": "Channels that one rank sends on",
+    "MAX_ADDRESSEE_BYTES": "The `to` of a `post`, if its `value` is of the largest size",
     "MAX_HANDSHAKE_LINE": "A line, up to and including `seated` or `wait`",
     "MAX_LINE": "A line after that",
     "MAX_REPORT_LINE": "The line of a `report`",
@@ -53,7 +55,12 @@ def _type_name(kind):
         return " / ".join(f"`{word}`" for word in arguments)
     if origin is list:
         return f"array of {_type_name(arguments[0])}"
-    plain = {int: "integer", dict: "object", types.NoneType: "null", typing.Any: "any JSON"}
+    if origin is tuple:
+        return f"[{', '.join(map(_type_name, arguments))}]"
+    if origin is dict and arguments[1] is not typing.Any:
+        return f"object of {_type_name(arguments[1])}"
+    plain = {int: "integer", dict: "object", types.NoneType: "null"}
+    plain |= {typing.Any: "any JSON", msgspec.Raw: "any JSON"}
     return plain.get(origin or kind) or kind.__name__
 
 
@@ -79,6 +86,8 @@ def _values(kind):
     if kind == wire.Ranges:
         return "an array of `[first, last]` pairs of Ranks, both ends included"
     base, meta = typing.get_args(kind)
+    if kind == wire.Features:
+        return f"an array of at most {meta.max_length} Names"
     if meta.pattern:
         return "a string that matches `" + meta.pattern.replace(r"\Z", "$") + "`"
     if base is str:

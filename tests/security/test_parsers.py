@@ -3,6 +3,7 @@
 import itertools
 import typing
 
+import msgspec
 import msgspec.inspect as types
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -40,15 +41,19 @@ def instances(kind):
         case types.FloatType():
             return st.floats(kind.ge or kind.gt or 0, kind.le, exclude_min=kind.gt is not None)
         case types.StrType():
-            return st.binary(min_size=16, max_size=32).map(bytes.hex) if kind.pattern else texts
+            return st.binary(min_size=16, max_size=22).map(bytes.hex) if kind.pattern else texts
         case types.LiteralType():
             return st.sampled_from(kind.values)
         case types.ListType():
             return st.lists(instances(kind.item_type), max_size=3)
         case types.TupleType():
             return st.tuples(*map(instances, kind.item_types))
+        case types.VarTupleType():
+            return st.lists(instances(kind.item_type), max_size=3).map(tuple)
         case types.DictType():
-            return st.dictionaries(texts, values, max_size=3)
+            return st.dictionaries(texts, instances(kind.value_type), max_size=3)
+        case types.RawType():
+            return values.map(msgspec.json.encode).map(msgspec.Raw)
     others = {types.AnyType: values, types.NoneType: st.none(), types.BoolType: st.booleans()}
     return others[type(kind)]
 

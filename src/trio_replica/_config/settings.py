@@ -13,7 +13,7 @@ from .._events import Event
 from .._net.seam import Network
 from .._net.tcp import current_network
 from .._protocol import limits
-from .._protocol.messages import VERSION, Join
+from .._protocol.messages import FEATURES, VERSION, Join
 from .._protocol.values import json_copy, json_size
 from .._util.address import Address, parse_address
 from .._util.text import clip
@@ -77,6 +77,7 @@ def check_settings(
         name,
         int(attempt),
         _check_config(config),
+        FEATURES,
     )
     credentials = check_credentials(network, secret, tls, is_leader=rendezvous.is_leader)
     return Settings(rendezvous, me, credentials, _bind_address(rendezvous, bind), on_event, network)

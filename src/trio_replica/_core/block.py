@@ -27,14 +27,15 @@ from .._errors import rank_lost
 from .._events import Event
 from .._net.seam import Listener
 from .._protocol.effects import LOCAL, Peer
-from .._util.unwinding import Outcome, protected_context_manager
+from .._util.unwinding import Outcome
 from .replica import Replica
 from .session import Session
+from .trio_only import trio_context_manager
 
 _ACCEPT_PAUSE_SECONDS = 0.1
 
 
-@protected_context_manager
+@trio_context_manager
 async def open_replica(
     addr: str | None = None,
     *,

@@ -1,22 +1,34 @@
 """`Replica`: what the body of a block can ask of it."""
 
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, final
+from typing import Any, final
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._config.rendezvous import Rendezvous
 from .._config.settings import check_seconds
-from .._errors import CollectiveMismatch, rank_lost
+from .._errors import CollectiveMismatch, earlier_release
 from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
 from .._protocol.values import json_copy, json_size
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
+from .channel import Channel
 from .session import Session
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One rank of a replica. `address` is the IP address at which the others can reach it."""
+
+    rank: int
+    host: str
+    address: str
+    pid: int
 
 
 @final
@@ -32,6 +44,7 @@ class Replica:
         self._session = session
         self._member = session.member
         self._assembled = session.member.assembled
+        self._channels: dict[str, Channel] = {}
         self._in_collective = False
         self._cancelled_collective: str | None = None
 
@@ -72,7 +85,12 @@ class Replica:
     @property
     def leader_host(self) -> str:
         """An IP address of the leader that is known to work from this rank."""
-        return self._session.leader_host
+        return self._session.endpoint.leader_host
+
+    @property
+    def address(self) -> str:
+        """The IP address at which the other ranks can reach this one."""
+        return self._session.endpoint.address
 
     @property
     def ending(self) -> Ending | None:
@@ -81,6 +99,38 @@ class Replica:
         After a worker's own `fail` or `shutdown` it is that, until the leader's verdict is in.
         """
         return self._member.ending
+
+    @enable_ki_protection
+    async def members(self) -> tuple[Member, ...]:
+        """Return who is there, in order of rank. The other ranks need not call this."""
+        session, member = self._session, self._member
+        if 0 in member.lacking(wire.MEMBERS):
+            raise earlier_release([0], "members()")
+        await trio.lowlevel.checkpoint()
+        if member.end is None:
+            session.act(member.roster.fetch())
+        await session.wait_until(lambda: member.roster.complete or member.end)
+        if not member.roster.complete:
+            await session.raise_ended()
+        return tuple(Member(rank, *who) for rank, who in enumerate(member.roster.ranks))
+
+    def channel(self, name: str) -> Channel:
+        """Return the channel of this name. Messages that came for it earlier have been kept."""
+        if not isinstance(name, str):
+            raise TypeError(f"a channel's name must be a string, not {name!r}")
+        if name not in self._channels:
+            if clip(name, limits.MAX_NAME_CHARS) != name:
+                longest = limits.MAX_NAME_CHARS
+                raise ValueError(
+                    f"a channel's name must be valid text of up to {longest} characters"
+                )
+            if len(self._channels) == limits.MAX_CHANNELS:
+                raise ValueError(
+                    f"a rank may use {limits.MAX_CHANNELS} channels, and {name!r} is one more. "
+                    "Put what varies in the value and not in the name, or use ask()."
+                )
+            self._channels[name] = Channel(self._session, str.__str__(name))
+        return self._channels[name]
 
     # Collectives
 
@@ -106,6 +156,8 @@ class Replica:
         The replica has then ended, and nothing cancels the rest of the block.
         """
         await self._collective(wire.Call("finish"))
+        # After this the body may block the loop, so the leader must have nothing left to relay.
+        await self._session.wait_until(lambda: not self._session.endpoint.still_delivering)
 
     @enable_ki_protection
     async def _collective(self, call: wire.Call) -> Any:
@@ -141,18 +193,8 @@ class Replica:
                 raise CollectiveMismatch(f"{printable(detail)}. {advice}")
             case wire.CallFailed(_, detail):
                 raise ValueError(f"{printable(detail)}. Send a path or an address instead.")
-        if call.op != "finish" or not self._finished():
-            await self._raise_ended()
-
-    def _finished(self) -> bool:
-        return self._member.end is not None and self._member.end.kind == EndingKind.FINISHED
-
-    async def _raise_ended(self) -> NoReturn:
-        await trio.lowlevel.checkpoint()
-        # Not cancelled, so the caller is shielded or outside the block. It must not hang.
-        if not self._session.closed.is_set() and (loss := self._member.loss(cut_short=True)):
-            raise rank_lost(loss)
-        raise trio.ClosedResourceError("the replica has ended; to form it again, enter a new block")
+        if call.op != "finish" or not member.finished:
+            await session.raise_ended()
 
     # Silence
 
@@ -170,7 +212,7 @@ class Replica:
         try:
             with trio.move_on_after(endpoint.me.silence_timeout):
                 for peer, transport in list(session.transports.items()):
-                    await session.wait_until(partial(endpoint.knows_of_silence, peer))
+                    await session.wait_until(partial(endpoint.ready_for_silence, peer))
                     await transport.flushed()
             yield
         finally:
@@ -200,7 +242,7 @@ class Replica:
             )
         )
         if member.stop_reason is None:
-            await self._raise_ended()
+            await session.raise_ended()
         return member.stop_reason
 
     @enable_ki_protection

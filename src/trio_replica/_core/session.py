@@ -5,9 +5,12 @@ Everything that they want done passes through `perform`. In particular, a loss a
 replica arrives there as `CancelBody`.
 """
 
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NoReturn
 
 import trio
+from trio.lowlevel import ParkingLot
 
 from .. import _errors
 from .._config.settings import Settings, interface_for
@@ -16,10 +19,9 @@ from .._net.seam import Connection, Listener
 from .._net.transport import Transport
 from .._protocol import effects
 from .._protocol import messages as wire
-from .._protocol.effects import Effect, Peer
+from .._protocol.effects import Effect, MemberEffect, Peer
 from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.limits import MAX_DETAIL_CHARS
-from .._protocol.member import MemberEffect
 from .._protocol.worker_endpoint import WorkerEndpoint
 from .._util.address import is_loopback
 from .._util.text import clip, describe_exception
@@ -42,7 +44,6 @@ class Session:
         self.outcome = outcome
         self.body_scope = trio.CancelScope()
         self.answer: wire.Result | wire.CallFailed | None = None
-        self.leader_host = "127.0.0.1"
         self.closed = trio.Event()
         # Every socket of the block is held here. A dial's is closed by cancelling its scope.
         self.listener: Listener | None = None
@@ -53,7 +54,8 @@ class Session:
         self._nursery = nursery
         self._dial = dial
         self._pending: list[Effect] = []
-        self._waiters = trio.lowlevel.ParkingLot()
+        # Tasks that wait on a channel are kept apart, so that a busy one does not wake the rest.
+        self._waiters = defaultdict[str | None, ParkingLot](ParkingLot)
 
     # Performing effects
 
@@ -80,10 +82,10 @@ class Session:
     def _perform_one(self, effect: Effect) -> None:
         match effect:
             case effects.Wake():
-                self._waiters.unpark_all()
+                self._wake(effect.channel)
             case effects.Answer():
                 self.answer = effect.message
-                self._waiters.unpark_all()
+                self._wake()
             case effects.CancelBody():
                 self.body_scope.cancel(effect.reason)  # This is where a loss ends the block.
             case effects.SendEof():
@@ -116,7 +118,7 @@ class Session:
         self.outcome.keep(error, unless_taken=True)
         self.body_scope.cancel(f"the replica failed with {type(error).__name__}")
         self.act(self.member.leave(self._cause()))
-        self._waiters.unpark_all()
+        self._wake()
 
     # Telling the rules what happened
 
@@ -130,7 +132,8 @@ class Session:
             connection.close()
             raise
         self.dials.pop(peer, None)
-        self.perform(self.endpoint.connected(peer, connection.peer_host, trio.current_time()))
+        ends = connection.peer_host, connection.local_host
+        self.perform(self.endpoint.connected(peer, *ends, trio.current_time()))
 
     def dial_failed(self, peer: Peer, error: OSError) -> None:
         assert isinstance(self.endpoint, WorkerEndpoint)
@@ -177,17 +180,34 @@ class Session:
             for peer in list(self.transports):
                 self.read(peer)
 
-    def act(self, member_effects: list[MemberEffect]) -> None:
+    def act(self, member_effects: Iterable[MemberEffect]) -> None:
         """Perform what a method of `member` returned."""
         if self.closed.is_set():  # A `Replica` may be used when there is no clock to ask.
-            self._waiters.unpark_all()
+            self._wake()
         else:
             self.perform(self.endpoint.route(member_effects, trio.current_time()))
 
-    async def wait_until(self, condition: Callable[[], object]) -> None:
+    # Waiting
+
+    async def wait_until(self, condition: Callable[[], object], channel: str | None = None) -> None:
         """Not a checkpoint if `condition` already holds."""
         while not condition():
-            await self._waiters.park()
+            await self._waiters[channel].park()
+
+    def _wake(self, channel: str | None = None) -> None:
+        if channel is None:
+            for waiters in self._waiters.values():
+                waiters.unpark_all()
+        elif channel in self._waiters:
+            self._waiters[channel].unpark_all()
+
+    async def raise_ended(self) -> NoReturn:
+        """End a call that cannot complete, because the replica has ended."""
+        await trio.lowlevel.checkpoint()
+        # Not cancelled, so the caller is shielded or outside the block. It must not hang.
+        if not self.closed.is_set() and (loss := self.member.loss(cut_short=True)):
+            raise _errors.rank_lost(loss)
+        raise trio.ClosedResourceError("the replica has ended; to form it again, enter a new block")
 
     # The steps of the block
 
@@ -223,11 +243,6 @@ class Session:
                 return
 
     def enter(self) -> None:
-        if isinstance(self.endpoint, WorkerEndpoint):
-            self.leader_host = self.endpoint.leader_host
-        elif workers := self.endpoint.state.workers():
-            ours = [self.transports[peer].connection.local_host for peer in workers]
-            self.leader_host = min(ours, key=is_loopback)
         self.perform(self.endpoint.enter(trio.current_time()))
 
     async def say_goodbye(self, *, timed_out: bool) -> None:
@@ -242,7 +257,7 @@ class Session:
         self.perform(endpoint.say_goodbye(trio.current_time()))
         while self.transports:
             with trio.CancelScope(shield=not endpoint.goodbye_may_be_long):
-                await self._waiters.park()
+                await self._waiters[None].park()
 
     def _cause(self) -> wire.Leave:
         if self.outcome.error is None:
@@ -267,7 +282,7 @@ class Session:
                 self.dials.popitem()[1].cancel()
             while self.transports:
                 self.transports.popitem()[1].close()
-            self._waiters.unpark_all()
+            self._wake()
 
     def timeout_error(self) -> _errors.AssemblyTimeout:
         member, endpoint = self.member, self.endpoint

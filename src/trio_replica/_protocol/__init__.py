@@ -10,11 +10,14 @@ One rank's rules are put together like this:
 
     Endpoint                      endpoint.py, leader_endpoint.py, worker_endpoint.py
       |- MemberState              where this rank stands, and what its block comes to
+      |    `- Mailbox, RosterCopy its channels, and its list of who is there
       |- LeaderState              on the leader only: seats, collectives and the verdict
+      |    `- Relay, Roster       the leader's part in those two
       `- a Link per connection    lines in, lines out, and the goodbye
            |- a handshake         first
            `- Liveness            afterwards: beats and silence
-                `- AllowedSilence
+                |- AllowedSilence
+                `- Pacer          keeps users' values out of the verdict's way
 
 To learn the protocol, read `messages.py`, `leader.py` and `member.py`, which know nothing of
 time, and then `liveness.py` and `link.py`, which know little else.

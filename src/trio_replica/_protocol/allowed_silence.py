@@ -9,7 +9,7 @@ as always. If its host dies, our kernel can tell, because a blocked process's ke
 answers TCP keepalives. But our kernel reports a receive buffer that stays full in the same way
 as a dead host. So an excused peer must be sent very little:
 
-- A bulky `call` or `result` is held back until the peer answers a `ping`, and so is reading.
+- Users' values are held back from it, beyond the little that it has room for. See `pacing.py`.
 - While bulk that was sent may still be unread, its host is not watched.
 - Our own `hush` messages to it are limited in number. (`Liveness` does the same for beats.)
 
@@ -20,11 +20,9 @@ its `hush`. Otherwise bulk could already be on its way.
 import math
 
 from . import messages as wire
-from .limits import KIB, MAX_SECONDS
+from .limits import MAX_SECONDS
 
-# A peer that is not reading has room for a line of this size, and for this many hushes.
-BULK_BYTES = 32 * KIB
-_UNREAD_HUSHES = 32
+_UNREAD_HUSHES = 32  # A peer that is not reading has room for so many.
 
 
 class Pings:
@@ -44,15 +42,12 @@ class Pings:
 
 
 class AllowedSilence:
-    """The methods return what to send: messages, and held lines that are already encoded."""
+    """The methods return what to send."""
 
     def __init__(self, pings: Pings) -> None:
         self._pings = pings
         # The peer's silence
         self.excused_until: float | None = None
-        self._held_bulk: bytes | None = None
-        self._ping_before_bulk = 0
-        self._ping_after_bulk = 0
         # Our own
         self._silent_until = -math.inf
         self._overstated_until: float | None = None
@@ -65,33 +60,10 @@ class AllowedSilence:
     def peer_is_excused(self) -> bool:
         return self.excused_until is not None
 
-    @property
-    def should_watch_host(self) -> bool:
-        return self.peer_is_excused and self._pings.answered >= self._ping_after_bulk
-
     def excuse(self, hush: wire.Hush, now: float) -> None:
         self.excused_until = now + hush.seconds if hush.seconds else None
         if hush.seconds:
             self._ping_after_hush = 0  # Its pong may now be minutes away, so stop waiting for it.
-
-    def send_bulk(self, line: bytes) -> list[wire.Message | bytes]:
-        self._held_bulk = line
-        if not self.peer_is_excused:
-            return self.release_bulk()
-        ping = self._pings.next()
-        self._ping_before_bulk = ping.token
-        return [ping]
-
-    def release_bulk(self) -> list[wire.Message | bytes]:
-        if self._held_bulk is None:
-            return []
-        line, self._held_bulk = self._held_bulk, None
-        ping = self._pings.next()
-        self._ping_after_bulk = ping.token
-        return [line, ping]
-
-    def peer_answered(self) -> list[wire.Message | bytes]:
-        return self.release_bulk() if self._pings.answered >= self._ping_before_bulk else []
 
     # Our own
 

@@ -68,7 +68,9 @@ class Answer(Struct):
 
 
 class Wake(Struct):
-    """Something else that the block may be waiting for has happened."""
+    """Something else that the block may be waiting for has happened, or only on one `channel`."""
+
+    channel: str | None = None
 
 
 class FailAssembly(Struct):
@@ -98,3 +100,12 @@ Effect = (
     | (CancelBody | Answer | Wake | FailAssembly)
     | (LogStranger | LogNoLeader | Event)
 )
+
+
+class TellLeader(Struct):
+    """A member does not know how its leader is reached. An endpoint's `route` does."""
+
+    message: wire.Message
+
+
+MemberEffect = TellLeader | Effect

@@ -13,20 +13,22 @@ search, which drives one by hand, run the very same rules.
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from . import messages as wire
-from .effects import Effect, Peer
+from .effects import Effect, MemberEffect, Peer
 from .handshake import RandomHex
 from .link import Link
 from .losses import PeerLost
-from .member import MemberEffect, MemberState
+from .member import MemberState
 
 
 class Endpoint(abc.ABC):
     def __init__(self, me: wire.Join, secret: bytes | None, random_hex: RandomHex) -> None:
         self.me = me
         self.member = MemberState(me)
+        # IP addresses, once assembled: ours for the other ranks, and the leader's for us.
+        self.address = self.leader_host = ""
         self._secret = secret
         self._random_hex = random_hex
         self._silences: list[float] = []  # When each open `allow_silence` runs out.
@@ -39,8 +41,8 @@ class Endpoint(abc.ABC):
         """Every connection that is open."""
 
     @abc.abstractmethod
-    def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
-        """A connection was accepted, or a dial succeeded. `host` is the peer's IP address."""
+    def connected(self, peer: Peer, host: str, local_host: str, now: float) -> list[Effect]:
+        """A connection was accepted, or a dial succeeded. The hosts are its ends' IP addresses."""
 
     @abc.abstractmethod
     def received(
@@ -69,7 +71,7 @@ class Endpoint(abc.ABC):
     # The block
 
     @abc.abstractmethod
-    def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
+    def route(self, effects: Iterable[MemberEffect], now: float) -> list[Effect]:
         """Pass on to the leader what our member tells it, and return all that follows."""
 
     @property
@@ -81,6 +83,16 @@ class Endpoint(abc.ABC):
     def enter(self, now: float) -> list[Effect]:
         """The body is about to run."""
 
+    @property
+    @abc.abstractmethod
+    def has_room(self) -> bool:
+        """Whether the way to the leader has room for a message on a channel."""
+
+    @property
+    @abc.abstractmethod
+    def still_delivering(self) -> bool:
+        """Whether the replica has finished, but some workers have yet to get their messages."""
+
     @abc.abstractmethod
     def say_goodbye(self, now: float) -> list[Effect]:
         """The body is over, and the member has said why. From now on, `links` only empties."""
@@ -88,7 +100,7 @@ class Endpoint(abc.ABC):
     @property
     @abc.abstractmethod
     def goodbye_may_be_long(self) -> bool:
-        """Whether the goodbye is waiting out a silence. Only then may it be cancelled."""
+        """Whether the goodbye may have to wait out a silence. Only then may it be cancelled."""
 
     @abc.abstractmethod
     def close(self, now: float) -> list[Effect]:
@@ -102,9 +114,9 @@ class Endpoint(abc.ABC):
         self._silences.remove(until)
         return self._announce_silence(now)
 
-    def knows_of_silence(self, peer: Peer) -> bool:
+    def ready_for_silence(self, peer: Peer) -> bool:
         link = self.links.get(peer)
-        return link is None or link.liveness is None or link.liveness.silence.peer_knows
+        return link is None or link.ready_for_silence
 
     def _announce_silence(self, now: float) -> list[Effect]:
         until = max(self._silences, default=-math.inf)

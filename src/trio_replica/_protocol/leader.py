@@ -26,11 +26,13 @@ from msgspec import Struct
 from .._events import Dropped, EndingKind, Event, Joined, LossReason, RefusalReason, Refused
 from .._util.text import clip, name_process, name_ranks, to_ranges
 from . import messages as wire
+from .channels import Relay
 from .collectives import Turn
 from .effects import LOCAL, Peer
 from .limits import MAX_DETAIL_CHARS
 from .losses import ProtocolError
 from .member import blame_leader
+from .roster import Roster, who_lacks
 from .terms import disagreement
 
 _KEPT_NOTES = 8
@@ -80,6 +82,8 @@ class LeaderState:
         self.turn = Turn(me.nnodes)
         self.assembled: wire.Assembled | None = None
         self.verdict: wire.End | None = None
+        self._relay: Relay | None = None  # These two, once assembled.
+        self._roster: Roster | None = None
         self._stop_requested = False
         self._gave_up: set[int] = set()
         self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
@@ -105,7 +109,8 @@ class LeaderState:
         return tuple(self.seats.values())[1:]
 
     def welcome(self, kind: type[wire.Welcome]) -> wire.Welcome:
-        return kind(wire.VERSION, self.me.host, self.me.pid, self.me.silence_timeout)
+        me = self.me
+        return kind(wire.VERSION, me.host, me.pid, me.silence_timeout, me.features)
 
     def join(self, peer: Peer, join: wire.Join, *, peer_closed: bool = False) -> list[Decision]:
         """`peer_closed` says that the end of the stream was right behind the `join`."""
@@ -155,11 +160,16 @@ class LeaderState:
             Tell((LOCAL,), wire.Roll(joined, missing)),
         ]
 
-    def assemble(self, replica_id: str) -> list[Decision]:
+    def assemble(self, replica_id: str, address: str) -> list[Decision]:
+        """`address` is the leader's own."""
         assert self.full
         self.phase = MOVES[self.phase, "assemble"]
-        attempt = max(self.claims[peer].attempt for peer in self.seats.values())
-        self.assembled = wire.Assembled(replica_id, attempt)
+        joins = [self.claims[self.seats[rank]] for rank in range(self.me.nnodes)]
+        lacking = who_lacks(self.me.features, joins)
+        self._relay = Relay(self.me.nnodes, lacking.get(wire.CHANNELS, []))
+        self._roster = Roster(joins, address)
+        attempt = max(join.attempt for join in joins)
+        self.assembled = wire.Assembled(replica_id, attempt, address, lacking)
         return [self._tell_all(self.assembled)]
 
     # What peers say and do
@@ -196,9 +206,7 @@ class LeaderState:
             case wire.GiveUp() if peer == LOCAL:
                 return [self._tell_all(self._timed_out()), *self._dismiss_everybody("abandon")]
             case wire.Leave() if peer == LOCAL:
-                return self._dismiss_everybody(
-                    "abandon"
-                )  # Workers dial again, for the next leader.
+                return self._dismiss_everybody("abandon")  # Workers dial for the next leader.
             case wire.GiveUp():
                 answer = Tell((peer,), self._timed_out())
                 self._gave_up.add(self.claims[peer].rank)
@@ -211,6 +219,11 @@ class LeaderState:
         match message:
             case wire.Call():
                 return self._call(rank, message)
+            case wire.Post() | wire.Credit() if self._relay:
+                ranks, passed_on = self._relay.pass_on(rank, message)
+                return [Tell(tuple(map(self.seats.__getitem__, ranks)), passed_on)]
+            case wire.Who() if self._roster:
+                return [Tell((self.seats[rank],), self._roster.next_page(rank))]
             case wire.Stop():
                 first, self._stop_requested = not self._stop_requested, True
                 return [self._tell_all(message)] if first else []

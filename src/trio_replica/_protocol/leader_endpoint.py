@@ -10,21 +10,22 @@ seats a connection that has closed, and after a stall it pings every worker befo
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._events import Joined, RefusalReason, Refused
+from .._util.address import is_loopback
 from . import messages as wire
 from .codec import encode_lines
-from .effects import LOCAL, Close, Effect, LogStranger, Peer, Wake
+from .effects import LOCAL, Close, Effect, LogStranger, MemberEffect, Peer, TellLeader, Wake
 from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
 from .leader import Decision, HangUp, LeaderPhase, LeaderState, PingHolder, Tell
 from .link import Goodbye, HandshakeWait, Link
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
-from .member import MemberEffect, TellLeader
 from .report import report_on
 from .timers import (
     FIRST_REMINDER_SECONDS,
@@ -73,6 +74,7 @@ class LeaderEndpoint(Endpoint):
         self._deadline = self._next_roll_call
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
         self._lobby = Lobby()
+        self._delivering: set[Peer] = set()  # Those whose `finished` is behind their messages.
         self._was_stalled = False
         self._headcount: _Headcount | None = None
 
@@ -91,13 +93,13 @@ class LeaderEndpoint(Endpoint):
         """
         return min(max(self.state.empty_seats, _FEWEST_ACCEPTS), _MOST_ACCEPTS)
 
-    def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
+    def connected(self, peer: Peer, host: str, local_host: str, now: float) -> list[Effect]:
         crowded = len(self._lobby.hosts) >= self.state.empty_seats + ROOM_FOR_STRANGERS
         effects = self.make_room(now) if crowded else []
         handshake = LeaderHandshake(self._secret, self._random_hex)
         later = max(HANDSHAKE_SECONDS, self.me.silence_timeout)
         wait = HandshakeWait(now, HANDSHAKE_SECONDS, later)
-        self._links[peer] = Link(peer, host, handshake, wait)
+        self._links[peer] = Link(peer, host, local_host, handshake, wait)
         self._lobby.add(peer, host)
         self._schedule(wait.deadline)
         return effects
@@ -121,11 +123,13 @@ class LeaderEndpoint(Endpoint):
                 if link.handshake is not None:
                     effects += self._take_request(link, message, now, peer_closed=loss is not None)
                 else:
-                    effects += self._carry_out(self.state.receive(peer, message), now)
+                    effects += self._take(link, message, now)
         except PeerLost as violation:
             loss = violation
         if loss is not None:
             effects += self._lose(link, loss, now)
+        elif peer in self._delivering:
+            effects += self._hang_up(link, now)
         else:
             self._schedule(link.deadline)
         if may_settle_a_contest:
@@ -134,12 +138,18 @@ class LeaderEndpoint(Endpoint):
             effects += self._count_heads(now)
         return effects
 
+    def _take(self, link: Link, message: wire.Message, now: float) -> list[Effect]:
+        if type(message) is wire.Credit and link.liveness is not None:
+            link.liveness.pacer.peer_credited(message)
+        return self._carry_out(self.state.receive(link.peer, message), now)
+
     def _take_request(
         self, link: Link, request: wire.Message, now: float, *, peer_closed: bool
     ) -> list[Effect]:
         if isinstance(request, wire.Join):
             link.start_liveness(self.me.silence_timeout, request.silence_timeout, now)
-            decisions = self.state.join(link.peer, request, peer_closed=peer_closed)
+            join = request if request.address else replace(request, address=link.host)
+            decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
             return self._carry_out(decisions, now)
         report = report_on(self.state, self._links, now)
         line = encode_lines([report])
@@ -167,11 +177,12 @@ class LeaderEndpoint(Endpoint):
         if peer in self._lobby.hosts:
             self._lobby.remove(peer)
         self._contests.pop(peer, None)
+        self._delivering.discard(peer)
         return [Close(peer), Wake()]
 
     # Carrying out decisions
 
-    def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
+    def route(self, effects: Iterable[MemberEffect], now: float) -> list[Effect]:
         routed: list[Effect] = []
         for effect in effects:
             if isinstance(effect, TellLeader):
@@ -209,7 +220,12 @@ class LeaderEndpoint(Endpoint):
         return effects
 
     def _hang_up(self, link: Link, now: float) -> list[Effect]:
-        effects = link.hang_up(now, Goodbye(now, longest=self.me.silence_timeout))
+        effects: list[Effect] = []
+        if link.finished and link.liveness is not None and link.liveness.pacer.waiting:
+            self._delivering.add(link.peer)  # We try again whenever it has said something.
+        else:
+            self._delivering.discard(link.peer)
+            effects = link.hang_up(now, Goodbye(now, longest=self.me.silence_timeout))
         self._contests.pop(link.peer, None)
         self._schedule(link.deadline)
         return effects
@@ -319,18 +335,30 @@ class LeaderEndpoint(Endpoint):
         return assembling and self.state.full and not counting
 
     def enter(self, now: float) -> list[Effect]:
-        effects = self._carry_out(self.state.assemble(self._random_hex(_ID_BYTES)), now)
-        return effects + self.route(self.member.enter(), now)
+        ours = [self._links[peer].local_host for peer in self.state.workers()]
+        self.address = self.leader_host = min(ours, key=is_loopback, default="127.0.0.1")
+        decisions = self.state.assemble(self._random_hex(_ID_BYTES), self.address)
+        return self._carry_out(decisions, now) + self.route(self.member.enter(), now)
+
+    @property
+    def has_room(self) -> bool:
+        return True
+
+    @property
+    def still_delivering(self) -> bool:
+        return bool(self._delivering)
 
     def say_goodbye(self, now: float) -> list[Effect]:
         # We hung up on the workers when the replica ended. Nobody else is worth waiting for.
-        strangers = [peer for peer, link in self._links.items() if not link.hung_up]
+        strangers = [
+            peer for peer, link in self._links.items() if not (link.hung_up or link.finished)
+        ]
         strangers += self._lobby.reports
         return [effect for peer in strangers for effect in self._close(peer)]
 
     @property
     def goodbye_may_be_long(self) -> bool:
-        return False
+        return self.still_delivering
 
     def close(self, now: float) -> list[Effect]:
         return [effect for peer in list(self._links) for effect in self._close(peer)]

@@ -17,6 +17,10 @@ MAX_RESULT_BYTES = MIB
 MAX_CONFIG_BYTES = 64 * KIB
 MAX_FAILURE_DATA_BYTES = 64 * KIB
 
+MAX_CHANNELS = 256
+MAX_ADDRESSEE_BYTES = 32 * KIB  # What a `post` may spend on naming them, beside the largest value.
+MESSAGE_OVERHEAD_BYTES = 128  # What it costs to hold a message, beside its value.
+
 MAX_HANDSHAKE_LINE = 96 * KIB
 MAX_LINE = MAX_RESULT_BYTES + 64 * KIB
 MAX_REPORT_LINE = 32 * MIB

@@ -21,13 +21,13 @@ from collections.abc import Iterable, Iterator
 
 from .._events import EndingKind
 from . import messages as wire
-from .allowed_silence import BULK_BYTES
 from .codec import LineBuffer, decode, decode_handshake, encode_lines
 from .effects import Effect, Peer, Send, SendEof, Wake, WatchHost
 from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
 from .liveness import BEAT, LIVENESS_MESSAGES, Liveness
 from .losses import Silent
+from .pacing import BULK_BYTES
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
 # Fewer bytes than this are no sign of progress. They may be beats, or the last bit of a packet
@@ -103,15 +103,18 @@ class Link:
         self,
         peer: Peer,
         host: str,
+        local_host: str,
         handshake: DiallerHandshake | LeaderHandshake,
         wait: HandshakeWait,
     ) -> None:
         self.peer = peer
-        self.host = host
+        self.host = host  # The IP addresses of the peer's end, and of ours.
+        self.local_host = local_host
         # The stage. A link has `handshake`, then `liveness`, and neither once we have hung up.
         self.handshake: DiallerHandshake | LeaderHandshake | None = handshake
         self.liveness: Liveness | None = None
         self.goodbye: Goodbye | None = None
+        self.finished = False  # We have sent the verdict `finished`, or it waits its turn.
         self._handshake_wait = wait
         self._lines = LineBuffer(MAX_HANDSHAKE_LINE)
         self._catch_up: CatchUp | None = None
@@ -226,7 +229,7 @@ class Link:
         assert self.liveness is not None
         effects = self._write(self.liveness.receive(message, now), now)
         if type(message) in (wire.Pong, wire.Hush):
-            effects += [*self._watch_host(), Wake()]  # Either can end the wait in `allow_silence`.
+            effects += [*self._watch_host(), Wake()]  # `allow_silence` or a `send` may wait for it.
         return effects
 
     # Sending
@@ -236,19 +239,28 @@ class Link:
         line = line or encode_lines([message])
         if self.liveness is None:
             return [] if self.hung_up else self._write([line], now)
-        silence = self.liveness.silence
-        if len(line) > BULK_BYTES and isinstance(message, wire.Call | wire.Result):
-            items = silence.send_bulk(line)
-            return self._watch_host() + self._write(items, now)
-        # A large result may have been held back for a peer inside `allow_silence`. That peer can
-        # still complete its work after the verdict `left`, so it gets the result first.
-        if type(message) is wire.End and message.kind == EndingKind.LEFT:
-            items = [*silence.release_bulk(), line]
-            return self._watch_host() + self._write(items, now)
-        # A failure is sent even while catching up. If that costs the verdict, we report our own.
-        if type(message) is wire.Leave and message.kind != EndingKind.SHUTDOWN:
-            return self.resume_sending(now) + self._write([line], now)
-        return self._write([line], now)
+        pacer, effects = self.liveness.pacer, []
+        match message:
+            case wire.Call() | wire.Result() | wire.CallFailed():
+                items = pacer.send(line, needs_room=False)
+            case wire.Post() | wire.Delivery() | wire.Members():
+                items = pacer.send(line, needs_room=True)
+            case wire.Credit():
+                items = pacer.send_credit(message)
+            case wire.End(EndingKind.FINISHED):  # The one verdict that waits its turn.
+                items = pacer.send(line, needs_room=True)
+                self.finished = True
+            case wire.End(EndingKind.LEFT):
+                # A rank may still complete its work after this verdict, so it gets its result.
+                items = [*pacer.flush(needs_room=False), line]
+            case wire.Leave(kind) if kind != EndingKind.SHUTDOWN:
+                # This goes even while catching up. If that costs the verdict, we report our own.
+                effects = self.resume_sending(now)
+                # Leaving may turn out to finish the replica, and then no message may be missing.
+                items = [*pacer.flush(needs_room=True), line] if kind == EndingKind.LEFT else [line]
+            case _:
+                items = [line]
+        return effects + self._watch_host() + self._write(items, now)
 
     def ping(self, now: float) -> tuple[int, list[Effect]]:
         """Returns a token for `has_answered`, and the effects that send it."""
@@ -266,9 +278,18 @@ class Link:
     def announce_silence(self, until: float, now: float) -> list[Effect]:
         if self.liveness is None:
             return []
+        self.liveness.pacer.due_before_silence = len(self.liveness.pacer.waiting)
         # If we are about to block, whatever is kept back now would stay unsent throughout.
         effects = self.resume_sending(now) if until > now else []
         return effects + self._write(self.liveness.silence.announce(until, now), now)
+
+    @property
+    def ready_for_silence(self) -> bool:
+        """Whether the peer knows that we will block, and has what we had for it."""
+        if (liveness := self.liveness) is None:
+            return True
+        all_sent = not liveness.pacer.due_before_silence or liveness.silence.peer_is_excused
+        return liveness.silence.peer_knows and all_sent
 
     def resume_sending(self, now: float) -> list[Effect]:
         """Stop catching up, and send what was kept back."""
@@ -288,7 +309,7 @@ class Link:
 
     def _watch_host(self) -> list[Effect]:
         assert self.liveness is not None
-        if self._watching_host == self.liveness.silence.should_watch_host:
+        if self._watching_host == self.liveness.should_watch_host:
             return []
         self._watching_host = not self._watching_host
         return [WatchHost(self.peer, self.liveness.timeout if self._watching_host else None)]

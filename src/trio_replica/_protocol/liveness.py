@@ -23,6 +23,7 @@ from . import messages as wire
 from .allowed_silence import AllowedSilence, Pings
 from .codec import encode_lines
 from .losses import Silent
+from .pacing import Pacer
 from .timers import SHORTEST_BEAT_SECONDS, Timer
 
 BEAT = encode_lines([wire.Beat()])
@@ -42,6 +43,7 @@ class Liveness:
         self.last_heard = now
         self.pings = Pings()
         self.silence = AllowedSilence(self.pings)
+        self.pacer = Pacer(self.pings, self.silence)
         self.timer = Timer(now + timeout, grace=timeout / 2)
         self._on_leader = on_leader
         beats = _LEADERS_BEATS_PER_TIMEOUT if on_leader else _WORKERS_BEATS_PER_TIMEOUT
@@ -53,6 +55,10 @@ class Liveness:
     @property
     def deadline(self) -> float:
         return min(self.timer.deadline, self._next_beat)
+
+    @property
+    def should_watch_host(self) -> bool:
+        return self.silence.peer_is_excused and not self.pacer.bulk_may_be_unread
 
     def peer_may_have_given_up(self, now: float) -> bool:
         """Whether we have missed so many beats that the peer could take us for lost."""
@@ -69,7 +75,7 @@ class Liveness:
             return [wire.Pong(message.token)]
         if type(message) is wire.Pong:
             self.pings.receive(message)
-            return self.silence.peer_answered()
+            return self.pacer.peer_answered()
         if type(message) is wire.Hush:
             self.silence.excuse(message, now)
             self.heard(now)

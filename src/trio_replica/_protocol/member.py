@@ -16,23 +16,16 @@ All three ways lead to `_end_with`, which is where a loss becomes the cancellati
 
 from enum import StrEnum
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from .._events import Assembled, Dropped, Ended, Ending, EndingKind, Joined, LossReason, Waiting
 from .._util.text import clip, from_ranges
 from . import messages as wire
-from .effects import Answer, CancelBody, Effect, FailAssembly, Wake
+from .channels import Mailbox
+from .effects import Answer, CancelBody, FailAssembly, MemberEffect, TellLeader, Wake
 from .limits import MAX_DETAIL_CHARS
 from .losses import ProtocolError
-
-
-class TellLeader(Struct):
-    message: wire.Message
-
-
-# An endpoint's `route` turns these into plain effects.
-MemberEffect = TellLeader | Effect
+from .roster import RosterCopy
 
 
 class MemberPhase(StrEnum):
@@ -59,6 +52,7 @@ _WITHOUT_A_SEAT: dict[Move, MemberPhase] = {
     "give_up": MemberPhase.FAILED,
     "leave": MemberPhase.FAILED,
 }
+_TRAFFIC: tuple[Move, ...] = (wire.Stop, wire.Delivery, wire.Credit, wire.Members)
 MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     MemberPhase.DIALLING: _WITHOUT_A_SEAT,
     MemberPhase.CLAIMING: _WITHOUT_A_SEAT,
@@ -73,7 +67,7 @@ MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     MemberPhase.GIVING_UP: {
         wire.Roll: MemberPhase.GIVING_UP,
         wire.Assembled: MemberPhase.GIVING_UP,
-        wire.Stop: MemberPhase.GIVING_UP,
+        **dict.fromkeys(_TRAFFIC, MemberPhase.GIVING_UP),
         wire.TimedOut: MemberPhase.FAILED,
         wire.End: MemberPhase.FAILED,
         "lost": MemberPhase.FAILED,
@@ -81,7 +75,7 @@ MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     MemberPhase.RUNNING: {
         wire.Result: MemberPhase.RUNNING,
         wire.CallFailed: MemberPhase.RUNNING,
-        wire.Stop: MemberPhase.RUNNING,
+        **dict.fromkeys(_TRAFFIC, MemberPhase.RUNNING),
         "leave": MemberPhase.LEAVING,
         "give_up": MemberPhase.GIVING_UP,
         wire.End: MemberPhase.ENDED,
@@ -90,7 +84,7 @@ MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     MemberPhase.LEAVING: {
         wire.Result: MemberPhase.LEAVING,
         wire.CallFailed: MemberPhase.LEAVING,
-        wire.Stop: MemberPhase.LEAVING,
+        **dict.fromkeys(_TRAFFIC, MemberPhase.LEAVING),
         wire.End: MemberPhase.ENDED,
         "lost": MemberPhase.ENDED,
     },
@@ -119,6 +113,8 @@ class MemberState:
         self.stop_was_announced = False  # By the leader, to every rank that could hear it.
         # While LEAVING this is our own cause, which the leader may yet overrule.
         self.end: wire.End | None = None
+        self.mailbox = Mailbox(me)
+        self.roster = RosterCopy(me.nnodes)
         self._entered = False
         self._awaiting_answer = False
         self._own_stop_reason: str | None = None
@@ -134,8 +130,19 @@ class MemberState:
         return None if end is None else Ending(EndingKind(end.kind), end.rank, end.detail)
 
     @property
+    def finished(self) -> bool:
+        return self.end is not None and self.end.kind == EndingKind.FINISHED
+
+    @property
     def stop_was_requested(self) -> bool:
         return self.stop_reason is not None or self._own_stop_reason is not None
+
+    def lacking(self, feature: str) -> tuple[int, ...]:
+        """The ranks of an earlier release than `feature`. An earlier leader tells of no others."""
+        assert self.leader is not None and self.assembled is not None
+        if feature not in self.leader.features:
+            return (0,)
+        return from_ranges(self.assembled.lacking.get(feature, ()))
 
     # What the leader says, or fails to
 
@@ -151,6 +158,10 @@ class MemberState:
                     raise ProtocolError("an answer to no call")
                 self._awaiting_answer = False
                 return [Answer(message)]
+            case wire.Delivery() | wire.Credit():
+                return [*self.mailbox.receive(message)]
+            case wire.Members():
+                return [*self.roster.receive(message)]
             case wire.End():
                 return self._accept_verdict(message)
             case wire.Welcome():

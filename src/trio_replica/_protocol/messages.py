@@ -6,8 +6,9 @@ liveness messages may come at any time after the handshake.
 
 Ranks of different releases meet in one replica, so these definitions can only grow. A new field
 needs a default, which an older peer ignores. `kind` and `reason` are plain strings and not enums,
-so that a value from a newer leader can still be read. The tables in `docs/protocol.md` are made
-from this file, docstrings included.
+so that a value from a newer leader can still be read. A new message belongs to a feature, and goes
+only to a peer that announced that feature in the handshake. The tables in `docs/protocol.md` are
+made from this file, docstrings included.
 """
 
 import re
@@ -19,6 +20,8 @@ from msgspec import Meta
 from . import limits
 
 VERSION = 1
+CHANNELS, MEMBERS = "channels", "members"
+FEATURES = (CHANNELS, MEMBERS)
 
 Rank = Annotated[int, Meta(ge=0, le=limits.MAX_RANK)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -27,6 +30,8 @@ Seconds = Annotated[float, Meta(ge=0, le=limits.MAX_SECONDS)]
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARS)]
 Detail = Annotated[str, Meta(max_length=limits.MAX_DETAIL_CHARS)]
 Hex = Annotated[str, Meta(pattern=r"^[0-9a-f]{32,64}\Z")]
+IpAddress = Annotated[str, Meta(pattern=r"^[0-9a-f:.]{0,45}\Z")]
+Features = Annotated[tuple[Name, ...], Meta(max_length=64)]
 Ranges = list[tuple[Rank, Rank]]
 Operation = Literal["barrier", "broadcast", "all_gather", "finish"]
 
@@ -75,6 +80,8 @@ class Join(Message, frozen=True):
     name: Name = ""
     attempt: Count = 0
     config: dict[str, Any] = {}
+    features: Features = ()
+    address: IpAddress = ""
 
 
 class Welcome(Message, frozen=True):
@@ -84,6 +91,7 @@ class Welcome(Message, frozen=True):
     host: Name
     pid: Count
     silence_timeout: Timeout
+    features: Features = ()
 
 
 class Seated(Welcome, frozen=True):
@@ -162,6 +170,8 @@ class Assembled(Message, frozen=True):
 
     id: Name
     attempt: Count
+    address: IpAddress = ""
+    lacking: dict[Name, Ranges] = {}
 
 
 # Running.
@@ -214,6 +224,48 @@ class End(Message, frozen=True):
     data: Any = None
 
 
+# The feature `members`, while running. See `roster.py`.
+
+
+class Who(Message, frozen=True):
+    """Asks for the next page of the list of ranks."""
+
+
+class Members(Message, frozen=True):
+    """The host, address and pid of the next few ranks."""
+
+    ranks: list[tuple[Name, IpAddress, Count]]
+
+
+# The feature `channels`, while running. See `channels.py`.
+
+
+class Post(Message, frozen=True):
+    """A value for the leader to pass on. With no `channel`, it is the reply to an `ask`."""
+
+    to: Ranges
+    value: msgspec.Raw
+    channel: Name | None = None
+    ask: Count = 0
+
+
+class Delivery(Message, frozen=True, gc=False):  # Held by the thousand, and never in a cycle.
+    """A `post`, as each addressee gets it."""
+
+    sender: Rank
+    value: msgspec.Raw
+    channel: Name | None = None
+    ask: Count = 0
+
+
+class Credit(Message, frozen=True):
+    """Messages were read, so there is room for more. `rank` is the one at the other end."""
+
+    rank: Rank
+    size: Count
+    channel: Name | None = None
+
+
 # Liveness, in both directions. Only `liveness.py` sees these.
 
 
@@ -243,6 +295,7 @@ AnyMessage = (
     (Hello | Challenge | Proof | Join | Seated | Wait | Retry | Refused | Query | Report)
     | (Roll | GiveUp | TimedOut | Assembled)
     | (Call | Result | CallFailed | Stop | Leave | End)
+    | (Who | Members | Post | Delivery | Credit)
     | (Beat | Ping | Pong | Hush)
 )
 

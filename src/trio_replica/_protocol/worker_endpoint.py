@@ -19,17 +19,20 @@ Once the leader has answered, this module only passes messages between the link 
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
 
 from .._events import EndingKind, Waiting
 from . import messages as wire
 from . import timers
-from .effects import Close, Dial, Effect, LogNoLeader, Peer, Wake
+from .effects import Close, Dial, Effect, LogNoLeader, MemberEffect, Peer, TellLeader, Wake
 from .endpoint import Endpoint
 from .handshake import DiallerHandshake, RandomHex
 from .link import Goodbye, HandshakeWait, Link
 from .losses import PeerLost, ProtocolError, Refusal
-from .member import MemberEffect, MemberPhase, TellLeader
+from .member import MemberPhase
+from .roster import reachable_address
 
 _DIALS_AT_ONCE = 3
 _NOT_ANSWERED = "it accepted the connection but did not answer"
@@ -42,7 +45,6 @@ class WorkerEndpoint(Endpoint):
         self, me: wire.Join, secret: bytes | None, random_hex: RandomHex, now: float
     ) -> None:
         super().__init__(me, secret, random_hex)
-        self.leader_host = ""
         # Why there is no leader yet, for the log and for `LeaderUnreachable`.
         self.last_failure: str | Exception = ""
         self._link: Link | None = None
@@ -73,11 +75,12 @@ class WorkerEndpoint(Endpoint):
         self._dials.remove(peer)
         return self._dial_again(error, now)
 
-    def connected(self, peer: Peer, host: str, now: float) -> list[Effect]:
+    def connected(self, peer: Peer, host: str, local_host: str, now: float) -> list[Effect]:
         self._dials.remove(peer)
-        handshake = DiallerHandshake(self.me, self._secret, self._random_hex)
+        join = replace(self.me, address=local_host)
+        handshake = DiallerHandshake(join, self._secret, self._random_hex)
         wait = HandshakeWait(now, self._answer_seconds, self._answer_seconds)
-        self._link = link = Link(peer, host, handshake, wait)
+        self._link = link = Link(peer, host, local_host, handshake, wait)
         return self._cancel_dials() + link.send(handshake.last_sent, now)
 
     def _dial_again(self, failure: str | Exception, now: float) -> list[Effect]:
@@ -137,7 +140,8 @@ class WorkerEndpoint(Endpoint):
             return effects + self._disconnect(now) + self._dial_again(message.detail, now)
         if link.handshake is not None and isinstance(message, wire.Welcome):
             link.start_liveness(self.me.silence_timeout, message.silence_timeout, now)
-            self.leader_host, self._next_dial = link.host, math.inf
+            self.address, self.leader_host = link.local_host, link.host
+            self._next_dial = math.inf
         return effects
 
     def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
@@ -159,7 +163,7 @@ class WorkerEndpoint(Endpoint):
         self._link = None
         return [*link.resume_sending(now), Close(link.peer), Wake()]
 
-    def route(self, effects: list[MemberEffect], now: float) -> list[Effect]:
+    def route(self, effects: Iterable[MemberEffect], now: float) -> list[Effect]:
         routed: list[Effect] = []
         for effect in effects:
             if not isinstance(effect, TellLeader):
@@ -212,7 +216,18 @@ class WorkerEndpoint(Endpoint):
         return self.member.assembled is not None
 
     def enter(self, now: float) -> list[Effect]:
+        assert self.member.assembled is not None
+        self.address = reachable_address(self.address, self.member.assembled.address)
         return self.route(self.member.enter(), now)
+
+    @property
+    def has_room(self) -> bool:
+        link = self._link
+        return link is not None and link.liveness is not None and link.liveness.pacer.has_room
+
+    @property
+    def still_delivering(self) -> bool:
+        return False
 
     def say_goodbye(self, now: float) -> list[Effect]:
         """Wait for the leader's answer to our last words, if there is still a leader."""

@@ -89,8 +89,21 @@ def _real_part(error: BaseException) -> BaseException | None:
     return None if isinstance(error, trio.Cancelled) else error
 
 
+class Protected(Generic[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    @enable_ki_protection
+    async def __aenter__(self) -> T:
+        return await self._manager.__aenter__()
+
+    @enable_ki_protection
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._manager.__aexit__(*exc_info)
+
+
 def protected_context_manager(
-    generator_fn: Callable[P, AsyncIterator[T]],
+    generator_fn: Callable[P, AsyncIterator[T]], wrapper: type[Protected[T]] = Protected
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
     """An `asynccontextmanager` that Ctrl-C cannot cut in half.
 
@@ -102,19 +115,6 @@ def protected_context_manager(
 
     @wraps(generator_fn)
     def make_protected(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _Protected(make(*args, **kwargs))
+        return wrapper(make(*args, **kwargs))
 
     return make_protected
-
-
-class _Protected(Generic[T]):
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
-        self._manager = manager
-
-    @enable_ki_protection
-    async def __aenter__(self) -> T:
-        return await self._manager.__aenter__()
-
-    @enable_ki_protection
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._manager.__aexit__(*exc_info)

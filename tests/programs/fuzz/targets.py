@@ -61,7 +61,7 @@ def messages(data):
         else:
             effects = leader.receive(leader.seats.get(1, peer), message)
         if leader.full and leader.phase == "assembling":
-            effects += leader.assemble("id")
+            effects += leader.assemble("id", "10.0.0.1")
             effects += leader.receive(leader.seats[0], wire.Call("all_gather"))
         for effect in effects:
             if isinstance(effect, Tell):

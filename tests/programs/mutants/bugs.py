@@ -176,8 +176,8 @@ MUTANTS = (
     Mutant("`hush` is ignored", _SILENCE, "now + hush.seconds if hush.seconds else None", "None"),
     Mutant(
         "an excused peer's host is not watched",
-        _SILENCE,
-        "return self.peer_is_excused and self._pings.answered >= self._ping_after_bulk",
+        "_protocol/liveness.py",
+        "return self.silence.peer_is_excused and not self.pacer.bulk_may_be_unread",
         "return False",
     ),
     # In the tasks, which the search does not run

@@ -39,7 +39,7 @@ class Rank:
 
     def connected(self, now, peer):
         self.witness.connected(peer)
-        self._perform(now, self.endpoint.connected(peer, "host", now))
+        self._perform(now, self.endpoint.connected(peer, "10.0.0.1", "10.0.0.2", now))
 
     def dial_failed(self, now, peer):
         self.witness.dial_failed(peer)

@@ -1,0 +1,128 @@
+"""Writing to a peer no faster than it reads, so that the verdict never stands in a long queue.
+
+What has been written to a connection cannot be taken back, and nothing can overtake it. If the
+leader wrote megabytes of channel traffic to a slow worker, a verdict would wait behind them all.
+So users' values wait here, where beats and verdicts do overtake them. Only a small window of them
+is on the connection at a time. A `ping` follows each half window, and its `pong` shows that the
+peer has read that far.
+
+A collective's `call` or answer needs no room in the window, as there is only one at a time. But
+it waits its turn. That is why messages that were sent before a collective are there after it.
+
+A long line is called bulk. A peer inside `allow_silence` has no room for it, and may not read for
+minutes. So it is held back until that peer answers a `ping`, which shows that it is reading now.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from . import messages as wire
+from .allowed_silence import AllowedSilence, Pings
+from .codec import encode_lines
+from .limits import KIB, MESSAGE_OVERHEAD_BYTES
+from .losses import ProtocolError
+
+# The kernel of a peer that is not reading has room for a line of this size, beside the window.
+BULK_BYTES = 32 * KIB
+WINDOW_BYTES = 16 * KIB
+
+
+class _Line(NamedTuple):
+    data: bytes
+    needs_room: bool
+
+    @property
+    def is_bulk(self) -> bool:
+        return len(self.data) > (WINDOW_BYTES // 2 if self.needs_room else BULK_BYTES)
+
+
+class Pacer:
+    """The methods return what to write now: messages, and lines that are already encoded."""
+
+    def __init__(self, pings: Pings, silence: AllowedSilence) -> None:
+        self.waiting: list[_Line] = []
+        self.due_before_silence = 0  # How many of those were there when we announced a silence.
+        # A credit has no place in the order, so it goes first. Two for one account become one.
+        self._credits: dict[tuple[str | None, int], wire.Credit] = {}
+        self._pings = pings
+        self._silence = silence
+        self._unread = 0  # Bytes in the window.
+        self._since_ping = 0
+        self._confirms: dict[int, int] = {}  # By token, the bytes that each pong will free.
+        self._uncredited = 0
+        self._ping_before_bulk = 0
+        self._ping_after_bulk = 0
+
+    @property
+    def has_room(self) -> bool:
+        return not self.waiting and self._unread < WINDOW_BYTES
+
+    @property
+    def bulk_may_be_unread(self) -> bool:
+        return self._pings.answered < self._ping_after_bulk
+
+    def send(self, line: bytes, *, needs_room: bool) -> list[wire.Message | bytes]:
+        if not (self.waiting or needs_room or len(line) > BULK_BYTES):
+            return [line]  # As nearly every collective's is.
+        self.waiting.append(_Line(line, needs_room))
+        return self._release()
+
+    def send_credit(self, credit: wire.Credit) -> list[wire.Message | bytes]:
+        account = credit.channel, credit.rank
+        if earlier := self._credits.get(account):
+            credit = replace(credit, size=earlier.size + credit.size)
+        self._credits[account] = credit
+        return self._release()
+
+    def peer_answered(self) -> list[wire.Message | bytes]:
+        for token in [token for token in self._confirms if token <= self._pings.answered]:
+            self._unread -= self._confirms.pop(token)
+        return self._release()
+
+    def peer_credited(self, credit: wire.Credit) -> None:
+        """A worker that could credit what is still waiting here could make it pile up for ever."""
+        self._uncredited -= credit.size
+        if self._uncredited < 0:
+            raise ProtocolError("credit for messages that it has not been sent yet")
+
+    def flush(self, *, needs_room: bool) -> list[wire.Message | bytes]:
+        """Our last line is next. Write the waiting lines of one kind now, and drop the others."""
+        lines, self.waiting = self.waiting, []
+        return [
+            item for line in lines if line.needs_room == needs_room for item in self._write(line)
+        ]
+
+    def _release(self) -> list[wire.Message | bytes]:
+        items: list[wire.Message | bytes] = []
+        while self._credits and self._unread < WINDOW_BYTES:
+            credit = self._credits.pop(next(iter(self._credits)))
+            items += self._write(_Line(encode_lines([credit]), needs_room=True))
+        released = 0
+        for line in self.waiting:
+            if line.needs_room and self._unread >= WINDOW_BYTES:
+                break
+            if line.is_bulk and self._silence.peer_is_excused:
+                if not self._ping_before_bulk:
+                    items.append(ping := self._pings.next())
+                    self._ping_before_bulk = ping.token
+                if self._pings.answered < self._ping_before_bulk:
+                    break
+            items += self._write(line)
+            released += 1
+        del self.waiting[:released]
+        self.due_before_silence = max(self.due_before_silence - released, 0)
+        return items
+
+    def _write(self, line: _Line) -> list[wire.Message | bytes]:
+        if line.needs_room:
+            self._unread += len(line.data)
+            self._since_ping += len(line.data)
+            self._uncredited += len(line.data) + MESSAGE_OVERHEAD_BYTES
+        if not line.is_bulk and self._since_ping < WINDOW_BYTES // 2:
+            return [line.data]
+        ping = self._pings.next()
+        self._confirms[ping.token], self._since_ping = self._since_ping, 0
+        if line.is_bulk:
+            self._ping_before_bulk, self._ping_after_bulk = 0, ping.token
+        return [line.data, ping]
