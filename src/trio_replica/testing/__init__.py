@@ -1,5 +1,6 @@
 """A simulated cluster on trio's mock clock, for testing code that calls `open_replica()`."""
 
+from ._child import ChildProcess
 from ._errors import NodeCrashed, SimulationError
 from ._node import Node
 from ._seeds import run
@@ -7,6 +8,7 @@ from ._simulation import Simulation, open_simulation
 from ._trace import Trace, TraceEntry
 
 __all__ = [
+    "ChildProcess",
     "Node",
     "NodeCrashed",
     "Simulation",

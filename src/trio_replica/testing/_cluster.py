@@ -20,6 +20,12 @@ class Host:
         self.ip = ip
         self.powered = True
         self.power_cuts = 0
+        self.on_power_cut: dict[Callable[[], None], None] = {}
+
+    def end_processes(self) -> None:
+        """Call each of `on_power_cut`, latest first, so that children go before parents."""
+        while self.on_power_cut:
+            next(reversed(self.on_power_cut))()
 
 
 Path = tuple[Host, Host]  # from, to
@@ -61,6 +67,8 @@ class Cluster:
             host.powered = powered
             host.power_cuts += not powered
             self._paths_changed()
+            if not powered:
+                host.end_processes()
 
     def set_name(self, name: str, host: Host | None, delay: float) -> None:
         self._answers[name.lower()] = host

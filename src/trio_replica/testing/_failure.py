@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from .._util.text import printable
 from ._errors import SimulationError
 from ._node import Node
+from ._runner import _Runner
 from ._tasks import family, waiting_at
 
 
-def census(nodes: Sequence[Node[object]], nnodes: int) -> str:
+def census(nodes: Sequence[_Runner], nnodes: int) -> str:
     lines = []
     for node in nodes:
         if node._task is not None:
@@ -18,15 +19,15 @@ def census(nodes: Sequence[Node[object]], nnodes: int) -> str:
             lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits))}")
         elif node._frozen:
             lines.append(f"{node} is frozen, and has yet to run")
-        elif not node._replaced:
+        elif isinstance(node, Node) and not node._replaced:
             lines.append(f"{node} {printable(node._outcome())}")
-    idle = sorted(set(range(nnodes)) - {node.rank for node in nodes})
+    idle = sorted(set(range(nnodes)) - {node.rank for node in nodes if isinstance(node, Node)})
     lines += [f"rank {rank} was never started" for rank in idle]
     return "\n".join(f"  {line}" for line in lines)
 
 
 def choose_failure(
-    failure: BaseException | None, nodes: Sequence[Node[object]], overtime: SimulationError | None
+    failure: BaseException | None, nodes: Sequence[_Runner], overtime: SimulationError | None
 ) -> BaseException | None:
     """Choose the exception nearest to the cause, and note the others on it.
 

@@ -8,15 +8,15 @@ from typing import Generic, TypeVar
 import trio
 
 from .._events import Assembled, Ended, Event
+from ._child import _Parent
 from ._errors import NodeCrashed
 from ._freezer import Freezer
 from ._process import Process
-from ._runner import _Runner
 
 T = TypeVar("T", covariant=True)
 
 
-class Node(_Runner, Generic[T]):
+class Node(_Parent, Generic[T]):
     """A simulated process, from `Simulation.start`. A restart is a new node."""
 
     _result: T
@@ -75,13 +75,13 @@ class Node(_Runner, Generic[T]):
             self._kill("lost power")
 
     def _launch(
-        self, nursery: trio.Nursery, async_fn: Callable[..., Awaitable[T]], args: tuple[object, ...]
+        self, nursery: trio.Nursery, context: contextvars.Context, run: Callable[[], Awaitable[T]]
     ) -> None:
         async def main() -> None:
-            self._result = await async_fn(*args)
+            self._result = await run()
 
         self._record("start", f"rank {self.rank}, pid {self.pid}")
-        self._start(nursery, contextvars.copy_context(), main)
+        self._start(nursery, context, main)
 
     def _exit(self) -> None:
         self._inside = None

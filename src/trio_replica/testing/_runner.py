@@ -21,7 +21,7 @@ from ._signals import Effect, Handlers, check_signal, default_effect, signal_nam
 
 
 class _Runner:
-    """What `Node` and `Child` have in common. Its public members are theirs."""
+    """What `Node` and `ChildProcess` have in common. Its public members are theirs."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """`open_simulation()`, and the verbs with which a test tells its story."""
 
+import contextvars
 import itertools
 import math
 import random
@@ -11,6 +12,7 @@ from trio.testing import MockClock
 
 from .._util.unwinding import protected_context_manager
 from ._arguments import check_rate, check_seconds, check_seed, is_host_name, latency_range
+from ._child import ChildProcess
 from ._cluster import Cluster, Host, Latency, Path
 from ._errors import SimulationError
 from ._failure import census, choose_failure
@@ -18,6 +20,8 @@ from ._freezer import Freezer
 from ._guard import real_world_guarded
 from ._node import Node
 from ._process import Process
+from ._programs import Programs
+from ._runner import _Runner
 from ._seeds import ambient_seed
 from ._sockets import Listeners
 from ._stream import Stream
@@ -99,6 +103,7 @@ class Simulation:
         self._cluster = Cluster(seed, latency)
         self._listeners: Listeners = {}
         self._freezer = Freezer()
+        self._programs = Programs(nursery)
         self._nodes: list[Node[object]] = []
         self._latest: dict[Host, Node[object]] = {}
         self._entrants: dict[str, list[Node[object]]] = {}
@@ -162,8 +167,18 @@ class Simulation:
         node = Node[T](rank, process, self._freezer, on_entry=self._entered, abort=self._abort)
         self._latest[machine] = node
         self._nodes.append(node)
-        node._launch(self._nursery, async_fn, args)
+        context = self._programs.context_for(node, contextvars.copy_context())
+        node._launch(self._nursery, context, lambda: async_fn(*args))
         return node
+
+    def program(self, name: str, async_fn: Callable[[ChildProcess], Awaitable[int | None]]) -> None:
+        """From now on, `open_child([name, ...])` on any node runs `async_fn(process)`.
+
+        What that returns is the exit code. If it raises, the code is 1, and the simulation raises
+        the exception as it ends, unless that is a `ReplicaError`.
+        """
+        self._check_open()
+        self._programs.define(name, async_fn)
 
     async def assembled(self) -> None:
         """Return when every rank is inside its block, in one and the same assembly."""
@@ -248,6 +263,10 @@ class Simulation:
         process = Process(self._cluster, self._host(host), self._listeners, {})
         return Stream(await process.dial(_LEADER, port))
 
+    @property
+    def _everybody(self) -> list[_Runner]:
+        return [*self._nodes, *self._programs.started]
+
     def _check_open(self) -> None:
         if self._stopped:
             raise trio.ClosedResourceError("the simulation has ended")
@@ -296,7 +315,7 @@ class Simulation:
             self._overtime = SimulationError(
                 f"the simulation reached max_time={self._max_time:g} s. Who waits for what:\n"
                 f"  the test: {waiting_at(self._nursery.parent_task)}\n"
-                f"{census(self._nodes, self._nnodes)}"
+                f"{census(self._everybody, self._nnodes)}"
             )
             self._body_scope.cancel("the simulation reached max_time")
 
@@ -304,24 +323,26 @@ class Simulation:
         self._stopped = True
         for host in self._cluster.hosts.values():
             host.powered = False
+            host.end_processes()
         for node in self._nodes:
             if node.running:
                 node._kill("was stopped at the end of the simulation")
         with trio.move_on_after(min(self._max_time, 3600), shield=True) as patience:
-            for node in self._nodes:
-                if not node._done.is_set():
-                    await node._done.wait()
+            for process in self._everybody:
+                if not process._done.is_set():
+                    await process._done.wait()
         if patience.cancelled_caught:
             self._overtime = self._overtime or SimulationError(
-                f"shielded code keeps a node from stopping:\n{census(self._nodes, self._nnodes)}"
+                "shielded code keeps a node from stopping:\n"
+                + census(self._everybody, self._nnodes)
             )
-            for node in self._nodes:
-                if node._task is not None:
-                    break_shields(family(node._task), self._nursery)
+            for process in self._everybody:
+                if process._task is not None:
+                    break_shields(family(process._task), self._nursery)
         self._nursery.cancel_scope.cancel()
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
-        failure = choose_failure(self._aborted or body_error, self._nodes, self._overtime)
+        failure = choose_failure(self._aborted or body_error, self._everybody, self._overtime)
         if failure is not None:
             failure.add_note(
                 f"Simulation seed {self._seed}: replay with seed={self._seed}, or pytest "
