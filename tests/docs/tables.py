@@ -13,7 +13,7 @@ _SENDERS = {
     "worker": "join give_up call leave who post",
     "leader": "challenge seated wait retry refused report roll timed_out assembled result "
     "call_failed end members delivery",
-    "both": "proof stop credit beat ping pong hush",
+    "both": "proof stop credit part beat ping pong hush",
 }
 _SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
 _NAMED_TYPES = {
@@ -59,7 +59,7 @@ def _type_name(kind):
         return f"[{', '.join(map(_type_name, arguments))}]"
     if origin is dict and arguments[1] is not typing.Any:
         return f"object of {_type_name(arguments[1])}"
-    plain = {int: "integer", dict: "object", types.NoneType: "null"}
+    plain = {int: "integer", dict: "object", types.NoneType: "null", bytes: "base64"}
     plain |= {typing.Any: "any JSON", msgspec.Raw: "any JSON"}
     return plain.get(origin or kind) or kind.__name__
 

@@ -52,6 +52,8 @@ def instances(kind):
             return st.lists(instances(kind.item_type), max_size=3).map(tuple)
         case types.DictType():
             return st.dictionaries(texts, instances(kind.value_type), max_size=3)
+        case types.BytesType():
+            return st.binary(max_size=10)
         case types.RawType():
             return values.map(msgspec.json.encode).map(msgspec.Raw)
     others = {types.AnyType: values, types.NoneType: st.none(), types.BoolType: st.booleans()}

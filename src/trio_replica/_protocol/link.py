@@ -117,6 +117,7 @@ class Link:
         self.finished = False  # We have sent the verdict `finished`, or it waits its turn.
         self._handshake_wait = wait
         self._lines = LineBuffer(MAX_HANDSHAKE_LINE)
+        self._parts = LineBuffer(MAX_LINE)  # A long line that comes in parts.
         self._catch_up: CatchUp | None = None
         self._last_sent = -math.inf
         self._watching_host = False
@@ -135,6 +136,7 @@ class Link:
             return []
         self.handshake = self.liveness = None
         self._lines.data.clear()
+        self._parts.data.clear()
         self.goodbye = goodbye
         return [*self.resume_sending(now), SendEof(self.peer)]
 
@@ -199,6 +201,9 @@ class Link:
             if self.liveness is not None:
                 if type(message := decode(line)) in LIVENESS_MESSAGES:
                     effects += self._keep_alive(message, now)
+                elif type(message) is wire.Part:
+                    self._parts.feed(message.data)
+                    yield from map(decode, iter(self._parts.next_line, None))
                 else:
                     yield message
             elif self.handshake is not None:

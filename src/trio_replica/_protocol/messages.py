@@ -266,6 +266,12 @@ class Credit(Message, frozen=True):
     channel: Name | None = None
 
 
+class Part(Message, frozen=True):
+    """The next bytes of a long `post`, `delivery` or `members`. The last ends in its line feed."""
+
+    data: bytes
+
+
 # Liveness, in both directions. Only `liveness.py` sees these.
 
 
@@ -295,7 +301,7 @@ AnyMessage = (
     (Hello | Challenge | Proof | Join | Seated | Wait | Retry | Refused | Query | Report)
     | (Roll | GiveUp | TimedOut | Assembled)
     | (Call | Result | CallFailed | Stop | Leave | End)
-    | (Who | Members | Post | Delivery | Credit)
+    | (Who | Members | Post | Delivery | Credit | Part)
     | (Beat | Ping | Pong | Hush)
 )
 

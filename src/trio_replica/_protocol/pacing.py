@@ -2,15 +2,16 @@
 
 What has been written to a connection cannot be taken back, and nothing can overtake it. If the
 leader wrote megabytes of channel traffic to a slow worker, a verdict would wait behind them all.
-So users' values wait here, where beats and verdicts do overtake them. Only a small window of them
-is on the connection at a time. A `ping` follows each half window, and its `pong` shows that the
-peer has read that far.
+So that traffic waits here, where beats and verdicts do overtake it. Only a small window of it is
+on the connection at a time, and a long line is cut into parts to fit. A `ping` follows each half
+window, and its `pong` shows that the peer has read that far.
 
 A collective's `call` or answer needs no room in the window, as there is only one at a time. But
 it waits its turn. That is why messages that were sent before a collective are there after it.
 
-A long line is called bulk. A peer inside `allow_silence` has no room for it, and may not read for
-minutes. So it is held back until that peer answers a `ping`, which shows that it is reading now.
+It goes whole, since earlier releases know no parts. A long one is called bulk. A peer inside
+`allow_silence` has no room for bulk, and may not read for minutes. So bulk is held back until that
+peer answers a `ping`, which shows that it is reading now.
 """
 
 from typing import NamedTuple
@@ -23,25 +24,27 @@ from .codec import encode_lines
 from .limits import KIB, MESSAGE_OVERHEAD_BYTES
 from .losses import ProtocolError
 
-# The kernel of a peer that is not reading has room for a line of this size, beside the window.
-BULK_BYTES = 32 * KIB
-WINDOW_BYTES = 16 * KIB
+# The kernel of a peer that is not reading has room for this much, and for one part more.
+BULK_BYTES = WINDOW_BYTES = 32 * KIB
+PART_BYTES = 12 * KIB  # Half a window, in base64.
 
 
-class _Line(NamedTuple):
-    data: bytes
+class _Waiting(NamedTuple):
+    line: bytes  # Shared by all its addressees, which is why a part is cut only when it is due.
     needs_room: bool
+    part_from: int | None = None
 
-    @property
-    def is_bulk(self) -> bool:
-        return len(self.data) > (WINDOW_BYTES // 2 if self.needs_room else BULK_BYTES)
+    def encode(self) -> bytes:
+        if (start := self.part_from) is None:
+            return self.line
+        return encode_lines([wire.Part(self.line[start : start + PART_BYTES])])
 
 
 class Pacer:
     """The methods return what to write now: messages, and lines that are already encoded."""
 
     def __init__(self, pings: Pings, silence: AllowedSilence) -> None:
-        self.waiting: list[_Line] = []
+        self.waiting: list[_Waiting] = []
         self.due_before_silence = 0  # How many of those were there when we announced a silence.
         # A credit has no place in the order, so it goes first. Two for one account become one.
         self._credits: dict[tuple[str | None, int], wire.Credit] = {}
@@ -63,9 +66,12 @@ class Pacer:
         return self._pings.answered < self._ping_after_bulk
 
     def send(self, line: bytes, *, needs_room: bool) -> list[wire.Message | bytes]:
-        if not (self.waiting or needs_room or len(line) > BULK_BYTES):
+        if not (self.waiting or needs_room or self._is_bulk(line)):
             return [line]  # As nearly every collective's is.
-        self.waiting.append(_Line(line, needs_room))
+        if needs_room and len(line) > PART_BYTES:
+            self.waiting += [_Waiting(line, True, at) for at in range(0, len(line), PART_BYTES)]
+        else:
+            self.waiting.append(_Waiting(line, needs_room))
         return self._release()
 
     def send_credit(self, credit: wire.Credit) -> list[wire.Message | bytes]:
@@ -88,41 +94,49 @@ class Pacer:
 
     def flush(self, *, needs_room: bool) -> list[wire.Message | bytes]:
         """Our last line is next. Write the waiting lines of one kind now, and drop the others."""
-        lines, self.waiting = self.waiting, []
-        return [
-            item for line in lines if line.needs_room == needs_room for item in self._write(line)
-        ]
+        kept = [waiting for waiting in self.waiting if waiting.needs_room == needs_room]
+        self.waiting = []
+        return [item for waiting in kept for item in self._write(waiting)]
 
     def _release(self) -> list[wire.Message | bytes]:
         items: list[wire.Message | bytes] = []
         while self._credits and self._unread < WINDOW_BYTES:
             credit = self._credits.pop(next(iter(self._credits)))
-            items += self._write(_Line(encode_lines([credit]), needs_room=True))
+            items += self._write(_Waiting(encode_lines([credit]), needs_room=True))
         released = 0
-        for line in self.waiting:
-            if line.needs_room and self._unread >= WINDOW_BYTES:
-                break
-            if line.is_bulk and self._silence.peer_is_excused:
+        for waiting in self.waiting:
+            if waiting.needs_room:
+                if self._unread >= WINDOW_BYTES:
+                    break
+            elif self._is_bulk(waiting.line) and self._silence.peer_is_excused:
                 if not self._ping_before_bulk:
                     items.append(ping := self._pings.next())
                     self._ping_before_bulk = ping.token
                 if self._pings.answered < self._ping_before_bulk:
                     break
-            items += self._write(line)
+            items += self._write(waiting)
             released += 1
         del self.waiting[:released]
         self.due_before_silence = max(self.due_before_silence - released, 0)
         return items
 
-    def _write(self, line: _Line) -> list[wire.Message | bytes]:
-        if line.needs_room:
-            self._unread += len(line.data)
-            self._since_ping += len(line.data)
-            self._uncredited += len(line.data) + MESSAGE_OVERHEAD_BYTES
-        if not line.is_bulk and self._since_ping < WINDOW_BYTES // 2:
-            return [line.data]
+    def _is_bulk(self, line: bytes) -> bool:
+        return self._unread + len(line) > BULK_BYTES
+
+    def _write(self, waiting: _Waiting) -> list[wire.Message | bytes]:
+        line = waiting.encode()
+        if not waiting.needs_room:
+            self._ping_before_bulk = 0
+            if not self._is_bulk(line):
+                return [line]
+            ping = self._pings.next()
+            self._ping_after_bulk = ping.token
+            return [line, ping]
+        self._unread += len(line)
+        self._since_ping += len(line)
+        self._uncredited += len(line) + MESSAGE_OVERHEAD_BYTES
+        if self._since_ping < WINDOW_BYTES // 2:
+            return [line]
         ping = self._pings.next()
         self._confirms[ping.token], self._since_ping = self._since_ping, 0
-        if line.is_bulk:
-            self._ping_before_bulk, self._ping_after_bulk = 0, ping.token
-        return [line.data, ping]
+        return [line, ping]
