@@ -39,7 +39,7 @@ MUTANTS = (
     Mutant(
         "the attempt is the leader's, not the highest",
         _LEADER,
-        "max(self.claims[peer].attempt for peer in self.seats.values())",
+        "max(join.attempt for join in joins)",
         "self.me.attempt",
     ),
     Mutant(
@@ -93,7 +93,7 @@ MUTANTS = (
     Mutant(
         "a request to stop wakes nobody",
         _MEMBER,
-        "self.stop_reason = message.detail\n                return [Wake()]",
+        "self.stop_reason = message.detail\n                    return [Wake()]",
         "self.stop_reason = message.detail",
     ),
     # In the timing

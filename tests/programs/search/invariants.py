@@ -134,7 +134,7 @@ def undone(world):
             if process.phase is (MemberPhase.DIALLING if leader else MemberPhase.SEATED):
                 return f"{process} is still {process.phase}"
         return None
-    if len(running) < nnodes or len({process.record.assembled for process in running}) > 1:
+    if len(running) < nnodes or len({it.record.assembled.id for it in running}) > 1:
         return f"{running[0]} works on in a replica that lacks a rank"
     records = [process.record for process in running]
     if all(len(record.calls) > len(record.answers) for record in records):

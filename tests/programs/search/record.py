@@ -109,7 +109,7 @@ class Witness:
 
     def _reads(self, peer, message):
         if isinstance(message, wire.Assembled) and not self.gave_up:
-            self.record.assembled = message
+            self.record.assembled = wire.Assembled(message.id, message.attempt)
         elif isinstance(message, wire.Stop):
             self.record.heard_stop = True
         elif isinstance(message, wire.End):
@@ -183,7 +183,7 @@ class Witness:
             "the replica has ended": member.end,
             "a stop was requested": member.stop_reason is not None,
             "the last socket is closed": not self.sockets,
-            "the peers know of the silence": all(map(endpoint.knows_of_silence, self.sockets)),
+            "the peers know of the silence": all(map(endpoint.ready_for_silence, self.sockets)),
         }
         if not any(isinstance(effect, effects.Wake | effects.Answer) for effect in new_effects):
             for name in self.awaited:

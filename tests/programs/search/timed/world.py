@@ -221,7 +221,7 @@ def _silence_steps(process, bounds, *, caught_up):
     if rank.has_blocked or process.phase is not MemberPhase.RUNNING:
         if caught_up:
             yield Move(SYSTEM, "leaves allow_silence", pid, ("end_silence",))
-    elif all(map(rank.endpoint.knows_of_silence, rank.witness.sockets)):
+    elif all(map(rank.endpoint.ready_for_silence, rank.witness.sockets)):
         for seconds in bounds.blocks:
             story, overrun = f"blocks for {seconds} s", max(seconds - bounds.allowance, 0)
             yield Move(SYSTEM, story, pid, ("block",), stall=seconds, delay=overrun)
