@@ -5,6 +5,7 @@ Nothing here touches the machine. That is the job of a `Tree`, which is real or 
 
 import math
 import signal
+import sys
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 import trio
@@ -86,7 +87,11 @@ async def open_child(
 async def _start(command: Command) -> Tree:
     if start := simulated_start.get():
         return await start(command)
-    raise NotImplementedError
+    if sys.platform == "win32":
+        raise NotImplementedError("open_child needs Unix; on Windows, use trio.run_process")
+    from .tree import start_tree  # Programs that have no child need not load this.
+
+    return await start_tree(command)
 
 
 async def _stop_whatever_happens(child: "Child", interrupted: bool) -> None:

@@ -1,0 +1,71 @@
+"""Small programs to run as children, and ways to see what became of them."""
+
+import os
+import signal
+from contextlib import asynccontextmanager, suppress
+from subprocess import PIPE
+
+import trio
+
+from tests.launcher.harness import PATIENCE, python
+from trio_replica import open_child
+
+IDLE = ["sleep", "600"]
+
+# Four processes that ignore SIGTERM: the child, a grandchild, one in a session of its own, and a
+# daemon with no parent and no environment. Each prints its pid.
+SCATTERED = python("""
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.fork() == 0 and os.fork() == 0:
+    os.setsid()
+    if os.fork() == 0:
+        if os.fork():
+            os._exit(0)
+        os.execve("/bin/sh", ["sh", "-c", "echo $$; exec sleep 600"], {})
+    os.wait()
+os.write(1, b"%d\\n" % os.getpid())
+time.sleep(600)
+""")
+
+
+async def read_line(stream):
+    line = b""
+    with trio.fail_after(PATIENCE):
+        while not line.endswith(b"\n"):
+            byte = await stream.receive_some(1)
+            assert byte, f"the output ended after {line!r}"
+            line += byte
+    return line.decode().strip()
+
+
+async def read_pids(stream, count):
+    return [int(await read_line(stream)) for _ in range(count)]
+
+
+async def read_all(stream):
+    with trio.fail_after(PATIENCE):
+        return b"".join([data async for data in stream])
+
+
+async def output_of(command, **options):
+    async with open_child(command, stdout=PIPE, **options) as child:
+        return await read_all(child.stdout)
+
+
+@asynccontextmanager
+async def plain_process(command, **options):
+    """A process that `open_child` knows nothing of."""
+    process = await trio.lowlevel.open_process(command, stdout=PIPE, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        with trio.CancelScope(shield=True):
+            await process.wait()
+            await process.stdout.aclose()
+
+
+def kill(pid):
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
