@@ -9,14 +9,17 @@ import signal
 import stat
 import subprocess
 from functools import partial
+from typing import cast
 
 import trio
 
+from .._process.output import Output
 from .._process.seam import Command, simulated_start
 from ._child import ChildProcess, Program, Streams, _Parent
+from ._errors import SimulationError
 from ._process import Process
 from ._sockets import os_error
-from ._stdio import Device, File, Pipe, Reader, Writer
+from ._stdio import PIPE_BUFFER, Device, File, Pipe, Reader, Writer
 
 
 class Programs:
@@ -54,7 +57,7 @@ class Programs:
         streams = _connect(parent, command)
         process = Process(machine.cluster, machine.host, machine.listeners, placement)
         child = ChildProcess(parent, command, process, environ, streams)
-        tree = _Tree(child, command)
+        tree = _Tree(child, command, self._nursery)
         self.started.append(child)
         child._record("start", shlex.join(command.argv))
         child._start(self._nursery, self.context_for(child, context), partial(child._main, program))
@@ -113,16 +116,18 @@ class _Tree:
     stdout: trio.abc.ReceiveStream | None
     stderr: trio.abc.ReceiveStream | None
 
-    def __init__(self, child: ChildProcess, command: Command) -> None:
+    def __init__(self, child: ChildProcess, command: Command, nursery: trio.Nursery) -> None:
         self._child = child
+        self._nursery = nursery
         self.pid = child.pid
         self.lost_guardian = False
         self.returncode: int | None = None
         child._on_exit = partial(setattr, self, "returncode")
         stdin, stdout, stderr = (stream.device for stream in child._streams)
         self.stdin = Writer(stdin) if command.stdin == subprocess.PIPE else None
-        self.stdout = Reader(stdout) if command.stdout == subprocess.PIPE else None
-        self.stderr = Reader(stderr) if command.stderr == subprocess.PIPE else None
+        self.stdout = _Output(stdout) if command.stdout == subprocess.PIPE else None
+        self.stderr = _Output(stderr) if command.stderr == subprocess.PIPE else None
+        self._outputs = [each for each in (self.stdout, self.stderr) if isinstance(each, _Output)]
 
     async def wait_exited(self) -> None:
         await self._child._exited.wait()
@@ -140,12 +145,33 @@ class _Tree:
     def begin_stopping(self) -> None:
         if self._child._frozen:
             self._child.send_signal(signal.SIGCONT)
+        for output in self._outputs:
+            self._nursery.start_soon(output.collect)
 
     def kill(self) -> None:
         for each in list(self._child._family()):
             each.kill()
 
     def close(self) -> None:
-        for stream in self.stdin, self.stdout, self.stderr:
-            if isinstance(stream, Reader | Writer):
-                stream.close()
+        self.kill()
+        if isinstance(self.stdin, Writer):
+            self.stdin.close()
+        for output in self._outputs:
+            output.release_pipe()
+
+
+class _Output(Output):
+    """The real rules for a child's output while it is stopped, on a simulated pipe."""
+
+    def __init__(self, pipe: Device) -> None:
+        self._device = pipe
+        super().__init__(cast(trio.lowlevel.FdStream, Reader(pipe)))
+
+    def fileno(self) -> int:
+        raise SimulationError("a simulated pipe has no file descriptor: use receive_some()")
+
+    def release_pipe(self) -> None:
+        if not self._ended:
+            self._unread += self._device.read(PIPE_BUFFER) or b""
+        self._ended = True
+        self._pipe.close()
