@@ -1,125 +1,79 @@
-"""A small launcher with restarts and a drain. Run it on every node, under a scheduler:
+"""Run this on every node: python launcher.py ENGINE [ARGUMENT...]
 
-    python launcher.py PORT COMMAND [ARGUMENT...]
-
-`Launcher` touches no process, signal or socket itself. It is handed its way of starting the
-engine, so test_launcher.py can hand it a fake and run it in a simulation.
+The engine prints "ready" once loaded. SIGHUP on any node reloads all, and SIGTERM drains all.
 """
 
-import contextlib
 import os
-import signal
 import sys
 from functools import partial
+from signal import SIGHUP, SIGTERM
+from subprocess import PIPE
 
 import trio
 
-from trio_replica import RankLost, open_replica
+from trio_replica import open_child, run_replica
 
 
-class Launcher:
-    def __init__(self, start_engine, *, max_restarts=3, drain_timeout=60):
-        self._start_engine = start_engine
-        self._max_restarts = max_restarts
-        self._drain_timeout = drain_timeout
-        self._replica = None
-        self._stopping = False
-        self._scope = trio.CancelScope()
-
-    def stop(self):
-        """Drain the whole replica or, if there is none just now, stop waiting for one."""
-        self._stopping = True
-        if self._replica is None:
-            self._scope.cancel()
-        else:
-            self._replica.request_stop("asked to stop")
-
-    async def run(self):
-        attempt = 0
-        with self._scope:
-            while True:
-                try:
-                    async with open_replica(attempt=attempt) as self._replica:
-                        attempt = self._replica.attempt  # a replaced node catches up
-                        await self._supervise(self._replica)
-                    return
-                except RankLost:
-                    if self._stopping or attempt >= self._max_restarts:
-                        raise
-                    attempt += 1
-                finally:
-                    self._replica = None
-
-    async def _supervise(self, replica):
-        async with self._start_engine(replica) as engine, trio.open_nursery() as nursery:
-            nursery.start_soon(self._drain_when_asked, replica, engine)
-            nursery.start_soon(self._report_exit, replica, engine)
-            await engine.loaded()
-            await replica.barrier()
-            if replica.is_leader:
-                print(f"all {replica.nnodes} ranks are serving", flush=True)
-
-    async def _report_exit(self, replica, engine):
-        code = await engine.exited()
-        if not self._stopping:
-            replica.fail(f"the engine exited with code {code}")
-
-    async def _drain_when_asked(self, replica, engine):
-        await replica.stop_requested()
-        self._stopping = True
-        if replica.is_leader:  # the workers run on, since requests in flight need them
-            with trio.move_on_after(self._drain_timeout):
-                await engine.drain()
-            replica.shutdown("drained")
-        await trio.sleep_forever()
-
-
-class ProcessEngine:
-    """A server whose leader opens a port once loaded, and finishes its requests on SIGTERM."""
-
-    def __init__(self, process, port):
-        self._process = process
-        self._port = port
-
-    async def loaded(self):
-        while self._port is not None:
-            with contextlib.suppress(OSError):
-                async with await trio.open_tcp_stream("127.0.0.1", self._port):
-                    return
-            await trio.sleep(0.1)
-
-    async def exited(self):
-        return await self._process.wait()
-
-    async def drain(self):
-        self._process.terminate()
-        await self._process.wait()
-
-
-@contextlib.asynccontextmanager
-async def start_process(port, command, replica):
-    env = os.environ | {"NODE_RANK": str(replica.rank), "MASTER_ADDR": replica.leader_host}
-    async with trio.open_nursery() as nursery:
-        process = await nursery.start(partial(trio.run_process, command, env=env, check=False))
-        yield ProcessEngine(process, port if replica.is_leader else None)
-        nursery.cancel_scope.cancel()
-
-
-async def main(port, *command):
-    launcher = Launcher(partial(start_process, int(port), command))
-
-    async def stop_on_sigterm(signals):
-        async for _ in signals:
-            launcher.stop()
-
-    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+async def main(*command):
+    stop, reloads = trio.Event(), trio.Semaphore(0)
+    with trio.open_signal_receiver(SIGTERM, SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(stop_on_sigterm, signals)
-            await launcher.run()
+            nursery.start_soon(on_signals, signals, {SIGTERM: stop.set, SIGHUP: reloads.release})
+            await run_replica(partial(serve, command, reloads), max_restarts=3, stop=stop)
             nursery.cancel_scope.cancel()
 
 
+async def on_signals(signals, actions):
+    async for number in signals:
+        actions[number]()
+
+
+async def serve(command, reloads, replica):
+    progress, commands = replica.channel("progress"), replica.channel("commands")
+    ready, draining = trio.Event(), trio.Event()
+
+    async def report_progress():
+        unfinished = b""
+        async for data in engine.stdout:
+            *lines, unfinished = (unfinished[-4096:] + data).split(b"\n")
+            for line in lines:
+                await progress.send(line.decode(errors="replace"), to=0)
+                if line == b"ready":
+                    ready.set()
+
+    async def show_progress():
+        async for message in progress:
+            print(f"rank {message.sender}: {message.value!r}", flush=True)
+
+    async def ask_for_reloads():
+        while True:
+            await reloads.acquire()
+            print("reloading:", await commands.ask("reload", to=range(replica.nnodes)), flush=True)
+
+    async def answer_reloads():
+        await ready.wait()  # SIGHUP would kill an engine that is still loading.
+        async for message in commands:
+            engine.send_signal(SIGHUP)
+            await message.reply(engine.pid)
+
+    async def drain():
+        await replica.stop_requested()
+        draining.set()
+        if replica.is_leader:  # The other engines run on, since the requests in flight need them.
+            await engine.stop(grace=60)
+
+    env = os.environ | {"NODE_RANK": str(replica.rank), "MASTER_ADDR": replica.leader_host}
+    async with open_child(command, env=env, stdout=PIPE) as engine, trio.open_nursery() as nursery:
+        for task in report_progress, show_progress, ask_for_reloads, answer_reloads, drain:
+            nursery.start_soon(task)
+        code = await engine.wait()
+        if replica.is_leader and draining.is_set() and code in (0, -SIGTERM):
+            replica.shutdown("drained")
+        elif code != 0 or not draining.is_set():
+            replica.fail(f"the engine exited with code {code}")
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or not sys.argv[1].isdigit():
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     trio.run(main, *sys.argv[1:])

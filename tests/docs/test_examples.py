@@ -10,7 +10,8 @@ How a block is checked depends on what it is:
 - Any other is simply executed.
 
 Names that a block leaves to the reader's imagination are defined in `<!-- given: CODE -->`
-above it. A `text` block under `<!-- output: -->` holds lines that the block before it prints.
+above it. In a simulation, that code may use `_simulation` and `_node`, to define a program or to
+send a signal. A `text` block under `<!-- output: -->` holds lines that the block before it prints.
 """
 
 import ast
@@ -41,8 +42,8 @@ def run_example(block, directory):
     tree.body = [node for node in tree.body if ast.unparse(node) != "trio.run(main)"]
     code = compile(tree, str(block), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
-    async def one_rank():
-        names = {"__name__": __name__}
+    async def one_rank(sim, nodes, rank):
+        names = {"__name__": __name__, "_simulation": sim, "_node": nodes[rank]}
         if inspect.iscoroutine(started := eval(code, names)):
             await started
         else:
@@ -50,7 +51,9 @@ def run_example(block, directory):
 
     async def every_rank(nnodes):
         async with testing.open_simulation(nnodes) as sim:
-            for node in [sim.start(rank, one_rank) for rank in range(nnodes)]:
+            nodes = []
+            nodes += [sim.start(rank, one_rank, sim, nodes, rank) for rank in range(nnodes)]
+            for node in nodes:
                 await node.wait()
 
     if code.co_flags & inspect.CO_COROUTINE or re.search(r"^async def main\(", source, re.M):
