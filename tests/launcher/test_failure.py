@@ -11,8 +11,10 @@ import pytest
 
 from tests.launcher.harness import IDLE, alive, eventually, exit_codes, parent, python, shell
 from trio_replica import RankLost, open_replica
+from trio_replica._launcher.node import VERSION_CONFIG
 
-CONFIG = {"--serve": False, "--max-restarts": 0}
+# What a peer must say to be taken for a launcher.
+CONFIG = {"--serve": False, "--max-restarts": 0, "trio_replica.max_restarts": 0, **VERSION_CONFIG}
 
 
 async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):

@@ -50,12 +50,9 @@ class Fleet:
         query = json.dumps({"addr": self._lab.addr} | orders)
         return await outcome(await self.spawn(self.other_version, query))
 
-    async def launchers(self, *args):
+    async def launcher(self, rank, *args, version=None):
         run = ["cli", "run", "--addr", self._lab.addr, "--nnodes", NNODES, "--silence-timeout=60"]
-        return [
-            await self.spawn(self.version_of(rank), *run, "--rank", rank, *args)
-            for rank in range(NNODES)
-        ]
+        return await self.spawn(version or self.version_of(rank), *run, "--rank", rank, *args)
 
 
 @pytest.fixture(params=["release_leads", "working_tree_leads"])
@@ -210,33 +207,20 @@ async def test_a_worker_hears_who_was_missing(fleet):
     await assert_outcomes([leader, worker], {"error": "AssemblyTimeout", "missing": [2]})
 
 
-async def test_launchers_place_their_children_alike(fleet):
-    child = ["sh", "-c", 'echo "placed $RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT"']
-    launchers = await fleet.launchers("--nproc-per-node=2", "--config=model=m", *child)
-    assert await exit_codes(launchers) == [0] * NNODES
-    line = r"placed (\d+) (\d+) (\S+)\n"
-    placed = [await launcher.says(line, count) for launcher in launchers for count in (1, 2)]
-    assert sorted(placed) == [(str(rank), "6", placed[0][2]) for rank in range(6)]
+@pytest.mark.parametrize("flags", [[], ["--serve", "--max-restarts=2", "--config=model=m"]])
+async def test_a_launcher_of_the_other_release_is_refused_with_both_versions(fleet, flags):
+    command = [*flags, *shell("trap 'exit 0' TERM")]
+    leader = await fleet.launcher(0, *command)
+    stranger = await fleet.launcher(1, *command)
+    assert await stranger.exit_code() == 1
+    assert stranger.out.count("up ") == 0
+    both_versions = r"refused .*launcher version, which is 0\.1\.0 if unset' is .*\"0\.2\.0\""
+    await stranger.says(both_versions)
+    await leader.says(both_versions)
 
-
-@each_actor
-async def test_launchers_restart_together_and_share_the_first_failure(fleet, actor):
-    crash = f'[ "$RANK" = {actor} ] && {{ echo "boom $TORCHELASTIC_RESTART_COUNT" >&2; exit 7; }}'
-    launchers = await fleet.launchers("--max-restarts=1", *shell(crash))
-    assert await exit_codes(launchers) == [7] * NNODES
-    for launcher in launchers:
-        assert "restart 1 of 1" in launcher.err
-        assert f"first failure: rank {actor} on " in launcher.last_words()
-        assert "| boom 1" in launcher.last_words()
-
-
-@each_actor
-async def test_launchers_drain_together(fleet, actor):
-    launchers = await fleet.launchers("--serve", *shell("trap 'exit 0' TERM"))
-    for launcher in launchers:
+    # The leader has lost nothing by it.
+    workers = [await fleet.launcher(n, *command, version=fleet.leaders_version) for n in (1, 2)]
+    for launcher in leader, *workers:
         await launcher.child()
-        await launcher.says("every rank is ready")
-    launchers[actor].signal(signal.SIGTERM)
-    assert await exit_codes(launchers) == [0] * NNODES
-    for launcher in launchers:
-        assert f"draining, because on rank {actor}, the launcher got SIGTERM" in launcher.err
+    leader.signal(signal.SIGTERM)
+    assert await exit_codes([leader, *workers]) == [0 if flags else 143] * NNODES

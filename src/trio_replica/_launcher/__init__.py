@@ -1,5 +1,7 @@
 """`trio-replica run`: any command as an all-or-nothing replica, on the public API alone.
 
-`supervisor` handles signals and restarts, and runs a `node` for each attempt. A node holds the
-replica's block and its `children`, whose parent is the `guardian`.
+The `supervisor` is the process. It passes signals to its `node`, of which `--local` makes several.
+A node calls `run_replica`, whose body is an `attempt`: a `job_attempt`, or with `--serve` a
+`server_attempt`. An attempt runs the `children`. They all write to `status`, and `health` and
+`progress` show that.
 """

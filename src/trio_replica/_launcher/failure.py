@@ -20,7 +20,6 @@ class FailureData(msgspec.Struct):
 
     exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
     stderr: list[str] = []
-    final: bool = False  # A signal was involved, so nobody restarts.
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,9 @@ class Failure:
     rank: int | None = None
     host: str | None = None
     stderr: tuple[str, ...] = ()
-    final: bool = False
 
     @staticmethod
-    def from_loss(lost: RankLost, *, final: bool) -> "Failure":
-        """`final` applies only where there is no report, since a report is the same for all."""
+    def from_loss(lost: RankLost) -> "Failure":
         if lost.reason == LossReason.RAISED:
             try:
                 report = msgspec.convert(lost.data, FailureData)
@@ -47,9 +44,8 @@ class Failure:
                     lost.rank,
                     lost.host,
                     tuple(report.stderr[-TAIL_LINES:]),
-                    report.final,
                 )
-        return Failure(str(lost), rank=lost.rank, host=lost.host, final=final)
+        return Failure(str(lost), rank=lost.rank, host=lost.host)
 
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import trio
@@ -16,20 +17,18 @@ from trio_replica._util import http
 from trio_replica._util.address import Address
 from trio_replica._util.logs import log
 
-from .failure import Failure
 from .job import Job
-from .node import LauncherNode, State
+from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
 
 
-class Launcher(Protocol):
-    """What the endpoints read from the supervisor. `nodes` is replaced for each attempt."""
+@dataclass(frozen=True)
+class Launcher:
+    """What the endpoints read. With `--local` there are several nodes, and the first leads."""
 
     job: Job
-    nodes: list[LauncherNode]
-    failures: int
-    last_failure: Failure | None
+    nodes: list[NodeStatus]
 
 
 async def serve(
@@ -72,12 +71,13 @@ def _children(launcher: Launcher) -> list[dict[str, int | None]]:
     return [
         {"rank": child.rank, "pid": child.pid, "returncode": child.returncode}
         for node in launcher.nodes
-        for child in (node.children.launched() if node.children else ())
+        for child in node.launched()
     ]
 
 
 def _status(launcher: Launcher) -> dict[str, Any]:
-    node, failure = launcher.nodes[0], launcher.last_failure
+    node = launcher.nodes[0]
+    failure = node.last_failure
     return {
         "state": node.state,
         "ready": _is_ready(launcher),
@@ -117,7 +117,7 @@ class _Metrics(Collector):
         ):
             yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)
         yield CounterMetricFamily(
-            "trio_replica_failures", "Failed attempts seen by this node.", value=launcher.failures
+            "trio_replica_failures", "Failed attempts seen by this node.", value=node.failures
         )
         states = GaugeMetricFamily("trio_replica_state", "1 for this node's.", labels=["state"])
         for state in State:

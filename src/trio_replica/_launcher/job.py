@@ -50,3 +50,7 @@ class Job:
     # Watching
     probe: ProbeSettings | None
     health_addr: Address | None
+
+    def speaks(self, rank: int) -> bool:
+        """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
+        return rank == 0 or not self.local

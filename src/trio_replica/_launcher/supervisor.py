@@ -1,167 +1,127 @@
-"""The launcher's whole life: attempts, the restarts between them, signals and the last words."""
+"""The launcher's process: its nodes, its signals, its endpoints and its last words."""
 
+import errno
 import logging
 import os
 import signal
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
 import trio
 
-from trio_replica import format_ranks
 from trio_replica._util.address import Address
-from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
+from trio_replica._util.open_files import make_room_for
 
 from . import guardian
 from .console import Console
 from .failure import Failure, log_own_children
 from .job import Job
-from .node import LauncherNode, State
+from .node import LauncherNode
+from .progress import show_progress
 
 logger = logging.getLogger("trio_replica.run")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5
-_BAR_WIDTH = 20
+_HURRIED_FLUSH_SECONDS = 0.5
+_LEAST_FILES_PER_NODE = 4  # Both ends of its connection, and a child's two pipes.
 
 
 class Supervisor:
     def __init__(self, job: Job, console: Console) -> None:
-        self.job = job
-        self.last_failure: Failure | None = None
-        self.failures = 0
-        self._console = console
-        self._addr = job.rendezvous.addr
-        self._interrupted = False
-        self._pause = trio.CancelScope()
-        self._flushing = trio.CancelScope()
-        self._plan_attempt(0, 0)
-
-    def _plan_attempt(self, attempt: int, restarts_spent: int) -> None:
-        job = self.job
         ranks = range(job.rendezvous.nnodes) if job.local else [job.rendezvous.rank]
-        self._announced = False
-        self.nodes = [
-            LauncherNode(job, self._console, rank, attempt, restarts_spent, self._announce)
-            for rank in ranks
-        ]
-
-    def _announce(self, failure: Failure) -> None:
-        """Each node calls this before it stops its children. Local nodes need only one line."""
-        if not self._announced:
-            self._announced = True
-            failure.log("stopping: ", with_stderr=False)
+        self._job = job
+        self._console = console
+        self._nodes = [LauncherNode(job, console, rank) for rank in ranks]
+        self._flushing = trio.CancelScope()
 
     async def run(self, signals: AsyncIterator[int]) -> int:
         """Return the exit code."""
         guardian.adopt_orphans()
+        logging.getLogger("trio_replica").addFilter(_is_not_about_a_restart)
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)
-            try:
-                failure = await self._serve_health(nursery) or await self._run_attempts()
-            except* OSError as errors:
-                cause = leaves(errors)[0]
-                failure = Failure(f"cannot start the children: {cause}; see `ulimit -a`")
+            failure = (
+                self._check_open_files()
+                or await self._serve_health(nursery)
+                or await self._run_nodes()
+            )
             if failure:
-                failure.log("first failure: " if failure.rank is not None else "")
+                self._log_last_words(failure)
             with self._flushing:
                 await self._console.flush()
             nursery.cancel_scope.cancel()
         return failure.exit_code if failure else 0
 
+    def _check_open_files(self) -> Failure | None:
+        """Local nodes that lack descriptors for their sockets would wait for each other in vain."""
+        needed = _LEAST_FILES_PER_NODE * len(self._nodes)
+        if len(self._nodes) == 1 or make_room_for(needed) >= needed:
+            return None
+        cause = os.strerror(errno.EMFILE)
+        return Failure(f"cannot run {len(self._nodes)} nodes here: {cause}; raise `ulimit -n`")
+
     async def _serve_health(self, nursery: trio.Nursery) -> Failure | None:
-        if (addr := self.job.health_addr) is None:
+        if (addr := self._job.health_addr) is None:
             return None
         from . import health
 
+        launcher = health.Launcher(self._job, [node.status for node in self._nodes])
         try:
-            await nursery.start(health.serve, self, addr)
+            await nursery.start(health.serve, launcher, addr)
         except OSError as error:
             return Failure(f"cannot listen on --health-addr {addr}: {error.strerror or error}")
         return None
 
-    async def _run_attempts(self) -> Failure | None:
-        while failure := await self._run_attempt():
-            self.last_failure = failure
-            self.failures += 1
-            for node in self.nodes:
-                if node.children:
-                    log_own_children(node.rank, node.children.launched(), failure)
-            node = self.nodes[0]
-            spent = 0 if node.ready_seconds >= self.job.stable_after else node.restarts_spent
-            if failure.final or any(node.told_to_stop for node in self.nodes):
-                return failure
-            if spent >= self.job.max_restarts:
-                if spent:
-                    text = f"giving up: all of --max-restarts {spent} are spent"
-                    log(logger, logging.ERROR, text)
-                return failure
-            failure.log("first failure: ")
-            log(
-                logger,
-                logging.WARNING,
-                f"restart {spent + 1} of {self.job.max_restarts}",
-                {"attempt": node.attempt + 1},
-            )
-            self._plan_attempt(node.attempt + 1, spent + 1)
-            with trio.CancelScope() as self._pause:
-                await trio.sleep(min(_FIRST_PAUSE * 2 ** min(spent, 10), _LONGEST_PAUSE))
-        return None
+    async def _run_nodes(self) -> Failure | None:
+        rendezvous, (first, *local_workers) = self._job.rendezvous, self._nodes
+        endings: list[Failure | None] = []
 
-    async def _run_attempt(self) -> Failure | None:
-        first, *local_workers = self.nodes
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(first.run, self._addr)
+        async def run_node(node: LauncherNode, addr: str) -> None:
+            endings.append(await node.run(addr))
+            for other in self._nodes:
+                other.leave()  # Nobody will come to take a local node's place.
+            helpers.cancel_scope.cancel()
+
+        async def start_local_workers() -> None:
+            await first.began_listening.wait()
+            assert first.listening is not None
+            for node in local_workers:
+                nodes.start_soon(
+                    run_node, node, str(Address(rendezvous.host, first.listening.port))
+                )
+
+        async with trio.open_nursery() as nodes, trio.open_nursery() as helpers:
+            nodes.start_soon(run_node, first, rendezvous.addr)
+            helpers.start_soon(start_local_workers)
             if self._console.animated:
-                nursery.start_soon(self._show_progress, first)
-            if local_workers:
-                await first.listening_or_ended.wait()
-                if first.listening and first.state == State.assembling:
-                    addr = str(Address(self.job.rendezvous.host, first.listening.port))
-                    for node in local_workers:
-                        nursery.start_soon(self._run_local_worker, node, addr)
-        if first.listening and self.job.rendezvous.port == 0 and not self.job.local:
-            # Workers were told this port by hand, and will come back to it.
-            self._addr = str(Address(self.job.rendezvous.host, first.listening.port))
-        if any(node.children and node.children.lost_guardian for node in self.nodes):
-            await _kill_orphans()
-        return next((node.failure for node in self.nodes if node.failure), None)
+                helpers.start_soon(show_progress, first.status, rendezvous.addr, self._console)
+        # The first node to end made the others leave, so it has the cause. But a node's own
+        # trouble, such as a child that is stuck, is in no other node's verdict.
+        return next((end for end in endings if end and end.rank is None), endings[0])
 
-    async def _run_local_worker(self, worker: LauncherNode, addr: str) -> None:
-        await worker.run(addr)
-        if worker.failure and worker.replica is None:  # Nobody will come to take its place.
-            for node in self.nodes:
-                node.abandon(worker.failure)
-
-    async def _show_progress(self, node: LauncherNode) -> None:
-        nnodes, began = self.job.rendezvous.nnodes, trio.current_time()
-        while True:
-            with trio.move_on_after(0.25):
-                await node.done_assembling.wait()
-                break
-            here = nnodes - len(node.missing)
-            bar = ("#" * (_BAR_WIDTH * here // nnodes)).ljust(_BAR_WIDTH, ".")
-            if 0 in node.missing:
-                status = f"dialling the leader at {self.job.rendezvous.addr}"
-            elif not node.missing:
-                status = "joined; waiting for the others"
-            else:
-                status = f"[{bar}] {here} of {nnodes} nodes; missing {format_ranks(node.missing)}"
-            self._console.show_status(f"{trio.current_time() - began:3.0f} s  {status}")
-        self._console.show_status("")
+    def _log_last_words(self, failure: Failure) -> None:
+        for node in self._nodes:
+            log_own_children(node.status.rank, node.status.launched(), failure)
+        if failure.rank is not None and self._nodes[0].spent_its_restarts:
+            text = f"giving up: all of --max-restarts {self._job.max_restarts} are spent"
+            log(logger, logging.ERROR, text)
+        failure.log("first failure: " if failure.rank is not None else "")
 
     async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
+        interrupted = False
         async for number in signals:
-            at_once = number == signal.SIGINT and self._interrupted
-            self._interrupted |= number == signal.SIGINT
-            self._pause.cancel()
-            for node in self.nodes:
-                if at_once:
+            if number == signal.SIGINT and interrupted:
+                self._flushing.relative_deadline = _HURRIED_FLUSH_SECONDS
+                for node in self._nodes:
                     node.kill()
-                else:
+            else:
+                interrupted |= number == signal.SIGINT
+                for node in self._nodes:
                     node.handle_signal(number)
-            if at_once:
-                self._flushing.relative_deadline = 0.5
+
+
+def _is_not_about_a_restart(record: logging.LogRecord) -> bool:
+    """A node logs its restarts itself, with the failure and what the children said."""
+    return getattr(record, "event", None) != "restarting"
 
 
 def signals_to_handle() -> list[int]:
@@ -172,15 +132,3 @@ def signals_to_handle() -> list[int]:
         signal.SIGUSR1,
         *([] if under_nohup else [signal.SIGHUP]),
     ]
-
-
-async def _kill_orphans() -> None:
-    """A killed guardian leaves its tree to us, and nothing tells us when an orphan has died."""
-    with trio.move_on_after(guardian.KILL_SECONDS):
-        while orphans := guardian.descendants():
-            for pid in orphans:
-                guardian.send_signal(pid, signal.SIGKILL)
-            await trio.sleep(0.01)
-            for pid in orphans:
-                with suppress(ChildProcessError):
-                    os.waitpid(pid, os.WNOHANG)  # noqa: ASYNC222 - it does not block

@@ -1,0 +1,138 @@
+"""What a job's attempt and a server's have in common: start the children, and watch them."""
+
+import abc
+import errno
+import logging
+import math
+import signal
+
+import msgspec
+import trio
+
+from trio_replica import Replica
+from trio_replica._util.logs import log
+
+from .children import Child, Children
+from .failure import FailureData
+from .job import Job
+from .placement import Placement
+from .reports import gather_reports
+from .status import NodeStatus, State
+
+logger = logging.getLogger("trio_replica.run")
+
+# The reason for a `request_stop()` that only rules out a restart. A failure follows at once.
+NO_RESTART = ""
+# A missing or unfit command stays so. A lack of memory or of processes may pass.
+_WILL_NEVER_START = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC)
+
+
+class Attempt(abc.ABC):
+    """One node's part in one assembly of the replica."""
+
+    def __init__(self, job: Job, replica: Replica, children: Children, status: NodeStatus) -> None:
+        self.ready_seconds = 0.0  # Known once `run` has ended.
+        self._job = job
+        self._replica = replica
+        self._children = children
+        self._status = status
+        self._ready_since = math.inf
+        self._probing = trio.CancelScope()
+        self._has_been_healthy = trio.Event()
+        self._children_done = trio.Event()
+
+    @abc.abstractmethod
+    def handle_signal(self, number: int) -> None:
+        """The launcher got this signal while the replica is live."""
+
+    @abc.abstractmethod
+    async def _judge(self, child: Child) -> None:
+        """Call `_fail_for` if the way that `child` has ended is a failure."""
+
+    @abc.abstractmethod
+    async def _work(self) -> None:
+        """Return when this node is ready to finish."""
+
+    @property
+    def is_live(self) -> bool:
+        return self._replica.ending is None
+
+    async def run(self, placement: Placement) -> None:
+        try:
+            await self._children.start(placement)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch_children)
+                nursery.start_soon(self._watch_health, placement)
+                nursery.start_soon(self._await_readiness)
+                await self._work()
+                await self._replica.finish()
+                nursery.cancel_scope.cancel()
+        finally:
+            self.ready_seconds = max(trio.current_time() - self._ready_since, 0)
+
+    def kill(self) -> None:
+        self._fail("a second Ctrl-C killed the children", 128 + signal.SIGINT)
+        self._children.kill()
+
+    # The children
+
+    async def _watch_children(self) -> None:
+        for _ in range(self._job.nproc):
+            try:
+                child = await self._children.endings.receive()
+            except trio.EndOfChannel:
+                self._fail("the launcher's guardian process died")
+                return
+            await self._judge(child)
+        self._children_done.set()
+
+    def _fail_for(self, child: Child, exit_code: int, remark: str = "") -> None:
+        if child.start_errno in _WILL_NEVER_START:
+            self._replica.request_stop(NO_RESTART)
+        self._fail(child.describe() + remark, exit_code, child)
+
+    def _fail(self, detail: str, exit_code: int = 1, child: Child | None = None) -> None:
+        if self.is_live:
+            report = FailureData(exit_code, child.stderr.last_lines() if child else [])
+            self._replica.fail(detail, data=msgspec.to_builtins(report))
+
+    # Readiness
+
+    async def _watch_health(self, placement: Placement) -> None:
+        await self._children.started.wait()
+        self._log_start(placement)
+        probe = self._job.probe
+        if probe is None or not (self._replica.is_leader or probe.on_workers):
+            self._set_healthy(True)
+            return
+        from .probe import watch
+
+        with self._probing:
+            problem = await watch(probe, placement.fill(probe.url), self._set_healthy)
+            self._fail(problem, 1, self._children.launched()[0])
+
+    def _set_healthy(self, healthy: bool) -> None:
+        self._status.healthy = healthy
+        if healthy:
+            self._has_been_healthy.set()
+
+    async def _await_readiness(self) -> None:
+        replica, job = self._replica, self._job
+        all_ready = replica.channel("all ready")
+        try:
+            await gather_reports(replica, "ready", self._has_been_healthy)
+            await (all_ready.send(None) if replica.is_leader else all_ready.receive())
+        except (trio.EndOfChannel, trio.ClosedResourceError):
+            return  # The replica has finished already.
+        self._ready_since = trio.current_time()
+        if self._status.state == State.starting:
+            self._status.state = State.running
+            if job.speaks(replica.rank) and (job.serve or job.probe):
+                log(logger, logging.INFO, "every rank is ready")
+
+    def _log_start(self, placement: Placement) -> None:
+        rank, launched = self._replica.rank, self._children.launched()
+        pids = [child.pid for child in launched]
+        text = f"rank {rank} started {launched[0].program} (pid {', '.join(map(str, pids))})"
+        facts = {"rank": rank, "pids": pids, "master": placement.master_endpoint}
+        log(logger, logging.INFO, text, facts)

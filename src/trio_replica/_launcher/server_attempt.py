@@ -1,0 +1,75 @@
+"""An attempt at serving: it goes on until a signal, and then the leader drains first."""
+
+import logging
+import signal
+
+import trio
+
+from trio_replica import Replica
+from trio_replica._util.logs import log
+
+from .attempt import NO_RESTART, Attempt
+from .children import Child, Children, signal_name
+from .job import Job
+from .reports import gather_reports
+from .status import NodeStatus, State
+
+logger = logging.getLogger("trio_replica.run")
+
+# An engine's workers often die of their leader's orderly exit, and may be noticed first.
+_SETTLE_SECONDS = 1
+_STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
+
+
+class ServerAttempt(Attempt):
+    def __init__(self, job: Job, replica: Replica, children: Children, status: NodeStatus) -> None:
+        super().__init__(job, replica, children, status)
+        self._draining = trio.Event()
+
+    async def _work(self) -> None:
+        replica = self._replica
+        if (reason := await replica.stop_requested()) == NO_RESTART:
+            await trio.sleep_forever()
+        self._begin_draining()
+        if self._job.speaks(replica.rank):
+            log(logger, logging.INFO, f"draining, because {reason}")
+        # The leader's engine may take the others with it. So first, every node must know not to
+        # take its child's exit for a crash.
+        await gather_reports(replica, "draining", self._draining)
+        if replica.is_leader:
+            await self._drain()
+
+    async def _drain(self) -> None:
+        children = self._children
+        children.ask_to_stop(signal.SIGTERM, drain=True)
+        with trio.move_on_after(self._job.drain_timeout) as drain:
+            await self._children_done.wait()
+            if any(child.returncode for child in children.launched()):
+                await children.gone.wait()  # A wrapper script dies at once; its server drains on.
+        if drain.cancelled_caught:
+            limit = f"--drain-timeout {self._job.drain_timeout:g}"
+            first_child = next(iter(children.launched()), None)
+            self._fail(f"the drain did not complete within {limit}", 1, first_child)
+            children.kill()
+
+    def _begin_draining(self) -> None:
+        self._draining.set()
+        self._probing.cancel()
+        if self.is_live:
+            self._status.state = State.draining
+
+    async def _judge(self, child: Child) -> None:
+        if self._draining.is_set():
+            if child.exit_code in _STOPPED_CLEANLY:
+                return
+            if not self._replica.is_leader:
+                await trio.sleep(_SETTLE_SECONDS)
+        if child.exit_code:
+            self._fail_for(child, child.exit_code)
+        else:
+            self._fail_for(child, 1, ", though nobody asked it to stop")
+
+    def handle_signal(self, number: int) -> None:
+        self._begin_draining()
+        rank = self._replica.rank
+        self._replica.request_stop(f"on rank {rank}, the launcher got {signal_name(number)}")
