@@ -28,6 +28,16 @@ async def broadcast(replica, size, root):
     report("broadcast", intact=await replica.broadcast(value, root=root) == value)
 
 
+async def flood(replica, size):
+    while True:
+        await replica.channel("flood").send("x" * size)
+
+
+async def drain(replica):
+    async for _ in replica.channel("flood"):
+        pass
+
+
 async def obey(replica, nursery):
     while True:
         await trio.lowlevel.wait_readable(0)
@@ -38,6 +48,13 @@ async def obey(replica, nursery):
                 report("gathered")
             case ["broadcast", size, root]:
                 nursery.start_soon(broadcast, replica, size, root)
+            case ["members"]:
+                listed = [member.address for member in await replica.members()]
+                report("members", own=replica.address, listed=listed)
+            case ["flood", size]:
+                nursery.start_soon(flood, replica, size)
+            case ["drain"]:
+                nursery.start_soon(drain, replica)
             case ["block", seconds]:
                 async with replica.allow_silence(seconds):
                     report("blocked")

@@ -1,5 +1,6 @@
 """A single node needs no network, and a bad setting is an error before anything is opened."""
 
+import asyncio
 import logging
 import math
 import socket
@@ -134,3 +135,14 @@ print(*sys.modules)
     modules = set(done.stdout.split())
     assert "msgspec" in modules
     assert not modules & {"click", "rich", "h11", "prometheus_client", "trio_replica.testing"}
+
+
+def test_outside_trio_the_error_names_the_adapter_to_use():
+    async def under_asyncio():
+        async with open_replica(""):
+            pass
+
+    with pytest.raises(RuntimeError, match=r"trio_replica\.aio\.open_replica"):
+        asyncio.run(under_asyncio())
+    with pytest.raises(TypeError, match=r"trio_replica\.blocking\.open_replica"), open_replica(""):
+        pass

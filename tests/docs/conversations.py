@@ -102,6 +102,19 @@ async def stopping(sim):
     await until_ended(*await start_all(sim, rank_that(leader), rank_that(), rank_that(worker)))
 
 
+async def asking(sim):
+    async def leader(replica):
+        await trio.sleep(0.5)
+        await replica.channel("commands").ask("reload")
+        replica.shutdown()
+
+    async def worker(replica):
+        async for message in replica.channel("commands"):
+            await message.reply("ok")
+
+    await until_ended(*await start_all(sim, rank_that(leader), rank_that(worker)))
+
+
 async def query(sim):
     await start_all(sim, rank_that(), rank_that())
     await sim.start(2, query_status, "node0:29600", host="observer").wait()
@@ -117,10 +130,11 @@ def _trace(story, nnodes, seed):
     return sorted(testing.run(told, seed=seed), key=lambda entry: (entry.time, entry.host))
 
 
-def transcript(story, nnodes, *, seed=0, between=("node0", "node1")):
+def transcript(story, nnodes, *, seed=0, between=("node0", "node1"), since=0):
     lines = []
     for entry in _trace(story, nnodes, seed):
-        if {entry.host, entry.peer} == set(between) and entry.kind in ("send", "close"):
+        theirs = {entry.host, entry.peer} == set(between)
+        if theirs and entry.kind in ("send", "close") and entry.time >= since:
             side = "leader" if entry.host == "node0" else re.sub(r"node\d", "worker", entry.host)
             text = re.sub(r'"[0-9a-f]{16,}"', '"…"', entry.text) or "(hangs up)"
             lines.append(f"{entry.time:.3f}  {side:<{max(6, len(between[1]))}}  {text}\n")
@@ -170,6 +184,7 @@ CONVERSATIONS = {
     "whole-life": partial(transcript, whole_life, 2),
     "secret": partial(transcript, secret, 2),
     "deadline": partial(transcript, deadline, 3),
+    "asking": partial(transcript, asking, 2, since=0.5),
     "query": partial(transcript, query, 3, between=("node0", "observer")),
     "assembly": partial(diagram, assembly, 3),
     "duplicate": partial(diagram, duplicate, 3),

@@ -21,6 +21,7 @@ from trio_replica import (
     CollectiveMismatch,
     JoinRefused,
     RankLost,
+    ReplicaError,
     open_replica,
     query_status,
 )
@@ -67,6 +68,26 @@ async def collectives(replica, acts):
         await (replica.barrier() if acts else replica.all_gather(0))
     except CollectiveMismatch:
         report("mismatch", True)
+    await replica.finish()
+
+
+async def new_features(replica, acts):
+    """The release has none of these, so its ranks only take part in the collectives."""
+    if hasattr(replica, "channel"):
+        tried = {}
+        calls = {
+            "members": replica.members,
+            "to all": lambda: replica.channel("c").send("hello"),
+            "to ranks 0 and 2": lambda: replica.channel("c").send("hello", to=[0, 2]),
+        }
+        for name, call in calls.items():
+            try:
+                result = await call()
+                tried[name] = result and [[member.pid, member.address] for member in result]
+            except ReplicaError as error:
+                tried[name] = str(error)
+        report("tried", tried)
+    await replica.barrier()
     await replica.finish()
 
 

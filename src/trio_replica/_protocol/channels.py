@@ -58,7 +58,8 @@ class Accounts:
         self._owed[account] = self._owed.get(account, 0) + size
 
     def credit(self, account: Hashable, size: int) -> None:
-        if not self.least_credit <= size <= (owed := self._owed.get(account, 0)):
+        owed = self._owed.get(account, 0)
+        if not self.least_credit <= size <= owed:
             raise ProtocolError(f"a credit of {size} bytes, when {owed} were owed")
         self._owed[account] = owed - size
 

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import re
 
+from msgspec import Raw
+
 from trio_replica._config.hostlist import first_host
 from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
@@ -46,7 +48,7 @@ def framing(data):
 
 def messages(data):
     """A line is rejected, or survives a round trip; and what a leader answers can be read."""
-    leader = LeaderState(wire.Join(wire.VERSION, 0, 2, "leader", 1, 10.0))
+    leader = LeaderState(wire.Join(wire.VERSION, 0, 2, "leader", 1, 10.0, features=wire.FEATURES))
     for peer, line in enumerate(data.split(b"\n"), 1):
         with contextlib.suppress(ProtocolError):
             decode_handshake(line, from_leader=False)
@@ -93,7 +95,7 @@ def hostlists(data):
     assert first_host(host) == first_host(f"{text.strip()},last[1-9]") == host
 
 
-_JOIN = wire.Join(wire.VERSION, 1, 2, "node1", 7, 10.0)
+_JOIN = wire.Join(wire.VERSION, 1, 2, "node1", 7, 10.0, features=wire.FEATURES, address="10.0.0.2")
 _NONCE = "0123456789abcdef" * 2
 _MESSAGES = [
     wire.Hello(wire.VERSION, _NONCE, 1),
@@ -114,6 +116,12 @@ _MESSAGES = [
     wire.Stop("a reason"),
     wire.Leave("raised", "MemoryError", {"code": 1}),
     wire.End("silent", 1, "node1", 7, "nothing was heard", [1]),
+    wire.Who(),
+    wire.Members([("node0", "10.0.0.1", 7)]),
+    wire.Post([(0, 1)], Raw(b'{"a":[1]}'), "commands", 1),
+    wire.Delivery(1, Raw(b"null"), None, 1),
+    wire.Credit(0, 2**17, "commands"),
+    wire.Part(b'{"type":"post"'),
     wire.Ping(1),
     wire.Hush(1.5),
 ]
