@@ -194,6 +194,12 @@ class Process:
         self._popen.stdout.close()
 
 
+def entered(ranks):
+    for rank in ranks:
+        rank.expect("entered")
+    return ranks
+
+
 def _wait_until(condition):
     deadline = time.monotonic() + HANG_SECONDS
     while not condition():

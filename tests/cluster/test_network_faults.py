@@ -4,18 +4,10 @@ import time
 
 import pytest
 
-from tests.cluster.namespaces import open_network
-
 pytestmark = pytest.mark.cluster
 
 SILENCE = 3
 ALMOST_A_MIB = 2**20 - 10
-
-
-@pytest.fixture
-def network():
-    with open_network() as network:
-        yield network
 
 
 def assemble(hosts, **options):

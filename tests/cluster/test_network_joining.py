@@ -5,15 +5,7 @@ import time
 
 import pytest
 
-from tests.cluster.namespaces import open_network
-
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture
-def network():
-    with open_network() as network:
-        yield network
 
 
 def finish(ranks):

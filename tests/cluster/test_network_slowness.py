@@ -4,21 +4,9 @@ import time
 
 import pytest
 
-from tests.cluster.namespaces import open_network
+from tests.cluster.namespaces import entered
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture
-def network():
-    with open_network() as network:
-        yield network
-
-
-def entered(ranks):
-    for rank in ranks:
-        rank.expect("entered")
-    return ranks
 
 
 def test_a_stalled_worker_gets_the_verdict_behind_a_large_result(network):

@@ -199,6 +199,21 @@ async def test_a_workers_failure_overtakes_its_own_flood(autojump_clock):
     assert leader.unwound_at < 3 + 1.1
 
 
+@pytest.mark.parametrize("to", [0, None])
+async def test_a_leader_wakes_to_no_more_work_than_it_can_do_at_once(autojump_clock, to):
+    async def worker(replica):
+        await trio.sleep(2)
+        await flood(replica.channel("flood"), to, value=1)
+
+    async with simulate(16) as sim:
+        ranks = start(sim, idle, worker)
+        await trio.sleep(1)
+        ranks[0].node.freeze()
+        await trio.sleep(2)
+        posts = sum('"type":"post"' in entry.text for entry in sim.trace)
+    assert 1000 < posts * (15 if to is None else 1) < 2500
+
+
 async def test_a_stalled_rank_wakes_to_the_verdict_despite_a_flood(autojump_clock):
     async def leader(replica):
         await flood(replica.channel("flood"), 1, LARGE * 10)

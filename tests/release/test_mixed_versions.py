@@ -104,6 +104,20 @@ async def test_they_assemble_and_finish(fleet, security):
     assert entered == [{"id": entered[0]["id"], "attempt": 4}] * NNODES
 
 
+async def test_new_features_name_the_rank_that_lacks_them_and_end_nothing(fleet, release):
+    ranks = await fleet.ranks("new_features")
+    await assert_outcomes(ranks, FINISHED)
+    if fleet.leaders_version == release:
+        for error in (await heard(ranks[1], "tried")).values():
+            assert "on rank 0 has no" in error
+        return
+    for rank in ranks[0], ranks[2]:
+        tried = await heard(rank, "tried")
+        assert tried["members"] == [[each.pid, "127.0.0.1"] for each in ranks]
+        assert "on rank 1 has no channels" in tried["to all"]
+        assert tried["to ranks 0 and 2"] is None
+
+
 async def test_collectives(fleet, security):
     ranks = await fleet.ranks("collectives", actor=1, **security)
     await assert_outcomes(ranks, FINISHED)

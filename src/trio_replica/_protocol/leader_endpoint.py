@@ -147,7 +147,7 @@ class LeaderEndpoint(Endpoint):
         self, link: Link, request: wire.Message, now: float, *, peer_closed: bool
     ) -> list[Effect]:
         if isinstance(request, wire.Join):
-            link.start_liveness(self.me.silence_timeout, request.silence_timeout, now)
+            link.start_liveness(self.me, request.silence_timeout, now)
             join = request if request.address else replace(request, address=link.host)
             decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
             return self._carry_out(decisions, now)

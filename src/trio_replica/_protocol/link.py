@@ -27,7 +27,7 @@ from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
 from .liveness import BEAT, LIVENESS_MESSAGES, Liveness
 from .losses import Silent
-from .pacing import BULK_BYTES
+from .pacing import BULK_BYTES, leaders_work
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
 # Fewer bytes than this are no sign of progress. They may be beats, or the last bit of a packet
@@ -121,13 +121,15 @@ class Link:
         self._catch_up: CatchUp | None = None
         self._last_sent = -math.inf
         self._watching_host = False
+        self._nnodes = 0
 
     # Stages
 
-    def start_liveness(self, timeout: float, peer_timeout: float, now: float) -> None:
+    def start_liveness(self, me: wire.Join, peer_timeout: float, now: float) -> None:
         on_leader = isinstance(self.handshake, LeaderHandshake)
         self.handshake = None
-        self.liveness = Liveness(timeout, peer_timeout, now, on_leader=on_leader)
+        self.liveness = Liveness(me.silence_timeout, peer_timeout, now, on_leader=on_leader)
+        self._nnodes = me.nnodes
         self._lines.limit = MAX_LINE
 
     def hang_up(self, now: float, goodbye: Goodbye) -> list[Effect]:
@@ -248,7 +250,9 @@ class Link:
         match message:
             case wire.Call() | wire.Result() | wire.CallFailed():
                 items = pacer.send(line, needs_room=False)
-            case wire.Post() | wire.Delivery() | wire.Members():
+            case wire.Post():
+                items = pacer.send(line, needs_room=True, work=leaders_work(message, self._nnodes))
+            case wire.Delivery() | wire.Members():
                 items = pacer.send(line, needs_room=True)
             case wire.Credit():
                 items = pacer.send_credit(message)

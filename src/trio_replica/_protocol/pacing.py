@@ -6,6 +6,10 @@ So that traffic waits here, where beats and verdicts do overtake it. Only a smal
 on the connection at a time, and a long line is cut into parts to fit. A `ping` follows each half
 window, and its `pong` shows that the peer has read that far.
 
+The leader hears all its workers at once. If each had a window full of tiny messages, the leader
+could be busy with them for so long that it missed its beats. So a `post` also takes up room for
+the work that it causes, and more so in a larger replica.
+
 A collective's `call` or answer needs no room in the window, as there is only one at a time. But
 it waits its turn. That is why messages that were sent before a collective are there after it.
 
@@ -27,12 +31,20 @@ from .losses import ProtocolError
 # The kernel of a peer that is not reading has room for this much, and for one part more.
 BULK_BYTES = WINDOW_BYTES = 32 * KIB
 PART_BYTES = 12 * KIB  # Half a window, in base64.
+_DELIVERIES_AT_ONCE = 2048  # About as many as all the workers' windows together may ask for.
+
+
+def leaders_work(post: wire.Post, nnodes: int) -> int:
+    """The room that a `post` takes up beyond its bytes."""
+    deliveries = sum(last - first + 1 for first, last in post.to)
+    return deliveries * nnodes * WINDOW_BYTES // _DELIVERIES_AT_ONCE
 
 
 class _Waiting(NamedTuple):
     line: bytes  # Shared by all its addressees, which is why a part is cut only when it is due.
     needs_room: bool
     part_from: int | None = None
+    work: int = 0
 
     def encode(self) -> bytes:
         if (start := self.part_from) is None:
@@ -65,13 +77,15 @@ class Pacer:
     def bulk_may_be_unread(self) -> bool:
         return self._pings.answered < self._ping_after_bulk
 
-    def send(self, line: bytes, *, needs_room: bool) -> list[wire.Message | bytes]:
+    def send(self, line: bytes, *, needs_room: bool, work: int = 0) -> list[wire.Message | bytes]:
         if not (self.waiting or needs_room or self._is_bulk(line)):
             return [line]  # As nearly every collective's is.
         if needs_room and len(line) > PART_BYTES:
-            self.waiting += [_Waiting(line, True, at) for at in range(0, len(line), PART_BYTES)]
+            *starts, last = range(0, len(line), PART_BYTES)
+            self.waiting += [_Waiting(line, needs_room, start) for start in starts]
+            self.waiting.append(_Waiting(line, needs_room, last, work))
         else:
-            self.waiting.append(_Waiting(line, needs_room))
+            self.waiting.append(_Waiting(line, needs_room, None, work))
         return self._release()
 
     def send_credit(self, credit: wire.Credit) -> list[wire.Message | bytes]:
@@ -132,8 +146,8 @@ class Pacer:
             ping = self._pings.next()
             self._ping_after_bulk = ping.token
             return [line, ping]
-        self._unread += len(line)
-        self._since_ping += len(line)
+        self._unread += len(line) + waiting.work
+        self._since_ping += len(line) + waiting.work
         self._uncredited += len(line) + MESSAGE_OVERHEAD_BYTES
         if self._since_ping < WINDOW_BYTES // 2:
             return [line]

@@ -139,7 +139,7 @@ class WorkerEndpoint(Endpoint):
         if type(message) is wire.Retry:
             return effects + self._disconnect(now) + self._dial_again(message.detail, now)
         if link.handshake is not None and isinstance(message, wire.Welcome):
-            link.start_liveness(self.me.silence_timeout, message.silence_timeout, now)
+            link.start_liveness(self.me, message.silence_timeout, now)
             self.address, self.leader_host = link.local_host, link.host
             self._next_dial = math.inf
         return effects

@@ -14,6 +14,7 @@ from trio_replica.testing import open_simulation, run
 US = "trio-replica"
 SIZES = (64, 256, 1024, 4096)
 REST_SECONDS = 10
+UNREAD_SECONDS = (10, 10)
 FOUR = [[0], [1], [2], [3]]
 
 
@@ -67,6 +68,27 @@ def barriers(rounds):
                     yield "Assembly, 64 ranks, a process each", "ms", system, assembly * 1000
 
 
+def channels(rounds):
+    alone = [[rank] for rank in range(64)]
+    for _ in range(rounds):
+        for system in (US, "bare trio"):
+            with closing(Crowd(system, alone, "fork")) as crowd:
+                crowd.play("stream")
+                [rate] = crowd.hear(crowd.pipes[:1])
+                yield "Reports from 63 workers to the leader", "a second", system, rate
+        with closing(Crowd(US, alone, "fork")) as crowd:
+            pids = [process.pid for process in crowd.processes]
+            crowd.play("unread stream")
+            sizes = [sum(map(resident_kib, pids)) / 1024]
+            for seconds in UNREAD_SECONDS:
+                time.sleep(seconds)
+                sizes.append(sum(map(resident_kib, pids)) / 1024)
+            first, then = UNREAD_SECONDS
+            work = "The same, unread: growth of all 64 processes"
+            yield f"{work} in the first {first} s", "MiB", US, sizes[1] - sizes[0]
+            yield f"{work} in the next {then} s", "MiB", US, sizes[2] - sizes[1]
+
+
 def scale(rounds):
     for _ in range(rounds):
         for size in SIZES:
@@ -118,6 +140,5 @@ def simulation(rounds):
         yield "Simulated four ranks: assemble, serve 60 s, crash", "ms", US, ms
 
 
-CASES = {
-    case.__name__: case for case in (launchers, kill, freeze, barriers, scale, rest, simulation)
-}
+_ALL = (launchers, kill, freeze, barriers, channels, scale, rest, simulation)
+CASES = {case.__name__: case for case in _ALL}

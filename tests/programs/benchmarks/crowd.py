@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from tests.programs.benchmarks import bare
+from tests.programs.benchmarks import bare, streams
 from trio_replica import RankLost, open_replica
 
 WARM_UP_BARRIERS = 20
@@ -91,6 +91,8 @@ def serve(pipe, system, ranks, nnodes):
         scene, port, release = pipe.recv()
         if system == "TCPStore":
             play_tcpstore(pipe, ranks[0], nnodes, port, release)
+        elif scene in ("stream", "unread stream"):
+            trio.run(streams.play, pipe, system, scene, ranks[0], nnodes, port, release)
         else:
             trio.run(play, pipe, JOIN[system], scene, ranks, nnodes, port, release)
 
