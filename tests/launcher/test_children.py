@@ -1,17 +1,28 @@
-"""What a child is given, and what becomes of its output."""
+"""What a child is given, how it is stopped, and what becomes of its output."""
 
 import fcntl
 import json
 import os
 import pty
 import signal
+import socket
 import sys
 import termios
 
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, eventually, exit_codes, python, resident_mib
+from tests.launcher.harness import (
+    IDLE,
+    alive,
+    eventually,
+    exit_codes,
+    parent,
+    python,
+    resident_mib,
+    shell,
+)
+from tests.process.programs import held_at_exit, kill
 from trio_replica._launcher.console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
 from trio_replica._launcher.placement import Placement
 from trio_replica._launcher.relay import TAIL_LINES, Relay
@@ -226,3 +237,71 @@ async def test_a_plain_run_imports_nothing_that_it_does_not_use(lab):
     imported = {line.split("|")[-1].strip() for line in node.err.splitlines()}
     assert "trio" in imported
     assert not imported & {"rich", "h11", "prometheus_client"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; echo unreached', "sh"]])
+async def test_after_sigterm_a_script_still_has_its_data_loader_while_it_saves(lab, wrapper):
+    script = python("""
+import os, signal, subprocess, time
+loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("up", os.getpid())
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.2)
+print("saved", loader.communicate("the last batch")[0])
+""")
+    node = await lab.run(*wrapper, *script)
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 143
+    assert node.out.endswith("saved the last batch\n")
+
+
+@pytest.mark.slow
+async def test_the_children_of_a_node_are_all_asked_before_any_has_stopped(lab):
+    node = await lab.run("--nproc-per-node=3", "--grace=600", *shell("trap 'echo asked' TERM"))
+    children = [await node.child(n) for n in (1, 2, 3)]
+    node.signal(signal.SIGTERM)
+    await node.says("asked", 3)
+    for child in children:
+        kill(child)
+    assert await node.exit_code() == 143
+
+
+@pytest.mark.slow
+async def test_a_killed_guardian_costs_nothing_that_the_entrypoint_started(lab):
+    entrypoint = ["sh", "-c", 'sleep 600 >&- 2>&- & echo sidecar $!; exec "$@"', "sh"]
+    launcher = [sys.executable, "-m", "trio_replica", "run", "--nproc-per-node=2"]
+    node = await lab.spawn([*entrypoint, *launcher, *IDLE])
+    sidecar = int(await node.says(r"sidecar (\d+)"))
+    try:
+        children = [await node.child(n) for n in (1, 2)]
+        await node.says("started sh")
+        kill(parent(children[1]))
+        assert await node.exit_code() == 1
+        assert "guardian" in node.last_words()
+        assert "was killed by SIGTERM, which we sent" in node.err
+        assert not any(map(alive, children))
+        assert alive(sidecar)
+    finally:
+        kill(sidecar)
+
+
+@pytest.mark.slow
+async def test_no_restart_happens_beside_a_child_that_cannot_be_killed(lab):
+    impatient = (
+        "import runpy, trio_replica._process.child as rules; rules.STUCK_SECONDS = 0.5; "
+        "runpy.run_module('trio_replica', run_name='__main__')"
+    )
+    options = ["--nproc-per-node=2", "--max-restarts=3", "--grace=0"]
+    deaf = ["sh", "-c", f"trap '' TERM; {IDLE[2]} >&- 2>&-"]
+    node = await lab.spawn([sys.executable, "-c", impatient, "run", *options, *deaf])
+    held, crashed = await node.child(1), await node.child(2)
+    await eventually(lambda: not os.path.exists(f"/proc/{held}/fd/1"))
+    with held_at_exit(held):
+        kill(crashed)
+        assert await node.exit_code() == 1
+    assert node.out.count("up ") == 2
+    assert socket.gethostname() in node.err.splitlines()[-1]
+    assert f"pid {held} outlived SIGKILL" in node.err.splitlines()[-1]

@@ -36,8 +36,8 @@ async def prompt_init(nursery):
             await trio.sleep(0.01)
 
     before = processes()
-    guardian._prctl(guardian._PR_SET_CHILD_SUBREAPER, 1)
+    guardian.adopt_orphans()
     nursery.start_soon(reap)
     yield
-    guardian._prctl(guardian._PR_SET_CHILD_SUBREAPER, 0)
+    guardian.adopt_orphans(False)
     await eventually(lambda: processes() <= before)

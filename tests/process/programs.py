@@ -1,10 +1,12 @@
 """Small programs to run as children, and ways to see what became of them."""
 
+import ctypes
 import os
 import signal
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from subprocess import PIPE
 
+import pytest
 import trio
 
 from tests.launcher.harness import PATIENCE, python
@@ -69,3 +71,17 @@ async def plain_process(command, **options):
 def kill(pid):
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
+
+
+@contextmanager
+def held_at_exit(pid):
+    """As a debugger or a driver can: the process takes SIGKILL, and then does not finish dying."""
+    seize, detach, trace_exit = 0x4206, 17, 0x40
+    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+    ptrace.argtypes = [ctypes.c_long] * 4
+    if ptrace(seize, pid, 0, trace_exit) != 0:
+        pytest.skip(f"ptrace is not allowed here: {os.strerror(ctypes.get_errno())}")
+    try:
+        yield
+    finally:
+        ptrace(detach, pid, 0, 0)

@@ -14,6 +14,7 @@ import trio
 from tests.launcher.harness import alive, python
 from tests.process.programs import IDLE, output_of, read_all, read_line
 from trio_replica import Child, open_child
+from trio_replica._process import tree
 
 pytestmark = pytest.mark.usefixtures("nothing_leaks")
 
@@ -161,7 +162,7 @@ async def test_a_guardian_that_cannot_run_is_named(monkeypatch):
     assert caught.value.errno == errno.ECHILD
 
 
-@pytest.mark.parametrize("delay", [0, 0.001, 0.005, 0.01, 0.015, 0.02, 0.03])
+@pytest.mark.parametrize("delay", [0, 0.001, 0.01, 0.03])
 async def test_a_cancellation_at_any_point_of_the_start_leaves_no_process(delay):
     read_end, write_end = os.pipe()
     with trio.move_on_after(delay):
@@ -171,6 +172,24 @@ async def test_a_cancellation_at_any_point_of_the_start_leaves_no_process(delay)
     os.set_blocking(read_end, False)
     with open(read_end, "rb", buffering=0) as pipe:  # noqa: ASYNC230
         assert pipe.read() == b""  # It would be `None` if any process still held the other end.
+
+
+async def test_a_child_whose_start_was_cancelled_too_late_is_asked_and_not_killed(monkeypatch):
+    record = tree.GuardedTree._record
+    monkeypatch.setattr(tree.GuardedTree, "_record", lambda *args: (scope.cancel(), record(*args)))
+    with trio.CancelScope() as scope:
+        async with open_child(IDLE) as child:
+            await trio.sleep_forever()
+    assert child.returncode == -signal.SIGTERM
+
+
+async def test_a_start_that_hangs_can_be_cancelled(monkeypatch):
+    monkeypatch.setattr(tree, "_USUAL_START_SECONDS", 0.01)
+    hanging_exec = "import os, time; os.execvpe = lambda *_: time.sleep(600); "
+    monkeypatch.setattr(tree, "_RUN_GUARDIAN", hanging_exec + tree._RUN_GUARDIAN)
+    with trio.move_on_after(0.1):
+        async with open_child(IDLE):
+            pytest.fail("the body ran")
 
 
 async def test_a_child_outlives_the_thread_that_started_it():

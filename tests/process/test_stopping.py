@@ -1,9 +1,8 @@
 """Real trees go when the block ends, in the right order, and nothing else does."""
 
-import ctypes
 import os
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from subprocess import PIPE
 
 import pytest
@@ -13,6 +12,7 @@ from tests.launcher.harness import PATIENCE, alive, eventually, parent, python, 
 from tests.process.programs import (
     IDLE,
     SCATTERED,
+    held_at_exit,
     kill,
     plain_process,
     read_all,
@@ -155,20 +155,6 @@ async def test_a_process_that_merely_has_a_remembered_pid_is_not_signalled(monke
         earlier_holder.send_signal(signal.SIGKILL)
         procfs.Process(stranger.pid).send_signal(signal.SIGTERM)
         assert await stranger.wait() == -signal.SIGTERM
-
-
-@contextmanager
-def held_at_exit(pid):
-    """As a debugger or a driver can: the process takes SIGKILL, and then does not finish dying."""
-    seize, detach, trace_exit = 0x4206, 17, 0x40
-    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
-    ptrace.argtypes = [ctypes.c_long] * 4
-    if ptrace(seize, pid, 0, trace_exit) != 0:
-        pytest.skip(f"ptrace is not allowed here: {os.strerror(ctypes.get_errno())}")
-    try:
-        yield
-    finally:
-        ptrace(detach, pid, 0, 0)
 
 
 @pytest.mark.slow

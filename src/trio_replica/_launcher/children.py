@@ -1,21 +1,22 @@
-"""The launcher's side of the guardian: start a node's children, hear how they end, stop them."""
+"""A node's children, each in an `open_child` block: start them, hear how they end, stop them."""
 
 import errno
 import logging
-import marshal
+import math
 import os
 import signal
-import sys
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import trio
 
+import trio_replica
+from trio_replica import ChildStuck, open_child
 from trio_replica._util.logs import log
 
-from . import guardian
 from .console import Console, Sink
 from .job import Job
 from .placement import Placement
@@ -35,13 +36,18 @@ def signal_name(number: int) -> str:
 class Child:
     stdout: Relay | None  # Without a prefix or a log, the child writes straight to ours.
     stderr: Relay
-    guardian_fds: tuple[int, int]  # the other ends of those two, as the guardian knows them
+    write_ends: dict[str, BinaryIO]  # of the pipes that those two read
     rank: int = 0
     program: str = ""
     pid: int | None = None
     returncode: int | None = None
     start_errno: int | None = None
     signals: list[int] = field(default_factory=list)  # those that we sent it
+    process: trio_replica.Child | None = None
+    kill_scope: trio.CancelScope = field(default_factory=trio.CancelScope)  # around its block
+    start_settled: trio.Event = field(default_factory=trio.Event)
+    gone: bool = False  # Its block has ended.
+    stuck: ChildStuck | None = None
 
     @property
     def relays(self) -> dict[str, Relay]:
@@ -70,41 +76,41 @@ class Child:
 
 
 class Children:
-    """`endings` yields each child as it ends, and closes when the whole tree is gone."""
+    """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
-    def __init__(self, job: Job, nursery: trio.Nursery, children: list[Child], orders: int) -> None:
+    def __init__(self, job: Job, nursery: trio.Nursery, children: list[Child]) -> None:
         self.started = trio.Event()
-        self.gone = trio.Event()
-        self.lost_guardian = False
+        self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self._job = job
         self._nursery = nursery
         self._children = children
-        self._orders_fd = orders
-        self._orders: trio.lowlevel.FdStream | None = trio.lowlevel.FdStream(orders)
-        self._plan_sent = False
-        self._stopping = False
+        self._opened = False  # whether `start` got as far as the blocks
+        self._killed = False
+        self._trouble: OSError | None = None
+        self._stop_signal = 0
+        self._asked_to_stop = trio.Event()
         self._send_ending, self.endings = trio.open_memory_channel[Child](len(children))
 
     def launched(self) -> list[Child]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
     async def start(self, placement: Placement) -> None:
+        """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
         argv = placement.argv(self._job)
-        # Slurm may send the signal that asks us for a drain to every process of the step.
-        ignored = [int(signal.SIGUSR1)] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
-        plan = []
         for local_rank, child in enumerate(self._children):
             child.rank, child.program = placement.first_rank + local_rank, argv[0]
             await self._start_relays(child, placement.attempt)
+        # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
+        self._opened = True
+        for local_rank, child in enumerate(self._children):
             environ = placement.environ(self._job, local_rank)
-            encoded = {os.fsencode(name): os.fsencode(value) for name, value in environ.items()}
-            plan.append((list(map(os.fsencode, argv)), encoded, ignored, *child.guardian_fds))
-        data = marshal.dumps(plan)
-        if self._orders:
-            # A dead guardian shows in its reports.
-            with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                await self._orders.send_all(len(data).to_bytes(8) + data)
-                self._plan_sent = True
+            self._nursery.start_soon(self._keep, child, argv, environ)
+        for child in self._children:
+            await child.start_settled.wait()
+            if self._trouble:
+                raise self._trouble
+        if all(child.pid for child in self._children):
+            self.started.set()
 
     async def _start_relays(self, child: Child, attempt: int) -> None:
         for name, relay in child.relays.items():
@@ -115,27 +121,87 @@ class Children:
                 await self._nursery.start(relay.copy_to_file, folder / f"{name}.log")
             self._nursery.start_soon(relay.run)
 
+    async def _keep(self, child: Child, argv: list[str], environ: dict[str, str]) -> None:
+        """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
+        # Slurm may send the signal that asks us for a drain to every process of the step.
+        ignored = [signal.SIGUSR1] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
+        try:
+            with child.kill_scope:
+                async with open_child(
+                    argv,
+                    env=environ,
+                    stdout=child.write_ends.get("stdout"),
+                    stderr=child.write_ends["stderr"],
+                    ignore_signals=ignored,
+                    grace=0,
+                ) as process:
+                    child.process, child.pid = process, process.pid
+                    for write_end in child.write_ends.values():
+                        write_end.close()
+                    for number in child.signals:  # These came while it was starting.
+                        _send(process, number)
+                    child.start_settled.set()
+                    await self._watch(child, process)
+        except ChildStuck as stuck:
+            child.stuck = stuck
+        except OSError as error:
+            if error.filename != child.program or isinstance(error, ChildProcessError):
+                self._trouble = error
+            else:
+                child.start_errno = error.errno
+                self._record_ending(child, 127 if error.errno == errno.ENOENT else 126)
+        finally:
+            if child.process and child.process.returncode is not None:
+                self._record_ending(child, child.process.returncode)
+            child.start_settled.set()
+            child.gone = True
+            if all(other.gone for other in self._children):
+                self.gone.set()
+
+    async def _watch(self, child: Child, process: trio_replica.Child) -> None:
+        async def wait_for_exit() -> None:
+            self._record_ending(child, await process.wait())
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(wait_for_exit)
+            await self._asked_to_stop.wait()
+            # `stop` sends a SIGTERM itself. Any other signal has been sent already.
+            await process.stop(grace=math.inf, terminate=self._stop_signal == signal.SIGTERM)
+
+    def _record_ending(self, child: Child, returncode: int) -> None:
+        if child.returncode is not None:
+            return
+        child.returncode = returncode
+        for relay in child.relays.values():
+            relay.catch_up()
+        if child.process and child.process.lost_guardian:
+            self._send_ending.close()
+        with suppress(trio.ClosedResourceError):
+            self._send_ending.send_nowait(child)
+
     def forward(self, number: int) -> None:
-        self._order(number)
+        for child in self._children:
+            if child.returncode is None and number not in child.signals:
+                child.signals.append(number)
+            if child.process:
+                _send(child.process, number)
 
-    def ask_to_stop(self, number: int, *, drain: bool = False) -> None:
-        """Only the first request counts: a second signal could interrupt a child's saving.
-
-        A `drain` signals the children alone, and not their process groups.
-        """
-        if not self._stopping:
-            self._stopping = True
-            self._order(number, guardian.DRAIN if drain else guardian.STOP)
+    def ask_to_stop(self, number: int) -> None:
+        """Only the first request counts: a second signal could interrupt a child's saving."""
+        if not self._asked_to_stop.is_set():
+            self._asked_to_stop.set()
+            self._stop_signal = number
+            self.forward(number)
 
     def kill(self) -> None:
-        if self._orders:
-            self._note_signal(signal.SIGKILL)
-            self._orders.close()
-            self._orders = None
+        self._killed = True
+        self.forward(signal.SIGKILL)
+        for child in self._children:
+            child.kill_scope.cancel("the children are being killed")
 
     async def stop(self) -> None:
-        """SIGTERM, then SIGKILL after the grace."""
-        if self._plan_sent and self._orders:
+        """SIGTERM, then SIGKILL after the grace, which all children have at the same time."""
+        if self._opened and not self._killed:
             self.ask_to_stop(signal.SIGTERM)
             with trio.move_on_after(self._job.grace):
                 await self.gone.wait()
@@ -143,90 +209,47 @@ class Children:
                 text = f"processes remain after --grace {self._job.grace:g}; killing them"
                 log(logger, logging.WARNING, text)
         self.kill()
-        with trio.move_on_after(guardian.KILL_SECONDS + 1):
+        if self._opened:
             await self.gone.wait()
         async with trio.open_nursery() as nursery:
             for child in self._children:
                 for relay in child.relays.values():
                     nursery.start_soon(relay.finish)
 
-    def _order(self, number: int, flags: int = 0) -> None:
-        if self._plan_sent and self._orders:
-            self._note_signal(number)
-            with suppress(BrokenPipeError, BlockingIOError):
-                os.write(self._orders_fd, bytes([number | flags]))
 
-    def _note_signal(self, number: int) -> None:
-        for child in self._children:
-            if child.returncode is None and number not in child.signals:
-                child.signals.append(number)
+def _send(process: trio_replica.Child, number: int) -> None:
+    """Signal the whole group, as a terminal would, since a wrapper script passes nothing on.
 
-    async def read_reports(self, reports: trio.lowlevel.FdStream, process: trio.Process) -> None:
-        unread = b""
-        async for data in reports:
-            *lines, unread = (unread + data).split(b"\n")
-            for what, index, number in map(bytes.split, lines):
-                self._record(what, self._children[int(index)], int(number))
-        self.lost_guardian = await process.wait() != 0
-        if self.lost_guardian and sys.platform == "linux":
-            for child in self.launched():
-                if child.returncode is None:
-                    child.returncode = -signal.SIGKILL  # the guardian's parting signal
-        self._send_ending.close()
-        self.gone.set()
-
-    def _record(self, what: bytes, child: Child, number: int) -> None:
-        if what == b"started":
-            child.pid = number
-            if all(other.pid for other in self._children):
-                self.started.set()
-            return
-        if what == b"exited":
-            child.returncode = number
-        else:
-            child.start_errno, child.returncode = number, 127 if number == errno.ENOENT else 126
-        for relay in child.relays.values():
-            relay.catch_up()
-        self._send_ending.send_nowait(child)
+    SIGTERM is left to `process.stop`, which spares a child's helpers while the child saves.
+    """
+    if number != signal.SIGTERM:
+        process.send_signal(number, group=True)
 
 
 @asynccontextmanager
 async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
-    """Start the guardian, so that it is ready by the time the replica has assembled."""
-    with ExitStack() as our_ends, ExitStack() as their_ends:
-        passed: list[int] = []
+    """Leaving the block kills whatever `stop` has not ended, and raises `ChildStuck` if need be."""
+    with ExitStack() as pipes:
 
-        def pass_on(fd: int) -> int:
-            their_ends.callback(os.close, fd)
-            passed.append(fd)
-            return fd
-
-        def relay_to(sink: Sink, *, breaks_with_sink: bool = False) -> tuple[Relay, int]:
+        def relay_to(sink: Sink, *, breaks_with_sink: bool = False) -> tuple[Relay, BinaryIO]:
             read_end, write_end = os.pipe()
             relay = Relay(read_end, sink, breaks_with_sink=breaks_with_sink)
-            our_ends.callback(relay.close)
-            return relay, pass_on(write_end)
+            pipes.callback(relay.close)
+            return relay, pipes.enter_context(open(write_end, "wb", buffering=0))
 
         def prepare_child() -> Child:
-            stderr, stderr_fd = relay_to(console.stderr)
+            stderr, stderr_end = relay_to(console.stderr)
             if not (job.prefix_output or job.log_dir):
-                return Child(None, stderr, (1, stderr_fd))
-            stdout, stdout_fd = relay_to(console.stdout, breaks_with_sink=True)
-            return Child(stdout, stderr, (stdout_fd, stderr_fd))
+                return Child(None, stderr, {"stderr": stderr_end})
+            stdout, stdout_end = relay_to(console.stdout, breaks_with_sink=True)
+            return Child(stdout, stderr, {"stdout": stdout_end, "stderr": stderr_end})
 
-        (orders_in, orders_out), (reports_in, reports_out) = os.pipe(), os.pipe()
-        reports = our_ends.enter_context(closing(trio.lowlevel.FdStream(reports_in)))
-        command = [sys.executable, "-I", "-S", guardian.__file__]
-        command += [str(pass_on(orders_in)), str(pass_on(reports_out))]
-        async with trio.open_nursery() as nursery:
-            children = Children(
-                job, nursery, [prepare_child() for _ in range(job.nproc)], orders_out
-            )
-            our_ends.callback(children.kill)
-            process = await trio.lowlevel.open_process(
-                command, pass_fds=passed, start_new_session=True
-            )
-            their_ends.close()
-            nursery.start_soon(children.read_reports, reports, process)
-            yield children
-            nursery.cancel_scope.cancel()
+        prepared = [prepare_child() for _ in range(job.nproc)]
+        try:
+            async with trio.open_nursery() as nursery:
+                yield Children(job, nursery, prepared)
+                nursery.cancel_scope.cancel()
+        finally:
+            if stuck := [child.stuck for child in prepared if child.stuck]:
+                pids = sorted(pid for error in stuck for pid in error.pids)
+                raise ChildStuck("\n".join(map(str, stuck)), pids=tuple(pids))

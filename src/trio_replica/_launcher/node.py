@@ -1,10 +1,7 @@
 """One node's whole life: `run_replica`, with an attempt as its body, and how that comes out."""
 
 import logging
-import os
-import signal
 import socket
-from contextlib import suppress
 from typing import Any
 
 import trio
@@ -24,7 +21,6 @@ from trio_replica import (
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
 
-from . import guardian
 from .attempt import Attempt
 from .children import open_children, signal_name
 from .console import Console
@@ -146,8 +142,6 @@ class LauncherNode:
                 task_status.started(children)
                 await may_stop.wait()
                 await children.stop()
-            if children.lost_guardian:
-                await _kill_orphans()
 
     async def _report_loss(self, replica: Replica) -> None:
         """Say why the children are about to be stopped, before they say anything of their own."""
@@ -221,15 +215,3 @@ class LauncherNode:
     def leave(self) -> None:
         """End as soon as the children are stopped."""
         self._scope.cancel("this node is leaving")
-
-
-async def _kill_orphans() -> None:
-    """A killed guardian leaves its tree to us, and nothing tells us when an orphan has died."""
-    with trio.move_on_after(guardian.KILL_SECONDS):
-        while orphans := guardian.descendants():
-            for pid in orphans:
-                guardian.send_signal(pid, signal.SIGKILL)
-            await trio.sleep(0.01)
-            for pid in orphans:
-                with suppress(ChildProcessError):
-                    os.waitpid(pid, os.WNOHANG)  # noqa: ASYNC222 - it does not block

@@ -41,7 +41,7 @@ class ServerAttempt(Attempt):
 
     async def _drain(self) -> None:
         children = self._children
-        children.ask_to_stop(signal.SIGTERM, drain=True)
+        children.ask_to_stop(signal.SIGTERM)
         with trio.move_on_after(self._job.drain_timeout) as drain:
             await self._children_done.wait()
             if any(child.returncode for child in children.launched()):

@@ -12,7 +12,6 @@ from trio_replica._util.address import Address
 from trio_replica._util.logs import log
 from trio_replica._util.open_files import make_room_for
 
-from . import guardian
 from .console import Console
 from .failure import Failure, log_own_children
 from .job import Job
@@ -35,7 +34,6 @@ class Supervisor:
 
     async def run(self, signals: AsyncIterator[int]) -> int:
         """Return the exit code."""
-        guardian.adopt_orphans()
         logging.getLogger("trio_replica").addFilter(_is_not_about_a_restart)
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)

@@ -144,7 +144,7 @@ class Guardian:
 
     def _start_child(self) -> None:
         if self._plan.linux:
-            self._sees_all = _prctl(_PR_SET_CHILD_SUBREAPER, 1) and self._plan.has_procfs
+            self._sees_all = adopt_orphans() and self._plan.has_procfs
             self._owner.ask_to_hear_of_death()
         error_in, error_out = os.pipe()  # A successful exec closes it, with nothing written.
         guardian = os.getpid()
@@ -237,6 +237,11 @@ def send_signal(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def adopt_orphans(adopt: bool = True) -> bool:
+    """Become the parent of every descendant that loses its own. Return whether that worked."""
+    return _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
 
 
 def _prctl(option: int, value: int) -> bool:

@@ -21,6 +21,7 @@ LINUX = sys.platform == "linux"
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _RUN_GUARDIAN = "import sys; sys.path += sys.argv[1:2]; from _process.guardian import main; main()"
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_USUAL_START_SECONDS = 5
 _ABANDON_SECONDS = 30  # How long a failed start waits for its processes to die.
 
 
@@ -115,7 +116,12 @@ class GuardedTree:
         trio.lowlevel.spawn_system_task(self._watch_guardian)
 
     async def wait_started(self, command: Command) -> None:
-        await self._start_settled.wait()
+        # The program may be running already. If so, a cancellation should stop it in the usual
+        # way, with its grace. Only a start that hangs, as on a dead mount, is cut short.
+        with trio.move_on_after(_USUAL_START_SECONDS, shield=True):
+            await self._start_settled.wait()
+        if not self._start_settled.is_set():
+            await self._start_settled.wait()
         if self._start_failure:
             what, number = self._start_failure
             path = command.cwd if what == b"bad-cwd" else command.argv[0]

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from tests.programs.soak.processes import Processes, descriptors, require, resident_mib, settle
 from trio_replica._cli import run
-from trio_replica._launcher.guardian import adopt_orphans, descendants
+from trio_replica._process import guardian, procfs
 
 NNODES = 3
 CHILD = """
@@ -63,7 +63,8 @@ class Job:
                 pass
         parts = ("guardian", "child", "grandchild")
         expected = {node[part] for node in self.nodes.values() for part in parts}
-        strays = descendants().keys() - expected - {*self.launchers}
+        found = {process.pid for process in procfs.descendants(os.getpid())}
+        strays = found - expected - {*self.launchers}
         return strays and f"orphans: {sorted(strays)}"
 
     def leaks(self):
@@ -106,7 +107,7 @@ def main():
     parser.add_argument("--cycles", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="chooses whom to kill")
     args = parser.parse_args()
-    adopt_orphans()  # So that no process can leave our sight.
+    guardian.adopt_orphans()  # So that no process can leave our sight.
     with tempfile.TemporaryFile("a+") as log, Processes() as processes:
         job = Job(processes, log)
         try:
