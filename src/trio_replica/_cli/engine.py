@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import signal
-from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,12 @@ from trio_replica import Rendezvous
 
 from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
-from .._engine.faults import Faults
 from .._engine.node import run_node
 from .._engine.settings import Dialect, EngineSettings
 from .._util.address import MAX_PORT, Address
 from .._util.logs import log
 from .._util.open_files import make_room_for
-from .engine_faults import sim_options, sim_values
+from .engine_faults import SimOptions, check_sim_options, faults_for, sim_options, value_for
 from .options import Seconds, SectionedCommand, Security, security_options
 from .output import configure_logging, log_format_option
 from .signals import run_and_exit
@@ -30,12 +29,32 @@ logger = logging.getLogger("trio_replica.engine")
 DEFAULT_MODEL = "synthetic"
 DEFAULT_MAX_MODEL_LEN = 32768
 
-_HTTP_DEFAULTS: dict[Dialect, dict[str, Any]] = {
-    Dialect.VLLM: {"host": "", "port": 8000},
-    Dialect.SGLANG: {"host": "127.0.0.1", "port": 30000},
-}
+_HTTP_DEFAULTS = {Dialect.VLLM: Address("", 8000), Dialect.SGLANG: Address("127.0.0.1", 30000)}
 _PORT = click.IntRange(0, MAX_PORT)
 _LINE = f"{__name__}.line"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class EngineOptions(SimOptions):
+    """The options as click has parsed them. `None` means that one was not given."""
+
+    model: str | None
+    served_model_name: tuple[str, ...]
+    nnodes: int | None
+    node_rank: int | None
+    master_addr: str | None
+    master_port: int | None
+    headless: bool
+    dist_init_addr: str | None
+    timeout: float
+    host: str | None
+    port: int | None
+    api_key: tuple[str, ...]
+    max_model_len: int
+    max_num_seqs: int
+    shutdown_timeout: float
+    security: Security
+    log_format: str
 
 
 class _EngineCommand(SectionedCommand):
@@ -135,7 +154,7 @@ def _token_count(ctx: click.Context, param: click.Parameter, text: str) -> int:
 @sim_options
 @security_options
 @log_format_option
-def command(*, security: Security, log_format: str, **params: Any) -> None:
+def command(**values: Any) -> None:
     """Stand in for a multi-node vLLM or SGLang, with no GPU and no weights.
 
     The ranks really meet, every token passes through all of them, and losing one ends them all.
@@ -145,9 +164,10 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     A --sim- value applies to every rank that is given it, unless it ends in @RANKS:
     `--sim-load-time 1 --sim-load-time 30@2,4-5`.
     """
-    configure_logging(log_format)
+    given = EngineOptions(**values)
+    configure_logging(given.log_format)
     line: CommandLine = click.get_current_context().meta[_LINE]
-    settings = _settings(line, params, security)
+    settings = _settings(line, given)
     if line.ignored:
         log(logger, logging.INFO, f"ignoring {' '.join(line.ignored)}", {"ignored": line.ignored})
     # The usual soft limit of 1024 would cap a load test well short of our own bound.
@@ -155,70 +175,71 @@ def command(*, security: Security, log_format: str, **params: Any) -> None:
     run_and_exit(partial(run_node, settings), [signal.SIGTERM, signal.SIGINT])
 
 
-def _settings(line: CommandLine, params: Mapping[str, Any], security: Security) -> EngineSettings:
-    placement = ("nnodes", "node_rank", "master_addr", "master_port", "dist_init_addr")
-    from_flags = any(params[name] is not None for name in placement)
+def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
+    leader = (given.master_addr, given.master_port, given.dist_init_addr)
+    from_flags = any(flag is not None for flag in (given.nnodes, given.node_rank, *leader))
     try:
         if from_flags:
-            rendezvous = _rendezvous_from_flags(line.dialect, params)
+            rendezvous = _rendezvous_from_flags(line.dialect, given)
         else:
-            rendezvous = Rendezvous.from_env(timeout=params["timeout"])
+            rendezvous = Rendezvous.from_env(timeout=given.timeout)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    if params["headless"] and rendezvous.is_leader:
+    if given.headless and rendezvous.is_leader:
         raise click.UsageError(
             "with --headless on rank 0, nobody would serve the API; "
             "remove it here, or give this worker its --node-rank"
         )
 
-    model = _model(line, params["model"])
-    defaults = _HTTP_DEFAULTS[line.dialect]
-    host, port = (defaults[key] if params[key] is None else params[key] for key in ("host", "port"))
-    keys = params["api_key"]
+    model = _model(line, given.model)
+    default = _HTTP_DEFAULTS[line.dialect]
+    host = default.host if given.host is None else given.host
+    keys = given.api_key
     if not keys and line.dialect is Dialect.VLLM:
-        keys = [os.environ.get("VLLM_API_KEY")]
-    sim = sim_values(params, rendezvous.rank, rendezvous.nnodes)
+        keys = (os.environ.get("VLLM_API_KEY", ""),)
+    check_sim_options(given, rendezvous.nnodes)
+    rank = rendezvous.rank
     return EngineSettings(
         dialect=line.dialect,
         rendezvous=rendezvous,
         # Ranks placed by flags may each be a scheduler's job of their own, with a different id.
         name=os.environ.get("TRIO_REPLICA_NAME", "") if from_flags else None,
-        bind=sim.pop("bind", None),
-        silence_timeout=sim.pop("silence_timeout", 10),
-        secret=security.secret,
-        tls=security.tls(is_leader=rendezvous.is_leader),
+        bind=value_for(rank, given.sim_bind, None),
+        silence_timeout=value_for(rank, given.sim_silence_timeout, 10),
+        secret=given.security.secret,
+        tls=given.security.tls(is_leader=rendezvous.is_leader),
         model=model,
-        served_names=params["served_model_name"] or (model,),
-        max_model_len=params["max_model_len"],
-        max_num_seqs=params["max_num_seqs"],
+        served_names=given.served_model_name or (model,),
+        max_model_len=given.max_model_len,
+        max_num_seqs=given.max_num_seqs,
         host=host.strip("[]") or None,
-        port=port,
+        port=default.port if given.port is None else given.port,
         api_keys=tuple(key for key in keys if key),
-        drain_timeout=params["shutdown_timeout"],
-        load_time=sim.pop("load_time", 0),
-        token_time=sim.pop("token_time", 0.02),
-        faults=Faults(rendezvous.rank, **sim),
+        drain_timeout=given.shutdown_timeout,
+        load_time=value_for(rank, given.sim_load_time, 0),
+        token_time=value_for(rank, given.sim_token_time, 0.02),
+        faults=faults_for(rank, given),
     )
 
 
-def _rendezvous_from_flags(dialect: Dialect, params: Mapping[str, Any]) -> Rendezvous:
+def _rendezvous_from_flags(dialect: Dialect, given: EngineOptions) -> Rendezvous:
     """Missing flags get the real engine's defaults, so that forgetting one fails here too."""
-    rank, nnodes = params["node_rank"] or 0, params["nnodes"] or 1
+    rank, nnodes = given.node_rank or 0, given.nnodes or 1
     if dialect is Dialect.SGLANG:
-        addr = (params["dist_init_addr"] or "").strip()
+        addr = (given.dist_init_addr or "").strip()
         if nnodes > 1 and not addr:
             raise ValueError(f"--nnodes {nnodes} needs --dist-init-addr HOST:PORT")
     else:
-        host = "127.0.0.1" if params["master_addr"] is None else params["master_addr"].strip(" []")
+        host = "127.0.0.1" if given.master_addr is None else given.master_addr.strip(" []")
         if not host or host.count(":") == 1:
             raise ValueError(f"--master-addr takes a host, and --master-port a port; got {host!a}")
-        port = 29501 if params["master_port"] is None else params["master_port"]
+        port = 29501 if given.master_port is None else given.master_port
         addr = str(Address(host, port))
     if not 0 <= rank < nnodes:
         raise ValueError(f"--node-rank {rank} is out of range for --nnodes {nnodes}")
-    if dialect is Dialect.VLLM and rank != 0 and not params["headless"]:
+    if dialect is Dialect.VLLM and rank != 0 and not given.headless:
         raise ValueError(f"--node-rank {rank} is a vLLM worker, so it needs --headless")
-    return Rendezvous(addr, rank, nnodes, params["timeout"])
+    return Rendezvous(addr, rank, nnodes, given.timeout)
 
 
 def _model(line: CommandLine, flag: str | None) -> str:

@@ -1,15 +1,19 @@
 """The engine's `--sim-` options, whose values may be aimed at some ranks: `VALUE[@RANKS]`."""
 
+import math
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import click
 
+from .._engine.faults import Faults
 from .options import Command, Seconds
+
+T = TypeVar("T")
+D = TypeVar("D")
 
 _PREFIX = "TRIO_REPLICA_SIM_"
 _RANKS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -33,9 +37,27 @@ _METAVARS = {"boolean": "true", "integer range": "N", "seconds": "SECONDS", "tex
 
 
 @dataclass(frozen=True)
-class _Aimed:
-    value: Any
+class Aimed(Generic[T]):
+    value: T
     ranks: list[range]  # empty for every rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimOptions:
+    """Every value that each option was given, in order."""
+
+    sim_load_time: tuple[Aimed[float], ...]
+    sim_token_time: tuple[Aimed[float], ...]
+    sim_never_join: tuple[Aimed[bool], ...]
+    sim_crash_after: tuple[Aimed[float], ...]
+    sim_crash_after_requests: tuple[Aimed[int], ...]
+    sim_crash_code: tuple[Aimed[int], ...]
+    sim_freeze_after: tuple[Aimed[float], ...]
+    sim_freeze_after_requests: tuple[Aimed[int], ...]
+    sim_hang_on_loss: tuple[Aimed[bool], ...]
+    sim_silence_timeout: tuple[Aimed[float], ...]
+    sim_bind: tuple[Aimed[str], ...]
+    sim_once: Path | None
 
 
 class _PerRank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -46,7 +68,7 @@ class _PerRank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> _Aimed:
+    ) -> Aimed[Any]:
         text, at, listed = value.partition("@")
         if self._inner is click.BOOL and at and not text:
             text = "true"
@@ -57,7 +79,7 @@ class _PerRank(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             if not span:
                 self.fail(f"after @ come ranks, as in @2 or @1,3-5, not {listed!a}", param, ctx)
             ranks.append(span)
-        return _Aimed(self._inner.convert(text, param, ctx), ranks)
+        return Aimed(self._inner.convert(text, param, ctx), ranks)
 
 
 def _variable(name: str) -> str:
@@ -88,29 +110,44 @@ def sim_options(command: Command) -> Command:
     return command
 
 
-def sim_values(params: Mapping[str, Any], rank: int, nnodes: int) -> dict[str, Any]:
-    """What applies to this rank, by option name without `sim_`. The last match wins."""
+def check_sim_options(given: SimOptions, nnodes: int) -> None:
     known = [_variable(name) for name in (*_PER_RANK, "once")]
     for variable, text in os.environ.items():
         if variable.startswith(_PREFIX) and text and variable not in known:
             raise click.UsageError(f"{variable} means nothing; try one of {', '.join(known)}")
 
-    values = {}
     for name in _PER_RANK:
-        key = name.replace("-", "_")
-        for aimed in params[f"sim_{key}"]:
+        for aimed in getattr(given, f"sim_{name.replace('-', '_')}"):
             if (highest := max((span[-1] for span in aimed.ranks), default=0)) >= nnodes:
                 raise click.UsageError(
                     f"--sim-{name} (or {_variable(name)}) is aimed at rank {highest}, "
                     f"but the last rank is {nnodes - 1}"
                 )
-            if not aimed.ranks or any(rank in span for span in aimed.ranks):
-                values[key] = aimed.value
 
-    if (once := params["sim_once"]) is not None:
+    if given.sim_once is not None:
         try:
-            once.mkdir(parents=True, exist_ok=True)
+            given.sim_once.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise click.UsageError(f"--sim-once needs a directory to write in: {error}") from None
-        values["once"] = once
-    return values
+
+
+def value_for(rank: int, values: tuple[Aimed[T], ...], default: D) -> T | D:
+    """The last of `values` that applies to this rank."""
+    for aimed in reversed(values):
+        if not aimed.ranks or any(rank in span for span in aimed.ranks):
+            return aimed.value
+    return default
+
+
+def faults_for(rank: int, given: SimOptions) -> Faults:
+    return Faults(
+        rank,
+        never_join=value_for(rank, given.sim_never_join, False),
+        crash_after=value_for(rank, given.sim_crash_after, math.inf),
+        crash_after_requests=value_for(rank, given.sim_crash_after_requests, math.inf),
+        crash_code=value_for(rank, given.sim_crash_code, 1),
+        freeze_after=value_for(rank, given.sim_freeze_after, math.inf),
+        freeze_after_requests=value_for(rank, given.sim_freeze_after_requests, math.inf),
+        hang_on_loss=value_for(rank, given.sim_hang_on_loss, False),
+        once=given.sim_once,
+    )

@@ -6,7 +6,6 @@ import math
 import os
 import shlex
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -23,6 +22,7 @@ from . import torchrun
 from .nproc import count_processes
 from .options import Command, Seconds, SectionedCommand, option, security_options
 from .output import configure_logging, log_format_option
+from .run_options import RunOptions
 from .signals import run_and_exit
 
 
@@ -112,7 +112,7 @@ def command(**values: Any) -> None:
     \b
       trio-replica run --local --nnodes 2 echo 'I am {node_rank} of {nnodes}'
     """
-    given = SimpleNamespace(**values)
+    given = RunOptions(**values)
     _open_standard_descriptors()
     configure_logging(given.log_format)
     try:
@@ -149,7 +149,7 @@ def _open_standard_descriptors() -> None:
     os.close(fd)
 
 
-def _build_job(given: SimpleNamespace) -> Job:
+def _build_job(given: RunOptions) -> Job:
     torchrun.check_supported(given)
     rendezvous, master_port = torchrun.find_rendezvous(given)
     leads, follows = rendezvous.is_leader, given.local or not rendezvous.is_leader
@@ -216,7 +216,7 @@ def _split(flag: str, texts: tuple[str, ...]) -> list[str]:
         raise ValueError(f"{flag} is split into words as a shell would: {error}") from None
 
 
-def _build_probe(given: SimpleNamespace) -> ProbeSettings | None:
+def _build_probe(given: RunOptions) -> ProbeSettings | None:
     if given.probe is None:
         if math.isfinite(given.startup_timeout):
             raise ValueError("--startup-timeout limits the wait for --probe URL; add that too")

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -18,6 +17,7 @@ from trio_replica._util.address import MAX_PORT, Address
 from trio_replica._util.logs import log
 
 from .options import Command, option
+from .run_options import RunOptions
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -66,7 +66,7 @@ def options(command: Command) -> Command:
     return command
 
 
-def check_supported(given: SimpleNamespace) -> None:
+def check_supported(given: RunOptions) -> None:
     if given.rdzv_backend not in (None, "static", "c10d"):
         raise ValueError(
             f"--rdzv-backend {given.rdzv_backend!a} is not supported, since the leader is the "
@@ -76,7 +76,7 @@ def check_supported(given: SimpleNamespace) -> None:
         log(logger, logging.WARNING, f"ignoring torchrun's {', '.join(unused)}")
 
 
-def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
+def find_rendezvous(given: RunOptions) -> tuple[Rendezvous, int | None]:
     """Return the rendezvous, and the children's MASTER_PORT if the user chose one."""
     nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
     host, master_port = _find_master(given)
@@ -111,7 +111,7 @@ def find_rendezvous(given: SimpleNamespace) -> tuple[Rendezvous, int | None]:
         ) from None
 
 
-def _on_this_machine(given: SimpleNamespace, nnodes: int | None) -> Rendezvous:
+def _on_this_machine(given: RunOptions, nnodes: int | None) -> Rendezvous:
     if given.local and given.rank is not None:
         raise ValueError("--local runs every rank; leave out --rank")
     if given.local and nnodes is None:
@@ -144,7 +144,7 @@ def _parse_nnodes(text: str | None) -> int | None:
     return least
 
 
-def _find_master(given: SimpleNamespace) -> tuple[str | None, int | None]:
+def _find_master(given: RunOptions) -> tuple[str | None, int | None]:
     """The host and port of the children's store. As in torchrun, an endpoint wins."""
     port = given.master_port
     if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
@@ -179,7 +179,7 @@ def python() -> str:
     return os.environ.get("PYTHON_EXEC") or sys.executable
 
 
-def full_command(given: SimpleNamespace) -> list[str]:
+def full_command(given: RunOptions) -> list[str]:
     command = list(given.command)
     if not command[0].strip():
         raise ValueError("the command is empty; is a variable unset?")

@@ -1,0 +1,66 @@
+"""The options of `trio-replica run` as click has parsed them, before they are checked together."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .options import Security
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class RunOptions:
+    """A field for each option, named after its first flag. `None` means that it was not given."""
+
+    command: tuple[str, ...]
+
+    # Finding the others
+    addr: str | None
+    rank: int | None
+    nnodes: str | None  # Text, since torchrun's may be a range.
+    local: bool
+    timeout: float
+    silence_timeout: float
+    name: str | None
+    bind: str | None
+    config: tuple[str, ...]
+    security: Security
+
+    # Running and stopping the command
+    leader_args: tuple[str, ...]
+    worker_args: tuple[str, ...]
+    serve: bool
+    grace: float
+    drain_timeout: float
+    max_restarts: int
+    stable_after: float
+
+    # Watching
+    probe: str | None
+    probe_on: Literal["leader", "all"]
+    probe_interval: float
+    probe_timeout: float
+    probe_failures: int
+    startup_timeout: float
+    health_addr: str | None
+    log_format: str
+
+    # As in torchrun
+    nproc_per_node: str
+    master_addr: str | None
+    master_port: int | None
+    rdzv_endpoint: str | None
+    rdzv_id: str | None
+    rdzv_backend: str | None
+    standalone: bool
+    module: bool
+    no_python: bool
+    log_dir: str | None
+    tee: str
+    role: str
+
+    # torchrun's too, but they have no effect here
+    monitor_interval: str | None
+    start_method: str | None
+    rdzv_conf: str | None
+    redirects: str | None
+    local_addr: str | None
+    local_ranks_filter: str | None
