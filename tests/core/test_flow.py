@@ -227,6 +227,35 @@ async def test_a_stalled_rank_wakes_to_the_verdict_despite_a_flood(autojump_cloc
         await ranks[1].loses(2, "disconnected")
 
 
+@pytest.mark.replica_seeds(8)
+@pytest.mark.parametrize("call", ["send", "receive", "members"])
+async def test_a_call_right_after_a_stall_does_not_destroy_the_verdict(autojump_clock, call):
+    async def leader(replica):
+        await replica.channel("c").send(LARGE * 2, to=2)
+        await trio.sleep_until(2)
+        await replica.broadcast(LARGE * 3)
+        await trio.sleep_forever()
+
+    async def culprit(replica):
+        await replica.broadcast()
+        replica.fail("out of memory")
+
+    async def stalled(replica):
+        channel = replica.channel("c")
+        calls = {"send": lambda: channel.send(1), "receive": channel.receive}
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(replica.broadcast)
+            await trio.sleep_until(3)
+            await calls.get(call, replica.members)()
+            await trio.sleep_forever()
+
+    async with simulate(3) as sim:
+        ranks = start(sim, leader, culprit, stalled)
+        await trio.sleep(1.9)
+        ranks[2].node.freeze(4)
+        await ranks[2].loses(1, "raised")
+
+
 @pytest.mark.parametrize("blocked", [0, 1])
 @pytest.mark.parametrize("dies", [False, True])
 async def test_a_blocked_rank_is_sent_little_and_its_host_is_watched(autojump_clock, blocked, dies):

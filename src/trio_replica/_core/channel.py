@@ -104,8 +104,9 @@ class Channel:
             await trio.lowlevel.checkpoint()
             raise trio.EndOfChannel
         delivery, credit = member.mailbox.take(name)
-        if credit and member.end is None:
-            session.act(credit)
+        if credit:
+            session.read_waiting_briefly()
+            session.act([] if member.end else credit)
         await cancel_shielded_checkpoint()
         return Message(session, delivery)
 
@@ -143,6 +144,7 @@ async def _post(
     await session.wait_until(
         lambda: member.end or (endpoint.has_room and member.mailbox.has_room(channel, to)), channel
     )
+    session.read_waiting_briefly()
     if member.end is not None:
         await session.raise_ended()
     session.act(member.mailbox.post(channel, to, encoded, ask))

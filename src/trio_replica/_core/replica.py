@@ -107,6 +107,7 @@ class Replica:
         if 0 in member.lacking(wire.MEMBERS):
             raise earlier_release([0], "members()")
         await trio.lowlevel.checkpoint()
+        session.read_waiting_briefly()
         if member.end is None:
             session.act(member.roster.fetch())
         await session.wait_until(lambda: member.roster.complete or member.end)

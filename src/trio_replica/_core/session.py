@@ -180,6 +180,11 @@ class Session:
             for peer in list(self.transports):
                 self.read(peer)
 
+    def read_waiting_briefly(self) -> None:
+        """The same, for a call that is too frequent to read from thousands of workers first."""
+        if len(self.transports) == 1:
+            self.read_waiting()
+
     def act(self, member_effects: Iterable[MemberEffect]) -> None:
         """Perform what a method of `member` returned."""
         if self.closed.is_set():  # A `Replica` may be used when there is no clock to ask.

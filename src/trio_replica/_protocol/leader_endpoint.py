@@ -221,7 +221,7 @@ class LeaderEndpoint(Endpoint):
 
     def _hang_up(self, link: Link, now: float) -> list[Effect]:
         effects: list[Effect] = []
-        if link.finished and link.liveness is not None and link.liveness.pacer.waiting:
+        if link.still_delivering:
             self._delivering.add(link.peer)  # We try again whenever it has said something.
         else:
             self._delivering.discard(link.peer)
@@ -351,7 +351,9 @@ class LeaderEndpoint(Endpoint):
     def say_goodbye(self, now: float) -> list[Effect]:
         # We hung up on the workers when the replica ended. Nobody else is worth waiting for.
         strangers = [
-            peer for peer, link in self._links.items() if not (link.hung_up or link.finished)
+            peer
+            for peer, link in self._links.items()
+            if not (link.hung_up or link.still_delivering)
         ]
         strangers += self._lobby.reports
         return [effect for peer in strangers for effect in self._close(peer)]

@@ -27,7 +27,7 @@ from .handshake import DiallerHandshake, LeaderHandshake
 from .limits import KIB, MAX_HANDSHAKE_LINE, MAX_LINE
 from .liveness import BEAT, LIVENESS_MESSAGES, Liveness
 from .losses import Silent
-from .pacing import BULK_BYTES, leaders_work
+from .pacing import BULK_BYTES, GOOD_ENDINGS, PACED_MESSAGES
 from .timers import GOODBYE_SECONDS, GRACE_SECONDS, PROGRESS_CHECK_SECONDS, Timer
 
 # Fewer bytes than this are no sign of progress. They may be beats, or the last bit of a packet
@@ -114,22 +114,18 @@ class Link:
         self.handshake: DiallerHandshake | LeaderHandshake | None = handshake
         self.liveness: Liveness | None = None
         self.goodbye: Goodbye | None = None
-        self.finished = False  # We have sent the verdict `finished`, or it waits its turn.
         self._handshake_wait = wait
         self._lines = LineBuffer(MAX_HANDSHAKE_LINE)
         self._parts = LineBuffer(MAX_LINE)  # A long line that comes in parts.
         self._catch_up: CatchUp | None = None
         self._last_sent = -math.inf
         self._watching_host = False
-        self._nnodes = 0
 
     # Stages
 
     def start_liveness(self, me: wire.Join, peer_timeout: float, now: float) -> None:
-        on_leader = isinstance(self.handshake, LeaderHandshake)
         self.handshake = None
-        self.liveness = Liveness(me.silence_timeout, peer_timeout, now, on_leader=on_leader)
-        self._nnodes = me.nnodes
+        self.liveness = Liveness(me, peer_timeout, now)
         self._lines.limit = MAX_LINE
 
     def hang_up(self, now: float, goodbye: Goodbye) -> list[Effect]:
@@ -141,6 +137,12 @@ class Link:
         self._parts.data.clear()
         self.goodbye = goodbye
         return [*self.resume_sending(now), SendEof(self.peer)]
+
+    @property
+    def still_delivering(self) -> bool:
+        """Whether the verdict `finished` is waiting behind messages that the peer must get."""
+        pacer = self.liveness.pacer if self.liveness else None
+        return pacer is not None and pacer.finished and bool(pacer.waiting)
 
     @property
     def hung_up(self) -> bool:
@@ -246,30 +248,14 @@ class Link:
         line = line or encode_lines([message])
         if self.liveness is None:
             return [] if self.hung_up else self._write([line], now)
-        pacer, effects = self.liveness.pacer, []
-        match message:
-            case wire.Call() | wire.Result() | wire.CallFailed():
-                items = pacer.send(line, needs_room=False)
-            case wire.Post():
-                items = pacer.send(line, needs_room=True, work=leaders_work(message, self._nnodes))
-            case wire.Delivery() | wire.Members():
-                items = pacer.send(line, needs_room=True)
-            case wire.Credit():
-                items = pacer.send_credit(message)
-            case wire.End(EndingKind.FINISHED):  # The one verdict that waits its turn.
-                items = pacer.send(line, needs_room=True)
-                self.finished = True
-            case wire.End(EndingKind.LEFT):
-                # A rank may still complete its work after this verdict, so it gets its result.
-                items = [*pacer.flush(needs_room=False), line]
-            case wire.Leave(kind) if kind != EndingKind.SHUTDOWN:
-                # This goes even while catching up. If that costs the verdict, we report our own.
-                effects = self.resume_sending(now)
-                # Leaving may turn out to finish the replica, and then no message may be missing.
-                items = [*pacer.flush(needs_room=True), line] if kind == EndingKind.LEFT else [line]
-            case _:
-                items = [line]
-        return effects + self._watch_host() + self._write(items, now)
+        # A failure is sent even while catching up. If that costs the verdict, we report our own.
+        is_failure = type(message) is wire.Leave and message.kind != EndingKind.SHUTDOWN
+        effects = self.resume_sending(now) if is_failure else []
+        ends_well = isinstance(message, wire.End | wire.Leave) and message.kind in GOOD_ENDINGS
+        if type(message) in PACED_MESSAGES or ends_well:
+            items = self.liveness.pacer.send(message, line)
+            return effects + self._watch_host() + self._write(items, now)
+        return effects + self._write([line], now)
 
     def ping(self, now: float) -> tuple[int, list[Effect]]:
         """Returns a token for `has_answered`, and the effects that send it."""

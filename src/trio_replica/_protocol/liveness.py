@@ -37,15 +37,15 @@ LIVENESS_MESSAGES = frozenset({wire.Beat, wire.Ping, wire.Pong, wire.Hush})
 class Liveness:
     """The methods return what to send: messages, and lines that are already encoded."""
 
-    def __init__(self, timeout: float, peer_timeout: float, now: float, *, on_leader: bool) -> None:
-        self.timeout = timeout
+    def __init__(self, me: wire.Join, peer_timeout: float, now: float) -> None:
+        self.timeout = timeout = me.silence_timeout
         self.peer_timeout = peer_timeout
         self.last_heard = now
         self.pings = Pings()
         self.silence = AllowedSilence(self.pings)
-        self.pacer = Pacer(self.pings, self.silence)
+        self.pacer = Pacer(self.pings, self.silence, me.nnodes)
         self.timer = Timer(now + timeout, grace=timeout / 2)
-        self._on_leader = on_leader
+        self._on_leader = on_leader = me.rank == 0
         beats = _LEADERS_BEATS_PER_TIMEOUT if on_leader else _WORKERS_BEATS_PER_TIMEOUT
         self._interval = max(peer_timeout / beats, SHORTEST_BEAT_SECONDS)
         self._next_beat = self._beat_after(now)

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from .._events import EndingKind
 from . import messages as wire
 from .allowed_silence import AllowedSilence, Pings
 from .codec import encode_lines
@@ -33,18 +34,18 @@ BULK_BYTES = WINDOW_BYTES = 32 * KIB
 PART_BYTES = 12 * KIB  # Half a window, in base64.
 _DELIVERIES_AT_ONCE = 2048  # About as many as all the workers' windows together may ask for.
 
-
-def leaders_work(post: wire.Post, nnodes: int) -> int:
-    """The room that a `post` takes up beyond its bytes."""
-    deliveries = sum(last - first + 1 for first, last in post.to)
-    return deliveries * nnodes * WINDOW_BYTES // _DELIVERIES_AT_ONCE
+PACED_MESSAGES = frozenset(
+    {wire.Call, wire.Result, wire.CallFailed, wire.Post, wire.Delivery, wire.Credit, wire.Members}
+)
+# After these, a rank may still complete its work. So they must not overtake what it needs for that.
+GOOD_ENDINGS = (EndingKind.FINISHED, EndingKind.LEFT)
 
 
 class _Waiting(NamedTuple):
     line: bytes  # Shared by all its addressees, which is why a part is cut only when it is due.
     needs_room: bool
     part_from: int | None = None
-    work: int = 0
+    work: int = 0  # The room that it takes up beyond its bytes.
 
     def encode(self) -> bytes:
         if (start := self.part_from) is None:
@@ -52,16 +53,25 @@ class _Waiting(NamedTuple):
         return encode_lines([wire.Part(self.line[start : start + PART_BYTES])])
 
 
+def _in_parts(line: bytes, work: int = 0) -> list[_Waiting]:
+    if len(line) <= PART_BYTES:
+        return [_Waiting(line, needs_room=True, work=work)]
+    *starts, last = range(0, len(line), PART_BYTES)
+    return [*(_Waiting(line, True, start) for start in starts), _Waiting(line, True, last, work)]
+
+
 class Pacer:
     """The methods return what to write now: messages, and lines that are already encoded."""
 
-    def __init__(self, pings: Pings, silence: AllowedSilence) -> None:
+    def __init__(self, pings: Pings, silence: AllowedSilence, nnodes: int) -> None:
         self.waiting: list[_Waiting] = []
-        self.due_before_silence = 0  # How many of those were there when we announced a silence.
+        self.finished = False  # Whether the last line so far is that verdict.
+        self.due_before_silence = 0  # How many lines were waiting when we announced a silence.
         # A credit has no place in the order, so it goes first. Two for one account become one.
         self._credits: dict[tuple[str | None, int], wire.Credit] = {}
         self._pings = pings
         self._silence = silence
+        self._nnodes = nnodes
         self._unread = 0  # Bytes in the window.
         self._since_ping = 0
         self._confirms: dict[int, int] = {}  # By token, the bytes that each pong will free.
@@ -77,22 +87,29 @@ class Pacer:
     def bulk_may_be_unread(self) -> bool:
         return self._pings.answered < self._ping_after_bulk
 
-    def send(self, line: bytes, *, needs_room: bool, work: int = 0) -> list[wire.Message | bytes]:
-        if not (self.waiting or needs_room or self._is_bulk(line)):
-            return [line]  # As nearly every collective's is.
-        if needs_room and len(line) > PART_BYTES:
-            *starts, last = range(0, len(line), PART_BYTES)
-            self.waiting += [_Waiting(line, needs_room, start) for start in starts]
-            self.waiting.append(_Waiting(line, needs_room, last, work))
-        else:
-            self.waiting.append(_Waiting(line, needs_room, None, work))
-        return self._release()
-
-    def send_credit(self, credit: wire.Credit) -> list[wire.Message | bytes]:
-        account = credit.channel, credit.rank
-        if earlier := self._credits.get(account):
-            credit = replace(credit, size=earlier.size + credit.size)
-        self._credits[account] = credit
+    def send(self, message: wire.Message, line: bytes) -> list[wire.Message | bytes]:
+        match message:
+            case wire.Call() | wire.Result() | wire.CallFailed():
+                if not self.waiting and not self._is_bulk(line):
+                    return [line]  # As nearly always.
+                self.waiting.append(_Waiting(line, needs_room=False))
+            case wire.Post():
+                deliveries = sum(last - first + 1 for first, last in message.to)
+                work = deliveries * self._nnodes * WINDOW_BYTES // _DELIVERIES_AT_ONCE
+                self.waiting += _in_parts(line, work)
+            case wire.Delivery() | wire.Members():
+                self.waiting += _in_parts(line)
+            case wire.Credit():
+                account = message.channel, message.rank
+                earlier = self._credits[account].size if account in self._credits else 0
+                self._credits[account] = replace(message, size=earlier + message.size)
+            case wire.End(EndingKind.FINISHED):  # The one verdict that waits its turn.
+                self.waiting.append(_Waiting(line, needs_room=True))
+                self.finished = True
+            case wire.End():  # It is `left`, so the peer needs only the result that it waits for.
+                return [*self._flush(needs_room=False), line]
+            case wire.Leave():  # If we are the last, this finishes the replica.
+                return [*self._flush(needs_room=True), line]
         return self._release()
 
     def peer_answered(self) -> list[wire.Message | bytes]:
@@ -106,7 +123,7 @@ class Pacer:
         if self._uncredited < 0:
             raise ProtocolError("credit for messages that it has not been sent yet")
 
-    def flush(self, *, needs_room: bool) -> list[wire.Message | bytes]:
+    def _flush(self, *, needs_room: bool) -> list[wire.Message | bytes]:
         """Our last line is next. Write the waiting lines of one kind now, and drop the others."""
         kept = [waiting for waiting in self.waiting if waiting.needs_room == needs_room]
         self.waiting = []
