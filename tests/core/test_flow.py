@@ -193,10 +193,12 @@ async def test_a_workers_failure_overtakes_its_own_flood(autojump_clock):
         replica.fail("out of memory")
 
     async with simulate(2) as sim:
-        sim.slow([0], [1], bytes_per_second=50_000)
-        leader, _ = start(sim, drain, worker)
+        sim.slow([0], [1], bytes_per_second=25_000)
+        leader, failing = start(sim, drain, worker)
         await leader.loses(1, "raised")
-    assert leader.unwound_at < 3 + 1.1
+        await failing.loses(1, "raised")
+        assert not [line for line in sent(sim, "node1", since=3.1) if '"part"' in line.text]
+    assert leader.unwound_at < 3 + 2.1
 
 
 @pytest.mark.parametrize("to", [0, None])

@@ -251,7 +251,7 @@ class Link:
         # A failure is sent even while catching up. If that costs the verdict, we report our own.
         is_failure = type(message) is wire.Leave and message.kind != EndingKind.SHUTDOWN
         effects = self.resume_sending(now) if is_failure else []
-        ends_well = isinstance(message, wire.End | wire.Leave) and message.kind in GOOD_ENDINGS
+        ends_well = type(message) is wire.End and message.kind in GOOD_ENDINGS
         if type(message) in PACED_MESSAGES or ends_well:
             items = self.liveness.pacer.send(message, line)
             return effects + self._watch_host() + self._write(items, now)

@@ -35,9 +35,10 @@ PART_BYTES = 12 * KIB  # Half a window, in base64.
 _DELIVERIES_AT_ONCE = 2048  # About as many as all the workers' windows together may ask for.
 
 PACED_MESSAGES = frozenset(
-    {wire.Call, wire.Result, wire.CallFailed, wire.Post, wire.Delivery, wire.Credit, wire.Members}
+    {wire.Call, wire.Result, wire.CallFailed, wire.Leave}
+    | {wire.Post, wire.Delivery, wire.Credit, wire.Members}
 )
-# After these, a rank may still complete its work. So they must not overtake what it needs for that.
+# After these verdicts a rank may still complete its work, so they must not overtake what it needs.
 GOOD_ENDINGS = (EndingKind.FINISHED, EndingKind.LEFT)
 
 
@@ -72,6 +73,7 @@ class Pacer:
         self._pings = pings
         self._silence = silence
         self._nnodes = nnodes
+        self._closed = False
         self._unread = 0  # Bytes in the window.
         self._since_ping = 0
         self._confirms: dict[int, int] = {}  # By token, the bytes that each pong will free.
@@ -88,6 +90,8 @@ class Pacer:
         return self._pings.answered < self._ping_after_bulk
 
     def send(self, message: wire.Message, line: bytes) -> list[wire.Message | bytes]:
+        if self._closed:  # Anything behind our last words would hide how far those have got.
+            return []
         match message:
             case wire.Call() | wire.Result() | wire.CallFailed():
                 if not self.waiting and not self._is_bulk(line):
@@ -107,9 +111,11 @@ class Pacer:
                 self.waiting.append(_Waiting(line, needs_room=True))
                 self.finished = True
             case wire.End():  # It is `left`, so the peer needs only the result that it waits for.
-                return [*self._flush(needs_room=False), line]
-            case wire.Leave():  # If we are the last, this finishes the replica.
-                return [*self._flush(needs_room=True), line]
+                return self._last_words(line, [it for it in self.waiting if not it.needs_room])
+            case wire.Leave(EndingKind.LEFT):  # If we are the last, this finishes the replica.
+                return self._last_words(line, [it for it in self.waiting if it.needs_room])
+            case wire.Leave():
+                return self._last_words(line, [])
         return self._release()
 
     def peer_answered(self) -> list[wire.Message | bytes]:
@@ -123,11 +129,10 @@ class Pacer:
         if self._uncredited < 0:
             raise ProtocolError("credit for messages that it has not been sent yet")
 
-    def _flush(self, *, needs_room: bool) -> list[wire.Message | bytes]:
-        """Our last line is next. Write the waiting lines of one kind now, and drop the others."""
-        kept = [waiting for waiting in self.waiting if waiting.needs_room == needs_room]
-        self.waiting = []
-        return [item for waiting in kept for item in self._write(waiting)]
+    def _last_words(self, line: bytes, first: list[_Waiting]) -> list[wire.Message | bytes]:
+        """Write these now, whatever the window says, and drop all else that is waiting."""
+        self.waiting, self._credits, self._closed = [], {}, True
+        return [*(item for waiting in first for item in self._write(waiting)), line]
 
     def _release(self) -> list[wire.Message | bytes]:
         items: list[wire.Message | bytes] = []
