@@ -3,7 +3,9 @@
 import os
 import signal
 
-from tests.launcher.harness import alive, exit_codes, shell
+import pytest
+
+from tests.launcher.harness import IDLE, alive, exit_codes, shell
 
 SAYS_ATTEMPT = 'echo "attempt $TORCHELASTIC_RESTART_COUNT $TRIO_REPLICA_NAME"'
 COUNTS = ["sh", "-c", f"{SAYS_ATTEMPT}; echo up $$; exec sleep 600"]
@@ -73,3 +75,84 @@ async def test_restarts_leak_no_descriptor(lab):
         counts.add(len(os.listdir(f"/proc/{node.pid}/fd")))
         os.kill(child, signal.SIGKILL)
     assert len(counts) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "command", "code"), [([], "no-such-engine", 127), (["--serve"], "/dev/null", 126)]
+)
+async def test_a_command_that_cannot_start_is_final_on_every_node(lab, mode, command, code):
+    options = ["--max-restarts=3", *mode]
+    nodes = [await lab.node(0, 2, *options, *IDLE), await lab.node(1, 2, *options, command)]
+    assert await exit_codes(nodes) == [code, code]
+    assert not any("restart" in node.err or "draining" in node.err for node in nodes)
+
+
+@pytest.mark.slow
+async def test_a_child_that_exits_as_a_missing_command_would_is_restarted(lab):
+    node = await lab.run("--max-restarts=1", "sh", "-c", "exit 127")
+    assert await node.exit_code() == 127
+    assert node.err.count("restart 1 of 1") == 1
+
+
+async def signal_in_the_grace(node, lingerer):
+    """Send SIGTERM while the launcher waits for `lingerer`, and then let that one go."""
+    await node.says("lingering")
+    node.signal(signal.SIGTERM)
+    for _ in range(2):  # The launcher has had the signal by the time it has answered these.
+        assert await node.get("/readyz") == (503, "stopping\n")
+    os.killpg(lingerer, signal.SIGKILL)
+
+
+LINGERS = shell(f"{SAYS_ATTEMPT}; trap 'echo lingering' TERM")
+SLOW_TO_STOP = ["--grace=600", "--health-addr=127.0.0.1:0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "code"), [(["--serve"], 0), ([], 143)])
+async def test_a_signal_in_the_grace_before_a_restart_ends_only_that_launcher(lab, mode, code):
+    options = ["--max-restarts=2", *SLOW_TO_STOP, *mode]
+    leader, worker = (
+        await lab.node(0, 2, *options, *COUNTS),
+        await lab.node(1, 2, *options, *LINGERS),
+    )
+    lingerer = await worker.child()
+    os.kill(await leader.child(), signal.SIGKILL)
+    await signal_in_the_grace(worker, lingerer)
+    assert await worker.exit_code() == code
+    assert "restart 1" not in worker.err
+
+    replacement = await lab.node(1, 2, *options, *COUNTS)
+    await replacement.says("attempt 1 ")
+    statuses = [await node.status() for node in (leader, replacement)]
+    assert [(status["attempt"], status["restarts_left"]) for status in statuses] == [(1, 1)] * 2
+    assert statuses[0]["last_failure"]["exit_code"] == 137
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("restarts", "code"), [(0, 137), (1, 0)])
+async def test_such_a_signal_hides_a_failure_only_if_a_restart_was_due(lab, restarts, code):
+    options = ["--local", "--nnodes=2", "--serve", f"--max-restarts={restarts}", *SLOW_TO_STOP]
+    node = await lab.run(*options, *LINGERS)
+    victim, lingerer = [int(await node.says(rf"\[{rank}\] up (\d+)\n")) for rank in (1, 0)]
+    os.killpg(victim, signal.SIGKILL)
+    await signal_in_the_grace(node, lingerer)
+    assert await node.exit_code() == code
+
+
+@pytest.mark.slow
+async def test_an_attempt_that_was_never_ready_is_not_stable(lab):
+    probe = f"--probe=http://127.0.0.1:{lab.reserve_port()}/"
+    options = ["--serve", "--max-restarts=1", "--stable-after=1e-9", probe]
+    node = await lab.run(*options, "sh", "-c", "sleep 0.1; exit 3")
+    assert await node.exit_code() == 3
+    assert "all of --max-restarts 1 are spent" in node.err
+
+
+@pytest.mark.slow
+async def test_a_leader_on_port_zero_keeps_its_port(lab):
+    options = ["--nnodes=2", "--max-restarts=1", "sh", "-c", "[ $TORCHELASTIC_RESTART_COUNT = 1 ]"]
+    leader = await lab.run("--addr=127.0.0.1:0", "--rank=0", *options)
+    addr = await leader.says(r"to join at (\S+)\n")
+    worker = await lab.run(f"--addr={addr}", "--rank=1", *options)
+    assert await exit_codes([leader, worker]) == [0, 0]

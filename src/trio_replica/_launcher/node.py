@@ -121,6 +121,8 @@ class LauncherNode:
             try:
                 kind = ServerAttempt if job.serve else JobAttempt
                 self._attempt = attempt = kind(job, replica, children, status)
+                if self._pending_signal is not None:
+                    self.handle_signal(self._pending_signal)
                 everywhere = self.listening is not None and not self.listening.host
                 placement = await agree_on_placement(
                     replica, job, status.restarts_spent, listens_everywhere=everywhere
@@ -192,12 +194,13 @@ class LauncherNode:
     # Signals
 
     def handle_signal(self, number: int) -> None:
-        if self._attempt is None:
+        if self.status.state == State.assembling:
             self._leave_for(number)
-        elif self._attempt.is_live:
+        elif self._attempt is not None and self._attempt.is_live:
             self._attempt.handle_signal(number)
         elif self._pending_signal is None:
-            # If no restart follows, we are about to end anyway, and as the other nodes do.
+            # It waits for the attempt that is beginning, or for the restart after the one that is
+            # ending. If no restart is due, we are about to end anyway, as the other nodes do.
             self._pending_signal = number
 
     def _leave_for(self, number: int) -> None:
