@@ -57,6 +57,14 @@ async def test_the_pauses_double_and_then_the_last_error_comes_out(autojump_cloc
     assert sum(pauses) < worker.left_at < sum(pauses) + 2
 
 
+@pytest.mark.parametrize(("cleanup", "left"), [(0.03, 0.07), (5, 0)])
+async def test_time_spent_unwinding_counts_towards_the_pause(autojump_clock, cleanup, left):
+    async with simulate(2) as sim:
+        _, worker = start(sim, failing(after=1), cleaning_up_for(cleanup), max_restarts=1)
+        await worker.raises(RankLost)
+    assert [event.delay for event in worker.restarts] == [pytest.approx(left)]
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("fault", ["crash", "power_off"])
 async def test_a_replaced_node_learns_the_budget_and_when_it_was_restored(

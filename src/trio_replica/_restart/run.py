@@ -147,7 +147,7 @@ class _Runner(Generic[T]):
                 if (replica := attempt.replica) is not None:
                     if not await self._should_restart(attempt, replica, error):
                         raise
-                    pause = self._plan_restart(replica, error)
+                    pause = self._plan_restart(attempt, replica, error)
                     continue
                 if not (isinstance(error, JoinRefused) and error.reason == RefusalReason.STOPPED):
                     raise
@@ -202,10 +202,11 @@ class _Runner(Generic[T]):
             return False
         return not any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
 
-    def _plan_restart(self, replica: Replica, error: Exception) -> float:
+    def _plan_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> float:
         """Return the seconds to pause first."""
         budget = self._budget
-        pause = budget.spend()
+        # The time spent unwinding counts towards the pause, so that the ranks come back together.
+        pause = max(budget.spend() - max(trio.current_time() - attempt.ended, 0), 0)
         self._last_ending, self._last_error = replica.ending, error
         self._options["attempt"] = replica.attempt + 1
         if self._restart_timeout is not None:
@@ -241,7 +242,7 @@ class _Runner(Generic[T]):
 def _log_restart(replica: Replica, event: Restarting) -> None:
     is_ours = not isinstance(event.error, RankLost)
     cause = describe_exception(event.error) if is_ours else str(event.error)
-    text = f"restart {event.restart} of {event.max_restarts} in {event.delay:g} s: {cause}"
+    text = f"restart {event.restart} of {event.max_restarts} in {event.delay:.1f} s: {cause}"
     facts = {
         "event": "restarting",
         "rank": replica.rank,
