@@ -90,7 +90,8 @@ class Pacer:
         return self._pings.answered < self._ping_after_bulk
 
     def send(self, message: wire.Message, line: bytes) -> list[wire.Message | bytes]:
-        if self._closed:  # Anything behind our last words would hide how far those have got.
+        if self._closed and type(message) is not wire.Leave:
+            # Anything behind our last words would hide how far those have got.
             return []
         match message:
             case wire.Call() | wire.Result() | wire.CallFailed():
