@@ -1,5 +1,8 @@
 """One trio block that assembles a multi-node replica and fails it as a whole."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ._config.rendezvous import Rendezvous
 from ._core.block import open_replica
 from ._core.channel import Channel, Message
@@ -75,3 +78,11 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
 del _name
+
+if not _typing.TYPE_CHECKING:  # A type checker would take any misspelt name for a lazy one.
+
+    def __getattr__(name: str) -> object:
+        """The adapters are imported on first use, since asyncio is slow to import."""
+        if name in ("aio", "blocking"):
+            return _importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

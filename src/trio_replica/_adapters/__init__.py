@@ -1,0 +1,1 @@
+"""What `trio_replica.aio` and `trio_replica.blocking` share. Start at `thread.py`."""

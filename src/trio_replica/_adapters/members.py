@@ -1,0 +1,132 @@
+"""The members that never wait for another rank, and so are the same in both adapters."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import trio_replica
+from trio_replica import Ending, Rendezvous
+
+from .calls import Inbox
+from .thread import BlockThread
+
+# A signal handler may call `shutdown()` while the code that it interrupted holds a lock of
+# `logging`. If trio's thread needs that lock, it cannot answer until the handler has returned.
+_ANSWER_SECONDS = 5
+
+
+class BaseReplica:
+    def __init__(self, thread: BlockThread) -> None:
+        assert thread.replica is not None
+        self._thread = thread
+        self._replica = thread.replica
+        self._inboxes: dict[str, Inbox] = {}
+
+    def __repr__(self) -> str:
+        return repr(self._replica)
+
+    @property
+    def rendezvous(self) -> Rendezvous:
+        return self._replica.rendezvous
+
+    @property
+    def rank(self) -> int:
+        return self._replica.rank
+
+    @property
+    def nnodes(self) -> int:
+        return self._replica.nnodes
+
+    @property
+    def is_leader(self) -> bool:
+        return self._replica.is_leader
+
+    @property
+    def name(self) -> str:
+        return self._replica.name
+
+    @property
+    def id(self) -> str:
+        """The same on every rank, and new for each assembly."""
+        return self._replica.id
+
+    @property
+    def attempt(self) -> int:
+        """The highest `attempt` that any rank gave."""
+        return self._replica.attempt
+
+    @property
+    def leader_host(self) -> str:
+        """An IP address of the leader that is known to work from this rank."""
+        return self._replica.leader_host
+
+    @property
+    def address(self) -> str:
+        """The IP address at which the other ranks can reach this one."""
+        return self._replica.address
+
+    @property
+    def ending(self) -> Ending | None:
+        """The first cause of the replica's end, whatever the block raised."""
+        return self._replica.ending
+
+    def request_stop(self, reason: str = "") -> None:
+        """Wake `stop_requested` on every rank. Any thread or signal handler may call this."""
+        self._thread.run_sync(partial(self._replica.request_stop, reason), _ANSWER_SECONDS)
+
+    def shutdown(self, reason: str = "") -> None:
+        """Cut every rank's block short, on purpose and with no exception.
+
+        Do not call this in `finally`, where it would hide a crash.
+        """
+        self._thread.run_sync(partial(self._replica.shutdown, reason), _ANSWER_SECONDS)
+        self._after_ending()
+
+    def fail(self, detail: str, *, data: object = None) -> None:
+        """Report this rank's failure now. Every block raises `RankLost`, carrying `data`."""
+        self._thread.run_sync(partial(self._replica.fail, detail, data=data), _ANSWER_SECONDS)
+        self._thread.cut_short = True  # So the block raises, even if another rank had just left.
+        self._after_ending()
+
+    def _after_ending(self) -> None:
+        pass
+
+    def _inbox(self, name: str) -> Inbox:
+        if not isinstance(name, str) or name not in self._inboxes:
+            channel = self._thread.run_sync(partial(self._replica.channel, name))
+            assert channel is not None
+            self._inboxes.setdefault(name, Inbox(channel))  # Another thread may have been first.
+        return self._inboxes[name]
+
+
+class BaseChannel:
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._channel = inbox.channel
+
+    def __repr__(self) -> str:
+        return repr(self._channel)
+
+    @property
+    def name(self) -> str:
+        return self._channel.name
+
+
+class BaseMessage:
+    def __init__(self, message: trio_replica.Message) -> None:
+        self.sender: int = message.sender
+        self.value: Any = message.value
+        self._message = message
+
+    def __repr__(self) -> str:
+        return repr(self._message)
+
+    @property
+    def wants_reply(self) -> bool:
+        """Whether this came from `ask`, and has had no reply yet."""
+        return self._message.wants_reply
+
+
+def copy_ranks(to: int | Iterable[int] | None) -> int | Iterable[int] | None:
+    """`to` may be a generator, and the user's code must not run on trio's thread."""
+    return list(to) if isinstance(to, Iterable) and not isinstance(to, str | bytes) else to

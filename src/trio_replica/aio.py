@@ -1,0 +1,340 @@
+"""`open_replica` for asyncio. trio runs on a thread of its own, and a loss cancels the task.
+
+asyncio's cancellation differs from trio's in two ways that shape this file. It strikes once, so
+a call that is made afterwards has to raise the loss by itself. And it strikes even a task whose
+result is ready, so care is needed not to lose that result.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, Self, TypeVar, final
+
+import trio
+
+import trio_replica
+from trio_replica import Event, Member, RankLost
+
+from ._adapters.calls import Call, Inbox
+from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
+from ._adapters.thread import BlockThread
+
+__all__ = ["Channel", "Message", "Replica", "open_replica"]
+
+_T = TypeVar("_T")
+
+# A result or a cancellation takes a few turns of the loop to pass through `wait_for`, `gather`
+# or a `TaskGroup`. This many let it arrive.
+_TURNS = 8
+
+
+def open_replica(
+    addr: str | None = None,
+    *,
+    rank: int | None = None,
+    nnodes: int | None = None,
+    timeout: float | None = 300,
+    silence_timeout: float = 10,
+    name: str | None = None,
+    attempt: int = 0,
+    config: Mapping[str, Any] | None = None,
+    secret: str | bytes | None = None,
+    tls: ssl.SSLContext | None = None,
+    bind: str | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> AbstractAsyncContextManager["Replica"]:
+    """Enter once every rank is here, and be cancelled as soon as one is lost.
+
+    The arguments and errors are those of `trio_replica.open_replica`. A loss cancels the task
+    that entered the block, and the block raises `RankLost`. `on_event` runs on the event loop.
+    """
+    return _Block(dict(locals()))
+
+
+@final
+class Replica(BaseReplica):
+    """`trio_replica.Replica`, for asyncio. Any task may use it."""
+
+    def __init__(self, block: "_Block") -> None:
+        super().__init__(block.thread)
+        self._block = block
+        self._channels: dict[Inbox, Channel] = {}
+
+    async def members(self) -> tuple[Member, ...]:
+        """Return who is there, in order of rank. The other ranks need not call this."""
+        return await self._block.call(self._replica.members)
+
+    def channel(self, name: str) -> "Channel":
+        """Return the channel of this name. Messages that came for it earlier have been kept."""
+        inbox = self._inbox(name)
+        return self._channels.setdefault(inbox, Channel(self._block, inbox))
+
+    async def barrier(self) -> None:
+        """Return when every rank has called this."""
+        await self._block.call(self._replica.barrier)
+
+    async def broadcast(self, value: object = None, *, root: int = 0) -> Any:
+        """Return a copy of the `value` of rank `root`, on every rank."""
+        return await self._block.call(partial(self._replica.broadcast, _copy(value), root=root))
+
+    async def all_gather(self, value: object) -> list[Any]:
+        """Return a copy of every rank's `value`, in order of rank."""
+        return await self._block.call(partial(self._replica.all_gather, _copy(value)))
+
+    async def finish(self) -> None:
+        """Say that this rank's work is done, and wait until every rank's is."""
+        await self._block.call(self._replica.finish)
+
+    async def stop_requested(self) -> str:
+        """Wait until some rank has called `request_stop`, and return the first reason."""
+        return await self._block.call(self._replica.stop_requested)
+
+    @contextlib.asynccontextmanager
+    async def allow_silence(self, seconds: float) -> AsyncIterator[None]:
+        """Announce that this rank may hold the GIL for up to `seconds`."""
+        with self._thread.silence(seconds) as begin:
+            await self._block.call(begin)
+            yield
+
+    def _after_ending(self) -> None:
+        self._block.cancel_at_next_await()
+
+
+@final
+class Channel(BaseChannel):
+    """`trio_replica.Channel`, for asyncio. `asyncio.timeout` is safe around any call."""
+
+    def __init__(self, block: "_Block", inbox: Inbox) -> None:
+        super().__init__(inbox)
+        self._block = block
+
+    async def send(self, value: object, *, to: int | Iterable[int] | None = None) -> None:
+        """Wait until every addressee has room, and then send `value` to them all."""
+        await self._block.call(partial(self._channel.send, _copy(value), to=copy_ranks(to)))
+
+    async def ask(self, value: object, *, to: int | Iterable[int] | None = None) -> dict[int, Any]:
+        """Send `value`, and return each addressee's reply, by rank."""
+        return await self._block.call(partial(self._channel.ask, _copy(value), to=copy_ranks(to)))
+
+    async def receive(self) -> "Message":
+        """Raises `trio.EndOfChannel` once the replica has finished and all is read."""
+        _, message = await self._block.call(self._inbox.receive, undo=self._inbox.put_back)
+        return Message(self._block, message)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> "Message":
+        try:
+            return await self.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+
+
+@final
+class Message(BaseMessage):
+    """What `Channel.receive` returns: a `value`, and the rank of its `sender`."""
+
+    def __init__(self, block: "_Block", message: trio_replica.Message) -> None:
+        super().__init__(message)
+        self._block = block
+
+    async def reply(self, value: object) -> None:
+        """Answer the `ask` that sent this message."""
+        await self._block.call(partial(self._message.reply, _copy(value)))
+
+
+class _Block:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.thread = BlockThread(self, arguments)
+        self._used = False
+        self._inside = False
+        self._cancelled_body = False
+        self._entered_or_closed = asyncio.Event()
+        self._body_was_told = asyncio.Event()
+        self._closed = asyncio.Event()
+
+    def __enter__(self) -> None:
+        raise TypeError(
+            "use `async with` for trio_replica.aio.open_replica, "
+            "or trio_replica.blocking.open_replica with a plain `with`"
+        )
+
+    def __exit__(self, *exc_info: object) -> None:
+        """Without this, `with` would not get as far as the error above."""
+
+    async def __aenter__(self) -> Replica:
+        if self._used:
+            raise RuntimeError("a block can be entered only once; call open_replica again")
+        self._used = True
+        self._task = _current_task()
+        self._loop = self._task.get_loop()
+        self._context = contextvars.copy_context()
+        self._earlier_cancellations = self._task.cancelling()
+        try:
+            self.thread.start()
+            await self._entered_or_closed.wait()
+        except BaseException:
+            self.thread.cancel()
+            await self._wait_until_closed()
+            raise
+        if self.thread.replica is None:
+            self.thread.join()
+            self.thread.conclude(None, is_own=False)
+        self._inside = True
+        return Replica(self)
+
+    async def __aexit__(self, kind: object, raised: BaseException | None, tb: object) -> bool:
+        if self.thread.out_of_reach:
+            return False
+        self._inside = False
+        self._body_was_told.set()
+        # Take back our own request. If another remains, somebody else has cancelled too.
+        only_ours = self._cancelled_body and self._task.uncancel() <= self._earlier_cancellations
+        if isinstance(raised, asyncio.CancelledError):
+            is_own = not only_ours
+        else:
+            is_own = raised is not None and not self.thread.caused(raised)
+        cancelled = is_own and isinstance(raised, asyncio.CancelledError)
+        if cancelled:
+            self.thread.cancel()
+        else:
+            self.thread.leave(raised if is_own else None)
+
+        task = _current_task()
+        earlier = task.cancelling()
+        if (cancellation := await self._wait_until_closed()) and not cancelled:
+            if not is_own:
+                raise cancellation
+            _cancel_again(task, cancellation, earlier)  # The body's exception comes first.
+        return self.thread.conclude(raised, is_own=is_own)
+
+    async def _wait_until_closed(self) -> asyncio.CancelledError | None:
+        """Cancelling this only hurries it. Returns the cancellation, if there was one."""
+        cancellation = None
+        while self.thread.started and not self._closed.is_set():
+            try:
+                await self._closed.wait()
+            except asyncio.CancelledError as error:
+                cancellation = error
+                self.thread.cancel()
+        self.thread.join()
+        return cancellation
+
+    # What trio's thread tells us
+
+    def post(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop was closed with the block still open.
+            self._loop.call_soon_threadsafe(function, context=self._context)
+
+    def entered(self) -> None:
+        self.post(self._entered_or_closed.set)
+
+    def ended(self, loss: RankLost | None) -> None:
+        self.post(partial(self._after_a_few_turns, self._cancel_body))
+
+    def closed(self) -> None:
+        self.post(self._entered_or_closed.set)
+        self.post(self._closed.set)
+
+    # Stopping the body
+
+    def _cancel_body(self) -> None:
+        if self._inside and not self._cancelled_body and self._task.cancel("the replica ended"):
+            self._cancelled_body = self.thread.cut_short = True
+        # The body's child tasks are cancelled in their turn. Any call that is left then raises.
+        self._after_a_few_turns(self._body_was_told.set)
+
+    def cancel_at_next_await(self) -> None:
+        """After the body's own `shutdown()` or `fail()`, as under trio."""
+        with contextlib.suppress(RuntimeError):  # This thread has no loop.
+            if asyncio.current_task() is self._task and self.thread.has_ended:
+                self._loop.call_soon(self._cancel_body)
+
+    def _after_a_few_turns(self, function: Callable[[], None], turns: int = _TURNS) -> None:
+        if turns:
+            self._loop.call_soon(self._after_a_few_turns, function, turns - 1)
+        else:
+            function()
+
+    # Calls
+
+    async def call(
+        self, operation: Callable[[], Awaitable[_T]], undo: Callable[[_T], None] | None = None
+    ) -> _T:
+        """Perform `operation` on trio's thread. If this is cancelled, it has had no effect."""
+        task, done = _current_task(), asyncio.Event()
+        loop, earlier = task.get_loop(), task.cancelling()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(done.set)
+
+        call = Call(operation, wake, undo)
+        cancellation = None
+        try:
+            await asyncio.sleep(0)  # A cancellation that is already on its way lands here.
+        except asyncio.CancelledError as error:
+            cancellation = error
+            call.abandon()  # It still goes to the replica, which must know of a missed collective.
+        self.thread.submit(call)
+        while not done.is_set():
+            try:
+                await done.wait()
+            except asyncio.CancelledError as error:
+                cancellation = error
+                self.thread.soon(call.abandon)
+
+        if cancellation is not None:
+            if not call.completed or undo is not None:
+                raise cancellation
+            _cancel_again(task, cancellation, earlier)  # Too late: the message has gone, say.
+        if call.error is not None:
+            if self.thread.caused(call.error) and loop is self._loop:
+                await self._body_was_told.wait()  # If we are the body, we are cancelled here.
+            raise call.error
+        return call.value
+
+
+def _current_task() -> asyncio.Task[Any]:
+    with contextlib.suppress(RuntimeError):
+        if (task := asyncio.current_task()) is not None:
+            return task
+    raise RuntimeError(
+        "trio_replica.aio works only in an asyncio task. Under trio, and so in a simulation, "
+        "use trio_replica.open_replica."
+    )
+
+
+def _cancel_again(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier: int) -> None:
+    """Deliver at the task's next `await` a cancellation that we have caught.
+
+    By then it may have left the `asyncio.timeout` that asked for it, which withdraws the request.
+    """
+
+    def deliver() -> None:
+        if not task.done() and task.cancelling() > earlier:
+            task.uncancel()
+            task.cancel(*error.args[:1])
+
+    task.get_loop().call_soon(deliver)
+
+
+def _copy(value: object) -> object:
+    """Other tasks may change `value` while trio's thread reads it. That thread also checks it."""
+
+    def copy(item: object) -> object:
+        if isinstance(item, list | tuple):
+            return [copy(inner) for inner in item]
+        if isinstance(item, Mapping):
+            return {key: copy(inner) for key, inner in item.items()}
+        return item
+
+    try:
+        return copy(value)
+    except RecursionError:
+        return value

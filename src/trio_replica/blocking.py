@@ -1,0 +1,363 @@
+"""`open_replica` for code with no event loop, such as a training loop.
+
+Nothing can cancel a thread. So after a loss the body is asked to stop: its pending or next call
+raises, and `on_loss` is called. If it is stuck where neither reaches it, the process is ended.
+
+trio runs on a thread of its own. The user's callbacks run on a second one, so they may take
+their time and may call the replica.
+"""
+
+import contextlib
+import contextvars
+import logging
+import math
+import queue
+import ssl
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Self, TypeVar, final
+
+import trio
+
+import trio_replica
+from trio_replica import Event, LossReason, Member, RankLost
+
+from ._adapters.calls import Call, Inbox, Latch, has_started
+from ._adapters.last_resort import end_process
+from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
+from ._adapters.thread import LOGGER, BlockThread, check_callback
+from ._util.logs import log
+
+__all__ = ["Channel", "Message", "Replica", "open_replica"]
+
+_T = TypeVar("_T")
+
+# Ranks that leave together still leave one after another. That should not set off `on_loss`.
+_LEAVING_TOGETHER_SECONDS = 1
+# How long the end of the block waits for a callback: as a rule, and after Ctrl-C.
+_CALLBACK_SECONDS = 30
+_HURRIED_SECONDS = 1
+
+
+def open_replica(
+    addr: str | None = None,
+    *,
+    rank: int | None = None,
+    nnodes: int | None = None,
+    timeout: float | None = 300,
+    silence_timeout: float = 10,
+    name: str | None = None,
+    attempt: int = 0,
+    config: Mapping[str, Any] | None = None,
+    secret: str | bytes | None = None,
+    tls: ssl.SSLContext | None = None,
+    bind: str | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    on_loss: Callable[[RankLost], object] | None = None,
+    exit_after: float = 30,
+) -> AbstractContextManager["Replica"]:
+    """Enter once every rank is here. After a loss, calls and the block's end raise `RankLost`.
+
+    The errors and the other arguments are those of `trio_replica.open_replica`.
+
+    Args:
+        on_loss: Called once with the `RankLost`, on a thread of the library's, as `on_event` is.
+        exit_after: If the body is still inside this many seconds after a loss, the cause and
+            the threads' stacks are printed, and the process exits with 1. `math.inf` is never.
+    """
+    return _Block(dict(locals()))
+
+
+@final
+class Replica(BaseReplica):
+    """`trio_replica.Replica`, with calls that block. Any thread may use it.
+
+    A call with a `timeout` raises `TimeoutError` after that many seconds. Zero polls.
+    """
+
+    def __init__(self, block: "_Block") -> None:
+        super().__init__(block.thread)
+        self._block = block
+        self._channels: dict[Inbox, Channel] = {}
+
+    def check(self) -> None:
+        """Raise `RankLost` after a loss, or unwind the block after a shutdown. This is cheap."""
+        self._thread.check_reach()
+        if self._thread.has_ended:
+            self._block.call(trio.lowlevel.checkpoint)  # Any call would raise now.
+
+    def members(self) -> tuple[Member, ...]:
+        """Return who is there, in order of rank. The other ranks need not call this."""
+        return self._block.call(self._replica.members)
+
+    def channel(self, name: str) -> "Channel":
+        """Return the channel of this name. Messages that came for it earlier have been kept."""
+        inbox = self._inbox(name)
+        return self._channels.setdefault(inbox, Channel(self._block, inbox))
+
+    def barrier(self) -> None:
+        """Return when every rank has called this."""
+        self._block.call(self._replica.barrier)
+
+    def broadcast(self, value: object = None, *, root: int = 0) -> Any:
+        """Return a copy of the `value` of rank `root`, on every rank."""
+        return self._block.call(partial(self._replica.broadcast, value, root=root))
+
+    def all_gather(self, value: object) -> list[Any]:
+        """Return a copy of every rank's `value`, in order of rank."""
+        return self._block.call(partial(self._replica.all_gather, value))
+
+    def finish(self) -> None:
+        """Say that this rank's work is done, and wait until every rank's is."""
+        self._block.call(self._replica.finish)
+
+    def stop_requested(self, *, timeout: float | None = None) -> str:
+        """Wait until some rank has called `request_stop`, and return the first reason."""
+        return self._block.call(self._replica.stop_requested, timeout)
+
+    @contextlib.contextmanager
+    def allow_silence(self, seconds: float) -> Iterator[None]:
+        """Announce that this rank may hold the GIL for up to `seconds`."""
+        with self._thread.silence(seconds) as begin:
+            self._block.call(begin)
+            yield
+
+
+@final
+class Channel(BaseChannel):
+    """`trio_replica.Channel`, with calls that block.
+
+    After `timeout` seconds a call raises `TimeoutError`. Such a `send` has sent nothing, such a
+    `receive` has lost nothing, and late replies to such an `ask` are dropped. Zero polls.
+    """
+
+    def __init__(self, block: "_Block", inbox: Inbox) -> None:
+        super().__init__(inbox)
+        self._block = block
+
+    def send(
+        self, value: object, *, to: int | Iterable[int] | None = None, timeout: float | None = None
+    ) -> None:
+        """Wait until every addressee has room, and then send `value` to them all."""
+        self._block.call(partial(self._channel.send, value, to=copy_ranks(to)), timeout)
+
+    def ask(
+        self, value: object, *, to: int | Iterable[int] | None = None, timeout: float | None = None
+    ) -> dict[int, Any]:
+        """Send `value`, and return each addressee's reply, by rank."""
+        return self._block.call(partial(self._channel.ask, value, to=copy_ranks(to)), timeout)
+
+    def receive(self, *, timeout: float | None = None) -> "Message":
+        """Raises `trio.EndOfChannel` once the replica has finished and all is read."""
+        _, message = self._block.call(self._inbox.receive, timeout, undo=self._inbox.put_back)
+        return Message(self._block, message)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> "Message":
+        try:
+            return self.receive()
+        except trio.EndOfChannel:
+            raise StopIteration from None
+
+
+@final
+class Message(BaseMessage):
+    """What `Channel.receive` returns: a `value`, and the rank of its `sender`."""
+
+    def __init__(self, block: "_Block", message: trio_replica.Message) -> None:
+        super().__init__(message)
+        self._block = block
+
+    def reply(self, value: object, *, timeout: float | None = None) -> None:
+        """Answer the `ask` that sent this message."""
+        self._block.call(partial(self._message.reply, value), timeout)
+
+
+class _ShutDown(BaseException):
+    """Unwinds the body after a shutdown. Like a cancellation, it passes `except Exception`."""
+
+
+class _Block:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._on_loss = check_callback("on_loss", arguments.pop("on_loss"))
+        self._exit_after = _check_seconds("exit_after", arguments.pop("exit_after"))
+        self.thread = BlockThread(self, arguments)
+        self._body_thread: threading.Thread | None = None
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._helpers: list[threading.Thread] = []
+        self._entered_or_closed = Latch()
+        self._left = Latch()
+        self._closed = Latch()
+        self._callbacks_done = Latch()
+
+    async def __aenter__(self) -> None:
+        raise TypeError(
+            "use a plain `with` for trio_replica.blocking.open_replica. With `async with`, use "
+            "trio_replica.open_replica under trio, or trio_replica.aio.open_replica under asyncio"
+        )
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        """Without this, `async with` would not get as far as the error above."""
+
+    def __enter__(self) -> Replica:
+        if self._body_thread is not None:
+            raise RuntimeError("a block can be entered only once; call open_replica again")
+        self._body_thread = threading.current_thread()
+        try:
+            self._start_threads()
+            self._entered_or_closed.wait()
+            if self.thread.replica is not None:
+                return Replica(self)
+        except BaseException as error:
+            self._leave(error)
+            raise
+        self._leave(None)
+        self.thread.conclude(None, is_own=False)
+        raise AssertionError("the block neither began nor failed")
+
+    def __exit__(self, kind: object, raised: BaseException | None, tb: object) -> bool:
+        if self.thread.out_of_reach:
+            return False
+        is_own = raised is not None and not self.thread.caused(raised)
+        self._leave(raised if is_own else None)
+        if is_own and isinstance(raised, Exception):
+            self._note_first_cause(raised)
+        return self.thread.conclude(raised, is_own=is_own)
+
+    def _note_first_cause(self, error: Exception) -> None:
+        """A collective library's error names whichever neighbour hung up, not the rank at fault."""
+        loss, replica = self.thread.block_error, self.thread.replica
+        if isinstance(loss, RankLost) and replica is not None and loss.rank != replica.rank:
+            error.add_note(f"The replica had already ended: {loss}")
+
+    def _start_threads(self) -> None:
+        try:
+            self._start_helper("callbacks", contextvars.copy_context().run, self._run_callbacks)
+            self.thread.start()
+        except Exception as error:
+            error.add_note(
+                "trio_replica.blocking runs trio on a thread of its own. Under trio, and so in a "
+                "simulation, use trio_replica.open_replica."
+            )
+            raise
+
+    def _start_helper(self, job: str, function: Callable[..., object], *args: object) -> None:
+        thread = threading.Thread(None, function, f"trio-replica {job}", args, daemon=True)
+        self._helpers.append(thread)
+        thread.start()
+
+    def _leave(self, failure: BaseException | None) -> None:
+        """Tear everything down. Ctrl-C, however often, only hurries this, and is then raised."""
+        interruption = None
+        while True:
+            try:
+                self._left.set()
+                self.thread.leave(failure)
+                if interruption is not None:
+                    self.thread.cancel()
+                self._join_threads(hurry=interruption is not None)
+                break
+            except BaseException as error:
+                interruption = error
+        if interruption is not None:
+            raise interruption
+
+    def _join_threads(self, *, hurry: bool) -> None:
+        if self.thread.started:
+            self._closed.wait()
+        self.thread.join()
+        self._callbacks.put(None)
+        seconds = _HURRIED_SECONDS if hurry else max(self._exit_after, _CALLBACK_SECONDS)
+        helpers = [thread for thread in self._helpers if has_started(thread)]
+        if helpers and not self._callbacks_done.wait(seconds):
+            text = "the block has ended, but on_loss or on_event has still not returned"
+            log(LOGGER, logging.WARNING, text)
+            return
+        for thread in helpers:
+            thread.join()
+
+    # What trio's thread tells us
+
+    def post(self, function: Callable[[], object]) -> None:
+        self._callbacks.put(function)
+
+    def entered(self) -> None:
+        self.post(self._entered_or_closed.set)  # So that `on_event` sees `Assembled` first.
+
+    def ended(self, loss: RankLost | None) -> None:
+        if loss is not None:
+            if self._on_loss is not None:
+                self.post(partial(self._call_on_loss, self.thread.mark(loss)))
+            if self._exit_after != math.inf:
+                self._start_helper("exit_after", self._exit_if_stuck, loss, threading.get_ident())
+
+    def closed(self) -> None:
+        self._closed.set()
+        self._entered_or_closed.set()
+
+    # Stopping the body
+
+    def _run_callbacks(self) -> None:
+        for function in iter(self._callbacks.get, None):
+            function()
+        self._callbacks_done.set()
+
+    def _call_on_loss(self, loss: RankLost) -> None:
+        if loss.reason is LossReason.LEFT and not self.thread.cut_short:
+            if self._left.wait(_LEAVING_TOGETHER_SECONDS) and not self.thread.cut_short:
+                return
+            self.thread.cut_short = True  # `on_loss` may well make the body stop early.
+        assert self._on_loss is not None
+        try:
+            self._on_loss(loss)
+        except BaseException as error:
+            if not self.thread.caused(error):
+                log(LOGGER, logging.ERROR, "on_loss raised an exception", error=error)
+
+    def _exit_if_stuck(self, loss: RankLost, trio_thread: int) -> None:
+        if not self._left.wait(self._exit_after):
+            end_process(loss, self._exit_after, trio_thread)
+
+    # Calls
+
+    def call(
+        self,
+        operation: Callable[[], Awaitable[_T]],
+        timeout: float | None = None,
+        undo: Callable[[_T], None] | None = None,
+    ) -> _T:
+        seconds = math.inf if timeout is None else _check_seconds("timeout", timeout)
+        self.thread.check_reach()
+        done = Latch()
+        call = Call(operation, done.set, undo)
+        try:
+            self.thread.submit(call)
+            if not done.wait(seconds):
+                self.thread.cancel_when_waiting(call)
+                done.wait()
+        except BaseException:  # Ctrl-C, or another signal's handler.
+            self.thread.soon(call.abandon)
+            done.wait(_HURRIED_SECONDS)
+            raise
+        if call.completed:
+            return call.value
+        if call.error is None:
+            raise TimeoutError(f"the call was still waiting after {seconds:g} s")
+        if self.thread.caused(call.error) and not self._left.is_set:
+            self.thread.cut_short = True
+            in_body = threading.current_thread() is self._body_thread
+            if in_body and not isinstance(call.error, RankLost):
+                raise self.thread.mark(_ShutDown("the replica was shut down"))
+        raise call.error
+
+
+def _check_seconds(what: str, seconds: float) -> float:
+    if not isinstance(seconds, int | float):
+        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}")
+    if not seconds >= 0:
+        raise ValueError(f"{what} must be zero or more seconds, or math.inf; got {seconds!r}")
+    return seconds

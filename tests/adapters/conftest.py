@@ -1,0 +1,30 @@
+import contextlib
+import threading
+
+import pytest
+
+from tests.core.conftest import no_scheduler, port  # noqa: F401
+from tests.core.loopback import open_sockets
+from tests.launcher.conftest import lab  # noqa: F401
+
+# isort: split
+# This comes last, because core's conftest has to be the first to name `loopback`.
+from tests.adapters.peers import Peer
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left():
+    """Every test here also shows that its blocks left no thread and no socket behind."""
+    threads, sockets = set(threading.enumerate()), open_sockets()
+    yield
+    # The tests that run under trio use its pool of threads, to wait for processes.
+    left = [t for t in set(threading.enumerate()) - threads if not t.name.startswith("Trio thread")]
+    assert left == []
+    assert open_sockets() <= sockets
+
+
+@pytest.fixture
+def peer(nothing_is_left, port):  # noqa: F811
+    """`peer(body)` starts the other rank."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **settings: stack.enter_context(Peer(port, *args, **settings))

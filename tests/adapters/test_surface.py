@@ -1,0 +1,82 @@
+"""The adapters have all that the trio block has, and say so when used in the wrong place."""
+
+import asyncio
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import trio_replica
+from tests.release.surface import own_members
+from trio_replica import aio, blocking, testing
+
+CLASSES = ["Replica", "Channel", "Message"]
+
+
+def parameters(function, *, without=()):
+    listed = inspect.signature(function).parameters.values()
+    return [(p.name, p.kind, p.default, p.annotation) for p in listed if p.name not in without]
+
+
+def test_the_arguments_are_those_of_the_trio_block():
+    expected = parameters(trio_replica.open_replica)
+    assert parameters(aio.open_replica) == expected
+    assert parameters(blocking.open_replica, without=["on_loss", "exit_after"]) == expected
+
+
+@pytest.mark.parametrize("adapter", [aio, blocking])
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_member_is_there_in_the_adapters_style(adapter, name):
+    original, adapted = getattr(trio_replica, name), getattr(adapter, name)
+    added = {"check"} if adapted is blocking.Replica else set()
+    assert own_members(adapted) == own_members(original) | added
+    for member in own_members(original):
+        theirs, ours = getattr(original, member, None), getattr(adapted, member, None)
+        assert type(ours) is type(theirs), member
+        if inspect.isfunction(theirs):
+            assert parameters(ours, without=["timeout"]) == parameters(theirs), member
+            is_async = inspect.iscoroutinefunction(theirs) and adapter is aio
+            assert inspect.iscoroutinefunction(ours) == is_async, member
+
+
+def test_the_adapters_are_imported_on_first_use():
+    code = """
+import sys, trio_replica
+assert not {"asyncio", "trio_replica.aio", "trio_replica._adapters"} & set(sys.modules)
+assert trio_replica.blocking.open_replica and "asyncio" not in sys.modules
+assert trio_replica.aio.open_replica and not hasattr(trio_replica, "asyncio")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_wrong_kind_of_with_names_the_right_one():
+    with pytest.raises(TypeError, match=r"blocking.open_replica with a plain"), aio.open_replica():
+        pass
+
+    async def main():
+        async with blocking.open_replica():
+            pass
+
+    with pytest.raises(TypeError, match=r"aio.open_replica under asyncio"):
+        asyncio.run(main())
+
+
+async def test_a_simulation_refuses_aio(autojump_clock):
+    async def node():
+        with pytest.raises(RuntimeError, match=r"in a simulation, use trio_replica.open_replica"):
+            async with aio.open_replica():
+                pass
+
+    async with testing.open_simulation(1) as sim:
+        await sim.start(0, node).wait()
+
+
+async def test_a_simulation_refuses_blocking(autojump_clock):
+    async def node():
+        with blocking.open_replica():
+            pass
+
+    with pytest.raises(testing.SimulationError, match=r"in a simulation, use trio_replica.open_"):
+        async with testing.open_simulation(1) as sim:
+            await sim.start(0, node).wait()
