@@ -135,6 +135,8 @@ def _is_worth_a_line(record: logging.LogRecord, job: Job, console: Console) -> b
     if hasattr(record, "sources"):
         return False  # Where the settings came from was said when the job was built.
     event = getattr(record, "event", None)
+    if event == "restarting":
+        return False  # A node logs that itself, with the failure and what the children said.
     if event is None or record.levelno > logging.INFO:
         return True
     if event == "ended" or (event == "waiting" and console.animated):

@@ -12,7 +12,7 @@ import trio
 from trio_replica import Replica
 from trio_replica._util.logs import log
 
-from .children import Child, Children
+from .children import ChildRecord, Children
 from .failure import FailureData
 from .job import Job
 from .placement import Placement
@@ -46,7 +46,7 @@ class Attempt(abc.ABC):
         """The launcher got this signal while the replica is live."""
 
     @abc.abstractmethod
-    async def _judge(self, child: Child) -> None:
+    async def _judge(self, child: ChildRecord) -> None:
         """Call `_fail_for` if the way that `child` has ended is a failure."""
 
     @abc.abstractmethod
@@ -86,12 +86,12 @@ class Attempt(abc.ABC):
             await self._judge(child)
         self._children_done.set()
 
-    def _fail_for(self, child: Child, exit_code: int, remark: str = "") -> None:
+    def _fail_for(self, child: ChildRecord, exit_code: int, remark: str = "") -> None:
         if child.start_errno in _WILL_NEVER_START:
             self._replica.request_stop(NO_RESTART)
         self._fail(child.describe() + remark, exit_code, child)
 
-    def _fail(self, detail: str, exit_code: int = 1, child: Child | None = None) -> None:
+    def _fail(self, detail: str, exit_code: int = 1, child: ChildRecord | None = None) -> None:
         if self.is_live:
             report = FailureData(exit_code, child.stderr.last_lines() if child else [])
             self._replica.fail(detail, data=msgspec.to_builtins(report))

@@ -13,8 +13,7 @@ from typing import BinaryIO
 
 import trio
 
-import trio_replica
-from trio_replica import ChildStuck, open_child
+from trio_replica import Child, ChildStuck, open_child
 from trio_replica._util.logs import log
 
 from .console import Console, Sink
@@ -33,7 +32,9 @@ def signal_name(number: int) -> str:
 
 
 @dataclass
-class Child:
+class ChildRecord:
+    """One child, from before its start until the last words about it."""
+
     stdout: Relay | None  # Without a prefix or a log, the child writes straight to ours.
     stderr: Relay
     write_ends: dict[str, BinaryIO]  # of the pipes that those two read
@@ -43,7 +44,7 @@ class Child:
     returncode: int | None = None
     start_errno: int | None = None
     signals: list[int] = field(default_factory=list)  # those that we sent it
-    process: trio_replica.Child | None = None
+    process: Child | None = None
     kill_scope: trio.CancelScope = field(default_factory=trio.CancelScope)  # around its block
     start_settled: trio.Event = field(default_factory=trio.Event)
     gone: bool = False  # Its block has ended.
@@ -78,7 +79,7 @@ class Child:
 class Children:
     """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
-    def __init__(self, job: Job, nursery: trio.Nursery, children: list[Child]) -> None:
+    def __init__(self, job: Job, nursery: trio.Nursery, children: list[ChildRecord]) -> None:
         self.started = trio.Event()
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self._job = job
@@ -89,9 +90,9 @@ class Children:
         self._trouble: OSError | None = None
         self._stop_signal = 0
         self._asked_to_stop = trio.Event()
-        self._send_ending, self.endings = trio.open_memory_channel[Child](len(children))
+        self._send_ending, self.endings = trio.open_memory_channel[ChildRecord](len(children))
 
-    def launched(self) -> list[Child]:
+    def launched(self) -> list[ChildRecord]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
     async def start(self, placement: Placement) -> None:
@@ -112,7 +113,7 @@ class Children:
         if all(child.pid for child in self._children):
             self.started.set()
 
-    async def _start_relays(self, child: Child, attempt: int) -> None:
+    async def _start_relays(self, child: ChildRecord, attempt: int) -> None:
         for name, relay in child.relays.items():
             if self._job.prefix_output:
                 relay.prefix = b"[%d] " % child.rank
@@ -121,7 +122,7 @@ class Children:
                 await self._nursery.start(relay.copy_to_file, folder / f"{name}.log")
             self._nursery.start_soon(relay.run)
 
-    async def _keep(self, child: Child, argv: list[str], environ: dict[str, str]) -> None:
+    async def _keep(self, child: ChildRecord, argv: list[str], environ: dict[str, str]) -> None:
         """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
         # Slurm may send the signal that asks us for a drain to every process of the step.
         ignored = [signal.SIGUSR1] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
@@ -158,7 +159,7 @@ class Children:
             if all(other.gone for other in self._children):
                 self.gone.set()
 
-    async def _watch(self, child: Child, process: trio_replica.Child) -> None:
+    async def _watch(self, child: ChildRecord, process: Child) -> None:
         async def wait_for_exit() -> None:
             self._record_ending(child, await process.wait())
 
@@ -168,7 +169,7 @@ class Children:
             # `stop` sends a SIGTERM itself. Any other signal has been sent already.
             await process.stop(grace=math.inf, terminate=self._stop_signal == signal.SIGTERM)
 
-    def _record_ending(self, child: Child, returncode: int) -> None:
+    def _record_ending(self, child: ChildRecord, returncode: int) -> None:
         if child.returncode is not None:
             return
         child.returncode = returncode
@@ -217,7 +218,7 @@ class Children:
                     nursery.start_soon(relay.finish)
 
 
-def _send(process: trio_replica.Child, number: int) -> None:
+def _send(process: Child, number: int) -> None:
     """Signal the whole group, as a terminal would, since a wrapper script passes nothing on.
 
     SIGTERM is left to `process.stop`, which spares a child's helpers while the child saves.
@@ -237,12 +238,12 @@ async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
             pipes.callback(relay.close)
             return relay, pipes.enter_context(open(write_end, "wb", buffering=0))
 
-        def prepare_child() -> Child:
+        def prepare_child() -> ChildRecord:
             stderr, stderr_end = relay_to(console.stderr)
             if not (job.prefix_output or job.log_dir):
-                return Child(None, stderr, {"stderr": stderr_end})
+                return ChildRecord(None, stderr, {"stderr": stderr_end})
             stdout, stdout_end = relay_to(console.stdout, breaks_with_sink=True)
-            return Child(stdout, stderr, {"stdout": stdout_end, "stderr": stderr_end})
+            return ChildRecord(stdout, stderr, {"stdout": stdout_end, "stderr": stderr_end})
 
         prepared = [prepare_child() for _ in range(job.nproc)]
         try:

@@ -9,7 +9,7 @@ import msgspec
 from trio_replica import LossReason, RankLost, printable
 from trio_replica._util.logs import log
 
-from .children import Child
+from .children import ChildRecord
 from .relay import TAIL_LINES
 
 logger = logging.getLogger("trio_replica.run")
@@ -54,7 +54,7 @@ class Failure:
         log(logger, logging.ERROR, heading + self.message, {**facts, **layout})
 
 
-def log_own_children(node_rank: int, children: list[Child], first: Failure) -> None:
+def log_own_children(node_rank: int, children: list[ChildRecord], first: Failure) -> None:
     """The true culprit may be one of these, if it was slower to exit than its victims."""
     for child in children:
         lines = child.stderr.last_lines()

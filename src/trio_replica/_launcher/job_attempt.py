@@ -6,7 +6,7 @@ import signal
 import trio
 
 from .attempt import Attempt
-from .children import Child, signal_name
+from .children import ChildRecord, signal_name
 from .status import State
 
 
@@ -20,7 +20,7 @@ class JobAttempt(Attempt):
         self._probing.cancel()
         self._status.state = State.done
 
-    async def _judge(self, child: Child) -> None:
+    async def _judge(self, child: ChildRecord) -> None:
         if child.exit_code:
             self._fail_for(child, child.exit_code)
         elif trio.current_time() <= self._signal_expiry:

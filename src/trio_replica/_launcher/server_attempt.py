@@ -9,7 +9,7 @@ from trio_replica import Replica
 from trio_replica._util.logs import log
 
 from .attempt import NO_RESTART, Attempt
-from .children import Child, Children, signal_name
+from .children import ChildRecord, Children, signal_name
 from .job import Job
 from .reports import gather_reports
 from .status import NodeStatus, State
@@ -58,7 +58,7 @@ class ServerAttempt(Attempt):
         if self.is_live:
             self._status.state = State.draining
 
-    async def _judge(self, child: Child) -> None:
+    async def _judge(self, child: ChildRecord) -> None:
         if self._draining.is_set():
             if child.exit_code in _STOPPED_CLEANLY:
                 return

@@ -6,7 +6,7 @@ import trio
 
 from trio_replica import Assembled, Dropped, Ended, Event, Joined, Replica, Restarting, Waiting
 
-from .children import Child, Children
+from .children import ChildRecord, Children
 from .failure import Failure
 
 
@@ -42,7 +42,7 @@ class NodeStatus:
         is_live = self.replica is not None and self.replica.ending is None
         return self.state == State.running and self.healthy and is_live
 
-    def launched(self) -> list[Child]:
+    def launched(self) -> list[ChildRecord]:
         return self.children.launched() if self.children else []
 
     def observe(self, event: Event) -> None:

@@ -34,7 +34,6 @@ class Supervisor:
 
     async def run(self, signals: AsyncIterator[int]) -> int:
         """Return the exit code."""
-        logging.getLogger("trio_replica").addFilter(_is_not_about_a_restart)
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)
             failure = (
@@ -115,11 +114,6 @@ class Supervisor:
                 interrupted |= number == signal.SIGINT
                 for node in self._nodes:
                     node.handle_signal(number)
-
-
-def _is_not_about_a_restart(record: logging.LogRecord) -> bool:
-    """A node logs its restarts itself, with the failure and what the children said."""
-    return getattr(record, "event", None) != "restarting"
 
 
 def signals_to_handle() -> list[int]:
