@@ -3,10 +3,6 @@
 `LeaderState` thinks in whole messages from workers, and has no clock. This module gives it that
 simple world. It takes each connection through the handshake, turns silence and broken streams
 into `lost`, and turns each decision into lines and timers on the links.
-
-One danger is the leader's own slowness. While it is stalled, workers tire of waiting and hang up.
-If it woke and assembled the replica with them, their hang-ups would end it at once. So it never
-seats a connection that has closed, and after a stall it pings every worker before it assembles.
 """
 
 import math
@@ -22,8 +18,9 @@ from .codec import encode_lines
 from .effects import LOCAL, Close, Effect, LogStranger, MemberEffect, Peer, TellLeader, Wake
 from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
+from .headcount import Headcount
 from .leader import Decision, HangUp, LeaderPhase, LeaderState, PingHolder, Tell
-from .link import Goodbye, HandshakeWait, Link
+from .link import Goodbye, HandshakeWait, Link, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
 from .report import report_on
@@ -35,30 +32,16 @@ from .timers import (
     Timer,
 )
 
-_MOST_HEADCOUNTS = 2
 _FEWEST_ACCEPTS, _MOST_ACCEPTS = 64, 1024
 _ID_BYTES = 8
 _ON_TIME_SECONDS = 0.01
 
 
-class _SentPing(Struct):
-    peer: Peer
-    token: int
-
-
 class _Contest(Struct):
     """Two connections claim one rank. The seated one has been pinged, to see if it is alive."""
 
-    ping: _SentPing
+    ping: SentPing
     timer: Timer
-
-
-class _Headcount(Struct):
-    """The pings that assembly waits for, after the leader has stalled."""
-
-    pings: list[_SentPing]
-    deadline: float
-    number: int
 
 
 class LeaderEndpoint(Endpoint):
@@ -75,8 +58,7 @@ class LeaderEndpoint(Endpoint):
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
         self._lobby = Lobby()
         self._delivering: set[Peer] = set()  # Those whose `finished` is behind their messages.
-        self._was_stalled = False
-        self._headcount: _Headcount | None = None
+        self._headcount = Headcount(me.silence_timeout)
 
     # The network
 
@@ -208,10 +190,9 @@ class LeaderEndpoint(Endpoint):
                             effects += self._hang_up(link, now)
                 case PingHolder(claimant, holder):
                     timer = Timer(now + self.me.silence_timeout, GRACE_SECONDS)
-                    token, sending = self._links[holder].ping(now)
-                    self._contests[claimant] = _Contest(_SentPing(holder, token), timer)
+                    ping = self._links[holder].ping(now, effects)
+                    self._contests[claimant] = _Contest(ping, timer)
                     self._schedule(timer.deadline)
-                    effects += sending
                 case Joined(rank):
                     self._lobby.remove(self.state.seats[rank])
                     effects.append(decision)
@@ -235,7 +216,9 @@ class LeaderEndpoint(Endpoint):
     def _settle_contests(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         for claimant in list(self._contests):
-            if (contest := self._contests.get(claimant)) and not self._awaits(contest.ping):
+            if (contest := self._contests.get(claimant)) and not contest.ping.is_awaited(
+                self._links
+            ):
                 effects += self._settle(claimant, now)
         return effects
 
@@ -245,32 +228,13 @@ class LeaderEndpoint(Endpoint):
         return self._carry_out(self.state.holder_pinged(claimant, ping.peer, answered), now)
 
     def _count_heads(self, now: float) -> list[Effect]:
-        """Once all seats are taken, find out whether the workers are still there after a stall."""
         if self.state.phase is not LeaderPhase.ASSEMBLING or not self.state.full:
-            self._headcount = None
+            self._headcount.reset()
             return []
-        effects: list[Effect] = []
-        count = self._headcount
-        # Without a limit, a leader that keeps stalling would keep pinging and never assemble.
-        if self._was_stalled and (count is None or count.number < _MOST_HEADCOUNTS):
-            number = count.number + 1 if count else 1
-            count = self._headcount = _Headcount([], now + self.me.silence_timeout, number)
-            for peer in self.state.workers():
-                token, sending = self._links[peer].ping(now)
-                count.pings.append(_SentPing(peer, token))
-                effects += sending
-        self._was_stalled = False
-        if count is not None:
-            # At the deadline, a worker's beats are accepted in place of its pong.
-            while count.pings and (now >= count.deadline or not self._awaits(count.pings[-1])):
-                count.pings.pop()
-            if count.pings:
-                self._schedule(count.deadline)
+        effects = self._headcount.advance(self.state, self._links, now)
+        if self._headcount.unanswered:
+            self._schedule(self._headcount.deadline)
         return [*effects, Wake()] if self.ready else effects
-
-    def _awaits(self, ping: _SentPing) -> bool:
-        link = self._links.get(ping.peer)
-        return link is not None and not link.hung_up and not link.has_answered(ping.token)
 
     # Time
 
@@ -299,7 +263,7 @@ class LeaderEndpoint(Endpoint):
         for link in list(self._links.values()):
             try:
                 if assembling and link.liveness and link.liveness.peer_may_have_given_up(now):
-                    self._was_stalled = True
+                    self._headcount.leader_was_stalled = True
                 effects += link.tick(now, unsent.get(link.peer, 0))
                 self._schedule(link.deadline)
             except PeerLost as loss:
@@ -318,8 +282,8 @@ class LeaderEndpoint(Endpoint):
         if now >= self._next_roll_call:
             # A handshake has no beats, so only this timer shows that we kept one waiting. That
             # cannot be the case during a headcount, when all seats are taken.
-            if self._headcount is None and now > self._next_roll_call + REMINDER_SECONDS / 2:
-                self._was_stalled = True
+            if not self._headcount.rounds and now > self._next_roll_call + REMINDER_SECONDS / 2:
+                self._headcount.leader_was_stalled = True
             self._next_roll_call = now + REMINDER_SECONDS
             if not self.state.full:
                 effects = self._carry_out(self.state.roll_call(), now)
@@ -331,8 +295,7 @@ class LeaderEndpoint(Endpoint):
     @property
     def ready(self) -> bool:
         assembling = self.state.phase is LeaderPhase.ASSEMBLING
-        counting = self._headcount is not None and bool(self._headcount.pings)
-        return assembling and self.state.full and not counting
+        return assembling and self.state.full and not self._headcount.unanswered
 
     def enter(self, now: float) -> list[Effect]:
         ours = [self._links[peer].local_host for peer in self.state.workers()]

@@ -17,7 +17,8 @@ blame us. Two rules prevent that, one on each side:
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from .._events import EndingKind
 from . import messages as wire
@@ -257,11 +258,12 @@ class Link:
             return effects + self._watch_host() + self._write(items, now)
         return effects + self._write([line], now)
 
-    def ping(self, now: float) -> tuple[int, list[Effect]]:
-        """Returns a token for `has_answered`, and the effects that send it."""
+    def ping(self, now: float, effects: list[Effect]) -> "SentPing":
+        """Send a ping, by adding to `effects`."""
         assert self.liveness is not None
         ping = self.liveness.pings.next()
-        return ping.token, self._write([ping], now)
+        effects += self._write([ping], now)
+        return SentPing(self.peer, ping.token)
 
     def has_answered(self, token: int) -> bool:
         return self.liveness is not None and self.liveness.pings.answered >= token
@@ -308,3 +310,12 @@ class Link:
             return []
         self._watching_host = not self._watching_host
         return [WatchHost(self.peer, self.liveness.timeout if self._watching_host else None)]
+
+
+class SentPing(NamedTuple):
+    peer: Peer
+    token: int
+
+    def is_awaited(self, links: Mapping[Peer, Link]) -> bool:
+        link = links.get(self.peer)
+        return link is not None and not link.hung_up and not link.has_answered(self.token)

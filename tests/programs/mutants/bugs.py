@@ -157,9 +157,9 @@ MUTANTS = (
     Mutant("a connection that has closed is seated", _LEADER, "if peer_closed:", "if False:"),
     Mutant(
         "a leader that was stalled assembles without a ping",
-        _LEADERS_END,
-        "if self._was_stalled and (",
-        "if False and (",
+        "_protocol/headcount.py",
+        "if self.leader_was_stalled and",
+        "if False and",
     ),
     Mutant(
         "a slow proof gets no more time than a first line",
