@@ -116,3 +116,21 @@ async def test_a_peers_text_stays_text(autojump_clock, data):
         if line.startswith("    h2->>"):
             assert not re.search(r"[<>;#%`$&]", re.sub(r"#\d+;", "", line.partition(": ")[2]))
     assert "\n    Note over h0: forged" not in sim.diagram()
+
+
+async def test_a_note_belongs_to_whoever_makes_it(autojump_clock):
+    async def node():
+        sim.note("two\nlines")
+        try:
+            await trio.sleep_forever()
+        finally:
+            sim.note("a killed process says nothing")
+
+    async with open_simulation(2) as sim:
+        sim.start(1, node)
+        await trio.sleep(1)
+        sim.note("the test's")
+        with pytest.raises(TypeError, match="text"):
+            sim.note(b"bytes")
+    notes = [(entry.time, entry.host, entry.text) for entry in sim.trace if entry.kind == "note"]
+    assert notes == [(0, "node1", r"two\nlines"), (1, None, "the test's")]

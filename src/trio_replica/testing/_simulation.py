@@ -10,8 +10,10 @@ from typing import TypeVar, TypeVarTuple
 import trio
 from trio.testing import MockClock
 
+from .._net.seam import simulated_network
 from .._util.unwinding import protected_context_manager
 from ._arguments import check_rate, check_seconds, check_seed, is_host_name, latency_range
+from ._checks import Checks
 from ._child import ChildProcess
 from ._cluster import Cluster, Host, Latency, Path
 from ._errors import SimulationError
@@ -74,6 +76,7 @@ async def open_simulation(
                 try:
                     with simulation._body_scope:
                         yield simulation
+                        simulation._checks.run()  # on what the test's own last step has left
                 except trio.Cancelled:
                     raise
                 except BaseException as error:  # kept from the nursery, which would wrap it
@@ -104,6 +107,7 @@ class Simulation:
         self._listeners: Listeners = {}
         self._freezer = Freezer()
         self._programs = Programs(nursery)
+        self._checks = Checks(self._abort)
         self._nodes: list[Node[object]] = []
         self._latest: dict[Host, Node[object]] = {}
         self._entrants: dict[str, list[Node[object]]] = {}
@@ -134,6 +138,25 @@ class Simulation:
     def diagram(self) -> str:
         """The trace as a Mermaid sequence diagram, with repeats such as heartbeats counted."""
         return mermaid(self.trace, self._cluster.hosts)
+
+    def note(self, text: str) -> None:
+        """Add a line to the trace. When a node calls this, the line belongs to its host."""
+        if not isinstance(text, str):
+            raise TypeError(f"a note is text, not {text!r}")
+        process = simulated_network.get()
+        if not isinstance(process, Process) or process.cluster is not self._cluster:
+            self._check_open()
+            self._cluster.recorder.add("note", None, None, text)
+        elif process.alive:  # The `finally` clauses of a killed process would not have run.
+            self._cluster.recorder.add("note", process.hostname, None, text)
+
+    def always(self, check: Callable[[], object]) -> None:
+        """From now on, call `check()` after every step of every task.
+
+        If it raises, or returns `False`, the simulation fails at once.
+        """
+        self._check_open()
+        self._checks.add(check)
 
     def start(
         self,
@@ -321,6 +344,7 @@ class Simulation:
 
     async def _stop(self) -> None:
         self._stopped = True
+        self._checks.close()
         for host in self._cluster.hosts.values():
             host.powered = False
             host.end_processes()

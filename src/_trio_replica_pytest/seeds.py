@@ -1,8 +1,4 @@
-"""The pytest plugin of `trio_replica.testing`.
-
-pytest loads this wherever the package is installed. It lives outside the package, and imports
-it only for a test that is given a seed, so that everybody's other tests stay as they were.
-"""
+"""Which seeds a test runs with."""
 
 from collections.abc import Generator
 
@@ -12,7 +8,7 @@ _MARK = "replica_seeds"
 _ARGUMENT = "replica_seed"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def add_options(parser: pytest.Parser) -> None:
     parser.getgroup("trio-replica").addoption(
         "--replica-seed",
         type=int,
@@ -21,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def pytest_configure(config: pytest.Config) -> None:
+def add_markers(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{_MARK}(count): run once for each of the seeds 0 to count - 1, which decide "
