@@ -7,6 +7,7 @@ ranks.py is the program of its ranks, and invariants.py and deadlines.py judge w
 import argparse
 import collections
 import gc
+import itertools
 import logging
 import sys
 import time
@@ -30,6 +31,13 @@ def tally(history):
     yield from ("stalls" for process in history.processes.values() for _ in process.stalls)
     for stay in history.stays:
         yield from ("large values" for size in stay.sizes.values() if size in LARGE)
+        yield from ("lists of members" for _ in stay.listed[:1])
+        for letter in stay.letters:
+            yield from ("replies" if letter.answers else "messages" for _ in letter.read_at)
+            if letter.cancelled:
+                yield "cancelled sends"
+            elif letter.waited and not letter.asks:
+                yield "sends that waited"
         if stay.ending is not None:
             yield f"ended {stay.ending.kind}"
         if stay.error is not None:
@@ -44,6 +52,9 @@ def main(arguments=None):
     parser.add_argument(
         "--keep-going", action="store_true", help="run every seed, and list those that fail"
     )
+    parser.add_argument(
+        "--channels", action="store_true", help="skip the seeds in which no rank uses channels"
+    )
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
@@ -51,7 +62,12 @@ def main(arguments=None):
     reached = collections.Counter()
     failures = collections.defaultdict(list)
     virtual_seconds = 0
-    for count, seed in enumerate(range(options.start, options.start + options.seeds), 1):
+    seeds = (
+        seed
+        for seed in itertools.count(options.start)
+        if not options.channels or World(seed).chatty
+    )
+    for count, seed in enumerate(itertools.islice(seeds, options.seeds), 1):
         world = World(seed)
         try:
             run(world.run, seed=seed)

@@ -9,6 +9,7 @@ GOODBYE = 0.75  # seconds that a leaving rank waits for a peer that makes no pro
 GRACE = 0.2  # the most by which such a wait is extended when its own rank was stalled
 ONE_ROUND_TRIP = 128 * 1024  # the bytes that a simulated connection carries in one
 TWO_KERNELS = (128 + 416) * 1024  # what the receiver's buffer and the sender's largest can hold
+WINDOW = (32 + 16) * 1024  # the bytes of messages on a connection: a window, and one part more
 
 
 def _slowdowns(history, host, start, end):
@@ -29,9 +30,27 @@ def hop(history, host, start, end):
     return latency + max(turns, default=0)
 
 
+def letters_on_the_way(members, stay, start, end):
+    """The wire size of each message that may be on its way to or from `stay` in this period."""
+    for member in members:
+        for letter in member.letters:
+            if letter.begun_at <= end and not letter.cancelled:
+                to = {*letter.to} if member is stay else {*letter.to} & {stay.rank}
+                unread = {rank for rank in to if letter.read_at.get(rank, NEVER) >= start}
+                # A worker's message to itself goes to the leader and back.
+                trips = bool(unread) + (member is stay and stay.rank in unread)
+                yield from [letter.size * 4 // 3 + 100] * trips
+
+
 def bulk(members, stay, start, end):
-    """The size of the largest value that may be on its way to or from `stay` in this period."""
-    return max(
+    """The most bytes that may be ahead of a line to or from `stay` in this period.
+
+    That is a collective's value, and of any number of messages only a window. A worker whose body
+    has returned also sends the rest of its last message, since its leaving may finish the replica.
+    """
+    sizes = list(letters_on_the_way(members, stay, start, end))
+    last = max((letter.size * 4 // 3 for letter in stay.letters), default=0)
+    return min(sum(sizes), WINDOW + last * stay.completed) + max(
         (
             size
             for member in members
@@ -49,6 +68,21 @@ def backlog(history, members, stay, start, end):
     slowdowns = _slowdowns(history, stay.host, start, end)
     thin = max((size * len(slow.hosts) / slow.rate for slow in slowdowns if slow.rate), default=0)
     return thin + size // ONE_ROUND_TRIP * 2 * hop(history, stay.host, start, end)
+
+
+def delivering(history, members, stay):
+    """How long `finished` may wait behind the messages for `stay`. The leader waits for all."""
+    leader = next((member for member in members if member.rank == 0), None)
+    if not (leader and leader.ending and leader.ending.kind == "finished"):
+        return 0
+    if stay is leader:
+        return max((delivering(history, members, it) for it in members if it.rank), default=0)
+    period = leader.ended_at, min(stay.ended_at, history.end)
+    size = sum(letters_on_the_way(members, stay, *period))
+    slowdowns = _slowdowns(history, stay.host, *period)
+    thin = max((size * len(slow.hosts) / slow.rate for slow in slowdowns if slow.rate), default=0)
+    # Each round trip confirms at least half a window.
+    return thin + size // (16 * 1024) * 2 * hop(history, stay.host, *period)
 
 
 def stalled(process, start, end):

@@ -1,6 +1,14 @@
 """The promises about time: losses are noticed, and blocks are left, as soon as is documented."""
 
-from tests.programs.faults.allowances import GOODBYE, GRACE, after, backlog, hop, stalled
+from tests.programs.faults.allowances import (
+    GOODBYE,
+    GRACE,
+    after,
+    backlog,
+    delivering,
+    hop,
+    stalled,
+)
 from tests.programs.faults.history import NEVER, require
 
 TEARDOWN = 1
@@ -36,6 +44,10 @@ def blocks_end_in_time(history, members, seats):
             backlog(history, members, end, min(loud, power_cut, over), over) for end in ends
         )
         relays = [stay.process, *(leader.process for leader in leaders)]
+
+        if waiting := delivering(history, members, stay):
+            hops += waiting
+            relays += processes if stay.rank == 0 else ()
 
         patience = leader_timeout + stay.silence_timeout + allowed + hops
         grace = max(leader_timeout, stay.silence_timeout) / 2

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from trio_replica import Ending, Event
+from trio_replica import Ending, Event, Member
 from trio_replica.testing import Node
 
 NEVER = math.inf
@@ -84,6 +84,10 @@ class Stay:
     answered: dict[int, float] = field(default_factory=dict)  # by collective's number
     sizes: dict[int, int] = field(default_factory=dict)  # of the bulky values that it sent
     excuses: list[Excuse] = field(default_factory=list)
+    turns: int = 0  # how many collectives it has called, `finish` included
+    letters: list = field(default_factory=list)  # what it sent on channels
+    settling: bool = False  # it waits for its sends and asks to ranks that read
+    listed: tuple[Member, ...] = ()  # what members() returned
     stop_reason: str | None = None
     finished_at: float = NEVER  # finish() returned
 

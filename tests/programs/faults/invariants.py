@@ -4,6 +4,8 @@ Those about time are in deadlines.py. Those about values and sockets are checked
 in ranks.py.
 """
 
+import itertools
+
 from tests.programs.faults import allowances
 from tests.programs.faults.allowances import (
     GOODBYE,
@@ -106,6 +108,10 @@ def shared_facts_are_equal(members):
     attempts = {stay.attempt for stay in members}
     highest = max(stay.own_attempt for stay in members)
     require(len(attempts) == 1 and min(attempts) >= highest, "one attempt", f"{attempts}")
+    for stay, other in itertools.product([stay for stay in members if stay.listed], members):
+        listed, node = stay.listed[other.rank], other.process.node
+        right = (listed.rank, listed.host, listed.pid) == (node.rank, node.host, node.pid)
+        require(right, "members() lists those who are there", f"{stay} has {listed}")
     reasons = {stay.stop_reason for stay in members} - {None}
     require(len(reasons) <= 1, "one reason to stop", f"{reasons}")
 

@@ -5,6 +5,7 @@ import random
 
 import trio
 
+from tests.programs.faults.chatter import Chatter
 from tests.programs.faults.history import NEVER, Excuse, Stay, require
 from trio_replica import Ended, JoinRefused, ReplicaError, open_replica
 
@@ -83,6 +84,7 @@ class Body:
         self.rng = rng
         self.caller = caller
         self.turn = 0
+        self.chatter = None
         self.script = random.Random(replica.id)
 
     async def run(self):
@@ -93,7 +95,8 @@ class Body:
         self.members = self.world.history.assemblies.setdefault(replica.id, [])
         self.members.append(stay)
         try:
-            await self._follow_script()
+            async with self._beside_chatter():
+                await self._follow_script()
             stay.completed = True
         except trio.Cancelled:
             stay.cancelled_at = trio.current_time()
@@ -106,6 +109,17 @@ class Body:
             raise
         finally:
             stay.unwound_at = trio.current_time()
+
+    def _beside_chatter(self):
+        world, replica = self.world, self.replica
+        if (plan := world.plan_for(replica.id)) is None:
+            return contextlib.nullcontext()
+        self.chatter = Chatter(world, self.stay, replica, plan)
+        return self.chatter.running()
+
+    async def _cue(self, moment):
+        if self.chatter:
+            await self.chatter.cue(moment)
 
     async def _follow_script(self):
         script, nnodes = self.script, self.replica.nnodes
@@ -123,11 +137,16 @@ class Body:
                 stray_at, strays = stray_at + 1, script.choice((strays, [0]))
         if len(self.world.history.assemblies) > 1 and script.random() < 0.8:
             steps[-1], strays = "serve", []  # or re-forming would use up the seed's time
+        if self.chatter and steps[-1] != "serve" and script.random() < 0.5:
+            steps[-1] = "last_one_leaves"
         if self.world.is_final(self.replica.id):
             steps, strays = ["all_gather", "finish"], []
         for index, step in enumerate(steps):
             self.chosen, self.size = script.randrange(nnodes), BULK * (script.random() < 0.1)
+            if step in SLOW_STEPS or step == "allow_silence":
+                await self._cue("step")
             if index == stray_at and self.replica.rank in strays:
+                await self._cue("end")
                 longest = 0.5 if step == "block" else 3 * self.world.history.latency
                 await trio.sleep(self.rng.uniform(0, longest))
                 misstep = self.rng.choice(SLOW_MISSTEPS if self.world.slow else MISSTEPS)
@@ -139,7 +158,7 @@ class Body:
 
     def _next_turn(self):
         """Number this rank's collectives, so that one paired with the wrong one shows."""
-        self.turn += 1
+        self.turn = self.stay.turns = self.turn + 1
         self._note(self.turn)
         padding = "x" * self.size if self.replica.rank == self.chosen else ""
         if padding:
@@ -226,16 +245,33 @@ class Body:
         await self._finish()
 
     async def _finish(self):
+        await self._cue("end")
+        if self.chatter and self.rng.random() < 0.5:
+            await self.chatter.settle()
+        await self._finish_now()
+
+    async def _finish_now(self):
         self._note("finish")
+        self.stay.turns += 1
         await self.replica.finish()
         self.stay.finished_at = trio.current_time()
+        if self.chatter:
+            await self.chatter.read_the_rest()
         await trio.sleep(self.rng.choice((0, 0.1)))
         self.world.finished(self.members)
 
     async def _finish_but_one(self):
         await (self._leave() if self.replica.rank == self.chosen else self._finish())
 
+    async def _last_one_leaves(self):
+        """Its leaving finishes the replica, with messages on their way in every direction."""
+        if self.replica.rank != self.chosen:
+            return await self._finish_now()
+        await trio.sleep(0.1 + 3 * self.world.history.worst_latency)
+        await self._cue("end")
+
     async def _leave(self):
+        await self._cue("end")
         await trio.sleep(self.rng.choice((0, 0.05)))
 
     async def _raise(self):

@@ -14,6 +14,7 @@ import random
 
 import trio
 
+from tests.programs.faults.chatter import Plan
 from tests.programs.faults.history import NEVER, Cut, History, Process, require
 from tests.programs.faults.invariants import check_history
 from tests.programs.faults.ranks import run_rank
@@ -27,6 +28,7 @@ LATENCIES = [(0, 0), (0.001, 0.001), (0.0001, 0.001), (0.001, 0.03), (0.001, 0.0
 FAULTS = ("crash", "crash", "power_cut", "partition", "partition", "duplicate", "stranger", "noise")
 SLOW_FAULTS = (*["stall"] * 8, "slow_link", "slow_link", "slow_lookups", *FAULTS)
 KINDS = {"brisk": 5, "slow": 4, "slow assembly": 1}
+CHATTY_SHARE = 0.4  # Messages cost time, so the ranks use channels in only some of the seeds.
 SILENCE_TIMEOUTS = {
     "brisk": [(1,), (2,), (1, 2)],
     "slow": [(3,), (4,), (3, 5)],
@@ -63,6 +65,8 @@ class World:
         self.timeouts = (3, 20, 20, 20) if self.slow else (1, 3, 20, 20)
         self.calm_timeout = 300 if self.kind == "slow assembly" else 60
         self.settings = {"name": "job", "config": {"model": "a"}, "secret": rng.choice((None, "s"))}
+        self.chatty = self.kind != "slow assembly" and random.Random(seed).random() < CHATTY_SHARE
+        self._plans = {}  # for the channels, by assembly
         self.calm = trio.Event()
         self._final = {}
         self._recovered = trio.Event()
@@ -93,6 +97,8 @@ class World:
                 self._later(rng.uniform(0, spread), self._restart, rank)
             for _ in range(rng.choice((0, 1, 1, 2, 3, 5) if self.slow else (1, 1, 2, 2, 3, 5))):
                 await self._choose_moment()
+                if any([plan.cue("fault") for plan in self._plans.values() if plan]):
+                    await trio.sleep(rng.uniform(0, 4 * history.latency))
                 getattr(self, f"_{rng.choice(SLOW_FAULTS if self.slow else FAULTS)}")()
             # Sometimes long enough for every timeout to run out, and sometimes not.
             timeouts = rng.choice(
@@ -130,6 +136,15 @@ class World:
         """Whether this assembly began after the faults stopped. Its first rank in decides."""
         return self._final.setdefault(id, self.calm.is_set())
 
+    def plan_for(self, id):
+        """What this assembly does on channels. The last has no faults, so it mostly does nothing."""
+        if self.chatty and id not in self._plans:
+            history, self._plans[id] = self.history, None
+            if not self.is_final(id) or random.Random(id).random() < 0.15:
+                members = history.assemblies[id]
+                self._plans[id] = Plan(id, history.nnodes, members, large_values=self.slow)
+        return self._plans.get(id)
+
     def finished(self, members):
         done = sum(member.finished_at < NEVER for member in members)
         if done == self.history.nnodes and self.is_final(members[0].id):
@@ -159,6 +174,9 @@ class World:
             await self._recovered.wait()
         await self._check_nodes()
         detail = f"not within {self.RECOVERY_TIME} s"
+        for stay in self.history.stays:
+            blocked = stay.settling and stay.unwound_at == NEVER and stay.process.node.running
+            require(not blocked, "nobody stays blocked by ranks that read", f"{stay} did")
         require(self._recovered.is_set(), "once faults stop, the replica forms again", detail)
 
     async def _check_nodes(self):
