@@ -13,6 +13,7 @@ from trio_replica._protocol.leader_endpoint import LeaderEndpoint
 from trio_replica._protocol.worker_endpoint import WorkerEndpoint
 
 from .record import LeaderWitness, Witness, call_for, hex_of
+from .talker import Talker
 
 _ON_THE_NETWORK = effects.Dial | effects.Send | effects.SendEof | effects.Close | effects.WatchHost
 
@@ -24,12 +25,18 @@ class Stage(StrEnum):
     CLOSED = "closed"
 
 
+def join_of(rank, nnodes, pid, silence_timeout, attempt=0):
+    who = rank, nnodes, f"host{pid}", pid
+    return wire.Join(wire.VERSION, *who, silence_timeout, attempt=attempt, features=wire.FEATURES)
+
+
 class Rank:
-    def __init__(self, me, secret, now):
+    def __init__(self, me, secret, now, talk):
         kind = WorkerEndpoint if me.rank else LeaderEndpoint
         self.endpoint = kind(me, secret, partial(hex_of, me.pid), now)
         self.member = self.endpoint.member
         self.witness = (Witness if me.rank else LeaderWitness)(me)
+        self.talker = talk and Talker(talk, self.endpoint, self.witness.record)
         self.stage = Stage.WAITING
         self.outbox = []  # What the model network has yet to perform.
         if me.rank:
@@ -47,7 +54,9 @@ class Rank:
 
     def received(self, now, peer, data, loss=None):
         """`loss` is a subclass of `PeerLost`, since two exceptions are never equal."""
-        self.witness.received(peer, data, loss)
+        for message in self.witness.received(peer, data, loss):
+            if self.talker:
+                self.talker.reads(peer, message)
         self._perform(now, self.endpoint.received(peer, data or None, loss and loss(), now))
 
     def tick(self, now, unsent=()):
@@ -63,6 +72,9 @@ class Rank:
     def call(self, now, op, padding=0):
         record = self.witness.record
         self._act(now, call_for(op, record), self.member.call(call_for(op, record, padding)))
+
+    def talk(self, now, method, *args):
+        self._perform(now, self.endpoint.route(getattr(self.talker, method)(*args), now))
 
     def request_stop(self, now):
         stop = wire.Stop(f"asked by {self.member.me.pid}")
@@ -87,6 +99,8 @@ class Rank:
             self.witness.sees(effect)
         self.outbox += [effect for effect in new if isinstance(effect, _ON_THE_NETWORK)]
         self.witness.looks_at(self.endpoint, new)
+        if self.talker:
+            self.talker.looks_at(new)
         if self.stage is Stage.GOODBYE and not self.witness.sockets:
             self.stage = Stage.CLOSED
             self.witness.closes()

@@ -4,6 +4,7 @@ import gc
 from array import array
 from typing import NamedTuple
 
+from .channels import limits_of
 from .clockless import world as clockless
 from .memo import forget
 from .moves import SYSTEM
@@ -30,7 +31,8 @@ def explore(bounds):
     """Visit every world within `bounds`, or raise a `Counterexample`."""
     gc.disable()  # Millions of tuples and no garbage: collecting would take most of the time.
     try:
-        return _Search(bounds).run()
+        with limits_of(bounds.talk):
+            return _Search(bounds).run()
     finally:
         forget()
         gc.enable()

@@ -64,6 +64,11 @@ class Record:
     verdict: Ending | None = None
     refused: bool = False
     cancelled: bool = False
+    # On channels, by the numbers of the letters. See `talker.py`.
+    sent: tuple[tuple[int, int], ...] = ()  # each with how many calls came before it
+    got: tuple[tuple[int, str, int], ...] | None = None  # read or not, with sender and channel
+    taken: tuple[int, ...] = ()
+    replied: tuple[int, ...] = ()
     # Once the block is over: `replica.ending`, and the `RankLost` that came out.
     ending: Ending | None = None
     loss: Ending | None = None
@@ -76,6 +81,7 @@ class Record:
         if self.assembled is None:
             return Record(self.rank, self.pid, self.attempt)
         needed = replace(self, answers=(), cancelled=False, ending=None, loss=None)
+        needed.got, needed.taken, needed.replied = None, (), ()
         if self.rank and not self.heard_stop:
             needed.stop_reason = None
         return needed if self.rank == 0 else replace(needed, verdict=None)
@@ -101,11 +107,14 @@ class Witness:
         self.dials.remove(peer)
 
     def received(self, peer, data, loss):
+        """Returns the messages that are now complete."""
         *lines, self.sockets[peer] = (self.sockets[peer] + without_padding(data)).split(b"\n")
-        for line in lines:
-            self._reads(peer, decode(line))
+        messages = [decode(line) for line in lines]
+        for message in messages:
+            self._reads(peer, message)
         if loss:
             self._loses(peer, loss)
+        return messages
 
     def _reads(self, peer, message):
         if isinstance(message, wire.Assembled) and not self.gave_up:
@@ -184,8 +193,9 @@ class Witness:
             "a stop was requested": member.stop_reason is not None,
             "the last socket is closed": not self.sockets,
             "the peers know of the silence": all(map(endpoint.ready_for_silence, self.sockets)),
+            "all messages are delivered": not endpoint.still_delivering,
         }
-        if not any(isinstance(effect, effects.Wake | effects.Answer) for effect in new_effects):
+        if not any(it == effects.Wake() or isinstance(it, effects.Answer) for it in new_effects):
             for name in self.awaited:
                 require(not conditions[name], f"the block is woken when {name}")
         self.awaited = [name for name, holds in conditions.items() if not holds]
@@ -268,6 +278,11 @@ class LeaderWitness(Witness):
         super().sees(effect)
         if isinstance(effect, Ended):
             self._gives_verdict(effect.ending)
+
+    def looks_at(self, endpoint, new_effects):
+        super().looks_at(endpoint, new_effects)
+        if self.record.verdict and self.record.verdict.kind != "finished":
+            require(len(self.seats) == 1, "no verdict but `finished` waits for a message")
 
     def _sends(self, peer, message):
         match message:

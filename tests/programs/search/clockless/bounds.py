@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..channels import Letter, Talk
+
 FAULTS = ("crash", "power cut", "reset", "false silence", "deadline", "cancel")
 CALLS = ("barrier", "broadcast", "all_gather", "finish")
 GATHER_OR_FINISH = ("all_gather", "finish")
@@ -19,7 +21,23 @@ class Bounds:
     calls: int = 0  # by each rank
     call_kinds: tuple[str, ...] = CALLS
     acts: int = 0  # fail(), shutdown(), request_stop() and the leader's roll call, in all
+    talk: Talk | None = None  # what the ranks do on channels
 
+
+def _talking(name, talk, *, returns=False, **bounds):
+    return Bounds(name, assembled=True, talk=talk, returns=returns, **bounds)
+
+
+_BARRIER = {"calls": 1, "call_kinds": ("barrier",)}
+_FINISH = {"calls": 1, "call_kinds": ("finish",)}
+# The second waits for credit. On two channels, it waits for the window instead.
+_TWO_RELAYED = Talk((Letter(1, (2,)), Letter(1, (2,))))
+_TWO_CHANNELS = Talk((Letter(0, (1,)), Letter(0, (1,), "b")), deaf=(1,))
+_IN_PARTS = Talk((Letter(1, (2,), padding=60),), deaf=(2,))
+_TO_ALL = Talk((Letter(1, (0, 1, 2)), Letter(1, (0, 2))))
+# Rank 1 has no room for another message from the leader, which must still be able to reply.
+_DEAF_ASKER = Talk((Letter(0, (1,)), Letter(1, (0,), asks=True)), deaf=(1,))
+_TWO_ASKS = Talk((Letter(0, (1,), asks=True), Letter(0, (1,), asks=True)), cancels=True)
 
 QUICK = (
     Bounds("assembly", faults=1, returns=False),
@@ -41,6 +59,14 @@ QUICK = (
         fault_kinds=("false silence",),
         returns=False,
     ),
+    _talking("credit", _TWO_RELAYED),
+    _talking("messages and barrier", _TWO_CHANNELS, **_BARRIER),
+    _talking("messages and finish", _TWO_CHANNELS, **_FINISH),
+    _talking("parts and return", _IN_PARTS, returns=True, **_FINISH),
+    _talking("messages and act", _TWO_CHANNELS, acts=1),
+    _talking("deaf asker", _DEAF_ASKER),
+    _talking("late reply", _TWO_ASKS),
+    _talking("to all", _TO_ALL),
 )
 
 FULL = (

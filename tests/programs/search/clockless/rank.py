@@ -11,12 +11,12 @@ from trio_replica._protocol.effects import SendEof
 from ..driver import Rank, Stage
 from ..record import EndOfStream
 
-_BY_THE_BODY = ("call", "request_stop", "leave")
+_BY_THE_BODY = ("call", "talk", "request_stop", "leave")
 
 
 class ClocklessRank(Rank):
-    def __init__(self, me):
-        super().__init__(me, None, 0)
+    def __init__(self, me, talk):
+        super().__init__(me, None, 0, talk)
         self.connection = None  # On a worker: the network's name for its one connection.
         if me.rank:
             self.endpoint._pause = 0

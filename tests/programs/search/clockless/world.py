@@ -7,12 +7,11 @@ and its parts are interned, so that it is cheap to hash.
 from typing import NamedTuple
 
 from trio_replica._protocol import effects
-from trio_replica._protocol import messages as wire
 from trio_replica._protocol.losses import Disconnected, Silent
 from trio_replica._protocol.member import MemberPhase
 
-from .. import invariants
-from ..driver import Stage
+from .. import channels, invariants
+from ..driver import Stage, join_of
 from ..memo import memo
 from ..moves import ACT, BODY, FAULT, START, SYSTEM
 from ..process import Process, dead, snapshot, step
@@ -23,9 +22,8 @@ NNODES = 3
 
 
 @memo
-def _started(rank, pid, attempt):
-    me = wire.Join(wire.VERSION, rank, NNODES, f"host{pid}", pid, 10, attempt=attempt)
-    return snapshot(ClocklessRank(me))[0]
+def _started(rank, pid, attempt, talk):
+    return snapshot(ClocklessRank(join_of(rank, NNODES, pid, 10, attempt), talk))[0]
 
 
 # A connection is a positive number, which is the leader's name for the peer. Each direction is a
@@ -96,7 +94,7 @@ class Move(NamedTuple):
 
 
 def first_world(bounds):
-    processes = tuple(_started(rank, rank, 0) for rank in range(NNODES))
+    processes = tuple(_started(rank, rank, 0, bounds.talk) for rank in range(NNODES))
     world = World(processes, _network(()), bounds.faults, bounds.acts, False)
     while bounds.assembled and not world.processes[0].record.seated:
         # The highest rank joins first, so that the order of joining is not that of the ranks.
@@ -113,7 +111,7 @@ def after(world, move, bounds):
     kind, _, pid, method, args, change = move
     if kind == START:
         rank, is_duplicate = args
-        process, duplicated = _started(rank, pid, 1), duplicated or is_duplicate
+        process, duplicated = _started(rank, pid, 1, bounds.talk), duplicated or is_duplicate
     elif method is None:
         process = processes[pid] if change[0] == "reset" else dead(processes[pid])
         network = _changed(network, change)
@@ -125,12 +123,13 @@ def after(world, move, bounds):
     earlier, later = processes[:pid], processes[pid + 1 :]
     if kind == START or process.frozen_record is not processes[pid].frozen_record:
         invariants.check_safety((*earlier, process, *later), duplicated)
+        channels.check_safety((*earlier, process, *later), bounds.talk)
     processes = (*earlier, process if process.live else dead(process), *later)
     return World(processes, network, faults - (kind == FAULT), acts - (kind == ACT), duplicated)
 
 
 def undone(world, bounds):
-    return invariants.undone(world)
+    return invariants.undone(world) or channels.undone(world.processes, bounds.talk)
 
 
 def moves(world, bounds):
@@ -171,7 +170,9 @@ def _own_moves(process, bounds, may_fault, may_act):
     fault("crash", "crashes", None, change=("die", who, RESET))
     fault("power cut", "loses power", None, change=("die", who, SILENCE))
     if rank.member.over:
-        offer(SYSTEM, "closes its listener and exits", "say_goodbye", change=("die", who, CLOSED))
+        if not rank.endpoint.still_delivering:
+            change = ("die", who, CLOSED)
+            offer(SYSTEM, "closes its listener and exits", "say_goodbye", change=change)
     elif phase not in (MemberPhase.GIVING_UP, MemberPhase.LEAVING):
         fault("cancel", "is cancelled", "leave", "cancelled")
         # A worker's deadline can pass between reading `assembled` and entering its block.
@@ -188,10 +189,12 @@ def _own_moves(process, bounds, may_fault, may_act):
         if len(record.answers) == len(record.calls) < bounds.calls:
             for op in bounds.call_kinds:
                 offer(BODY, f"calls {op}()", "call", op)
+        for story, deed in rank.talker.choices() if rank.talker else ():
+            offer(BODY, story, "talk", *deed)
         if may_act:
             offer(ACT, "calls fail()", "leave", "raised")
             offer(ACT, "calls shutdown()", "leave", "shutdown")
-            if not record.asked_to_stop:
+            if not record.asked_to_stop and not bounds.talk:  # It has no bearing on a message.
                 offer(ACT, "calls request_stop()", "request_stop")
     return found
 

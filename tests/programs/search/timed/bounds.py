@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from ..channels import Letter, Talk
+
 KIB = 1024
 
 
@@ -39,6 +41,7 @@ class TimedBounds:
     silences: int = 0  # how often `allow_silence` may be entered, in all
     allowance: float = 15
     blocks: tuple[float, ...] = (14,)  # for how long a rank may then block
+    talk: Talk | None = None  # each rank sends and reads as soon as it can, and calls after that
 
 
 _SECRET = b"swordfish"
@@ -49,6 +52,10 @@ _MORE_BULK = {"call": "broadcast", "padding": 80 * KIB}
 _ENDINGS = ("fail", "shutdown", "return")
 _AT_ENTRY = (0, 0.1)  # until every rank has entered, and one more message has crossed
 _THIRD_IS_LATE = (0, 0, 15)
+# A window and a part fit a receive buffer, as the real ones do. The whole message does not.
+_LIMITS = {"allowance": 32 * KIB, "window": 16 * KIB, "part": 6 * KIB}
+_FLOOD_DOWN = Talk((Letter(0, (1,), padding=36 * KIB),), **_LIMITS)
+_FLOOD_UP = Talk((Letter(1, (0,), padding=36 * KIB),), **_LIMITS)
 
 QUICK = (
     TimedBounds("slow dial", 20, dial_seconds=16),
@@ -84,6 +91,35 @@ QUICK = (
         victims=(1,),
         power_cuts=True,
         newcomer=True,
+    ),
+    TimedBounds("flood and silence", 30, _AT_ENTRY, silences=1, call="finish", talk=_FLOOD_DOWN),
+    TimedBounds(
+        "flood down, thin link",
+        20,
+        burst=8 * KIB,
+        acts=1,
+        act_kinds=_ENDINGS,
+        call="finish",
+        talk=_FLOOD_DOWN,
+    ),
+    TimedBounds(
+        "flood up, thin link",
+        20,
+        burst=8 * KIB,
+        acts=1,
+        act_kinds=_ENDINGS,
+        call="finish",
+        talk=_FLOOD_UP,
+    ),
+    TimedBounds(
+        "flood and fault",
+        30,
+        (0, 0.2),
+        faults=1,
+        stalls=(4, 12),
+        power_cuts=True,
+        call="finish",
+        talk=_FLOOD_DOWN,
     ),
 )
 

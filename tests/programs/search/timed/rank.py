@@ -7,11 +7,11 @@ from .stopwatch import Stopwatch
 
 
 class TimedRank(Rank):
-    def __init__(self, me, secret, now):
+    def __init__(self, me, secret, now, talk):
         self.stopwatch = Stopwatch(is_leader=me.rank == 0)
         self.silent_until = None  # Inside `allow_silence`: when the allowance is over.
         self.has_blocked = False
-        super().__init__(me, secret, now)
+        super().__init__(me, secret, now, talk)
 
     def step(self, now, method, args):
         getattr(self, method)(now, *args)

@@ -10,11 +10,10 @@ does. Here that is a condition on those steps, so that reading stays a step of i
 import math
 from typing import NamedTuple
 
-from trio_replica._protocol import messages as wire
 from trio_replica._protocol.member import MemberPhase
 
-from .. import invariants
-from ..driver import Stage
+from .. import channels, invariants
+from ..driver import Stage, join_of
 from ..moves import ACT, BODY, FAULT, START, SYSTEM
 from ..process import Process, dead, snapshot, step
 from ..record import require, without_padding
@@ -67,8 +66,8 @@ def first_world(bounds):
 
 def _start(world, rank, when, bounds):
     pid = len(world.processes)
-    me = wire.Join(wire.VERSION, rank, len(bounds.start_times), f"host{pid}", pid, SILENCE_TIMEOUT)
-    process, sent = snapshot(TimedRank(me, bounds.secret, when))
+    me = join_of(rank, len(bounds.start_times), pid, SILENCE_TIMEOUT)
+    process, sent = snapshot(TimedRank(me, bounds.secret, when, bounds.talk))
     network = Network(world.dials, world.sockets, when, bounds)
     for effect in sent:
         network.perform(pid, *effect)
@@ -105,6 +104,7 @@ def after(world, move, bounds):
     leader_was_slow = world.leader_was_slow or (move.delay > 0 and not (move.stall and pid))
     if processes[pid].frozen_record is not before.frozen_record:
         invariants.check_safety(processes, world.duplicated)
+        channels.check_safety(processes, bounds.talk)
         if delay <= _HARMLESS_SECONDS:
             records = [process.record for process in processes]
             blocked = wakes_at[0] > bounds.start_times[0]
@@ -138,7 +138,7 @@ def _later(world, bounds):
         process.live.stopwatch.sleeps_until(then, woke_at)
     # A process that is still stalled at the horizon has had no chance to do what it owes.
     if then == bounds.horizon and len(awake) == sum(bool(it.live) for it in world.processes):
-        owed = invariants.undone(world)
+        owed = invariants.undone(world) or channels.undone(world.processes, bounds.talk)
         require(not owed, f"in the end nothing is owed, yet {owed}")
     leader, network.now = world.processes[0].live, then
     started = then >= bounds.start_times[0]
@@ -201,10 +201,14 @@ def _block_steps(world, process, bounds, *, caught_up):
     elif rank.silent_until is not None:
         yield from _silence_steps(process, bounds, caught_up=caught_up)
     elif rank.stage is not Stage.GOODBYE and (rank.member.over or record.own_cause):
-        if caught_up or rank.member.over:
+        in_finish = rank.endpoint.still_delivering and not record.own_cause
+        if (caught_up or rank.member.over) and not in_finish:
             yield Move(SYSTEM, "says goodbye", pid, ("say_goodbye",), ("stop_listening", pid))
     elif rank.stage is Stage.BODY:
-        if bounds.call and not record.calls and (bounds.calls_at_once or may_choose):
+        for story, deed in rank.talker.choices() if rank.talker and caught_up else ():
+            yield Move(SYSTEM, story, pid, ("talk", *deed))
+        may_call = not record.calls and (not rank.talker or rank.talker.has_sent_all)
+        if bounds.call and may_call and (bounds.calls_at_once or may_choose):
             kind = SYSTEM if bounds.calls_at_once else BODY
             yield Move(kind, f"calls {bounds.call}()", pid, ("call", bounds.call, bounds.padding))
         if caught_up and may_choose and world.silences:
