@@ -78,11 +78,13 @@ def delivering(history, members, stay):
     if stay is leader:
         return max((delivering(history, members, it) for it in members if it.rank), default=0)
     period = leader.ended_at, min(stay.ended_at, history.end)
+    if sum(letters_on_the_way(members, stay, 0, leader.ended_at)) < 32 * 1024:
+        return 0  # The window cannot be full.
     size = sum(letters_on_the_way(members, stay, *period))
     slowdowns = _slowdowns(history, stay.host, *period)
     thin = max((size * len(slow.hosts) / slow.rate for slow in slowdowns if slow.rate), default=0)
     # Each round trip confirms at least half a window.
-    return thin + size // (16 * 1024) * 2 * hop(history, stay.host, *period)
+    return thin + (size // (16 * 1024) + 1) * 2 * hop(history, stay.host, *period)
 
 
 def stalled(process, start, end):

@@ -105,13 +105,22 @@ def leaving_is_prompt(history, stay):
 
 
 def _longest_teardown(history, stay, over):
-    """Under a second, with the two documented exceptions."""
+    """Under a second, with the three documented exceptions."""
     members, start = history.assemblies[stay.id], stay.unwound_at
     seconds = TEARDOWN
     # A value is still moving. The peer may have been stuck for most of a goodbye before that.
     workers = [stay] if stay.rank else members
     if moving := max(backlog(history, members, worker, start, over) for worker in workers):
         seconds = min(GOODBYE + moving + TEARDOWN, stay.silence_timeout + GRACE + ROUNDING)
+    # The leader's leaving has finished the replica, and it has messages left to deliver.
+    if stay.rank == 0 and stay.finished_at == NEVER:
+        for worker in members:
+            if worker.rank and (waiting := delivering(history, members, worker)):
+                stuck = stalled(worker.process, start, over)
+                if worker.process.lost_power or history.was_cut(stay.host, worker.host, 0, over):
+                    stuck = NEVER
+                patience = stay.silence_timeout + worker.allowed_silence
+                seconds = max(seconds, moving + waiting + min(stuck, patience) + TEARDOWN)
     # A worker's shutdown() waits for a leader that had announced its silence, and is silent.
     leader = next((member for member in members if member.rank == 0), None)
     if stay.rank and leader and "shutdown" in stay.calls:

@@ -243,8 +243,8 @@ def causes_are_real(history, members, leader, seats):
         real["raised"] = blamed.raised is not None or "fail" in blamed.calls
         real["cancelled"] = blamed.gave_up
         real["left"] = blamed.completed
-        # Its last words to a stuck leader were behind more than the kernels hold.
-        too_much = allowances.bulk([blamed], blamed, blamed.ended_at, at) > TWO_KERNELS
+        # Its last words to a stuck leader were behind a large value, and its beat reset them.
+        too_much = allowances.bulk([blamed], blamed, blamed.ended_at, at) > ONE_ROUND_TRIP
         real["disconnected"] |= leader_stuck and too_much
     slow = any(p.stalls for p in (leader.process, *suspects)) or history.slowdowns
     invariant = "slowness ends no replica" if slow else "every cause is real"

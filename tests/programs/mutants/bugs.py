@@ -21,6 +21,7 @@ class Mutant(NamedTuple):
 _LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/collectives.py"
 _LEADERS_END, _WORKER = "_protocol/leader_endpoint.py", "_protocol/worker_endpoint.py"
 _LINK, _SILENCE = "_protocol/link.py", "_protocol/allowed_silence.py"
+_CHANNELS, _PACING = "_protocol/channels.py", "_protocol/pacing.py"
 
 MUTANTS = (
     # In the decisions
@@ -180,11 +181,74 @@ MUTANTS = (
         "return self.silence.peer_is_excused and not self.pacer.bulk_may_be_unread",
         "return False",
     ),
+    # In the channels
+    Mutant(
+        "credit is never given",
+        _CHANNELS,
+        "if taken < self._received.least_credit:",
+        "if True:",
+    ),
+    Mutant(
+        "a sender never waits for credit",
+        _CHANNELS,
+        "return self._owed.get(account, 0) < self.allowance",
+        "return True",
+    ),
+    Mutant("credit wakes nobody", _CHANNELS, "return [Wake(message.channel)]\n", "return []\n"),
+    Mutant(
+        "a reply needs room on a channel",
+        _CHANNELS,
+        "self._sent.has_room((channel, rank)) for rank in to",
+        'self._sent.has_room((channel or "a", rank)) for rank in to',
+    ),
+    Mutant(
+        "a late reply answers the next ask",
+        _CHANNELS,
+        "self._questions_asked += 1",
+        "self._questions_asked = max(self._questions, default=0) + 1",
+    ),
+    Mutant("a result overtakes messages", _PACING, "if not (self.waiting or ", "if not ("),
+    Mutant(
+        "`finished` overtakes messages",
+        _LINK,
+        "case wire.End(EndingKind.FINISHED):",
+        'case wire.End("never"):',
+    ),
+    Mutant(
+        "a failure's verdict waits its turn",
+        _LINK,
+        "case wire.End(EndingKind.FINISHED):",
+        "case wire.End(kind) if kind != EndingKind.LEFT:",
+    ),
+    Mutant(
+        "the last rank to leave drops its message",
+        _LINK,
+        "pacer.flush(needs_room=True)",
+        "[]",
+    ),
+    Mutant(
+        "there is no window",
+        _PACING,
+        "if self._unread >= WINDOW_BYTES:",
+        "if False:",
+    ),
+    Mutant(
+        "bulk goes to an excused peer",
+        _PACING,
+        " and self._silence.peer_is_excused:",
+        " and False:",
+    ),
     # In the tasks, which the search does not run
     Mutant(
         "the deadline is not lifted at assembly",
         "_core/block.py",
         "assembly.deadline = math.inf",
         "pass",
+    ),
+    Mutant(
+        "a send that is cancelled has sent",
+        "_core/channel.py",
+        "\n    await cancel_shielded_checkpoint()",
+        "\n    await trio.lowlevel.checkpoint()",
     ),
 )

@@ -125,7 +125,8 @@ class Witness:
             self.record.verdict = _ending(message)
 
     def _loses(self, peer, loss):
-        told = self.record.verdict or not self.record.assembled
+        # With channels it may have given us up with `finished` still to come. Its witness knows.
+        told = self.record.verdict or not self.record.assembled or self.record.got is not None
         require(told or loss is not EndOfStream, "the leader tells every rank before it hangs up")
 
     def enters(self):
@@ -223,6 +224,7 @@ class LeaderWitness(Witness):
         self.gone = []  # Seat holders that left, or were lost.
         self.unanswered = {}  # The last ping on each connection, until its pong.
         self.ended = None  # The connection whose end has just been read.
+        self.told = []  # Those who have been sent the verdict.
         self.turn = {}
 
     def enters(self):
@@ -298,6 +300,7 @@ class LeaderWitness(Witness):
             case wire.Ping(token):
                 self.unanswered[peer] = token
             case wire.End():
+                self.told.append(peer)
                 self._gives_verdict(message)
 
     def _gives_verdict(self, end):
@@ -308,6 +311,10 @@ class LeaderWitness(Witness):
         if peer in self.seats.values() and not self.record.seated:
             has_cause = peer in self.gone or LOCAL in self.gone or peer in self.unanswered
             require(has_cause, "a holder that answers keeps its seat")
+        elif peer in self.seats.values():
+            told = peer in self.told or peer == self.ended
+            require(told, "the leader tells every rank before it hangs up")
+        self.told = [other for other in self.told if other != peer]
         self.seats = {rank: holder for rank, holder in self.seats.items() if holder != peer}
         self.gone = [other for other in self.gone if other != peer]
         self.ended = None if peer == self.ended else self.ended

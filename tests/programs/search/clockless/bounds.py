@@ -30,14 +30,19 @@ def _talking(name, talk, *, returns=False, **bounds):
 
 _BARRIER = {"calls": 1, "call_kinds": ("barrier",)}
 _FINISH = {"calls": 1, "call_kinds": ("finish",)}
-# The second waits for credit. On two channels, it waits for the window instead.
+# The second message waits for credit. On another channel, it waits for the window instead.
 _TWO_RELAYED = Talk((Letter(1, (2,)), Letter(1, (2,))))
 _TWO_CHANNELS = Talk((Letter(0, (1,)), Letter(0, (1,), "b")), deaf=(1,))
-_IN_PARTS = Talk((Letter(1, (2,), padding=60),), deaf=(2,))
-_TO_ALL = Talk((Letter(1, (0, 1, 2)), Letter(1, (0, 2))))
+# Credit is given for two at a time, and the fourth waits for it.
+_FOUR = Talk((Letter(1, (0,)),) * 4, allowance=300, window=200)
+_PARTS_UP = Talk((Letter(1, (0,), padding=60),), deaf=(0,))
+_PARTS_RELAYED = Talk((Letter(1, (2,), padding=60),), deaf=(2,))
+_TO_SEVERAL = Talk((Letter(1, (0, 1, 2)), Letter(1, (0, 2))))
+_CROSSING = Talk((Letter(1, (2,)), Letter(2, (1,))), deaf=(1, 2))
 # Rank 1 has no room for another message from the leader, which must still be able to reply.
 _DEAF_ASKER = Talk((Letter(0, (1,)), Letter(1, (0,), asks=True)), deaf=(1,))
-_TWO_ASKS = Talk((Letter(0, (1,), asks=True), Letter(0, (1,), asks=True)), cancels=True)
+_TWO_ASKS = Talk((Letter(0, (1,), asks=True),) * 2, cancels=True)
+_ASK_ALL = Talk((Letter(0, (1, 2), asks=True),))
 
 QUICK = (
     Bounds("assembly", faults=1, returns=False),
@@ -62,11 +67,10 @@ QUICK = (
     _talking("credit", _TWO_RELAYED),
     _talking("messages and barrier", _TWO_CHANNELS, **_BARRIER),
     _talking("messages and finish", _TWO_CHANNELS, **_FINISH),
-    _talking("parts and return", _IN_PARTS, returns=True, **_FINISH),
+    _talking("parts and return", _PARTS_UP, returns=True, **_FINISH),
     _talking("messages and act", _TWO_CHANNELS, acts=1),
     _talking("deaf asker", _DEAF_ASKER),
     _talking("late reply", _TWO_ASKS),
-    _talking("to all", _TO_ALL),
 )
 
 FULL = (
@@ -99,4 +103,11 @@ FULL = (
     Bounds("finish and fault", assembled=True, calls=1, call_kinds=("finish",), faults=1),
     Bounds("finish and act", assembled=True, calls=1, call_kinds=("finish",), acts=1),
     Bounds("three acts", assembled=True, acts=3),
+    _talking("several addressees", _TO_SEVERAL),
+    _talking("credit and barrier", _FOUR, **_BARRIER),
+    _talking("crossing and barrier", _CROSSING, **_BARRIER),
+    _talking("relaying and finish", _PARTS_RELAYED, returns=True, **_FINISH),
+    _talking("delivering and fault", _TWO_CHANNELS, faults=1, **_FINISH),
+    _talking("relaying and act", _TWO_RELAYED, acts=1, returns=True),
+    _talking("ask and finish", _ASK_ALL, **_FINISH),
 )

@@ -54,8 +54,9 @@ _AT_ENTRY = (0, 0.1)  # until every rank has entered, and one more message has c
 _THIRD_IS_LATE = (0, 0, 15)
 # A window and a part fit a receive buffer, as the real ones do. The whole message does not.
 _LIMITS = {"allowance": 32 * KIB, "window": 16 * KIB, "part": 6 * KIB}
-_FLOOD_DOWN = Talk((Letter(0, (1,), padding=36 * KIB),), **_LIMITS)
-_FLOOD_UP = Talk((Letter(1, (0,), padding=36 * KIB),), **_LIMITS)
+_FLOOD_DOWN = {"call": "finish", "talk": Talk((Letter(0, (1,), padding=36 * KIB),), **_LIMITS)}
+_FLOOD_UP = {"call": "finish", "talk": Talk((Letter(1, (0,), padding=36 * KIB),), **_LIMITS)}
+_ANY_ENDING = {"acts": 1, "act_kinds": _ENDINGS}
 
 QUICK = (
     TimedBounds("slow dial", 20, dial_seconds=16),
@@ -92,35 +93,7 @@ QUICK = (
         power_cuts=True,
         newcomer=True,
     ),
-    TimedBounds("flood and silence", 30, _AT_ENTRY, silences=1, call="finish", talk=_FLOOD_DOWN),
-    TimedBounds(
-        "flood down, thin link",
-        20,
-        burst=8 * KIB,
-        acts=1,
-        act_kinds=_ENDINGS,
-        call="finish",
-        talk=_FLOOD_DOWN,
-    ),
-    TimedBounds(
-        "flood up, thin link",
-        20,
-        burst=8 * KIB,
-        acts=1,
-        act_kinds=_ENDINGS,
-        call="finish",
-        talk=_FLOOD_UP,
-    ),
-    TimedBounds(
-        "flood and fault",
-        30,
-        (0, 0.2),
-        faults=1,
-        stalls=(4, 12),
-        power_cuts=True,
-        call="finish",
-        talk=_FLOOD_DOWN,
-    ),
+    TimedBounds("flood and silence", 30, _AT_ENTRY, silences=1, **_FLOOD_DOWN),
 )
 
 FULL = (
@@ -219,6 +192,24 @@ FULL = (
         acts=1,
         **_BULK,
     ),
+    TimedBounds("thin link, flood down", 20, burst=8 * KIB, **_ANY_ENDING, **_FLOOD_DOWN),
+    TimedBounds("thin link, flood up", 20, burst=8 * KIB, **_ANY_ENDING, **_FLOOD_UP),
+    TimedBounds(
+        "flood and fault", 30, (0.06, 0.2), faults=1, stalls=(4, 12), power_cuts=True, **_FLOOD_DOWN
+    ),
+    TimedBounds(
+        "flood, stall and act",
+        15,
+        (0.06, 0.15),
+        faults=1,
+        stalls=(4,),
+        **_ANY_ENDING,
+        **_FLOOD_DOWN,
+    ),
+    TimedBounds(
+        "thin flood and stall", 15, (0.06, 2), burst=8 * KIB, faults=1, stalls=(4,), **_FLOOD_DOWN
+    ),
+    TimedBounds("flood, silence and act", 30, _AT_ENTRY, silences=1, **_ANY_ENDING, **_FLOOD_UP),
 )
 
 # The protocol breaks a promise in each of these. docs/verification.md says how.

@@ -17,6 +17,7 @@ SILENCE_TIMEOUT = 10
 _FIRST_LINE = 5
 _BETWEEN_DIALS = 0.25
 _GOODBYE = 1
+_BULK = 32 * 1024
 # A rank that was stalled may allow its peer a little longer, counted from when it woke.
 _AFTER_OWN_STALL = SILENCE_TIMEOUT / 2
 _ROUNDING = 1e-9
@@ -31,6 +32,7 @@ class _Connection:
     hushed_at: float = 0
     excused_until: float = 0
     told_to_wait_at: float | None = None
+    sent_bulk_blindly: bool = False
     goodbye_at: float | None = None
     progress_at: float = 0
     unsent: int = 0
@@ -102,6 +104,9 @@ class Stopwatch:
         return silent
 
     def sees(self, now, effect):
+        if isinstance(effect, effects.Send) and len(effect.line) > _BULK:
+            it = self.connections[effect.peer]
+            it.sent_bulk_blindly |= it.excused_until > now > it.heard_at
         match effect:
             case effects.Dial():
                 self.must_dial_by = math.inf
@@ -122,6 +127,10 @@ class Stopwatch:
 
     def sleeps_until(self, then, woke_at):
         """Check that it may do nothing until `then`. Its last stall ended at `woke_at`."""
+        for it in self.connections.values():
+            # Only a last line may be sent so, since then there is no host left to watch.
+            blind = it.beating and it.sent_bulk_blindly
+            require(not blind, "an excused peer gets bulk only when it is reading")
         for due, grace, promise in self._due():
             latest = max(due, woke_at + grace) if woke_at else due
             require(then <= latest + _ROUNDING, promise)
