@@ -150,9 +150,19 @@ class Chatter:
             require(False, "a finished replica takes no message", f"{self.stay} sent one")
 
     def _deadline(self, impatience):
-        if self.rng.random() >= impatience:
-            return trio.CancelScope()
-        return trio.move_on_after(self.rng.choice((0, 1, 3, 10)) * self.world.history.latency)
+        """Now and then a call is cancelled: after a few hops, or a few turns of the scheduler."""
+        scope = trio.CancelScope()
+        if self.rng.random() < impatience:
+            if hops := self.rng.choice((0, 0, 1, 3, 10)):
+                scope.relative_deadline = hops * self.world.history.latency
+            else:
+                self._nursery.start_soon(self._cancel_soon, scope, self.rng.randrange(2))
+        return scope
+
+    async def _cancel_soon(self, scope, turns):
+        for _ in range(turns):
+            await trio.lowlevel.checkpoint()
+        scope.cancel()
 
     @contextlib.contextmanager
     def _until_finished(self):

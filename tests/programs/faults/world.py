@@ -28,7 +28,7 @@ LATENCIES = [(0, 0), (0.001, 0.001), (0.0001, 0.001), (0.001, 0.03), (0.001, 0.0
 FAULTS = ("crash", "crash", "power_cut", "partition", "partition", "duplicate", "stranger", "noise")
 SLOW_FAULTS = (*["stall"] * 8, "slow_link", "slow_link", "slow_lookups", *FAULTS)
 KINDS = {"brisk": 5, "slow": 4, "slow assembly": 1}
-CHATTY_SHARE = 0.4  # Messages cost time, so the ranks use channels in only some of the seeds.
+CHATTY_SHARE = 0.2  # Messages cost time, so the ranks use channels in only some of the seeds.
 SILENCE_TIMEOUTS = {
     "brisk": [(1,), (2,), (1, 2)],
     "slow": [(3,), (4,), (3, 5)],

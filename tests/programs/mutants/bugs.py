@@ -207,7 +207,12 @@ MUTANTS = (
         "self._questions_asked += 1",
         "self._questions_asked = max(self._questions, default=0) + 1",
     ),
-    Mutant("a result overtakes messages", _PACING, "if not (self.waiting or ", "if not ("),
+    Mutant(
+        "a result overtakes messages",
+        _PACING,
+        "append(_Waiting(line, needs_room, None",
+        "insert(len(self.waiting) * needs_room, _Waiting(line, needs_room, None",
+    ),
     Mutant(
         "`finished` overtakes messages",
         _LINK,
@@ -250,5 +255,11 @@ MUTANTS = (
         "_core/channel.py",
         "\n    await cancel_shielded_checkpoint()",
         "\n    await trio.lowlevel.checkpoint()",
+    ),
+    Mutant(
+        "a receive that is cancelled loses a message",
+        "_core/channel.py",
+        "await cancel_shielded_checkpoint()\n        return Message(",
+        "await trio.lowlevel.checkpoint()\n        return Message(",
     ),
 )
