@@ -210,26 +210,26 @@ MUTANTS = (
     Mutant(
         "a result overtakes messages",
         _PACING,
-        "append(_Waiting(line, needs_room, None",
-        "insert(len(self.waiting) * needs_room, _Waiting(line, needs_room, None",
+        "if not self.waiting and not self._is_bulk(line):",
+        "if len(line) <= BULK_BYTES:",
     ),
     Mutant(
         "`finished` overtakes messages",
-        _LINK,
+        _PACING,
         "case wire.End(EndingKind.FINISHED):",
         'case wire.End("never"):',
     ),
     Mutant(
         "a failure's verdict waits its turn",
         _LINK,
-        "case wire.End(EndingKind.FINISHED):",
-        "case wire.End(kind) if kind != EndingKind.LEFT:",
+        "        ends_well = ",
+        # The pacer takes it for `finished`. The line that it writes is still the real verdict.
+        "        if type(message) is wire.End:\n"
+        '            message = wire.End("finished", 0, "", 0)\n'
+        "        ends_well = ",
     ),
     Mutant(
-        "the last rank to leave drops its message",
-        _LINK,
-        "pacer.flush(needs_room=True)",
-        "[]",
+        "the last rank to leave drops its message", _PACING, "self._flush(needs_room=True)", "[]"
     ),
     Mutant(
         "there is no window",
