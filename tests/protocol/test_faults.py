@@ -5,7 +5,10 @@ import trio
 
 from tests.programs.faults.__main__ import main, run_seed, tally
 from tests.programs.faults.history import Violation
+from tests.programs.faults.world import World
+from trio_replica._protocol import messages as wire
 from trio_replica._protocol.leader import LeaderState
+from trio_replica._protocol.pacing import Pacer
 from trio_replica.testing import Node
 from trio_replica.testing._process import Process
 from trio_replica.testing._sockets import Socket
@@ -25,6 +28,8 @@ def test_a_hundred_seeds_keep_every_invariant_and_reach_every_ending():
     errors = ["AssemblyTimeout", "LeaderUnreachable", "JoinRefused", "CollectiveMismatch"]
     assert reached >= {*(f"ended {kind}" for kind in endings), *errors}
     assert reached >= {"stalls", "slow links", "large values"}
+    assert reached >= {"messages", "replies", "cancelled sends", "sends that waited"}
+    assert "lists of members" in reached
     sizes = {history.nnodes for history in histories}
     assert min(sizes) == 2 and max(sizes) > 8
 
@@ -71,6 +76,19 @@ def test_the_invariants_about_slowness_can_fail(
 
     # `start` is a seed that is known to show it, which saves trying all those before.
     assert any(map(breaks_it, range(start, 1000)))
+
+
+def _overtake(pacer, message, line, send=Pacer.send):
+    return [line] if isinstance(message, wire.Result) else send(pacer, message, line)
+
+
+def test_a_result_that_overtakes_a_message_is_noticed(monkeypatch):
+    monkeypatch.setattr(Pacer, "send", _overtake)
+    with pytest.raises(Violation, match="what is sent before a collective is there after it"):
+        for seed in range(0, 2000):  # The first is known to show it.
+            if World(seed).chatty:
+                print(seed)
+                run_seed(seed)
 
 
 def test_the_command_can_go_on_and_count_the_failures(monkeypatch, capsys):

@@ -4,7 +4,10 @@ from tests.programs.search.__main__ import QUICK, main
 from tests.programs.search.clockless.bounds import Bounds
 from tests.programs.search.explore import Counterexample, explore
 from tests.programs.search.timed.bounds import FAILING, TimedBounds
+from trio_replica._protocol.channels import Mailbox
 from trio_replica._protocol.leader import LeaderState
+from trio_replica._protocol.leader_endpoint import LeaderEndpoint
+from trio_replica._protocol.pacing import Pacer
 from trio_replica._protocol.worker_endpoint import WorkerEndpoint
 
 pytestmark = pytest.mark.slow
@@ -44,6 +47,29 @@ def test_a_rank_that_waits_for_ever_is_found(monkeypatch):
     monkeypatch.setattr(LeaderState, "_call", lambda state, rank, call: [])
     with pytest.raises(Counterexample, match="stuck: every rank has called"):
         explore(Bounds("deaf", assembled=True, calls=1, call_kinds=("barrier",), returns=False))
+
+
+def _note_waits(monkeypatch, owner, name, waits, seen):
+    real = getattr(owner, name)
+    call = real.fget if isinstance(real, property) else real
+
+    def watched(*args):
+        if (result := call(*args)) is waits:
+            seen.add(owner)
+        return result
+
+    monkeypatch.setattr(owner, name, property(watched) if call is not real else watched)
+
+
+def test_the_tiny_limits_make_every_kind_of_wait_occur(monkeypatch):
+    seen = set()
+    _note_waits(monkeypatch, Mailbox, "has_room", False, seen)
+    _note_waits(monkeypatch, Pacer, "has_room", False, seen)
+    _note_waits(monkeypatch, LeaderEndpoint, "still_delivering", True, seen)
+    for bounds in QUICK:
+        if bounds.name in ("credit", "messages and finish"):
+            explore(bounds)
+    assert seen == {Mailbox, Pacer, LeaderEndpoint}
 
 
 def test_a_rank_that_dials_for_ever_is_found(monkeypatch):

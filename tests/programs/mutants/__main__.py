@@ -42,6 +42,13 @@ CHECKS = (
         misses_nothing=True,
     ),
     Check("simulation", f"tests.programs.faults --seeds {SEEDS}", "FAILED seed"),
+    # Only one seed in five uses channels, and no other check runs their trio code.
+    Check(
+        "channels",
+        f"tests.programs.faults --channels --seeds {2 * SEEDS}",
+        "FAILED seed",
+        runs="_core/channel.py",
+    ),
     Check(
         "transcripts",
         "pytest -qx --tb=short -p no:cacheprovider tests/protocol/test_transcripts.py",
