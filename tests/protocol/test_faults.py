@@ -85,9 +85,8 @@ def _overtake(pacer, message, line, send=Pacer.send):
 def test_a_result_that_overtakes_a_message_is_noticed(monkeypatch):
     monkeypatch.setattr(Pacer, "send", _overtake)
     with pytest.raises(Violation, match="what is sent before a collective is there after it"):
-        for seed in range(0, 2000):  # The first is known to show it.
+        for seed in range(1000):
             if World(seed).chatty:
-                print(seed)
                 run_seed(seed)
 
 

@@ -42,6 +42,9 @@ class Plan:
         self._cue, self.cued = rng.choice(CUES), trio.Event()
         self.deaf = set()  # Ranks and channels, which they read only once the replica has finished.
         self.talks = [self._small_talk() for _ in range(rng.randint(1, 3))]
+        # This one is sent by the body itself, just before a collective or its return.
+        sender, addressee = self._pair()
+        self.parcel = Talk(sender, "b", addressee, [rng.choice((100, 60_000, 60_000))])
         if rng.random() < 0.5:
             self._flood()
         if large_values and rng.random() < 0.25:
@@ -115,10 +118,11 @@ class Chatter:
         plan, rank = self.plan, self.replica.rank
         try:
             async with trio.open_nursery() as self._nursery:
-                for talk in plan.talks:
-                    if talk.sender == rank:
-                        self._talked += [done := trio.Event()] * plan.is_heard(talk)
-                        self._nursery.start_soon(self._talk, talk, done)
+                for talk in *plan.talks, plan.parcel:
+                    if talk.sender == rank and talk is not plan.parcel:
+                        self._nursery.start_soon(self._talk, talk, done := trio.Event())
+                        if plan.is_heard(talk):
+                            self._talked.append(done)
                     if rank in plan.addressees(talk) and (rank, talk.channel) not in plan.deaf:
                         self._start_reading(talk.channel)
                 if self.rng.random() < 0.1:
@@ -133,6 +137,10 @@ class Chatter:
         """Something is about to happen. Give a flood that begins with it a start."""
         if self.plan.cue(moment):
             await trio.sleep(self.rng.uniform(0.001, 4 * self.world.history.latency + 0.002))
+
+    async def send_parcel(self):
+        if self.replica.rank == self.plan.parcel.sender:
+            await self._talk(self.plan.parcel, trio.Event())
 
     async def settle(self):
         """Wait for each of this rank's talks whose addressees read."""

@@ -112,7 +112,7 @@ class Ledger:
         return letter
 
     def _check_none_was_due(self, stay, unread, since):
-        """A `receive` takes no time if there is a message. So this one shows that there was none."""
+        """A `receive` takes no time if there is a message. So one that waited had none."""
         now = trio.current_time()
         for letter in unread if now > since else ():
             if (answered := stay.answered.get(letter.after_turn + 1, NEVER)) < now:

@@ -139,6 +139,9 @@ class Body:
             steps[-1], strays = "serve", []  # or re-forming would use up the seed's time
         if self.chatter and steps[-1] != "serve" and script.random() < 0.5:
             steps[-1] = "last_one_leaves"
+        if self.chatter and script.random() < 0.3:
+            steps.insert(0, "send_and_meet")
+            stray_at += 1
         if self.world.is_final(self.replica.id):
             steps, strays = ["all_gather", "finish"], []
         for index, step in enumerate(steps):
@@ -185,6 +188,10 @@ class Body:
         self._next_turn()
         await self.replica.barrier()
         self._check_all_called()
+
+    async def _send_and_meet(self):
+        await self.chatter.send_parcel()
+        await self._barrier()
 
     async def _all_gather(self):
         values = await self.replica.all_gather(self._next_turn())
@@ -265,10 +272,11 @@ class Body:
 
     async def _last_one_leaves(self):
         """Its leaving finishes the replica, with messages on their way in every direction."""
-        if self.replica.rank != self.chosen:
+        if self.replica.rank != self.chatter.plan.parcel.sender:
             return await self._finish_now()
         await trio.sleep(0.1 + 3 * self.world.history.worst_latency)
         await self._cue("end")
+        await self.chatter.send_parcel()
 
     async def _leave(self):
         await self._cue("end")

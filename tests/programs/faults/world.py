@@ -97,7 +97,7 @@ class World:
                 self._later(rng.uniform(0, spread), self._restart, rank)
             for _ in range(rng.choice((0, 1, 1, 2, 3, 5) if self.slow else (1, 1, 2, 2, 3, 5))):
                 await self._choose_moment()
-                if any([plan.cue("fault") for plan in self._plans.values() if plan]):
+                if sum(plan.cue("fault") for plan in self._plans.values() if plan):
                     await trio.sleep(rng.uniform(0, 4 * history.latency))
                 getattr(self, f"_{rng.choice(SLOW_FAULTS if self.slow else FAULTS)}")()
             # Sometimes long enough for every timeout to run out, and sometimes not.
@@ -137,7 +137,7 @@ class World:
         return self._final.setdefault(id, self.calm.is_set())
 
     def plan_for(self, id):
-        """What this assembly does on channels. The last has no faults, so it mostly does nothing."""
+        """What this assembly does on channels. The last has no faults, so mostly nothing."""
         if self.chatty and id not in self._plans:
             history, self._plans[id] = self.history, None
             if not self.is_final(id) or random.Random(id).random() < 0.15:

@@ -101,8 +101,8 @@ MUTANTS = (
     Mutant(
         "a silent peer gets three times the timeout",
         "_protocol/liveness.py",
-        "self.timeout = timeout",
-        "self.timeout = 3 * timeout",
+        "timeout = me.silence_timeout",
+        "timeout = 3 * me.silence_timeout",
     ),
     Mutant(
         "beats are too rare for the peer's timeout",
@@ -229,7 +229,13 @@ MUTANTS = (
         "        ends_well = ",
     ),
     Mutant(
-        "the last rank to leave drops its message", _PACING, "self._flush(needs_room=True)", "[]"
+        "the last rank to leave drops its message",
+        _PACING,
+        "[it for it in self.waiting if it.needs_room]",
+        "[]",
+    ),
+    Mutant(
+        "messages follow a worker's last words", _PACING, "self._last_words(line, [])", "[line]"
     ),
     Mutant(
         "there is no window",

@@ -118,7 +118,7 @@ def _undone(processes, talk):
             sent = {rank: _sent_to(talk, record, rank, letter.channel) for rank in letter.to}
             if all({*sent[rank]} <= {*records[rank].taken} for rank in sent):
                 return f"{process} cannot send, though its addressees have read everything"
-        if (asked := talker.asked) is not None:
-            if all(asked in records[rank].replied for rank in talk.letters[asked].to):
-                return f"{process} still waits in ask(), though all have replied"
+        asked = talker.asked
+        if asked is not None and all(asked in records[r].replied for r in talk.letters[asked].to):
+            return f"{process} still waits in ask(), though all have replied"
     return None

@@ -94,6 +94,7 @@ QUICK = (
         newcomer=True,
     ),
     TimedBounds("flood and silence", 30, _AT_ENTRY, silences=1, **_FLOOD_DOWN),
+    TimedBounds("flood and act", 10, _AT_ENTRY, burst=8 * KIB, acts=1, **_FLOOD_UP),
 )
 
 FULL = (
