@@ -149,6 +149,12 @@ def _too_slow_to_agree(history, members, leader, stay):
     queued = size > ONE_ROUND_TRIP or allowances.was_slowed(history, stay.host, start, end)
     if queued and leader.process.killed_at <= end:
         return True
+    # `finished` waited behind messages, and the leader died or gave the worker up meanwhile.
+    if allowances.delivering(history, members, stay):
+        timeout = leader.silence_timeout
+        stuck = stalled_too_long(history, stay.process, timeout, stay.host, start, end, stay)
+        if stuck or leader.process.killed_at <= end:
+            return True
     if not size:
         return False
     # The verdict was behind more than the kernels hold, and the worker was stuck or given up.
