@@ -1,5 +1,6 @@
 """A simulated cluster on trio's mock clock, for testing code that calls `open_replica()`."""
 
+from ._chaos.steps import ChaosResult, ChaosStep
 from ._child import ChildProcess
 from ._errors import NodeCrashed, SimulationError
 from ._node import Node
@@ -8,6 +9,8 @@ from ._simulation import Simulation, open_simulation
 from ._trace import Trace, TraceEntry
 
 __all__ = [
+    "ChaosResult",
+    "ChaosStep",
     "ChildProcess",
     "Node",
     "NodeCrashed",

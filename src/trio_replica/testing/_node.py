@@ -36,6 +36,7 @@ class Node(_Parent, Generic[T]):
         process.on_event = self._observe
         self._replaced = False  # a later node has started on its machine
         self._inside: str | None = None  # the id of the assembly whose block is running
+        self._watcher: Callable[[Event | None], None] = lambda _: None  # `None` is the exit.
 
     @property
     def rank(self) -> int:
@@ -86,6 +87,7 @@ class Node(_Parent, Generic[T]):
     def _exit(self) -> None:
         self._inside = None
         super()._exit()
+        self._watcher(None)
 
     def _observe(self, event: Event) -> None:
         if isinstance(event, Assembled):
@@ -93,3 +95,4 @@ class Node(_Parent, Generic[T]):
             self._on_entry(self, event.id)
         elif isinstance(event, Ended):
             self._inside = None
+        self._watcher(event)

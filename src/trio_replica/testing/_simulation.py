@@ -4,6 +4,7 @@ import contextvars
 import itertools
 import math
 import random
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
@@ -13,6 +14,11 @@ from trio.testing import MockClock
 from .._net.seam import simulated_network
 from .._util.unwinding import protected_context_manager
 from ._arguments import check_rate, check_seconds, check_seed, is_host_name, latency_range
+from ._chaos.arguments import Settings, check_spares, kinds_of
+from ._chaos.journal import run_chaos
+from ._chaos.plan import draw_plan
+from ._chaos.script import Caller
+from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
 from ._child import ChildProcess
 from ._cluster import Cluster, Host, Latency, Path
@@ -277,6 +283,37 @@ class Simulation:
         self._check_open()
         self._cluster.recorder.add("heal", None, None)
         self._cluster.heal()
+
+    async def chaos(
+        self,
+        async_fn: Callable[[*Args], Awaitable[object]],
+        *args: *Args,
+        seconds: float = 600,
+        faults: Iterable[str] | None = None,
+        spares: int = 0,
+        timescale: float = 10,
+        recovery: float | None = 600,
+        on_step: Callable[[ChaosStep], object] | None = None,
+    ) -> ChaosResult:
+        """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal all.
+
+        Dead nodes are replaced, as a scheduler would. A node's exception comes out at once,
+        unless it is a `RankLost` or an `AssemblyTimeout`.
+
+        Args:
+            faults: which of `crash`, `power_off`, `freeze`, `partition`, `slow`, `dns`,
+                `kill_child` and `sigterm` may happen. By default, all but `sigterm`.
+            timescale: the launcher's `silence_timeout`. Faults last from far less to far more.
+            recovery: seconds after the healing within which the replica must be whole, and each
+                node that got SIGTERM must have ended. With `None`, return at the healing.
+            on_step: called with each `ChaosStep` just after it was taken.
+        """
+        self._check_open()
+        check_spares(spares)
+        settings = Settings(async_fn, args, seconds, timescale, recovery, on_step)
+        kinds, latency = kinds_of(faults, self._nnodes), self._cluster._usual_latency[1]
+        plan = draw_plan(self._seed, self._nnodes, kinds, seconds, timescale, latency)
+        return await run_chaos(self, settings, plan, Caller.of(sys._getframe(1)))
 
     async def connect(
         self, *, host: str = "stranger", port: int = _PORT

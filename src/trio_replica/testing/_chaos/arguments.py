@@ -1,0 +1,58 @@
+"""The arguments of `Simulation.chaos`, checked before anything starts."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable
+
+from .._arguments import check_seconds
+from .plan import KINDS, NEED_TWO_NODES, USUAL_KINDS
+from .steps import ChaosStep
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Settings:
+    async_fn: Callable[..., Awaitable[object]]
+    args: tuple[object, ...]
+    seconds: float
+    timescale: float
+    recovery: float | None
+    on_step: Callable[[ChaosStep], object] | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.async_fn):
+            raise TypeError("pass an async function and its arguments: sim.chaos(fn, *args)")
+        if not (self.on_step is None or callable(self.on_step)):
+            raise TypeError(f"on_step must be a function of one argument, not {self.on_step!r}")
+        _check_positive("seconds", self.seconds)
+        _check_positive("timescale", self.timescale)
+        if self.recovery is not None:
+            _check_positive("recovery", self.recovery)
+
+
+def _check_positive(name: str, seconds: float) -> None:
+    check_seconds(name, seconds)
+    if not seconds:
+        raise ValueError(f"{name} must be more than 0 seconds")
+
+
+def check_spares(spares: object) -> None:
+    if not isinstance(spares, int) or isinstance(spares, bool) or spares < 0:
+        raise ValueError(f"spares must be a whole number from 0 up, not {spares!r}")
+    if spares:
+        raise ValueError(
+            "spares need nodes with no rank, which this release does not have. Leave spares at 0: "
+            "chaos then replaces each dead node on its own machine"
+        )
+
+
+def kinds_of(faults: Iterable[str] | None, nnodes: int) -> list[str]:
+    """In a fixed order, so that a set gives the same plan in every process."""
+    if isinstance(faults, str):
+        raise TypeError(f"faults is a list of kinds, such as [{faults!r}]")
+    named = list(USUAL_KINDS if faults is None else faults)
+    for kind in named:
+        if kind not in KINDS:
+            raise ValueError(f"there is no fault {kind!r}: choose among {', '.join(KINDS)}")
+    kinds = [kind for kind in KINDS if kind in named and (nnodes > 1 or kind not in NEED_TWO_NODES)]
+    if named and not kinds:
+        raise ValueError(f"{named[0]} needs two nodes or more, and this simulation has one")
+    return kinds

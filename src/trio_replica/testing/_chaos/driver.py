@@ -1,0 +1,310 @@
+"""Carrying out a plan: injecting its faults, and replacing dead nodes as a scheduler would.
+
+All is done by the caller's own task, which only sleeps and calls public verbs. When a node does
+something that calls for an answer, the answer is put on the agenda for a later microsecond. So a
+plain test that makes the same calls at the same times gets the very same run.
+"""
+
+import collections
+import heapq
+import itertools
+import signal
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, Protocol
+
+import trio
+
+from ..._events import Assembled, Ended, EndingKind, Event
+from .._node import Node
+from .._trace import Trace
+from . import checks
+from .arguments import Settings
+from .plan import Fault, Plan
+from .steps import ChaosResult, ChaosStep
+
+# In timescales.
+_CUE_PATIENCE = 3  # A fault whose cue has not come by then lands anyway.
+_PROOF_OF_HEALTH = 1.5  # A replica that outlives the healing by this much was not doomed.
+
+# Waking only to look round must not coincide with a node's timers, which like round numbers. One
+# more ready task changes how trio shuffles the rest, and a plain test would not wake then.
+_ODD_MOMENT = 0.000037
+
+
+class Verbs(Protocol):
+    """What chaos uses of a `Simulation`."""
+
+    @property
+    def nnodes(self) -> int: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def trace(self) -> Trace: ...
+    def start(
+        self, rank: int, async_fn: Callable[..., Awaitable[object]], *args: Any
+    ) -> Node[object]: ...
+    def partition(self, a: Iterable[int], b: Iterable[int], /, *, one_way: bool) -> None: ...
+    def slow(
+        self,
+        a: Iterable[int],
+        b: Iterable[int],
+        *,
+        latency: float | None,
+        bytes_per_second: float | None,
+    ) -> None: ...
+    def dns(self, name: str, host: int | None, *, delay: float = 0) -> None: ...
+    def heal(self) -> None: ...
+
+
+class Driver:
+    def __init__(self, sim: Verbs, settings: Settings, plan: Plan) -> None:
+        self.steps: list[ChaosStep] = []
+        self.landed: dict[int, float] = {}  # by index in the plan, in seconds from the beginning
+        self.finding: checks.Finding | None = None
+        self._sim = sim
+        self._settings = settings
+        self._plan = plan
+        self._began = trio.current_time()
+        self._agenda: list[tuple[float, int, partial[None]]] = []
+        self._order = itertools.count()
+        self._alarm = trio.CancelScope()
+        self._awaiting_cue = {index for index, fault in enumerate(plan.faults) if fault.cue}
+        self._done = False
+
+        self._nodes: dict[int, Node[object]] = {}
+        self._delays = [itertools.cycle(plan.replacement_delays) for _ in plan.starts]
+        self._outages: dict[Node[object], float] = {}  # how long a victim stays away
+        self._terminated: list[Node[object]] = []  # They were sent SIGTERM.
+        self._finished: set[int] = set()
+        self._bad_links = 0
+        self._bad_names = collections.Counter[int]()
+
+        self._calm = False
+        self._uses_replicas = False
+        self._silence_is_excused = False
+        self._entrants: dict[str, set[Node[object]]] = {}  # by assembly, since the healing
+        self._formed = False
+
+    async def run(self) -> ChaosResult:
+        for rank, seconds in enumerate(self._plan.starts):
+            if seconds:
+                self._after(seconds, self._start, rank)
+            else:
+                self._start(rank)
+        patience = min(_CUE_PATIENCE * self._settings.timescale, self._settings.seconds / 4)
+        for index, fault in enumerate(self._plan.faults):
+            if fault.cue:
+                self._after(fault.at + patience + _ODD_MOMENT, self._cue, index)
+            else:
+                self._after(fault.at + fault.delay, self._inject, index)
+        self._after(self._settings.seconds, self._heal_all)
+        try:
+            while not self._done:
+                with trio.CancelScope(deadline=self._agenda[0][0]) as self._alarm:
+                    await trio.sleep_forever()
+                now = trio.current_time()
+                while not self._done and self._agenda[0][0] <= now:
+                    heapq.heappop(self._agenda)[2]()
+        finally:
+            self._done = True
+        if self.finding:
+            raise self.finding.error
+        return ChaosResult(tuple(node for _, node in sorted(self._nodes.items())), (*self.steps,))
+
+    def _after(self, seconds: float, action: Callable[..., None], *args: object) -> None:
+        now = trio.current_time()
+        when = round(now + seconds, 6)
+        if when <= now:
+            when = round(now + 1e-6, 6)
+        heapq.heappush(self._agenda, (when, next(self._order), partial(action, *args)))
+        self._alarm.deadline = min(self._alarm.deadline, when)
+
+    def _did(self, kind: str, rank: int | None = None, **details: Any) -> None:
+        step = ChaosStep(time=trio.current_time(), kind=kind, rank=rank, **details)
+        self.steps.append(step)
+        if self._settings.on_step is not None:
+            self._settings.on_step(step)
+
+    def _fail(self, finding: checks.Finding) -> None:
+        if not self._done:
+            self.finding, self._done = finding, True
+            self._alarm.cancel()
+
+    # Being the scheduler
+
+    def _start(self, rank: int) -> None:
+        if rank in self._finished or (rank in self._nodes and self._nodes[rank].running):
+            return
+        node = self._sim.start(rank, self._settings.async_fn, *self._settings.args)
+        node._watcher = partial(self._watch, node)
+        self._nodes[rank] = node
+        self._did("start", rank, node=node)
+
+    def _watch(self, node: Node[object], event: Event | None) -> None:
+        if self._done:
+            return
+        if event is None:
+            self._exited(node)
+        else:
+            self._observe(node, event)
+
+    def _exited(self, node: Node[object]) -> None:
+        error = node._error if node._fate is None else None
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        if error is not None and not checks.is_loss_or_timeout(error):
+            return self._fail(checks.raised(node, error))
+        if error is not None:
+            node._error_seen = True
+        # A job that returns has finished, unless it only made way because it was told to.
+        if error is None and node._fate is None and not self._terminated:
+            self._finished.add(node.rank)
+        else:
+            delay = self._outages.get(node) or next(self._delays[node.rank])
+            if self._calm:
+                delay = min(delay, 0.1 * self._settings.timescale)
+            self._after(delay, self._replace, node)
+        if self._calm:
+            self._after(0, self._end_if_recovered)
+
+    def _replace(self, node: Node[object]) -> None:
+        if self._nodes[node.rank] is node:
+            self._start(node.rank)
+
+    def _observe(self, node: Node[object], event: Event) -> None:
+        self._uses_replicas = True
+        elapsed = trio.current_time() - self._began
+        for index in sorted(self._awaiting_cue):
+            fault = self._plan.faults[index]
+            if fault.cue is type(event) and fault.at <= elapsed:
+                self._cue(index)
+        if isinstance(event, Ended) and event.ending.kind is EndingKind.SILENT:
+            # The trace also has what the test itself did to the nodes.
+            if not (self._silence_is_excused or checks.excuses_silence(self._sim.trace)):
+                self._fail(checks.went_silent(event.ending.rank))
+            self._silence_is_excused = True
+        elif isinstance(event, Assembled) and self._calm and not self._stopping():
+            entrants = self._entrants.setdefault(event.id, set())
+            entrants.add(node)
+            if entrants == set(self._nodes.values()):
+                self._formed = True
+                self._after(0, self._end_if_recovered)
+
+    # Breaking things
+
+    def _cue(self, index: int) -> None:
+        if index in self._awaiting_cue:
+            self._awaiting_cue.remove(index)
+            self._after(self._plan.faults[index].delay, self._inject, index)
+
+    def _inject(self, index: int) -> None:
+        if self._calm:
+            return
+        fault, before = self._plan.faults[index], len(self.steps)
+        if fault.kind in ("partition", "slow"):
+            self._break_links(fault)
+        elif fault.kind == "dns":
+            self._break_name(fault)
+        elif (node := self._nodes.get(fault.rank)) and node.running:
+            self._hit(node, fault)
+        if len(self.steps) > before:
+            self.landed[index] = trio.current_time() - self._began
+            self._silence_is_excused |= fault.kind in ("freeze", "partition", "slow", "power_off")
+
+    def _hit(self, node: Node[object], fault: Fault) -> None:
+        did = partial(self._did, fault.kind, node.rank, node=node)
+        match fault.kind:
+            case "crash" | "power_off":
+                self._outages[node] = fault.seconds
+                node.crash() if fault.kind == "crash" else node.power_off()
+                did()
+            case "freeze" if not node._frozen:
+                node.freeze(fault.seconds)
+                did(seconds=fault.seconds)
+            case "kill_child" if node.children:
+                child = fault.child % len(node.children)
+                node.children[child].kill()
+                did(child=child)
+            case "sigterm":
+                self._terminated.append(node)
+                node.send_signal(signal.SIGTERM)
+                did()
+
+    def _break_links(self, fault: Fault) -> None:
+        sides = fault.side, tuple(r for r in range(self._sim.nnodes) if r not in fault.side)
+        if fault.kind == "partition":
+            self._sim.partition(*sides, one_way=fault.one_way)
+            self._did("partition", sides=sides, one_way=fault.one_way)
+        else:
+            latency, rate = fault.latency, fault.bytes_per_second
+            self._sim.slow(*sides, latency=latency, bytes_per_second=rate)
+            self._did("slow", sides=sides, latency=latency, bytes_per_second=rate)
+        self._bad_links += 1
+        self._after(fault.seconds, self._mend_links)
+
+    def _mend_links(self) -> None:
+        """`heal()` mends all links at once, so faults that overlap end with the last of them."""
+        self._bad_links -= 1
+        if not self._bad_links and not self._calm:
+            self._heal()
+
+    def _heal(self) -> None:
+        self._sim.heal()
+        self._did("heal")
+
+    def _break_name(self, fault: Fault) -> None:
+        rank, delay = fault.rank, fault.latency or 0
+        self._sim.dns(f"node{rank}", rank if fault.answers else None, delay=delay)
+        self._did("dns", rank, latency=delay, answers=fault.answers)
+        self._bad_names[rank] += 1
+        self._after(fault.seconds, self._mend_name, rank)
+
+    def _mend_name(self, rank: int) -> None:
+        self._bad_names[rank] -= 1
+        if not self._bad_names[rank] and not self._calm:
+            self._restore_name(rank)
+
+    def _restore_name(self, rank: int) -> None:
+        self._sim.dns(f"node{rank}", rank)
+        self._did("restore_dns", rank)
+
+    # Recovering
+
+    def _heal_all(self) -> None:
+        self._calm = True
+        self._heal()
+        for rank in sorted(+self._bad_names):
+            self._restore_name(rank)
+        for rank in range(self._sim.nnodes):
+            if (node := self._nodes.get(rank)) and node._frozen:
+                node.thaw()
+                self._did("thaw", rank, node=node)
+            self._start(rank)
+        if (recovery := self._settings.recovery) is None:
+            self._done = True
+            return
+        proof = min(_PROOF_OF_HEALTH * self._settings.timescale, recovery)
+        self._after(proof - _ODD_MOMENT, self._accept_survivors)
+        self._after(recovery, self._give_up)
+        self._end_if_recovered()
+
+    def _stopping(self) -> list[Node[object]]:
+        return [node for node in self._terminated if node.running]
+
+    def _accept_survivors(self) -> None:
+        assemblies = {node._inside for node in self._nodes.values()}
+        if len(assemblies) == 1 and None not in assemblies and not self._stopping():
+            self._formed = True
+        self._end_if_recovered()
+
+    def _end_if_recovered(self) -> None:
+        if (self._formed or self._finished) and not self._stopping():
+            self._done = True
+
+    def _give_up(self) -> None:
+        if stopping := self._stopping():
+            self._fail(checks.ignored_sigterm(stopping[0].rank))
+        elif self._uses_replicas:
+            self._fail(checks.never_formed(self._settings.timescale))
+        self._done = True

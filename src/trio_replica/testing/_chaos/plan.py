@@ -1,0 +1,150 @@
+"""Which faults a seed injects, and when. This is plain data, drawn before anything runs.
+
+Faults at uniform times would nearly all hit a replica at rest, one at a time. Bugs live elsewhere:
+where a second fault lands while the first is being dealt with. So faults come in bursts. The first
+of a burst comes at a time, and each of the others either crosses an earlier one within a few
+latencies, or waits for a cue, such as the verdict or the next assembly.
+
+No fault refers to another, and nothing is drawn during the run. So a plan with one fault removed
+has all the others as they were, which is what shrinking needs.
+"""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+
+from ..._events import Assembled, Ended, Event, Joined, Listening, Restarting
+
+USUAL_KINDS = "crash", "power_off", "freeze", "partition", "slow", "dns", "kill_child"
+KINDS = *USUAL_KINDS, "sigterm"
+NEED_TWO_NODES = "partition", "slow"
+
+_ASSEMBLY_CUES: list[type[Event]] = [Listening, Joined, Joined, Assembled]
+_CUES: list[type[Event]] = [Ended, Ended, Ended, Restarting, *_ASSEMBLY_CUES]
+# In timescales: a blip, less than a silence timeout, about one, and clearly more.
+_LENGTHS = (0.001, 0.1), (0.25, 0.6), (0.25, 0.6), (0.6, 1.1), (1.1, 2.2), (1.1, 2.2), (2.2, 6)
+_LONG_OUTAGE = 30, 40  # By default, longer than an assembly waits.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Fault:
+    """It lands `delay` after the time `at`, or after the first `cue` from then on, on any node."""
+
+    kind: str
+    rank: int
+    at: float
+    cue: type[Event] | None = None
+    delay: float = 0
+    seconds: float = 0  # until it is mended, or its victim is replaced
+    side: tuple[int, ...] = ()  # of a partition or a slow link. The rest are on the other side.
+    one_way: bool = False
+    latency: float | None = None  # of a link, or of a lookup
+    bytes_per_second: float | None = None
+    answers: bool = False  # The name server is only slow.
+    child: int = 0  # Counted round and round the node's children.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
+    starts: tuple[float, ...]  # when each rank first starts
+    faults: tuple[Fault, ...]
+    replacement_delays: tuple[float, ...]  # Used in turn for each rank's nodes that end unharmed.
+
+
+def draw_plan(
+    seed: int, nnodes: int, kinds: Sequence[str], seconds: float, timescale: float, latency: float
+) -> Plan:
+    return _Dice(seed, nnodes, timescale, latency).plan(kinds, seconds)
+
+
+class _Dice:
+    def __init__(self, seed: int, nnodes: int, timescale: float, latency: float) -> None:
+        self._random = random.Random(f"chaos {seed}")
+        self._nnodes = nnodes
+        self._timescale = timescale
+        self._latency = latency
+
+    def plan(self, kinds: Sequence[str], seconds: float) -> Plan:
+        chance, timescale = self._random, self._timescale
+        spread = min(chance.choice((0, 3 * self._latency, 0.1 * timescale)), seconds / 2)
+        starts = tuple(chance.uniform(0, spread) for _ in range(self._nnodes))
+        delays = tuple(max(self._length(), 0.01 * timescale) for _ in range(5))
+        if not kinds:
+            return Plan(starts, (), delays)
+        # Some faults hide the effects of others, so each seed leaves some kinds out altogether.
+        kinds = chance.sample(kinds, chance.randint(1, len(kinds)))
+        most_bursts = max(2, round(seconds / timescale / 10))
+        times = [chance.uniform(0, 0.9 * seconds) for _ in range(chance.randint(1, most_bursts))]
+        if chance.random() < 0.4:
+            times[0] = 0
+        faults = [fault for at in sorted(times) for fault in self._burst(kinds, at)]
+        return Plan(starts, tuple(faults), delays)
+
+    def _burst(self, kinds: Sequence[str], at: float) -> list[Fault]:
+        chance = self._random
+        cue = None if at else chance.choice(_ASSEMBLY_CUES)
+        burst = [self._fault(kinds, at, cue, self._moment())]
+        for _ in range(chance.choice((0, 1, 1, 2, 2, 4))):
+            if chance.random() < 0.4:
+                other = chance.choice(burst)
+                cue, delay = other.cue, other.delay + self._few_hops()
+            else:
+                cue, delay = chance.choice(_CUES), self._moment()
+            burst.append(self._fault(kinds, at, cue, delay))
+        return burst
+
+    def _fault(
+        self, kinds: Sequence[str], at: float, cue: type[Event] | None, delay: float
+    ) -> Fault:
+        chance, timescale = self._random, self._timescale
+        rank = 0 if chance.random() < 0.2 else chance.randrange(self._nnodes)
+        fault = Fault(chance.choice(kinds), rank, at, cue, delay, self._length())
+        match fault.kind:
+            case "partition":
+                one_way = chance.random() < 0.4
+                return dataclasses.replace(fault, side=self._side(rank), one_way=one_way)
+            case "slow":
+                far = _tidy(timescale * chance.choice((0.01, 0.03, 0.1, 0.3)))
+                thin = chance.choice((2_000, 50_000, 200_000, 500_000, 2_000_000))
+                latency, rate = chance.choice(((far, None), (None, thin), (far, thin)))
+                return dataclasses.replace(
+                    fault, side=self._side(rank), latency=latency, bytes_per_second=rate
+                )
+            case "dns":
+                return dataclasses.replace(
+                    fault,
+                    rank=chance.choice((0, 0, rank)),
+                    seconds=fault.seconds + timescale,  # Only a new connection notices it.
+                    latency=_tidy(timescale * chance.choice((0.01, 0.3, 0.6, 1.2))),
+                    answers=chance.random() < 0.5,
+                )
+            case "kill_child":
+                return dataclasses.replace(fault, child=chance.randrange(60))
+        return fault
+
+    def _side(self, rank: int) -> tuple[int, ...]:
+        """Mostly `rank` alone, on either side. Sometimes it has company."""
+        chance = self._random
+        others = [other for other in range(self._nnodes) if other != rank]
+        company = chance.sample(others, chance.choice((0, 0, chance.randrange(len(others)))))
+        side = {rank, *company}
+        return tuple(sorted(side if chance.random() < 0.5 else set(others) - side))
+
+    def _few_hops(self) -> float:
+        return self._random.choice((0, 1, 1, 3)) * self._random.uniform(0, self._latency)
+
+    def _moment(self) -> float:
+        """While messages are in flight, or else during a pause, a cleanup or a load."""
+        if self._random.random() < 0.6:
+            return self._few_hops()
+        return self._timescale * 10 ** self._random.uniform(-3, 0)
+
+    def _length(self) -> float:
+        chance = self._random
+        least, most = _LONG_OUTAGE if chance.random() < 0.03 else chance.choice(_LENGTHS)
+        return _tidy(self._timescale * chance.uniform(least, most))
+
+
+def _tidy(seconds: float) -> float:
+    """People will read these numbers."""
+    return float(f"{seconds:.3g}")

@@ -1,0 +1,46 @@
+"""What chaos has done. Each step is one call of a public verb."""
+
+import dataclasses
+
+from .._node import Node
+from .plan import KINDS
+
+
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class ChaosStep:
+    """One thing that `Simulation.chaos` did. A field that does not apply is `None` or empty."""
+
+    time: float
+    """By `trio.current_time()`."""
+    kind: str
+    """A kind of fault, or else `start`, `thaw`, `heal` or `restore_dns`."""
+    rank: int | None = None
+    node: Node[object] | None = None
+    """The node that was started or hit."""
+    seconds: float | None = None
+    """How long a freeze is to last."""
+    sides: tuple[tuple[int, ...], ...] = ()
+    """The two groups of ranks of a partition or a slow link."""
+    one_way: bool = False
+    latency: float | None = None
+    """Of a slow link, or of each lookup of the rank's name."""
+    bytes_per_second: float | None = None
+    answers: bool | None = None
+    """Whether those lookups succeed."""
+    child: int | None = None
+    """Which of `node.children` was killed."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ChaosResult:
+    """What `Simulation.chaos` returns."""
+
+    nodes: tuple[Node[object], ...]
+    """Each rank's latest node, by rank. It is running, unless the job has finished."""
+    steps: tuple[ChaosStep, ...]
+    """All that chaos did, in order."""
+
+    @property
+    def faults(self) -> tuple[ChaosStep, ...]:
+        """The steps that were faults."""
+        return tuple(step for step in self.steps if step.kind in KINDS)
