@@ -253,7 +253,7 @@ async def test_a_node_that_will_not_stop_fails_instead_of_hanging(autojump_clock
         (partial(trio.run_process, [sys.executable, "-V"]), "used a thread"),
         (lambda: threading.Thread(target=int).start(), "started a thread"),
         (lambda: subprocess.run([sys.executable, "-V"]), "started a process"),
-        (lambda: socket.socket(), "real socket"),
+        (lambda: socket.socket(fileno=2**20), "real socket"),
         (lambda: signal.signal(signal.SIGUSR1, signal.SIG_DFL), "signal handler"),
         (lambda: os.environ.update(TRIO_REPLICA_TEST="1"), "changed os.environ"),
         (lambda: os.environ.pop("TRIO_REPLICA_RANK"), "changed os.environ"),

@@ -8,7 +8,7 @@ import trio
 
 from .. import _errors
 from .._config.settings import Credentials, check_credentials, check_seconds
-from .._net.tcp import current_network
+from .._net.tcp import current_network, network_towards
 from .._net.transport import Transport
 from .._protocol import messages as wire
 from .._protocol.codec import LineBuffer, decode_handshake, encode_lines
@@ -82,7 +82,8 @@ async def query_status(
 
 
 async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
-    network, name = current_network(), leader.host_to_dial
+    name = leader.host_to_dial
+    network = network_towards(name)
     outcome, answer = Outcome(), None
     async with trio.open_nursery() as nursery:
         with outcome.catch():

@@ -4,9 +4,11 @@ Reads and writes are synchronous and never block; only waiting is async. So a ve
 out to every peer without a task switch, and no cancellation can cut a message in half.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Protocol
+
+import trio
 
 from .._events import Event
 
@@ -78,3 +80,9 @@ class Network(Protocol):
 
 
 simulated_network: ContextVar[Network | None] = ContextVar("simulated_network", default=None)
+
+# For code that runs beside a simulation, as a test's body does. Given a host, this returns the
+# network from which to dial it, or `None` if the host is not a simulated one.
+simulated_route = trio.lowlevel.RunVar[Callable[[str], Network | None] | None](
+    "simulated_route", default=None
+)

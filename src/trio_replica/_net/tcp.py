@@ -13,7 +13,7 @@ import trio
 
 from .._events import Event
 from .._util.open_files import make_room_for
-from .seam import Connection, Listener, Network, simulated_network
+from .seam import Connection, Listener, Network, simulated_network, simulated_route
 
 if sys.platform == "linux":
     import fcntl
@@ -166,6 +166,8 @@ class _SystemNetwork:
         return _TcpListener(host, port)
 
     async def dial(self, host: str, port: int) -> Connection:
+        if simulated := _simulated_route_to(host):
+            return await simulated.dial(host, port)
         try:
             if _IPV4.fullmatch(host):  # Nothing to look up, and no addresses to race.
                 return _TcpConnection(await _connect_ipv4(host, port))
@@ -205,5 +207,14 @@ def _plain(error: OSError) -> OSError:
     return OSError(error.errno, os.strerror(error.errno)) if error.errno else error
 
 
+def _simulated_route_to(host: str) -> Network | None:
+    route = simulated_route.get()
+    return route(host) if route else None
+
+
 def current_network() -> Network:
     return simulated_network.get() or _SystemNetwork()
+
+
+def network_towards(host: str) -> Network:
+    return simulated_network.get() or _simulated_route_to(host) or _SystemNetwork()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from .._util.address import is_loopback
 from ._bottleneck import Bottleneck
+from ._ports import Ports, ephemeral_ports
 from ._trace import Recorder
 from ._waiting import Timers
 
@@ -15,9 +16,10 @@ _FIRST_IP = ipaddress.IPv4Address("10.0.0.1")
 
 
 class Host:
-    def __init__(self, name: str, ip: str) -> None:
+    def __init__(self, name: str, ip: str, ports: Ports) -> None:
         self.name = name
         self.ip = ip
+        self.ports = ports
         self.powered = True
         self.power_cuts = 0
         self.on_power_cut: dict[Callable[[], None], None] = {}
@@ -32,6 +34,10 @@ Path = tuple[Host, Host]  # from, to
 Latency = tuple[float, float]  # the least, the most
 
 
+def _key(name: str) -> str:
+    return name.lower().removesuffix(".")
+
+
 class Cluster:
     """Dicts stand in for sets wherever they are iterated, since order must follow the seed."""
 
@@ -40,12 +46,12 @@ class Cluster:
         self.timers = Timers()
         self.recorder = Recorder()
         self.pids = itertools.count(1000)
-        self.ports = itertools.count(32768)
         self.hosts: dict[str, Host] = {}
         self.bottlenecks: dict[Path, Bottleneck] = {}
         # Called whenever a path opens or closes: for held bytes, and then for keepalives.
         self.retransmitters: dict[Callable[[], None], None] = {}
         self.keepalives: dict[Callable[[], None], None] = {}
+        self._ephemeral_ports = ephemeral_ports()
         self._by_ip: dict[str, Host] = {}
         self._answers: dict[str, Host | None] = {}
         self._lookup_delays: dict[str, float] = {}
@@ -59,8 +65,18 @@ class Cluster:
         """Return the machine of this name, which exists from its first mention."""
         if name not in self.hosts:
             ip = str(_FIRST_IP + len(self.hosts))
-            self.hosts[name] = self._by_ip[ip] = Host(name, ip)
+            self.hosts[name] = self._by_ip[ip] = self._new_host(name, ip)
         return self.hosts[name]
+
+    def host_at(self, ip: str) -> Host:
+        """An address that nobody has is like a machine that is off: nothing answers there."""
+        if (host := self._by_ip.get(ip)) is None:
+            host = self._new_host(ip, ip)
+            host.powered = False
+        return host
+
+    def _new_host(self, name: str, ip: str) -> Host:
+        return Host(name, ip, Ports(self.timers.now, self._ephemeral_ports))
 
     def set_power(self, host: Host, powered: bool) -> None:
         if host.powered != powered:
@@ -69,27 +85,43 @@ class Cluster:
             self._paths_changed()
             if not powered:
                 host.end_processes()
+                host.ports.forget()
 
     def set_name(self, name: str, host: Host | None, delay: float) -> None:
-        self._answers[name.lower()] = host
-        self._lookup_delays[name.lower()] = delay
+        self._answers[_key(name)] = host
+        self._lookup_delays[_key(name)] = delay
 
-    async def look_up(self, name: str, asker: Host) -> Host:
-        """The answer is the one that holds when the lookup ends."""
-        key = name.lower()
-        if delay := self._lookup_delays.get(key):
-            await self.timers.sleep(delay)
-        if key in self._answers:
+    def knows(self, name: str) -> bool:
+        """Whether this name or address means something in the simulation."""
+        return _key(name) in self._answers or self._named(name) is not None
+
+    def lookup_delay(self, name: str) -> float:
+        return self._lookup_delays.get(_key(name), 0)
+
+    def answer(self, name: str, asker: Host) -> Host:
+        """What a lookup that ends now finds."""
+        if (key := _key(name)) in self._answers:
             host = self._answers[key]
             error = socket.EAI_AGAIN, f"looking up {name}: Temporary failure in name resolution"
         else:
-            host = asker if is_loopback(name) else self.hosts.get(name) or self._by_ip.get(name)
+            host = asker if is_loopback(key) else self._named(name)
             error = socket.EAI_NONAME, "Name or service not known (the simulated leader is node0)"
         if host is None:
-            if not delay:  # Even a prompt refusal has to come from the name server.
-                await self.timers.sleep(self.round_trip(asker, asker))
             raise socket.gaierror(*error)
         return host
+
+    async def look_up(self, name: str, asker: Host) -> Host:
+        if delay := self.lookup_delay(name):
+            await self.timers.sleep(delay)
+        try:
+            return self.answer(name, asker)
+        except socket.gaierror:
+            if not delay:  # Even a prompt refusal has to come from the name server.
+                await self.timers.sleep(self.round_trip(asker, asker))
+            raise
+
+    def _named(self, name: str) -> Host | None:
+        return self.hosts.get(name) or self.hosts.get(_key(name)) or self._by_ip.get(name)
 
     # Wires
 

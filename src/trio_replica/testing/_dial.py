@@ -1,32 +1,51 @@
 """Opening a connection. This is the kernel's work, so it goes on while the process is frozen."""
 
 import errno
+from collections.abc import Sequence
 
 from .._util.address import is_loopback
 from ._cluster import Host
-from ._sockets import Owner, Socket, os_error
+from ._ports import LOOPBACK_IPV4, LOOPBACK_IPV6, os_error
+from ._sockets import Listener, Owner, Socket
 from ._waiting import Readiness
 
-ANY_ADDRESS = ("", "0.0.0.0", "::")
-_LOOPBACK = "127.0.0.1"
 _SYN_PAUSES = (1, 2, 4, 8, 16, 32, 64)  # Linux's
 
 
+def source_ip(source: Host, target_ip: str) -> str:
+    """The address from which a machine talks to another, unless the socket is bound to one."""
+    if not is_loopback(target_ip):
+        return source.ip
+    return LOOPBACK_IPV6 if ":" in target_ip else LOOPBACK_IPV4
+
+
 class Dial:
-    def __init__(self, owner: Owner, target: Host, port: int, *, loopback: bool) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        target: Host,
+        ips: Sequence[str],
+        port: int,
+        *,
+        from_ip: str | None = None,
+        from_port: int = 0,
+    ) -> None:
+        """`ips` are addresses of `target`. The first at which somebody listens is taken."""
         self._owner = owner
         self._cluster = owner.cluster
         self._target = target
         self._port = port
-        self._loopback = loopback
+        self._ips = ips
+        self._from_ip = from_ip
+        self._from_port = from_port or owner.host.ports.pick()
         self._pauses = iter(_SYN_PAUSES)
         self._outcome: Socket | int | None = None  # a connection, or an errno
-        self._settled = Readiness()
+        self.settled = Readiness()
 
     async def run(self) -> Socket:
         self._send_syn()
         try:
-            await self._settled.wait(ready=False)
+            await self.settled.wait(ready=False)
         except BaseException:
             if isinstance(self._outcome, Socket):
                 self._outcome.close()
@@ -37,10 +56,18 @@ class Dial:
             raise os_error(self._outcome)
         return self._outcome
 
+    def abandon(self) -> None:
+        """The socket is closed, or its process is gone."""
+        if isinstance(self._outcome, Socket):
+            self._outcome.close()
+        self._settle(errno.ECONNABORTED)
+
     def _send_syn(self) -> None:
+        if self._outcome is not None:
+            return
         if (pause := next(self._pauses, None)) is None:
             self._settle(errno.ETIMEDOUT)
-        elif self._outcome is None:
+        else:
             timers = self._cluster.timers
             round_trip = self._cluster.round_trip(self._owner.host, self._target)
             timers.call_at(timers.now() + round_trip, lambda: self._take_answer(pause))
@@ -58,18 +85,20 @@ class Dial:
             return errno.ENETDOWN
         if not self._cluster.connects(source, target):
             return None
-        listener = self._owner.listeners.get((target, self._port))
-        if listener is None or not (
-            listener.host in ANY_ADDRESS or is_loopback(listener.host) == self._loopback
-        ):
+        for ip in self._ips:
+            if found := target.ports.listeners(ip, self._port):
+                break
+        else:
             recorder.add("refuse", target.name, source.name)
             return errno.ECONNREFUSED
+        listener = found[0] if len(found) == 1 else self._cluster.random.choice(found)
+        assert isinstance(listener, Listener)
         if listener.full:
             return None
         recorder.add("connect", source.name, target.name)
-        ends = (_LOOPBACK, _LOOPBACK) if self._loopback else (source.ip, target.ip)
-        return Socket.connect(self._owner, listener, *ends)
+        ours = self._from_ip or source_ip(source, ip), self._from_port
+        return Socket.connect(self._owner, listener, ours, (ip, self._port))
 
     def _settle(self, outcome: Socket | int) -> None:
         self._outcome = outcome
-        self._settled.wake()
+        self.settled.wake()

@@ -6,36 +6,41 @@ from collections.abc import Callable, Mapping
 from .._events import Event
 from .._util.address import is_loopback
 from ._cluster import Cluster, Host
-from ._dial import ANY_ADDRESS, Dial
-from ._sockets import Listener, Listeners, Owner, Socket, os_error
+from ._dial import Dial
+from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
+from ._sockets import Listener, Owner, Socket
 
 _LEAST_BACKLOG = 128
 
 
 class Process(Owner):
-    def __init__(
-        self, cluster: Cluster, host: Host, listeners: Listeners, environ: Mapping[str, str]
-    ) -> None:
-        super().__init__(cluster, host, listeners)
+    def __init__(self, cluster: Cluster, host: Host, environ: Mapping[str, str]) -> None:
+        super().__init__(cluster, host)
         self.hostname = host.name
         self.pid = next(cluster.pids)
         self.environ = environ
         self.on_event: Callable[[Event], None] = lambda event: None
         cluster.set_power(host, True)
 
-    def listen(self, host: str, port: int, connections: int) -> Listener:
+    def bind(self, binding: Binding, port: int) -> None:
         if not self.alive:
             raise os_error(errno.ENETDOWN)
-        if not (host in ANY_ADDRESS or is_loopback(host) or host == self.host.ip):
+        if not (binding.ip in (ANY_IPV4, ANY_IPV6, self.host.ip) or is_loopback(binding.ip)):
             raise os_error(errno.EADDRNOTAVAIL)
-        if (self.host, port) in self.listeners:
-            raise os_error(errno.EADDRINUSE)
-        backlog = max(connections, _LEAST_BACKLOG)
-        return Listener(self, host, port or next(self.cluster.ports), backlog)
+        self.host.ports.bind(binding, port)
+
+    def listen(self, host: str, port: int, connections: int) -> Listener:
+        binding = Binding(host or ANY_IPV6, reuse_address=True)
+        self.bind(binding, port)
+        return Listener(self, host, binding, max(connections, _LEAST_BACKLOG))
 
     async def dial(self, host: str, port: int) -> Socket:
         target = await self.cluster.look_up(host, self.host)
-        return await Dial(self, target, port, loopback=is_loopback(host)).run()
+        if host == "localhost":
+            ips = [LOOPBACK_IPV4, LOOPBACK_IPV6]
+        else:
+            ips = [host if is_loopback(host) else target.ip]
+        return await Dial(self, target, ips, port).run()
 
     def random_hex(self, nbytes: int) -> str:
         return self.cluster.random.randbytes(nbytes).hex()

@@ -17,8 +17,8 @@ from .._process.output import Output
 from .._process.seam import Command, simulated_start
 from ._child import ChildProcess, Program, Streams, _Parent
 from ._errors import SimulationError
+from ._ports import os_error
 from ._process import Process
-from ._sockets import os_error
 from ._stdio import PIPE_BUFFER, Device, File, Pipe, Reader, Writer
 
 
@@ -55,7 +55,7 @@ class Programs:
             if name in machine.environ or self._outside.get(name) != value
         }
         streams = _connect(parent, command)
-        process = Process(machine.cluster, machine.host, machine.listeners, placement)
+        process = Process(machine.cluster, machine.host, placement)
         child = ChildProcess(parent, command, process, environ, streams)
         tree = _Tree(child, command, self._nursery)
         self.started.append(child)

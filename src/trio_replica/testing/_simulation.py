@@ -26,12 +26,12 @@ from ._errors import SimulationError
 from ._failure import census, choose_failure
 from ._freezer import Freezer
 from ._guard import real_world_guarded
+from ._network_hooks import networking_simulated
 from ._node import Node
 from ._process import Process
 from ._programs import Programs
 from ._runner import _Runner
 from ._seeds import ambient_seed
-from ._sockets import Listeners
 from ._stream import Stream
 from ._tasks import family, waiting_at
 from ._trace import Trace, mermaid, tail
@@ -75,10 +75,11 @@ async def open_simulation(
     _require_mock_clock()
 
     body_error = None
-    with seeded_scheduling(seed), real_world_guarded():
+    with seeded_scheduling(seed), real_world_guarded(), networking_simulated() as visitor:
         try:
             async with trio.open_nursery() as nursery:
                 simulation = Simulation(nursery, nnodes, seed, latencies, max_time)
+                visitor.enter(simulation._cluster)
                 try:
                     with simulation._body_scope:
                         yield simulation
@@ -110,7 +111,6 @@ class Simulation:
         self._seed = seed
         self._max_time = max_time
         self._cluster = Cluster(seed, latency)
-        self._listeners: Listeners = {}
         self._freezer = Freezer()
         self._programs = Programs(nursery)
         self._checks = Checks(self._abort)
@@ -192,7 +192,7 @@ class Simulation:
         }
         if holder:
             holder._replaced = True
-        process = Process(self._cluster, machine, self._listeners, environ)
+        process = Process(self._cluster, machine, environ)
         node = Node[T](rank, process, self._freezer, on_entry=self._entered, abort=self._abort)
         self._latest[machine] = node
         self._nodes.append(node)
@@ -320,7 +320,7 @@ class Simulation:
     ) -> trio.abc.HalfCloseableStream:
         """Dial the leader from the machine `host`, to send it raw bytes. May raise `OSError`."""
         self._check_open()
-        process = Process(self._cluster, self._host(host), self._listeners, {})
+        process = Process(self._cluster, self._host(host), {})
         return Stream(await process.dial(_LEADER, port))
 
     @property

@@ -2,52 +2,65 @@
 
 import errno
 import math
-import os
 from collections import deque
-from typing import Self
+from typing import Protocol, Self
 
 from ._cluster import Cluster, Host
 from ._pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Pipe, Segment, Signal, split
+from ._ports import Binding, os_error
 from ._waiting import Readiness
 
 WINDOW = SEND_BUFFER + RECEIVE_BUFFER  # bytes that may be sent and not yet read
 _LARGEST_READ = 64 * 1024
 
+Endpoint = tuple[str, int]  # an IP address and a port
 
-def os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+
+class OpenFile(Protocol):
+    @property
+    def waits(self) -> tuple[Readiness, ...]:
+        """Where tasks may be waiting for it."""
+
+    def release(self) -> None:
+        """Its process is gone."""
 
 
 class Owner:
     """A process, as its kernel knows it."""
 
-    def __init__(self, cluster: Cluster, host: Host, listeners: "Listeners") -> None:
+    def __init__(self, cluster: Cluster, host: Host) -> None:
         self.cluster = cluster
         self.host = host
-        self.listeners = listeners
         self.alive = True
-        self.open_files: dict[Listener | Socket, None] = {}
+        self.open_files: dict[OpenFile, None] = {}
 
 
 class Listener:
-    def __init__(self, owner: Owner, host: str, port: int, backlog: int) -> None:
+    def __init__(self, owner: Owner, host: str, binding: Binding, backlog: int) -> None:
+        """Takes over the caller's use of `binding`."""
         self.owner = owner
         self.host = host
-        self.port = port
-        self._backlog = backlog
+        self.port = binding.port
+        self.binding = binding
+        self.backlog = backlog
         self._queue: deque[Socket] = deque()
         self._acceptable = Readiness()
         self.waits = (self._acceptable,)
-        owner.listeners[owner.host, port] = self
+        binding.listener = self
         owner.open_files[self] = None
 
     @property
     def full(self) -> bool:
-        return len(self._queue) >= self._backlog
+        return len(self._queue) >= self.backlog
+
+    @property
+    def acceptable(self) -> bool:
+        return bool(self._queue)
 
     def offer(self, sock: "Socket") -> bool:
         if self not in self.owner.open_files:
             return False
+        sock.hold_port(self.binding)
         self._queue.append(sock)
         self._acceptable.wake()
         self.owner.open_files[sock] = None
@@ -67,12 +80,10 @@ class Listener:
         """What the kernel does when this listener is closed, or its process is gone."""
         if self in self.owner.open_files:
             del self.owner.open_files[self]
-            del self.owner.listeners[self.owner.host, self.port]
+            self.binding.listener = None
+            self.binding.release()
             while self._queue:
                 self._queue.popleft().release(reset=True)
-
-
-Listeners = dict[tuple[Host, int], Listener]  # those of the whole cluster, by machine and port
 
 
 class Socket:
@@ -81,13 +92,15 @@ class Socket:
     _peer: "Socket"
     _pipe: Pipe  # to the peer
 
-    def __init__(self, owner: Owner, local_host: str, peer_host: str) -> None:
-        self.local_host = local_host
-        self.peer_host = peer_host
+    def __init__(self, owner: Owner, local: Endpoint, peer: Endpoint) -> None:
+        self.local_host, self.local_port = local
+        self.peer_host, self.peer_port = peer
+        self.record_send = owner.cluster.recorder.sent
         self._owner = owner
         self._cluster = owner.cluster
         self._host = owner.host
         self._listener: Listener | None = None
+        self._binding: Binding | None = None
         self._readable = Readiness()
         self._writable = Readiness()
         self.waits = self._readable, self._writable
@@ -95,13 +108,14 @@ class Socket:
         self._inbox = bytearray()  # the receive buffer
         self._sent_end = False
         self._got_end = False
+        self._closed_first = False
         self._gone = False  # closed or broken: data that arrives is answered with a reset
         self._error = 0  # reported once, by a send or a receive
         self._patience: float | None = None
         self._give_up_at = math.inf
 
     @classmethod
-    def connect(cls, owner: Owner, listener: Listener, source: str, target: str) -> Self:
+    def connect(cls, owner: Owner, listener: Listener, source: Endpoint, target: Endpoint) -> Self:
         client, server = cls(owner, source, target), cls(listener.owner, target, source)
         for end, peer in (client, server), (server, client):
             end._peer = peer
@@ -120,15 +134,17 @@ class Socket:
             code, self._error = self._error, 0
             raise os_error(code or errno.EPIPE)
         if taken := self._pipe.write(data):
-            self._cluster.recorder.sent(self._host.name, self._peer._host.name, taken)
+            self.record_send(self._host.name, self._peer._host.name, taken)
             if self._patience is not None and self._pipe.unsent:
                 self._keep_alive()
         return len(taken)
 
-    def receive_nowait(self) -> bytes | None:
+    def receive_nowait(self, most: int = _LARGEST_READ, *, peek: bool = False) -> bytes | None:
         if self._inbox:
-            size = split(self._cluster, min(len(self._inbox), _LARGEST_READ))
+            size = split(self._cluster, min(len(self._inbox), most))
             data = bytes(self._inbox[:size])
+            if peek:
+                return data
             del self._inbox[:size]
             # News of the room travels behind what we have already sent, and so a write just
             # before this read can get a closed peer to reset first. A peer with nothing waiting
@@ -150,12 +166,28 @@ class Socket:
     async def wait_readable(self) -> None:
         await self._readable.wait(bool(self._inbox) or self._got_end or self._gone)
 
+    @property
+    def readable(self) -> bool:
+        return bool(self._inbox) or self._got_end or self._gone
+
+    @property
+    def connected(self) -> bool:
+        """False once it is broken, or both sides have ended."""
+        return not (self._gone or (self._sent_end and self._got_end))
+
+    def take_error(self) -> int:
+        code, self._error = self._error, 0
+        return code
+
     def unacknowledged(self) -> int:
         return 0 if self._readable.closed else self._pipe.unacknowledged
 
     def enlarge_send_buffer(self, nbytes: int) -> None:
+        self.resize_send_buffer(self._pipe.capacity + max(nbytes, 0))
+
+    def resize_send_buffer(self, nbytes: int) -> None:
         pipe = self._pipe
-        pipe.capacity = min(pipe.capacity + max(nbytes, 0), LARGEST_SEND_BUFFER)
+        pipe.capacity = min(nbytes, LARGEST_SEND_BUFFER)
         if len(pipe.unsent) < pipe.capacity:
             self._writable.wake()
 
@@ -171,16 +203,41 @@ class Socket:
 
     def send_eof(self) -> None:
         if not (self._sent_end or self._gone):
-            self._sent_end = True
+            self._sent_end, self._closed_first = True, not self._got_end
             self._record("close")
             self._pipe.write_end()
 
-    def close(self) -> None:
+    def close(self, *, reset: bool = False) -> None:
         self._readable.close()
         self._writable.close()
-        self.release()
+        self.release(reset=reset)
 
     # What the kernel does
+
+    def hold_port(self, binding: Binding) -> None:
+        self._binding = binding
+        binding.acquire()
+
+    @property
+    def unsent(self) -> int:
+        return len(self._pipe.unsent)
+
+    @property
+    def peer_is_reachable(self) -> bool:
+        return self._cluster.connects(self._host, self._peer._host)
+
+    @property
+    def peer_has_forgotten(self) -> bool:
+        """Whether it would answer a probe with a reset."""
+        return self._peer._gone and self._peer._resets_on(Signal.PROBE)
+
+    def probe(self) -> None:
+        self._pipe.transmit(Signal.PROBE)
+
+    def time_out(self) -> None:
+        self._record("timeout")
+        self._pipe.discard()
+        self._fail(errno.ETIMEDOUT)
 
     def release(self, *, reset: bool = False) -> None:
         """The socket is closed, or its process is gone. Unless it resets, it goes on sending."""
@@ -233,20 +290,18 @@ class Socket:
         """
         if self._patience is None or self._gone:
             return
-        connected = self._cluster.connects(self._host, self._peer._host)
-        if connected and self._peer._gone and self._peer._resets_on(Signal.PROBE):
-            self._pipe.transmit(Signal.PROBE)  # Until the reset comes, there is no answer.
+        connected = self.peer_is_reachable
+        if connected and self.peer_has_forgotten:
+            self.probe()  # Until the reset comes, there is no answer.
         elif connected and (self._pipe.window or not self._pipe.unsent):
             self._give_up_at = math.inf
         elif self._give_up_at == math.inf:
             self._give_up_at = self._cluster.timers.now() + self._patience
-            self._cluster.timers.call_at(self._give_up_at, self._time_out)
+            self._cluster.timers.call_at(self._give_up_at, self._time_out_if_due)
 
-    def _time_out(self) -> None:
+    def _time_out_if_due(self) -> None:
         if self._give_up_at <= self._cluster.timers.now() and not self._gone:
-            self._record("timeout")
-            self._pipe.discard()
-            self._fail(errno.ETIMEDOUT)
+            self.time_out()
 
     def _reset_peer(self) -> None:
         if self._pipe.reset():
@@ -255,6 +310,9 @@ class Socket:
     def _fail(self, code: int) -> None:
         if not self._gone:
             self._gone, self._error = True, code
+            if self._binding is not None:
+                lingers = self._closed_first and code == errno.ECONNABORTED
+                self._binding.release(self._cluster.timers.now() if lingers else None)
             self._cluster.keepalives.pop(self._keep_alive, None)
             self._readable.wake()
             self._writable.wake()
