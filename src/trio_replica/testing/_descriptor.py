@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 from .._util.address import MAX_PORT, is_loopback
 from ._dial import Dial, source_ip
 from ._errors import SimulationError
-from ._guard import resident
 from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
 from ._process import Process
+from ._resident import resident
 from ._socket_options import Options, option_name
 from ._sockets import WINDOW, Endpoint, Listener, Socket
 from ._waiting import Readiness
@@ -298,7 +298,10 @@ class Descriptor:
                 readiness.close()
         if self._dial:
             self._dial.settled.close()
-        self.release()
+        if self.is_in_use:
+            self.process.debt.then(self.release)
+        else:  # Nobody can tell when, and the port may be wanted again at once.
+            self.release()
 
     @property
     def waits(self) -> tuple[Readiness, ...]:
@@ -321,7 +324,7 @@ class Descriptor:
     def _stop_listening(self) -> None:
         if listener := self._listener:
             self._listener = None
-            listener.release()
+            self.process.debt.then(listener.release)
             for readiness in listener.waits:
                 readiness.wake()
 

@@ -15,6 +15,8 @@ def census(nodes: Sequence[_Runner], nnodes: int) -> str:
     for node in nodes:
         if node._task is not None:
             waits = sorted(filter(None, map(waiting_at, family(node._task))))
+            # The tasks of a blocked node have run ahead, so where they wait would mislead.
+            waits = node._blocking_calls() + ([] if node._debt.sleep else waits)
             state = " is frozen" if node._frozen else ""
             lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits))}")
         elif node._frozen:

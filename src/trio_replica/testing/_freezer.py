@@ -9,7 +9,7 @@ from ._trio_internals import postpone_step
 
 
 class Freezer(trio.abc.Instrument):
-    """Looks at each task as it is about to run, and holds back those of a frozen process.
+    """Looks at each task that is about to run, and holds it if its process is frozen or blocked.
 
     A task belongs to the process whose network it uses, which it inherits from the task that
     spawned it. The instrument is installed only while something is frozen, so that other
@@ -18,16 +18,36 @@ class Freezer(trio.abc.Instrument):
 
     def __init__(self) -> None:
         self._postponed: dict[Network | None, list[Callable[[], None]]] = {}
+        self._frozen: set[Network] = set()
+        self._blocked: set[Network] = set()  # in `time.sleep`
 
     def is_frozen(self, process: Network) -> bool:
-        return process in self._postponed
+        return process in self._frozen
 
     def freeze(self, process: Network) -> None:
+        self._frozen.add(process)
+        self._hold(process)
+
+    def thaw(self, process: Network) -> None:
+        self._frozen.remove(process)
+        self._release(process)
+
+    def block(self, process: Network) -> None:
+        self._blocked.add(process)
+        self._hold(process)
+
+    def unblock(self, process: Network) -> None:
+        self._blocked.discard(process)
+        self._release(process)
+
+    def _hold(self, process: Network) -> None:
         if not self._postponed:
             trio.lowlevel.add_instrument(self)
         self._postponed.setdefault(process, [])
 
-    def thaw(self, process: Network) -> None:
+    def _release(self, process: Network) -> None:
+        if process in self._frozen or process in self._blocked or process not in self._postponed:
+            return
         # They all become ready at once, so the scheduler shuffles them like any other batch.
         for resume in self._postponed.pop(process):
             resume()

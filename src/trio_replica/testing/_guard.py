@@ -1,9 +1,11 @@
 """Catch a node that reaches for the real world, where the mock clock would race ahead of it.
 
 While a simulation is open, each way out is wrapped. Only code that runs in a node is refused.
-Two things are not refused but replaced by the node's own: `os.environ` and its signal receivers.
+Some things are not refused but replaced by the node's own: `os.environ`, its signal receivers,
+its worker threads and its clocks.
 """
 
+import _thread
 import contextlib
 import functools
 import os
@@ -12,31 +14,17 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from ._signals import Handlers
-from ._trio_internals import SIGNAL_RECEIVER, THREAD_STARTER
-
-
-class Resident(NamedTuple):
-    """The simulated process whose code is running."""
-
-    environ: Mapping[str, str]
-    handlers: Handlers
-    refuse: Callable[[str], NoReturn]
-
-
-resident: ContextVar[Resident | None] = ContextVar("resident", default=None)
+from ._blocking import CLOCKS, SLEEP, thread_replacements
+from ._resident import resident
+from ._trio_internals import check_trio, signal_receiver
 
 # Each says what a call is about to do, or None if it is harmless.
 _WAYS_OUT: list[tuple[object, str, Callable[..., str | None]]] = [
     (threading.Thread, "start", lambda *_: "started a thread"),
-    (
-        *THREAD_STARTER,
-        lambda *_: "used a thread (as trio also does for files, name lookups and processes)",
-    ),
+    (_thread, "start_new_thread", lambda *_: "started a thread"),
     (subprocess.Popen, "__init__", lambda *_: "started a process"),
     (os, "system", lambda *_: "started a process"),
     (os, "fork", lambda *_: "started a process"),
@@ -97,12 +85,17 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object], *args: objec
 @contextlib.contextmanager
 def real_world_guarded() -> Iterator[None]:
     global _open_simulations
+    check_trio()
     if not _open_simulations:
         for owner, name, offence in _WAYS_OUT:
             _wrap(owner, name, _guarded, offence)
         for name in "__getitem__", "__iter__", "__len__":
             _wrap(type(os.environ), name, _reading_own_environ)
-        _wrap(*SIGNAL_RECEIVER, _receiving_own_signals)
+        _wrap(*signal_receiver(), _receiving_own_signals)
+        for owner, name, wrapper in thread_replacements():
+            _wrap(owner, name, wrapper)
+        for function in SLEEP, *CLOCKS:
+            function.replace()
     _open_simulations += 1
     try:
         yield
@@ -110,3 +103,6 @@ def real_world_guarded() -> Iterator[None]:
         _open_simulations -= 1
         while _originals and not _open_simulations:
             setattr(*_originals.pop())
+        if not _open_simulations:
+            for function in SLEEP, *CLOCKS:
+                function.restore()

@@ -50,6 +50,7 @@ def _resolve_blocking(process: Process, name: str) -> list[str]:
 async def resolve(process: Process, name: str) -> list[str]:
     if is_numeric(name):
         return [name]
+    await process.debt.paid()
     return _ips(process, name, (await process.cluster.look_up(name, process.host)).ip)
 
 

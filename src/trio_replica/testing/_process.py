@@ -35,6 +35,7 @@ class Process(Owner):
         return Listener(self, host, binding, max(connections, _LEAST_BACKLOG))
 
     async def dial(self, host: str, port: int) -> Socket:
+        await self.debt.paid()
         target = await self.cluster.look_up(host, self.host)
         if host == "localhost":
             ips = [LOOPBACK_IPV4, LOOPBACK_IPV6]
@@ -46,6 +47,9 @@ class Process(Owner):
         return self.cluster.random.randbytes(nbytes).hex()
 
     def observe(self, event: Event) -> None:
+        self.debt.then(lambda: self._observe(event))
+
+    def _observe(self, event: Event) -> None:
         if self.alive:
             self.cluster.recorder.add("event", self.hostname, None, event)
             self.on_event(event)

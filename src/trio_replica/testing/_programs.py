@@ -44,6 +44,7 @@ class Programs:
         return context
 
     async def _start(self, parent: _Parent, command: Command) -> "_Tree":
+        await parent._process.debt.paid()
         program, context = self._find(parent, command)
         environ = dict(parent._environ if command.env is None else command.env)
         # `open_replica` on a node ignores the variables of the test's own process, which may run
@@ -118,6 +119,7 @@ class _Tree:
 
     def __init__(self, child: ChildProcess, command: Command, nursery: trio.Nursery) -> None:
         self._child = child
+        self._then = child._parent._process.debt.then
         self._nursery = nursery
         self.pid = child.pid
         self.lost_guardian = False
@@ -140,15 +142,21 @@ class _Tree:
 
     def send_signal(self, number: int, *, group: bool = False) -> None:
         if number:
-            self._child.send_signal(number)
+            self._then(lambda: self._child.send_signal(number))
 
     def begin_stopping(self) -> None:
+        self._then(self._begin_stopping)
+
+    def _begin_stopping(self) -> None:
         if self._child._frozen:
             self._child.send_signal(signal.SIGCONT)
         for output in self._outputs:
             self._nursery.start_soon(output.collect)
 
     def kill(self) -> None:
+        self._then(self._kill)
+
+    def _kill(self) -> None:
         for each in list(self._child._family()):
             each.kill()
 

@@ -12,12 +12,14 @@ from .._errors import ReplicaError
 from .._net.seam import simulated_network
 from .._util.groups import leaves
 from ._arguments import check_seconds
+from ._debt import Sleep, Unwind
 from ._errors import SimulationError
 from ._freezer import Freezer
-from ._guard import Resident, resident
 from ._interrupter import Interrupter
 from ._process import Process
+from ._resident import Resident, resident
 from ._signals import Effect, Handlers, check_signal, default_effect, signal_name
+from ._threads import Threads, local
 
 
 class _Runner:
@@ -45,6 +47,10 @@ class _Runner:
         self._fate: str | None = None  # how it was killed
         self._error: BaseException | None = None
         self._error_seen = False
+        self._threads = Threads(self._cluster, self._fail)
+        self._debt = process.debt
+        self._debt.on_sleep = self._block
+        self._debt.on_paid = self._unblock
 
     @property
     def host(self) -> str:
@@ -62,7 +68,7 @@ class _Runner:
     # Freezing
 
     def freeze(self, seconds: float = math.inf) -> None:
-        """Stop all its tasks, as SIGSTOP does, for `seconds` or until `thaw()`.
+        """Stop all its tasks and threads, as SIGSTOP does, for `seconds` or until `thaw()`.
 
         Its kernel still accepts, buffers and sends, and its children run on. A task that freezes
         its own process stops at its next checkpoint. A second call sets a new time to thaw. Does
@@ -74,6 +80,8 @@ class _Runner:
         self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")
         if not self._frozen:
             self._freezer.freeze(self._process)
+            self._threads.freeze(True)
+            self._debt.pause(True)
             # Say a task waits for a socket under a deadline, and both data and the deadline come
             # meanwhile. After a blocking call, trio sees the data first. After SIGSTOP it sees
             # the deadline first. Code must survive both, so the seed chooses.
@@ -100,6 +108,28 @@ class _Runner:
     def _unfreeze(self) -> None:
         self._process.defer_socket_news(False)
         self._freezer.thaw(self._process)
+        self._threads.freeze(False)
+        self._debt.pause(False)
+
+    # Blocking calls
+
+    def _block(self, sleep: Sleep) -> None:
+        length = f"for {sleep.seconds:g} s" if sleep.seconds < math.inf else "for ever"
+        self._record("block", f"{length}: {sleep.where}")
+        self._freezer.block(self._process)
+        self._deliver_pending()
+
+    def _unblock(self) -> None:
+        self._freezer.unblock(self._process)
+        self._deliver_pending()
+
+    def _blocking_calls(self) -> list[str]:
+        """Where it waits, other than in its tasks."""
+        calls = [f"a thread in {worker.waiting_at()}" for worker in self._threads.workers]
+        if sleep := self._debt.sleep:
+            loop = "a loop with no await round " if sleep.seconds == math.inf else ""
+            calls.insert(0, f"its event loop is blocked by {loop}{sleep.where}")
+        return calls
 
     # Signals
 
@@ -132,9 +162,15 @@ class _Runner:
         if signal.SIGKILL in self._pending and self.running:
             self._die_of(signal.SIGKILL)
         while self._pending and self.running and not self._frozen:
-            number = min(self._pending)
-            self._pending.remove(number)
-            self._handlers.deliver(number)
+            # In `time.sleep` the code has run ahead, and may have opened or closed receivers since.
+            sleep = self._debt.sleep
+            if not (due := self._pending - sleep.receivers if sleep else self._pending):
+                return
+            self._pending.remove(number := min(due))
+            if sleep:
+                self._default_action(number)
+            else:
+                self._handlers.deliver(number)
 
     def _default_action(self, number: int) -> None:
         if not self.running:
@@ -142,6 +178,11 @@ class _Runner:
         match default_effect(number):
             case Effect.STOP:
                 self.freeze()
+            case Effect.INTERRUPT if sleep := self._debt.sleep:
+                self._fail(
+                    f"got SIGINT in {sleep.where}. That call has already returned here, so it "
+                    "cannot raise KeyboardInterrupt. Use `await trio.sleep()`, or a thread"
+                )
             case Effect.INTERRUPT if self._task is not None:
                 self._interrupter.interrupt(self._task)
             case Effect.INTERRUPT | Effect.TERMINATE:
@@ -161,27 +202,39 @@ class _Runner:
         main: Callable[[], Awaitable[None]],
     ) -> None:
         # The task belongs to this process from birth, so it can be frozen before its first step.
+        self._threads.nursery = nursery
         context.run(simulated_network.set, self._process)
         context.run(lambda: nursery.start_soon(self._run, main, name=str(self)))
 
     async def _run(self, main: Callable[[], Awaitable[None]]) -> None:
         self._task = trio.lowlevel.current_task()
-        resident.set(Resident(self._environ, self._handlers, self._refuse))
-        interrupted = False
+        resident.set(
+            Resident(
+                self._environ, self._handlers, self._refuse, self._debt, self._threads, self._record
+            )
+        )
+        failure = None
         try:
             with self._scope:
                 if self.running:
                     await main()
         except BaseException as error:
-            self._error = error
-            interrupted = self._interrupter.raised(error)
-            if not interrupted and any(isinstance(e, KeyboardInterrupt) for e in leaves(error)):
+            failure = _without_unwinding(error)
+            ctrl_c = any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves(error))
+            if ctrl_c and not self._interrupter.raised(error):
                 self._abort(error)
+        if self._debt.sleep is not None:
+            await self._debt.paid()
+            if not self.running:  # It did not live to get this far.
+                failure = None
+        self._error = failure
+        interrupted = failure is not None and self._interrupter.raised(failure)
         if self.running and (self._interrupter.withdraw() or interrupted):
             self._end_by_interrupt()
         elif self.running:
             self._record("exit", self._outcome())
             self._exit()
+        await self._threads.ended()
         self._task = None
         self._done.set()
 
@@ -200,6 +253,9 @@ class _Runner:
 
     def _exit(self) -> None:
         self._interrupter.withdraw()
+        self._pending.clear()
+        self._debt.cancel()
+        self._threads.kill()
         if self._frozen:
             self._unfreeze()  # so that its tasks can be cancelled
         self._process.exit()
@@ -219,13 +275,27 @@ class _Runner:
         return None if expected else error
 
     def _refuse(self, what: str) -> NoReturn:
-        error = SimulationError(
-            f"{self} {what}. That is not simulated: let the launcher take that step as an "
+        raise self._fail(
+            f"{what}. That is not simulated: let the launcher take that step as an "
             "argument, and pass it a fake. For a process use open_child() and sim.program(), and "
-            "for a signal use trio.open_signal_receiver() and node.send_signal()"
+            "for a signal use trio.open_signal_receiver() and node.send_signal(). "
+            "For a thread use trio.to_thread.run_sync()"
         )
-        self._abort(error)  # even if the node catches it
-        raise error
+
+    def _fail(self, story: str) -> SimulationError:
+        """Fail the simulation, even if the node catches the error."""
+        error = SimulationError(f"{self} {story}")
+        if worker := local.worker:
+            worker.on_loop(lambda: self._abort(error))
+        else:
+            self._abort(error)
+        return error
 
     def _record(self, kind: str, text: str = "") -> None:
         self._cluster.recorder.add(kind, self.host, None, text)
+
+
+def _without_unwinding(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup) and error.subgroup(Unwind):
+        return error.split(Unwind)[1]
+    return None if isinstance(error, Unwind) else error

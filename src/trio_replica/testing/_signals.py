@@ -56,6 +56,9 @@ class Handlers:
         self._unhandled = unhandled
         self._receivers: dict[int, _Receiver | None] = {}
 
+    def received(self) -> frozenset[int]:
+        return frozenset(number for number, receiver in self._receivers.items() if receiver)
+
     def deliver(self, number: int) -> None:
         if receiver := self._receivers.get(number):
             receiver.add(number)

@@ -125,7 +125,8 @@ class Simulation:
         for rank in range(nnodes):
             self._host(rank)
         if max_time < math.inf:
-            self._cluster.timers.call_at(trio.current_time() + max_time, self._time_out)
+            self._cluster.timers.end = trio.current_time() + max_time
+            self._cluster.timers.call_at(self._cluster.timers.end, self._time_out)
         nursery.start_soon(self._cluster.timers.run, name="simulated network")
 
     @property

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Protocol, Self
 
 from ._cluster import Cluster, Host
+from ._debt import Debt
 from ._pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Pipe, Segment, Signal, split
 from ._ports import Binding, os_error
 from ._waiting import Readiness
@@ -32,6 +33,7 @@ class Owner:
         self.cluster = cluster
         self.host = host
         self.alive = True
+        self.debt = Debt(cluster.timers)
         self.open_files: dict[OpenFile, None] = {}
 
 
@@ -46,8 +48,8 @@ class Listener:
         self._queue: deque[Socket] = deque()
         self._acceptable = Readiness()
         self.waits = (self._acceptable,)
-        binding.listener = self
         owner.open_files[self] = None
+        owner.debt.then(lambda: setattr(binding, "listener", self))
 
     @property
     def full(self) -> bool:
@@ -74,7 +76,7 @@ class Listener:
 
     def close(self) -> None:
         self._acceptable.close()
-        self.release()
+        self.owner.debt.then(self.release)
 
     def release(self) -> None:
         """What the kernel does when this listener is closed, or its process is gone."""
@@ -106,6 +108,7 @@ class Socket:
         self.waits = self._readable, self._writable
 
         self._inbox = bytearray()  # the receive buffer
+        self._early = 0  # bytes that were sent after a `time.sleep` which has yet to pass
         self._sent_end = False
         self._got_end = False
         self._closed_first = False
@@ -133,11 +136,22 @@ class Socket:
         if self._gone or self._sent_end:
             code, self._error = self._error, 0
             raise os_error(code or errno.EPIPE)
+        if self._owner.debt.sleep is not None:
+            room = self._pipe.capacity - len(self._pipe.unsent) - self._early
+            early = bytes(data[: max(room, 0)])
+            self._early += len(early)
+            self._owner.debt.then(lambda: self._send_late(early))
+            return len(early)
         if taken := self._pipe.write(data):
             self.record_send(self._host.name, self._peer._host.name, taken)
             if self._patience is not None and self._pipe.unsent:
                 self._keep_alive()
         return len(taken)
+
+    def _send_late(self, data: bytes) -> None:
+        self._early -= len(data)
+        if not (self._gone or self._sent_end):
+            self.send_nowait(data)
 
     def receive_nowait(self, most: int = _LARGEST_READ, *, peek: bool = False) -> bytes | None:
         if self._inbox:
@@ -202,6 +216,9 @@ class Socket:
             self._keep_alive()
 
     def send_eof(self) -> None:
+        self._owner.debt.then(self._send_end)
+
+    def _send_end(self) -> None:
         if not (self._sent_end or self._gone):
             self._sent_end, self._closed_first = True, not self._got_end
             self._record("close")
@@ -210,7 +227,7 @@ class Socket:
     def close(self, *, reset: bool = False) -> None:
         self._readable.close()
         self._writable.close()
-        self.release(reset=reset)
+        self._owner.debt.then(lambda: self.release(reset=reset))
 
     # What the kernel does
 
@@ -247,7 +264,7 @@ class Socket:
         elif (reset or self._inbox) and not self._gone:
             self._reset_peer()
         else:
-            self.send_eof()
+            self._send_end()
         self._inbox.clear()
         self._fail(errno.ECONNABORTED)
 

@@ -1,6 +1,7 @@
 """Looking into the tasks of a simulation that is stuck."""
 
 import os
+import sys
 from collections.abc import Iterator
 from types import FrameType
 
@@ -28,6 +29,20 @@ def waiting_at(task: Task) -> str | None:
                 name = "the end of an `async with`"
             file = os.path.basename(frame.f_code.co_filename)
             return f"{name} at {file}:{line} in {frame.f_code.co_name}"
+    return None
+
+
+def calling_line(frame: FrameType | None) -> str | None:
+    """The same for code that is not async: `frame` is its innermost."""
+    called = "a call"
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
+            file = os.path.basename(frame.f_code.co_filename)
+            return f"{called} at {file}:{frame.f_lineno} in {frame.f_code.co_name}"
+        if not frame.f_code.co_name.startswith("_"):
+            called = frame.f_code.co_name
+        frame = frame.f_back
     return None
 
 

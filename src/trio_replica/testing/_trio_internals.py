@@ -1,13 +1,76 @@
-"""Every use of trio's private names. Tests guard each, so a new trio cannot break one quietly."""
+"""Every use of trio's private names. Tests guard each, so a new trio cannot break one quietly.
+
+None is touched on import. A trio that lacks one fails only as a simulation opens.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import trio
 from trio.lowlevel import Abort, Task
 
-THREAD_STARTER = trio._threads, "start_thread_soon"
+from ._errors import SimulationError
+
+NEWEST_TESTED = "0.35"
+
+# `task` stands for the current task.
+NEEDED = (
+    "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING",
+    "trio._core._run._r",
+    "trio._threads.PARENT_TASK_DATA",
+    "trio._threads.Run.run_system",
+    "trio._threads.RunSync.run_sync",
+    "trio._threads._send_message_to_trio",
+    "trio._threads.current_default_thread_limiter",
+    "trio._threads.start_thread_soon",
+    "trio.open_signal_receiver.__wrapped__",
+    "task._abort_func",
+    "task._attempt_abort",
+    "task._cancel_status._scope",
+    "task._cancel_status.parent",
+    "task._next_send",
+    "task._next_send_fn",
+)
+
+
+def check_trio() -> None:
+    roots = {"trio": trio, "task": trio.lowlevel.current_task()}
+    for path in NEEDED:
+        root, *names = path.split(".")
+        try:
+            functools.reduce(getattr, names, roots[root])
+        except AttributeError:
+            raise SimulationError(
+                f"the simulation cannot run on trio {trio.__version__}, which lacks {path}. "
+                f"Upgrade trio-replica, or: pip install 'trio=={NEWEST_TESTED}.*'"
+            ) from None
+
+
+def thread_hooks() -> list[tuple[object, str]]:
+    """How `trio.to_thread` starts a thread and finds its limiter, and how a thread calls back."""
+    names = "start_thread_soon", "current_default_thread_limiter", "_send_message_to_trio"
+    return [(trio._threads, name) for name in names]
+
+
+def redirect_answer(message: Any, queue: object) -> None:
+    """Make a call from a thread put its outcome in `queue`, and `get()` it from there."""
+    object.__setattr__(message, "queue", queue)
+
+
+def as_own_task(token: object, message: Any) -> Callable[[], Awaitable[None]] | None:
+    """The call from this thread as an async function, unless the task that waits will run it."""
+    if token is None and not trio._threads.PARENT_TASK_DATA.abandon_on_cancel:
+        return None
+
+    async def run() -> None:
+        if isinstance(message, trio._threads.Run):
+            await message.run_system()
+        else:
+            message.run_sync()
+
+    return run
 
 
 def _generator_cell(context_manager: Any) -> object:
@@ -17,8 +80,10 @@ def _generator_cell(context_manager: Any) -> object:
     return next((cell for cell in cells if cell.cell_contents is generator), None)
 
 
-# Replacing the name in `trio` would miss code that has said `from trio import ...` before.
-SIGNAL_RECEIVER = _generator_cell(trio.open_signal_receiver), "cell_contents"
+def signal_receiver() -> tuple[object, str]:
+    """Replacing the name in `trio` would miss code that has said `from trio import ...` before."""
+    return _generator_cell(trio.open_signal_receiver), "cell_contents"
+
 
 # A stack, though simulations that overlap may leave in any order: the last restores the first's.
 _saved_schedulers: list[tuple[bool, Any]] = []
@@ -27,8 +92,15 @@ _saved_schedulers: list[tuple[bool, Any]] = []
 @contextlib.contextmanager
 def seeded_scheduling(seed: int) -> Iterator[None]:
     """Make the order in which ready tasks run follow from `seed`."""
-    scheduler: Any = trio._core._run
-    _saved_schedulers.append((scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()))
+    try:
+        scheduler: Any = trio._core._run
+        saved = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
+    except AttributeError:  # This is for `check_trio` to report, if a simulation is opened.
+        saved = None
+    if saved is None:
+        yield
+        return
+    _saved_schedulers.append(saved)
     scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
     scheduler._r.seed(f"scheduler {seed}")
     try:
