@@ -569,6 +569,20 @@ async def httpx_against_our_http_server(see):
             await client.get(url)
 
 
+@scenario(b"hello", True, "EndOfStream")
+async def anyio_on_both_ends(see):
+    anyio = pytest.importorskip("anyio")
+    async with await anyio.create_tcp_listener(local_host=HERE) as listeners:
+        port = listeners.extra(anyio.abc.SocketAttribute.local_port)
+        async with await anyio.connect_tcp(HERE, port) as client:
+            async with await listeners.listeners[0].accept() as server:
+                await server.send(b"hello")
+            see(b"".join([data async for data in client]))
+            see(client.extra(anyio.abc.SocketAttribute.remote_port) == port)
+            with see.failure():
+                await client.receive()
+
+
 @pytest.mark.parametrize(("story", "expected"), SCENARIOS)
 def test_both_worlds_agree(story, expected):
     async def observe():

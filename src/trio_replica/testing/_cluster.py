@@ -4,7 +4,7 @@ import ipaddress
 import itertools
 import random
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from .._util.address import is_loopback
 from ._bottleneck import Bottleneck
@@ -32,6 +32,7 @@ class Host:
 
 Path = tuple[Host, Host]  # from, to
 Latency = tuple[float, float]  # the least, the most
+Sleep = Callable[[float], Awaitable[None]]
 
 
 def _key(name: str) -> str:
@@ -110,14 +111,15 @@ class Cluster:
             raise socket.gaierror(*error)
         return host
 
-    async def look_up(self, name: str, asker: Host) -> Host:
+    async def look_up(self, name: str, asker: Host, sleep: Sleep | None = None) -> Host:
+        sleep = sleep or self.timers.sleep
         if delay := self.lookup_delay(name):
-            await self.timers.sleep(delay)
+            await sleep(delay)
         try:
             return self.answer(name, asker)
         except socket.gaierror:
             if not delay:  # Even a prompt refusal has to come from the name server.
-                await self.timers.sleep(self.round_trip(asker, asker))
+                await sleep(self.round_trip(asker, asker))
             raise
 
     def _named(self, name: str) -> Host | None:

@@ -10,6 +10,8 @@ import socket
 import time
 from typing import Any
 
+import trio
+
 from .._util.address import is_loopback
 from ._descriptor import Address, plain_ip
 from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
@@ -51,7 +53,9 @@ async def resolve(process: Process, name: str) -> list[str]:
     if is_numeric(name):
         return [name]
     await process.debt.paid()
-    return _ips(process, name, (await process.cluster.look_up(name, process.host)).ip)
+    # The network's own timers stop with the simulation, which a task of the test may outlive.
+    target = await process.cluster.look_up(name, process.host, trio.sleep)
+    return _ips(process, name, target.ip)
 
 
 def address_info(
