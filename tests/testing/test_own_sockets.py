@@ -3,6 +3,7 @@
 import errno
 import select
 import socket
+import time
 from socket import gethostname
 
 import pytest
@@ -234,6 +235,41 @@ async def test_a_node_knows_its_own_name_and_its_neighbours(autojump_clock):
         await sim.start(1, node).wait()
         assert gethostname() == before[-1]
     assert before == (gethostname, socket.gethostname, trio.socket.from_stdlib_socket, before[-1])
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_a_slow_lookup_of_the_standard_library_blocks_its_thread(autojump_clock, in_thread):
+    async def look_up():
+        if in_thread:
+            assert await trio.to_thread.run_sync(socket.gethostbyname, "engine") == "10.0.0.1"
+        else:
+            assert socket.gethostbyname("engine") == "10.0.0.1"
+
+    async def node():
+        assert gethostname() == "node0"
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(look_up)
+            await trio.sleep_until(1)
+            return trio.current_time()
+
+    async with open_simulation(1) as sim:
+        sim.dns("engine", 0, delay=30)
+        assert await sim.start(0, node).wait() == (1 if in_thread else 30)
+        assert round(trio.current_time()) == 30
+
+
+async def test_a_write_after_a_blocking_call_waits_for_it(autojump_clock):
+    async def node():
+        stream = await trio.open_tcp_stream("node0", 8000)
+        sim.partition([0], [1])
+        time.sleep(100)  # noqa: ASYNC251
+        with pytest.raises(trio.BrokenResourceError, match="timed out"):
+            await say(stream)
+
+    async with open_simulation(2, latency=0) as sim:
+        await start_server(sim)
+        await sim.start(1, node).wait()
+        assert trio.current_time() == pytest.approx(0.1 + 100 + 924.6)
 
 
 async def test_a_plain_socket_that_is_dropped_frees_its_port(autojump_clock):

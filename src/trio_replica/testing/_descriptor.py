@@ -9,6 +9,7 @@ import ipaddress
 import operator
 import re
 import socket
+from functools import partial
 from typing import Any, NoReturn
 
 from .._util.address import MAX_PORT, is_loopback
@@ -197,7 +198,7 @@ class Descriptor:
         if not (sent := connection.send_nowait(bytes(data[:WINDOW]))) and data:
             raise os_error(errno.EAGAIN)
         assert self._watchdog is not None
-        self._watchdog.wrote(sent)
+        self.process.debt.then(partial(self._watchdog.wrote, sent))
         return sent
 
     def recv(self, most: int, flags: int) -> bytes:

@@ -1,32 +1,24 @@
 """Leading users' own sockets and lookups to the simulated network, while a simulation is open.
 
-trio has public hooks for this, which last for one run. The standard library has none, so its
-functions are replaced in the whole process. Each hook and replacement asks whose code is
-running, and outside a node it does what would have been done without it.
+trio has public hooks for this, which last for one run. Each asks whose code is running, and
+outside a node it does what would have been done without it.
 """
 
-import _socket
 import contextlib
 import functools
 import socket
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import trio
 
-from .._net.seam import simulated_network, simulated_route
+from .._net.seam import simulated_route
 from . import _names
 from ._descriptor import Descriptor, is_tcp
-from ._process import Process
-from ._stdlib_socket import StdlibSocket, share, simulate
+from ._process import Process, current_process
+from ._stdlib_hooks import stdlib_replaced
 from ._trio_socket import TrioSocket
 from ._visitor import UndecidedSocket, Visitor
-
-
-def _current_process() -> Process | None:
-    network = simulated_network.get()
-    return network if isinstance(network, Process) else None
 
 
 @contextlib.contextmanager
@@ -36,7 +28,7 @@ def networking_simulated() -> Iterator[Visitor]:
         _hooks.set(hooks := _TrioHooks())
     hooks.visitors.append(visitor := Visitor())
     try:
-        with _stdlib.replaced():
+        with stdlib_replaced():
             yield visitor
     finally:
         visitor.leave()
@@ -75,7 +67,7 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
         flags: int = 0,
     ) -> Any:
         details = port, family, type, proto, flags
-        name, process = _names.as_text(host or b""), _current_process()
+        name, process = _names.as_text(host or b""), current_process()
         # The test's other sockets are real, and must not be handed a simulated address.
         if process is None and type in (0, socket.SOCK_STREAM):
             process = self._route(name)
@@ -91,7 +83,7 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
         return await trio.to_thread.run_sync(look_up, abandon_on_cancel=True)
 
     async def getnameinfo(self, sockaddr: Any, flags: int) -> tuple[str, str]:
-        if process := _current_process() or self._route(sockaddr[0]):
+        if process := current_process() or self._route(sockaddr[0]):
             await trio.lowlevel.checkpoint()
             return _names.getnameinfo(process, sockaddr, flags)
         if self._resolver is not None:
@@ -102,7 +94,7 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
     def socket(
         self, family: int = socket.AF_INET, type: int = socket.SOCK_STREAM, proto: int = 0
     ) -> trio.socket.SocketType:
-        if process := _current_process():
+        if process := current_process():
             return TrioSocket(Descriptor(process, family, type, proto))
         if self._factory is not None:
             real = self._factory.socket(family, type, proto)
@@ -112,97 +104,3 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
 
 
 _hooks = trio.lowlevel.RunVar[_TrioHooks | None]("network hooks", default=None)
-
-
-def _on_nodes(original: Callable[..., Any], stand_in: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        if process := _current_process():
-            return stand_in(process, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    return either
-
-
-def _simulating_new_sockets(original: Callable[..., None]) -> Any:
-    @functools.wraps(original)
-    def __init__(
-        self: socket.socket, family: int = -1, type: int = -1, proto: int = -1, fileno: Any = None
-    ) -> None:
-        if (process := _current_process()) and fileno is None and self.__class__ is socket.socket:
-            family = socket.AF_INET if family == -1 else family
-            type = socket.SOCK_STREAM if type == -1 else type
-            simulate(self, Descriptor(process, family, type, max(proto, 0)))
-        else:
-            original(self, family, type, proto, fileno)  # On a node, the guard refuses this.
-
-    return __init__
-
-
-def _taking_simulated_sockets(original: Callable[..., trio.socket.SocketType]) -> Any:
-    @functools.wraps(original)
-    def from_stdlib_socket(sock: socket.socket) -> trio.socket.SocketType:
-        return TrioSocket(share(sock)) if isinstance(sock, StdlibSocket) else original(sock)
-
-    return from_stdlib_socket
-
-
-class _Stdlib:
-    def __init__(self) -> None:
-        self._replacements: dict[str, tuple[object, object]] = {}
-        for name in _LOOKUPS:
-            original = getattr(_socket, name)
-            self._replacements[name] = original, _on_nodes(original, getattr(_names, name))
-        original = trio.socket.from_stdlib_socket
-        self._replacements["from_stdlib_socket"] = original, _taking_simulated_sockets(original)
-        self._places: list[tuple[dict[str, Any], str]] = []
-        self._modules_seen = 0
-        self._users = 0
-        self._init: Any = None
-
-    @contextlib.contextmanager
-    def replaced(self) -> Iterator[None]:
-        if not self._users:
-            self._find_places()
-            self._swap(0, 1)
-            self._init = socket.socket.__init__
-            socket.socket.__init__ = _simulating_new_sockets(self._init)  # type: ignore[method-assign]
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                socket.socket.__init__ = self._init  # type: ignore[method-assign]
-                self._swap(1, 0)
-
-    def _find_places(self) -> None:
-        """A module that has said `from socket import gethostname` holds a copy of its own."""
-        if len(sys.modules) != self._modules_seen:
-            self._modules_seen = len(sys.modules)
-            namespaces = [
-                vars(each) for each in list(sys.modules.values()) if type(each) is _MODULE
-            ]
-            self._places = [
-                (namespace, name)
-                for namespace in namespaces
-                for name in self._replacements
-                if name in namespace
-            ]
-
-    def _swap(self, old: int, new: int) -> None:
-        for namespace, name in self._places:
-            if namespace.get(name) is (pair := self._replacements[name])[old]:
-                namespace[name] = pair[new]
-
-
-_MODULE = type(sys)
-_LOOKUPS = (
-    "getaddrinfo",
-    "gethostbyaddr",
-    "gethostbyname",
-    "gethostbyname_ex",
-    "gethostname",
-    "getnameinfo",
-)
-_stdlib = _Stdlib()

@@ -4,6 +4,7 @@ import errno
 from collections.abc import Callable, Mapping
 
 from .._events import Event
+from .._net.seam import simulated_network
 from .._util.address import is_loopback
 from ._cluster import Cluster, Host
 from ._dial import Dial
@@ -65,3 +66,9 @@ class Process(Owner):
         self.alive = False
         for file in list(self.open_files):
             file.release()
+
+
+def current_process() -> Process | None:
+    """The node or child whose code is running. `None` for the test's own."""
+    network = simulated_network.get()
+    return network if isinstance(network, Process) else None
