@@ -76,7 +76,7 @@ async def simulate():
 @pytest.mark.replica_seeds(1)
 def test_it():
     with pytest.raises(SimulationError, match="which lacks trio._threads"):
-        run(simulate)
+        run(simulate, seed=0)
 """)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "older_trio"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
