@@ -47,7 +47,7 @@ async def test_a_sleep_beyond_the_silence_timeout_loses_the_rank(autojump_clock)
         leader, _ = (sim.start(rank, slow_worker, blocks) for rank in range(2))
         with pytest.raises(RankLost, match="rank 1"):
             await leader.wait()
-    [entry] = [entry for entry in sim.trace if entry.kind == "block"]
+    [entry] = [entry for entry in sim.trace if entry.kind == "blocked"]
     assert entry.text.startswith("for 1 s: sleep at test_sleep.py:")
 
 
@@ -169,7 +169,7 @@ async def test_a_received_signal_waits_and_ctrl_c_is_refused(autojump_clock):
                 await trio.sleep(pause)
                 node.send_signal(number)
             await node.wait()
-    assert times(sim, "block") == [0, 10]
+    assert times(sim, "blocked") == [0, 10]
 
 
 @pytest.mark.parametrize("seconds", [1, pytest.param(0, marks=pytest.mark.slow)])

@@ -115,7 +115,7 @@ class _Runner:
 
     def _block(self, sleep: Sleep) -> None:
         length = f"for {sleep.seconds:g} s" if sleep.seconds < math.inf else "for ever"
-        self._record("block", f"{length}: {sleep.where}")
+        self._record("blocked", f"{length}: {sleep.where}")
         self._freezer.block(self._process)
         self._deliver_pending()
 
