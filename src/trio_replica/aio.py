@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import contextvars
 import ssl
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -30,6 +31,9 @@ _T = TypeVar("_T")
 # A result or a cancellation takes a few turns of the loop to pass through `wait_for`, `gather`
 # or a `TaskGroup`. This many let it arrive.
 _TURNS = 8
+# A `TaskGroup` whose child fails cancels the parent task. Before Python 3.13 it often forgets to
+# withdraw that request, so `Task.cancelling()` stays too high for the rest of the task's life.
+_COUNT_MAY_BE_STALE = sys.version_info < (3, 13)
 
 
 def open_replica(
@@ -154,6 +158,8 @@ class _Block:
         self._used = False
         self._inside = False
         self._cancelled_body = False
+        self._requests_before_ours = 0
+        self._cancel_message = f"the replica ended (block {id(self):#x})"
         self._entered_or_closed = asyncio.Event()
         self._body_was_told = asyncio.Event()
         self._closed = asyncio.Event()
@@ -193,8 +199,7 @@ class _Block:
             return False
         self._inside = False
         self._body_was_told.set()
-        # Take back our own request. If another remains, somebody else has cancelled too.
-        only_ours = self._cancelled_body and self._task.uncancel() <= self._earlier_cancellations
+        only_ours = self._cancelled_body and self._withdraw_cancellation(raised)
         if isinstance(raised, asyncio.CancelledError):
             is_own = not only_ours
         else:
@@ -212,6 +217,15 @@ class _Block:
                 raise cancellation
             _cancel_again(task, cancellation, earlier)  # The body's exception comes first.
         return self.thread.conclude(raised, is_own=is_own)
+
+    def _withdraw_cancellation(self, raised: BaseException | None) -> bool:
+        """Take back our own request, and return whether nobody else has cancelled the body too."""
+        remaining = self._task.uncancel()
+        if remaining <= self._earlier_cancellations:
+            return True
+        # The others came before ours. If one were real, the body would be unwinding from it.
+        may_be_stale = _COUNT_MAY_BE_STALE and remaining <= self._requests_before_ours
+        return may_be_stale and _cancel_messages(raised) == {self._cancel_message}
 
     async def _wait_until_closed(self) -> asyncio.CancelledError | None:
         """Cancelling this only hurries it. Returns the cancellation, if there was one."""
@@ -244,8 +258,15 @@ class _Block:
     # Stopping the body
 
     def _cancel_body(self) -> None:
-        if self._inside and not self._cancelled_body and self._task.cancel("the replica ended"):
-            self._cancelled_body = self.thread.cut_short = True
+        if self._inside and not self._cancelled_body:
+            earlier = max(self._requests_before_ours, self._earlier_cancellations)
+            self._requests_before_ours = self._task.cancelling()
+            if _COUNT_MAY_BE_STALE and self._requests_before_ours > earlier:
+                # Let that request land first, or ours could replace its message.
+                self._after_a_few_turns(self._cancel_body)
+                return
+            if self._task.cancel(self._cancel_message):
+                self._cancelled_body = self.thread.cut_short = True
         # The body's child tasks are cancelled in their turn. Any call that is left then raises.
         self._after_a_few_turns(self._body_was_told.set)
 
@@ -286,7 +307,7 @@ class _Block:
             try:
                 await done.wait()
             except asyncio.CancelledError as error:
-                cancellation = error
+                cancellation = cancellation or error
                 self.thread.soon(call.abandon)
 
         if cancellation is not None:
@@ -308,6 +329,15 @@ def _current_task() -> asyncio.Task[Any]:
         "trio_replica.aio works only in an asyncio task. Under trio, and so in a simulation, "
         "use trio_replica.open_replica."
     )
+
+
+def _cancel_messages(error: BaseException | None) -> set[str]:
+    """Those of `error`, and of each cancellation that was being handled when it was raised."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)] = error
+        error = error.__context__
+    return {str(link) for link in chain.values() if isinstance(link, asyncio.CancelledError)}
 
 
 def _cancel_again(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier: int) -> None:

@@ -273,6 +273,55 @@ async def test_a_timeout_around_the_block_stays_one(port, peer):
     assert worker.outcome().reason == "cancelled"
 
 
+async def survive_a_failed_task_group():
+    """Before Python 3.13, this leaves `Task.cancelling()` at 1 for ever."""
+
+    async def child():
+        raise ValueError
+
+    with contextlib.suppress(ExceptionGroup):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child())
+
+
+@pytest.mark.parametrize("wait", ["sleep", "call", "gather", "wait_for"])
+@pytest.mark.parametrize("ending", ["fail", "shutdown"])
+@in_asyncio
+async def test_an_earlier_task_group_is_not_taken_for_a_cancellation(ending, wait):
+    with pytest.raises(RankLost) if ending == "fail" else contextlib.nullcontext():
+        async with open_replica() as replica:
+            await survive_a_failed_task_group()
+            getattr(replica, ending)("on purpose")
+            await {
+                "sleep": forever,
+                "call": replica.channel("a").receive,
+                "gather": lambda: asyncio.gather(forever(), forever()),
+                "wait_for": lambda: asyncio.wait_for(forever(), 600),
+            }[wait]()
+            pytest.fail("the body went on")
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("wait", ["sleep", "spin", "call"])
+@in_asyncio
+async def test_a_cancellation_just_before_a_loss_stays_one(wait, stale):
+    async def main():
+        async with open_replica() as replica:
+            if stale:
+                await survive_a_failed_task_group()
+            asyncio.get_running_loop().call_soon(task.cancel)
+            replica.fail("broken")  # Its cancellation comes next in the same turn.
+            try:
+                for _ in range(1000 * (wait == "spin")):
+                    await asyncio.sleep(0)
+                await (replica.channel("a").receive() if wait == "call" else forever())
+            finally:
+                await asyncio.sleep(0.02)  # The loss's cancellation may land here.
+
+    await asyncio.wait([task := asyncio.create_task(main())])
+    assert task.cancelled()
+
+
 @pytest.mark.parametrize("first", ["the loss", "the cancellation"])
 @in_asyncio
 async def test_a_cancellation_that_crosses_a_loss_stays_one(port, peer, first):
