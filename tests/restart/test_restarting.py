@@ -1,5 +1,6 @@
 """What restarts and what does not, and the budget that all ranks share."""
 
+import asyncio
 import logging
 import math
 import weakref
@@ -29,6 +30,11 @@ async def test_each_rank_gets_its_result_once_all_are_done(autojump_clock):
         ranks = start(sim, report_attempt, at(60, report_attempt), report_attempt)
         assert await results(ranks) == [0, 0, 0]
     assert all(rank.left_at >= 60 and rank.replica.ending.kind == "finished" for rank in ranks)
+
+
+def test_under_asyncio_the_error_names_the_adapter():
+    with pytest.raises(RuntimeError, match=r"trio_replica\.aio\.open_replica"):
+        asyncio.run(run_replica(idle))
 
 
 async def test_a_single_node_restarts_too(autojump_clock):

@@ -17,7 +17,7 @@ from typing import Any
 import trio
 
 from .._core.block import open_replica
-from .._errors import ReplicaError
+from .._errors import JoinRefused, ReplicaError
 from .._events import Ending, EndingKind, Event, RefusalReason, Refused
 from .._protocol.terms import STOPPED_KEY
 
@@ -31,6 +31,11 @@ def rank_that_heard(event: Event) -> int | None:
     if isinstance(event, Refused) and event.reason == RefusalReason.STOPPED:
         return event.rank
     return None
+
+
+def is_from_the_leader(error: Exception) -> bool:
+    """Whether `error` is the leader refusing this worker, in order to tell it of a stop."""
+    return isinstance(error, JoinRefused) and error.reason == RefusalReason.STOPPED
 
 
 def ranks_to_tell(rank: int, nnodes: int, last_ending: Ending | None) -> set[int]:

@@ -16,17 +16,8 @@ from .._config.rendezvous import Rendezvous
 from .._core.block import open_replica
 from .._core.log import LOGGER
 from .._core.replica import Replica
-from .._errors import JoinRefused, RankLost
-from .._events import (
-    Assembled,
-    Ended,
-    Ending,
-    EndingKind,
-    Event,
-    Listening,
-    RefusalReason,
-    Restarting,
-)
+from .._errors import RankLost
+from .._events import Assembled, Ended, Ending, EndingKind, Event, Listening, Restarting
 from .._net.tcp import current_network
 from .._process.child import ChildStuck
 from .._util.groups import leaves
@@ -73,6 +64,11 @@ async def run_replica(
         Exception: The last attempt's `RankLost`, or this rank's own exception, once the restarts
             are spent or a stop was requested.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "trio_replica.run_replica() runs under trio. Under asyncio, enter "
+            "`trio_replica.aio.open_replica(...)` in a loop of your own."
+        )
     check_arguments(body, max_restarts, stable_after, stop, restart_timeout, options)
     runner = _Runner(
         body,
@@ -144,26 +140,26 @@ class _Runner(Generic[T]):
                         await trio.sleep(pause)
                     return await self._run_block(attempt)
             except Exception as error:
-                if (replica := attempt.replica) is not None:
-                    if not await self._should_restart(attempt, replica, error):
-                        raise
-                    pause = self._plan_restart(attempt, replica, error)
-                    continue
-                if not (isinstance(error, JoinRefused) and error.reason == RefusalReason.STOPPED):
+                if (replica := attempt.replica) is None:  # It did not assemble.
+                    if late_stop.is_from_the_leader(error):
+                        break
                     raise
-            else:
-                if not attempt.heard_of_stop:
-                    return None  # Our own `stop` came between attempts.
-            await self._end_for_a_late_stop(attempt)
-            return None
+                if not await self._should_restart(attempt, replica, error):
+                    raise
+                pause = self._plan_restart(attempt, replica, error)
+            else:  # `attempt.waiting` was cancelled, by a worker's news or by our own `stop`.
+                if attempt.heard_of_stop:
+                    break
+                return None
+        await self._end_for_a_late_stop(attempt)
+        return None
 
     async def _run_block(self, attempt: _Attempt) -> T | None:
         result = None
         async with open_replica(**self._options) as replica:
             attempt.replica = replica
-            self._last_error = (
-                None  # Its traceback holds the old body's variables, such as a model.
-            )
+            # Its traceback holds the old body's variables, such as a model.
+            self._last_error = None
             if attempt.waiting.cancel_called:  # In the very instant of assembly.
                 await trio.lowlevel.checkpoint()
             try:
@@ -186,6 +182,7 @@ class _Runner(Generic[T]):
     # Restarting
 
     async def _should_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> bool:
+        """If a stop that the others have not heard of is the reason not to, this tells them."""
         if replica.ending is not None and replica.ending.kind in _ENDED_ON_PURPOSE:
             return False
         if trio.current_effective_deadline() == -math.inf:
