@@ -1,5 +1,6 @@
 """Signals end a job, or drain a server."""
 
+import contextlib
 import os
 import signal
 
@@ -16,7 +17,9 @@ from tests.launcher.harness import (
     python,
     shell,
 )
-from trio_replica import query_status
+from trio_replica import RankLost, open_replica, query_status
+from trio_replica._launcher.node import VERSION_CONFIG
+from trio_replica._restart.budget import MAX_RESTARTS_KEY
 
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
 SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
@@ -227,3 +230,68 @@ async def test_the_drain_waits_for_a_server_whose_wrapper_died_at_once(lab):
     assert await node.get("/readyz") == (503, "draining\n")
     os.killpg(os.getpgid(server), signal.SIGKILL)
     assert await node.exit_code() == 0
+
+
+@pytest.mark.slow
+async def test_a_signalled_worker_does_not_wait_for_a_frozen_leader(lab):
+    leader, worker = await lab.nodes(2, "--max-restarts=1", "--silence-timeout=600", *IDLE)
+    await worker.child()
+    leader.signal(signal.SIGSTOP)
+    worker.signal(signal.SIGTERM)
+    assert await worker.exit_code() == 143
+    assert "the launcher got SIGTERM" in worker.last_words()
+    assert worker.err.count("joining the leader") == 1
+    leader.signal(signal.SIGCONT)
+    assert await leader.exit_code() == 143
+    assert "restart 1" not in leader.err
+
+
+@pytest.mark.slow
+async def test_a_signal_in_the_last_attempt_is_not_blamed_on_the_budget(lab):
+    second_time = shell("[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exit 3")
+    nodes = await lab.nodes(2, "--max-restarts=1", *second_time)
+    await nodes[1].child()
+    nodes[1].signal(signal.SIGTERM)
+    assert await exit_codes(nodes) == [143, 143]
+    assert not any("giving up" in node.err for node in nodes)
+
+
+@contextlib.asynccontextmanager
+async def signalled_just_after_assembly(lab, *numbers, command=IDLE):
+    """The test is rank 1. The launcher's attempt cannot begin until it calls `all_gather`."""
+    node = await lab.node(0, 2, "--health-addr=127.0.0.1:0", *command)
+    config = {"--serve": False, "--max-restarts": 0, MAX_RESTARTS_KEY: 0, **VERSION_CONFIG}
+    async with open_replica(lab.addr, rank=1, nnodes=2, attempt=1, config=config) as replica:
+        for number in numbers:
+            node.signal(number)
+            for _ in range(2):  # It has had the signal once it has answered these, or has gone.
+                with contextlib.suppress(OSError, trio.BrokenResourceError, IndexError):
+                    await node.get("/livez")
+        yield replica
+
+
+@pytest.mark.slow
+async def test_two_ctrl_cs_just_after_assembly_are_no_success(lab):
+    with pytest.raises(RankLost):
+        async with signalled_just_after_assembly(lab, signal.SIGINT, signal.SIGINT):
+            await trio.sleep(PATIENCE)
+    assert await lab.processes[0].exit_code() == 130
+
+
+@pytest.mark.slow
+async def test_a_signal_just_after_assembly_does_not_hide_the_next(lab):
+    with pytest.raises(RankLost, match="the launcher got SIGTERM"):
+        async with signalled_just_after_assembly(lab, signal.SIGUSR1, signal.SIGTERM) as replica:
+            await replica.all_gather(None)
+            await trio.sleep(PATIENCE)
+    assert await lab.processes[0].exit_code() == 143
+
+
+@pytest.mark.slow
+async def test_a_signal_to_save_spares_a_child_that_is_yet_to_start(lab):
+    slow_starter = shell("sleep 0.3")
+    async with signalled_just_after_assembly(lab, signal.SIGUSR1, command=slow_starter) as replica:
+        await replica.all_gather(None)
+        await replica.all_gather([1, 0, None])  # Its part in the placement.
+        assert alive(await lab.processes[0].child())
+        replica.shutdown()

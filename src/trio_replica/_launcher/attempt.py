@@ -32,6 +32,7 @@ class Attempt(abc.ABC):
 
     def __init__(self, job: Job, replica: Replica, children: Children, status: NodeStatus) -> None:
         self.ready_seconds = 0.0  # Known once `run` has ended.
+        self.requested_stop = False  # by this node
         self._job = job
         self._replica = replica
         self._children = children
@@ -74,6 +75,11 @@ class Attempt(abc.ABC):
         self._fail("a second Ctrl-C killed the children", 128 + signal.SIGINT)
         self._children.kill()
 
+    def _request_stop(self, reason: str) -> None:
+        """After this no node restarts, and a server drains."""
+        self.requested_stop |= self.is_live
+        self._replica.request_stop(reason)
+
     # The children
 
     async def _watch_children(self) -> None:
@@ -88,7 +94,7 @@ class Attempt(abc.ABC):
 
     def _fail_for(self, child: ChildRecord, exit_code: int, remark: str = "") -> None:
         if child.start_errno in _WILL_NEVER_START:
-            self._replica.request_stop(NO_RESTART)
+            self._request_stop(NO_RESTART)
         self._fail(child.describe() + remark, exit_code, child)
 
     def _fail(self, detail: str, exit_code: int = 1, child: ChildRecord | None = None) -> None:

@@ -181,6 +181,11 @@ class Children:
             self._send_ending.send_nowait(child)
 
     def forward(self, number: int) -> None:
+        """Children that are yet to be started are spared. They have nothing to save or reload."""
+        if self._opened:
+            self._signal_all(number)
+
+    def _signal_all(self, number: int) -> None:
         for child in self._children:
             if child.returncode is None and number not in child.signals:
                 child.signals.append(number)
@@ -192,11 +197,11 @@ class Children:
         if not self._asked_to_stop.is_set():
             self._asked_to_stop.set()
             self._stop_signal = number
-            self.forward(number)
+            self._signal_all(number)
 
     def kill(self) -> None:
         self._killed = True
-        self.forward(signal.SIGKILL)
+        self._signal_all(signal.SIGKILL)
         for child in self._children:
             child.kill_scope.cancel("the children are being killed")
 

@@ -30,7 +30,7 @@ class JobAttempt(Attempt):
         got = f"the launcher got {signal_name(number)}"
         # If this signal ends our child, children on other nodes may fail first. Tell those nodes
         # now that no restart should follow.
-        self._replica.request_stop(got)
+        self._request_stop(got)
         if number in (signal.SIGTERM, signal.SIGINT):
             self._fail(got, 128 + number)
             self._children.ask_to_stop(number)

@@ -1,7 +1,9 @@
 """One node's whole life: `run_replica`, with an attempt as its body, and how that comes out."""
 
 import logging
+import signal
 import socket
+from contextlib import suppress
 from typing import Any
 
 import trio
@@ -9,6 +11,8 @@ import trio
 from trio_replica import (
     ChildStuck,
     Ended,
+    Ending,
+    EndingKind,
     Event,
     Listening,
     RankLost,
@@ -51,7 +55,8 @@ class LauncherNode:
         self._attempt: Attempt | None = None
         self._verdict_is_in = trio.Event()
         self._failure: Failure | None = None  # What we end with, if we are cancelled now.
-        self._pending_signal: int | None = None
+        self._pending_signals: list[int] = []
+        self._heard_of_stop = False
 
     async def run(self, addr: str) -> Failure | None:
         job, rank = self._job, self.status.rank
@@ -104,10 +109,10 @@ class LauncherNode:
 
     @property
     def spent_its_restarts(self) -> bool:
-        spent = self.status.restarts_spent
-        return (
-            bool(self._attempt) and 0 < self._job.max_restarts <= spent and not self._was_stable()
-        )
+        """Whether that is why no restart followed the last failure."""
+        if self._attempt is None or self._attempt.requested_stop or self._heard_of_stop:
+            return False
+        return 0 < self._job.max_restarts <= self.status.restarts_spent and not self._was_stable()
 
     # One attempt
 
@@ -121,8 +126,8 @@ class LauncherNode:
             try:
                 kind = ServerAttempt if job.serve else JobAttempt
                 self._attempt = attempt = kind(job, replica, children, status)
-                if self._pending_signal is not None:
-                    self.handle_signal(self._pending_signal)
+                for number in self._pending_signals:
+                    self.handle_signal(number)
                 everywhere = self.listening is not None and not self.listening.host
                 placement = await agree_on_placement(
                     replica, job, status.restarts_spent, listens_everywhere=everywhere
@@ -151,6 +156,9 @@ class LauncherNode:
             return
         with trio.move_on_after(_VERDICT_SECONDS):  # Another node may have failed before we did.
             await self._verdict_is_in.wait()
+        with suppress(RankLost):  # The replica has ended, so this does not wait.
+            await replica.stop_requested()
+            self._heard_of_stop = True
         try:
             await replica.barrier()  # In a shield, this is how a body gets to see the `RankLost`.
         except RankLost as lost:
@@ -167,11 +175,22 @@ class LauncherNode:
             case Listening():
                 self.listening = event
                 self.began_listening.set()
-            case Ended():
+            case Ended(ending=ending):
                 self._verdict_is_in.set()
+                if self._stopped_the_job(ending):
+                    self.leave()
             case Restarting():
                 self._begin_restart(event)
         self.status.observe(event)
+
+    def _stopped_the_job(self, ending: Ending) -> bool:
+        """Whether this worker asked the leader for a stop, and then failed the replica itself.
+
+        A leader that is alive has read both, in that order. One that is frozen or dead never
+        confirms the stop, and `run_replica` would go on trying to tell it for half a minute.
+        """
+        is_ours = ending.kind is EndingKind.RAISED and ending.rank == self.status.rank != 0
+        return is_ours and self._attempt is not None and self._attempt.requested_stop
 
     def _was_stable(self) -> bool:
         return self._attempt is not None and self._attempt.ready_seconds >= self._job.stable_after
@@ -185,8 +204,8 @@ class LauncherNode:
         log_own_children(status.rank, status.launched(), failure)
         if self._job.speaks(status.rank):
             failure.log("first failure: ")
-        if self._pending_signal is not None:
-            self._leave_for(self._pending_signal)
+        if self._pending_signals:
+            self._leave_for(self._pending_signals[0])
         elif self._job.speaks(status.rank):
             text = f"restart {event.restart} of {event.max_restarts}"
             log(logger, logging.WARNING, text, {"attempt": event.attempt})
@@ -198,10 +217,10 @@ class LauncherNode:
             self._leave_for(number)
         elif self._attempt is not None and self._attempt.is_live:
             self._attempt.handle_signal(number)
-        elif self._pending_signal is None:
+        elif number not in self._pending_signals:
             # It waits for the attempt that is beginning, or for the restart after the one that is
             # ending. If no restart is due, we are about to end anyway, as the other nodes do.
-            self._pending_signal = number
+            self._pending_signals.append(number)
 
     def _leave_for(self, number: int) -> None:
         """End this launcher alone. The others wait for a replacement."""
@@ -213,6 +232,9 @@ class LauncherNode:
     def kill(self) -> None:
         if self._attempt is not None:
             self._attempt.kill()
+        elif not self._scope.cancel_called:  # The first Ctrl-C is still waiting for its attempt.
+            message = "got a second Ctrl-C before the children had started"
+            self._failure = Failure(message, 128 + signal.SIGINT)
         self.leave()
 
     def leave(self) -> None:
