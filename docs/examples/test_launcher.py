@@ -12,6 +12,7 @@ from trio_replica import AssemblyTimeout, RankLost
 from trio_replica.testing import open_simulation
 
 NNODES = 3
+FAULTS = ["crash", "power_off", "freeze", "partition", "slow", "dns", "kill_child", "sigterm"]
 
 
 class Cluster:
@@ -220,3 +221,27 @@ async def test_a_stop_between_attempts_leaves_room_for_a_replacement(autojump_cl
         await cluster.nodes[1].wait()
         cluster.start(1)
         await cluster.sim.assembled()
+
+
+# Anything else
+
+
+@pytest.mark.replica_seeds(2)  # For more, pass --replica-seeds 200.
+async def test_chaos(autojump_clock):
+    async with open_simulation(NNODES) as sim:
+        cluster, engines = Cluster(sim, ranks=[], drain_seconds=5), []
+
+        async def engine(process):
+            engines.append(process)
+            return await cluster.engine(process)
+
+        def one_engine_on_each_host():
+            hosts = [process.host for process in engines if process.running]
+            assert len(hosts) == len(set(hosts))
+
+        sim.program("engine", engine)
+        sim.always(one_engine_on_each_host)
+        result = await sim.chaos(launcher.main, "engine", faults=FAULTS)
+
+        await trio.sleep(5)
+        assert [len(node.children) for node in result.nodes] == [1] * NNODES

@@ -6,15 +6,18 @@ it only for a test that needs it, so that everybody's other tests stay as they w
 
 import pytest
 
-from . import failures, seeds
+from . import failures, seeds, shrinking
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     seeds.add_options(parser)
     failures.add_options(parser)
+    shrinking.add_options(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    seeds.check_options(config)
     seeds.add_markers(config)
     for module in seeds, failures:
         config.pluginmanager.register(module)
+    config.pluginmanager.register(shrinking.Shrinker(config))

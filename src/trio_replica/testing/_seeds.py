@@ -8,7 +8,10 @@ from typing import TypeVar
 import trio
 import trio.testing
 
-from ._arguments import check_seed
+from ._arguments import check_seconds, check_seed
+from ._chaos import journal
+from ._chaos.shrink import find_smallest
+from ._chaos.silence import silenced
 from ._trio_internals import seeded_scheduling
 
 T = TypeVar("T")
@@ -27,11 +30,39 @@ def seeded(seed: int) -> Iterator[None]:
         ambient_seed.reset(token)
 
 
-def run(async_fn: Callable[..., Awaitable[T]], *args: object, seed: int) -> T:
+def run(async_fn: Callable[..., Awaitable[T]], *args: object, seed: int, shrink: float = 0) -> T:
     """`trio.run` with an autojumping mock clock and seeded scheduling, for use without pytest.
 
     A seed replays the same whole run, on the same version of trio.
+
+    Args:
+        shrink: if a run that used `chaos` fails, run it again with fewer faults for up to this
+            many real seconds, and add the smallest case to the exception as a note.
     """
     check_seed(seed)
-    with seeded(seed):
-        return trio.run(async_fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
+    check_seconds("shrink", shrink)
+
+    def once() -> T:
+        with seeded(seed):
+            return trio.run(async_fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
+
+    def again() -> Exception | None:
+        try:
+            with silenced():
+                once()
+        except Exception as error:
+            return error
+        return None
+
+    calls_before = journal.calls
+    try:
+        return once()
+    except Exception as error:
+        if not shrink or (failed := journal.latest) is None or failed.number < calls_before:
+            raise
+        failure = error
+    # Outside the handler, or each rerun's exceptions would have this one as their context.
+    failure.add_note(
+        find_smallest(failed, failed.number - calls_before, failure, again, shrink).text
+    )
+    raise failure

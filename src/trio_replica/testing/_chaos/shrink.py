@@ -1,0 +1,180 @@
+"""Finding the fewest and plainest faults that still cause a failure.
+
+Each candidate is a plan, and is judged by running the whole test again with it. At the end the
+lines that are to be printed are themselves run in place of chaos, to see that they fail alike.
+"""
+
+import dataclasses
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from . import journal
+from .journal import Entry
+from .likeness import likeness
+from .plan import Fault, Plan
+from .script import Story
+
+Rerun = Callable[[], BaseException | None]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Shrunk:
+    text: str
+    faults: int | None  # `None` if the failure did not come back
+
+
+def find_smallest(
+    failed: Entry, earlier_calls: int, error: BaseException, rerun: Rerun, seconds: float
+) -> Shrunk:
+    """`rerun` runs the test and returns its error. It calls chaos `earlier_calls` times first."""
+    return _Search(failed, earlier_calls, error, rerun, seconds).run()
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Search:
+    def __init__(
+        self, failed: Entry, earlier_calls: int, error: BaseException, rerun: Rerun, seconds: float
+    ) -> None:
+        self._earlier_calls = earlier_calls
+        self._likeness = likeness(error)
+        self._rerun = rerun
+        self._deadline = monotonic() + seconds
+        self._longest_run = 0.0
+        self._failures = [failed]  # Each is smaller or plainer than the one before.
+        self._tried: set[Plan] = set()
+
+    @property
+    def _best(self) -> Entry:
+        return self._failures[-1]
+
+    def run(self) -> Shrunk:
+        first = self._best
+        if not self._fails(first.plan):
+            return Shrunk(
+                f"Seed {first.seed} did not fail the same way when it was run again, so it was not "
+                "shrunk. Does the test depend on unseeded chance, on real time, or on state that "
+                "an earlier run leaves behind?",
+                None,
+            )
+        finished = True
+        try:
+            while self._try_any(_fewer(self._best)) or self._try_any(_plainer(self._best)):
+                pass
+        except _OutOfTime:
+            finished = False
+        for entry in itertools.islice(reversed(self._failures), 3):
+            if self._fails(entry.story):
+                return _describe(entry, first, finished, confirmed=True)
+        return _describe(self._best, first, finished, confirmed=False)
+
+    def _try_any(self, plans: Iterator[Plan]) -> bool:
+        for plan in plans:
+            if plan == self._best.plan or plan in self._tried:
+                continue
+            # Leave time for this run, and for confirming the result.
+            if monotonic() + 2 * self._longest_run > self._deadline:
+                raise _OutOfTime
+            self._tried.add(plan)
+            if self._fails(plan) and (entry := journal.latest) and entry.plan is plan:
+                self._failures.append(entry)
+                return True
+        return False
+
+    def _fails(self, substitute: Plan | Story) -> bool:
+        began = monotonic()
+        with journal.substituting(self._earlier_calls, substitute) as number:
+            error = self._rerun()
+        self._longest_run = max(self._longest_run, monotonic() - began)
+        return error is not None and journal.calls > number and likeness(error) == self._likeness
+
+
+def _fewer(entry: Entry) -> Iterator[Plan]:
+    """Plans with fewer faults, roughly the boldest first."""
+    order = sorted(entry.landed, key=entry.landed.__getitem__)
+    count = len(order)
+
+    def keeping(indexes: list[int], *, pinned: bool = False) -> Plan:
+        faults = (_pinned(entry, i) if pinned else entry.plan.faults[i] for i in sorted(indexes))
+        return dataclasses.replace(entry.plan, faults=tuple(faults))
+
+    if not count:
+        return
+    yield keeping([])
+    for size in range(1, min(count, 4)):  # The last faults before a failure are the likeliest.
+        yield keeping(order[-size:])
+    size = count // 2
+    while size:
+        for start in range(0, count, size):
+            yield keeping(order[:start] + order[start + size :])
+        size //= 2
+    # A fault that waits for a cue moves when the fault that gave the cue is gone.
+    for index in order:
+        yield keeping([other for other in order if other != index], pinned=True)
+    if count <= 6:  # Sometimes two can go only together.
+        for size in range(1, count - 1):
+            for indexes in itertools.combinations(order, size):
+                yield keeping(list(indexes))
+    yield keeping(order)
+
+
+def _pinned(entry: Entry, index: int) -> Fault:
+    """The fault at the very time at which it landed."""
+    at = round(entry.landed[index], 6)
+    return dataclasses.replace(entry.plan.faults[index], at=at, cue=None, delay=0)
+
+
+def _plainer(entry: Entry) -> Iterator[Plan]:
+    """Plans with the same faults, but easier to read: earlier, rounder and of simpler kinds."""
+    plan, timescale = entry.plan, entry.timescale
+    yield dataclasses.replace(plan, starts=(0,) * len(plan.starts))
+    yield dataclasses.replace(plan, replacement_delays=(timescale / 10,))
+    if not entry.landed:
+        return
+    pinned = [_pinned(entry, index) for index in sorted(entry.landed)]
+    first = min(fault.at for fault in pinned)
+    for start in timescale, round(first):
+        if start <= round(first):
+            moved = (dataclasses.replace(f, at=round(f.at - first + start, 6)) for f in pinned)
+            yield dataclasses.replace(plan, faults=tuple(moved))
+    for index, fault in enumerate(pinned):
+        for plainer in _plainer_faults(fault, timescale):
+            if plainer != fault:
+                faults = *pinned[:index], plainer, *pinned[index + 1 :]
+                yield dataclasses.replace(plan, faults=faults)
+
+
+def _plainer_faults(fault: Fault, timescale: float) -> Iterator[Fault]:
+    if fault.kind == "power_off":
+        yield dataclasses.replace(fault, kind="crash")
+    yield dataclasses.replace(fault, one_way=False)
+    if fault.kind == "slow" and fault.latency:
+        yield dataclasses.replace(fault, bytes_per_second=None)
+    for digits in 0, 1, 3:
+        yield dataclasses.replace(fault, at=round(fault.at, digits))
+    if fault.kind not in ("kill_child", "sigterm"):
+        for seconds in timescale / 10, timescale / 2, 2 * timescale:
+            if seconds < fault.seconds:
+                yield dataclasses.replace(fault, seconds=seconds)
+        yield dataclasses.replace(fault, seconds=round(fault.seconds) or fault.seconds)
+
+
+def _describe(entry: Entry, first: Entry, finished: bool, *, confirmed: bool) -> Shrunk:
+    count, before = len(entry.landed), len(first.landed)
+    words = f"Seed {entry.seed} fails with {count} fault{'s' * (count != 1)}"
+    words += f", down from {before}." if count < before else "."
+    if not finished:
+        words += " Time ran out, so there may be a smaller case."
+    words += f"\nOpen the simulation with seed={entry.seed}, and put this in place of chaos:"
+    lines = "\n".join(entry.story.lines(first.caller.names()))
+    text = f"{words}\n\n{textwrap.indent(lines, '    ')}"
+    if not confirmed:
+        text += (
+            "\n\nThese are the steps that chaos took, but they did not fail the same way when run "
+            "as lines. That happens if the failure depends on on_step."
+        )
+    return Shrunk(text, count)
