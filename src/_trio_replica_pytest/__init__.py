@@ -16,7 +16,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    seeds.check_options(config)
     seeds.add_markers(config)
     for module in seeds, failures:
         config.pluginmanager.register(module)

@@ -40,7 +40,8 @@ def add_markers(config: pytest.Config) -> None:
     )
 
 
-def check_options(config: pytest.Config) -> None:
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
     if config.getoption("--replica-seeds") and config.getoption("--replica-seed") is not None:
         raise pytest.UsageError(
             "give --replica-seed to replay one seed or --replica-seeds to try many, but not both"
