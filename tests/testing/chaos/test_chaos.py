@@ -203,6 +203,16 @@ def test_a_launcher_that_never_comes_back_is_found():
     run_chaos(seed_with("crash"), stuck, faults=["crash"], recovery=None)
 
 
+def test_an_assembly_that_straddles_the_healing_is_no_finding():
+    async def story(seconds):
+        async with open_simulation(2, latency=1) as sim:
+            await sim.chaos(run_replica, idle, faults=[], seconds=seconds, timescale=0.01)
+            return [entry.time for entry in sim.trace if entry.text.startswith("Assembled")]
+
+    leader, worker = testing.run(story, 20, seed=0)
+    assert len(testing.run(story, (leader + worker) / 2, seed=0)) == 2
+
+
 async def test_silence_that_the_test_itself_causes_is_no_finding(autojump_clock):
     def on_step(step):
         if step.kind == "start":

@@ -303,6 +303,7 @@ class Driver:
             self._done = True
 
     def _give_up(self) -> None:
+        self._accept_survivors()  # An assembly that straddled the healing may have been slow.
         if stopping := self._stopping():
             self._fail(checks.ignored_sigterm(stopping[0].rank))
         elif self._uses_replicas:
