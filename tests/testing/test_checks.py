@@ -29,7 +29,7 @@ async def test_a_check_sees_a_state_that_lasts_one_step(autojump_clock, style):
             sim.start(0, hold)
             await trio.sleep_forever()
     assert trio.current_time() == 5
-    assert "nobody_holds()" in caught.value.__notes__[0]
+    assert "nobody_holds()" in caught.value.__notes__[1]
 
 
 async def test_a_check_sees_the_last_step_but_not_the_teardown(autojump_clock):

@@ -11,6 +11,7 @@ from ._freezer import Freezer
 from ._process import Process
 from ._runner import _Runner
 from ._stdio import Console, Device, Reader, Writer
+from ._trace import ChildNews
 
 Program = Callable[["ChildProcess"], Awaitable[int | None]]
 Streams = tuple[Reader, Writer, Writer]
@@ -180,5 +181,5 @@ class ChildProcess(_Parent):
         return f"returned {self._code}" if outcome == "returned" else outcome
 
     def _record(self, kind: str, text: str = "") -> None:
-        name = f"{self._command.argv[0]} (pid {self.pid})"
-        super()._record("child", f"{name}: {kind} {text}".rstrip())
+        news = ChildNews(self._command.argv[0], self.pid, kind, text)
+        self._cluster.recorder.add("child", self.host, None, news)

@@ -3,22 +3,28 @@
 import traceback
 from collections.abc import Sequence
 
-from .._util.text import printable
+from trio.lowlevel import Task
+
+from .._util.groups import leaves
+from .._util.text import describe_exception, printable
 from ._errors import SimulationError
 from ._node import Node
 from ._runner import _Runner
+from ._story import Story
 from ._tasks import family, waiting_at
 
 
-def census(nodes: Sequence[_Runner], nnodes: int) -> str:
+def census(nodes: Sequence[_Runner], nnodes: int, test: Task | None = None) -> str:
     lines = []
+    if test is not None and (wait := waiting_at(test)):
+        lines.append(f"the test: {wait}")
     for node in nodes:
         if node._task is not None:
             waits = sorted(filter(None, map(waiting_at, family(node._task))))
             # The tasks of a blocked node have run ahead, so where they wait would mislead.
             waits = node._blocking_calls() + ([] if node._debt.sleep else waits)
             state = " is frozen" if node._frozen else ""
-            lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits))}")
+            lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits)) or 'in library code'}")
         elif node._frozen:
             lines.append(f"{node} is frozen, and has yet to run")
         elif isinstance(node, Node) and not node._replaced:
@@ -28,7 +34,29 @@ def census(nodes: Sequence[_Runner], nnodes: int) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def choose_failure(
+def failure_of(
+    story: Story,
+    error: BaseException | None,
+    nodes: Sequence[_Runner],
+    overtime: SimulationError | None,
+) -> BaseException | None:
+    """What the simulation raises, if anything, with the report as its first note."""
+    failure = _choose(error, nodes, overtime)
+    if failure is not None:
+        raised = set(map(id, leaves(failure)))
+        story.failure = describe_exception(failure)
+        story.culprits = {
+            node.pid
+            for node in nodes
+            if node._error and (node._unseen_error() or id(leaves(node._error)[0]) in raised)
+        }
+        # The error for `max_time` says who waits for what in its own message.
+        assert story.end is not None
+        story.attach(failure, census=overtime is None or story.end.census not in str(overtime))
+    return failure
+
+
+def _choose(
     failure: BaseException | None, nodes: Sequence[_Runner], overtime: SimulationError | None
 ) -> BaseException | None:
     """Choose the exception nearest to the cause, and note the others on it.

@@ -8,12 +8,11 @@ from typing import NoReturn
 
 import trio
 
-from .._errors import ReplicaError
 from .._net.seam import simulated_network
 from .._util.groups import leaves
 from ._arguments import check_seconds
 from ._debt import Sleep, Unwind
-from ._errors import SimulationError
+from ._errors import SimulationError, is_ordinary
 from ._freezer import Freezer
 from ._interrupter import Interrupter
 from ._process import Process
@@ -271,8 +270,7 @@ class _Runner:
             return None
         if isinstance(error, SystemExit) and not error.code:
             return None
-        expected = all(isinstance(leaf, ReplicaError) for leaf in leaves(error))
-        return None if expected else error
+        return None if is_ordinary(error) else error
 
     def _refuse(self, what: str) -> NoReturn:
         raise self._fail(

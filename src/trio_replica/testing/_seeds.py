@@ -12,6 +12,7 @@ from ._arguments import check_seconds, check_seed
 from ._chaos import journal
 from ._chaos.shrink import find_smallest
 from ._chaos.silence import silenced
+from ._story import reporting
 from ._trio_internals import seeded_scheduling
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ def run(async_fn: Callable[..., Awaitable[T]], *args: object, seed: int, shrink:
     check_seconds("shrink", shrink)
 
     def once() -> T:
-        with seeded(seed):
+        with seeded(seed), reporting():
             return trio.run(async_fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
 
     def again() -> Exception | None:

@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 import math
+import os
 import random
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -23,25 +24,27 @@ from ._checks import Checks
 from ._child import ChildProcess
 from ._cluster import Cluster, Host, Latency, Path
 from ._errors import SimulationError
-from ._failure import census, choose_failure
+from ._failure import census, failure_of
 from ._freezer import Freezer
 from ._guard import real_world_guarded
 from ._network_hooks import networking_simulated
 from ._node import Node
+from ._output import output_recorded
 from ._process import Process
 from ._programs import Programs
 from ._runner import _Runner
 from ._seeds import ambient_seed
+from ._story import Story
 from ._stream import Stream
-from ._tasks import family, waiting_at
-from ._trace import Trace, mermaid, tail
+from ._tasks import family
+from ._timeline import write_timeline
+from ._trace import Links, Naming, Trace, mermaid
 from ._trio_internals import break_shields, seeded_scheduling
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _LEADER, _PORT = "node0", 29600
-_TAIL_LINES = 30
 
 
 @protected_context_manager
@@ -62,7 +65,8 @@ async def open_simulation(
         max_time: virtual seconds after which the simulation fails, saying who waits for what.
 
     Leaving stops the remaining nodes, and raises any exception of a node that nobody waited
-    for, except a `ReplicaError`. A failure carries the seed and the end of the trace as a note.
+    for, except a loss, an assembly timeout, `JoinRefused` or `BindError`. A failure carries a
+    note with the seed, the first cause, who waited for what, and an excerpt of the trace.
     """
     if not isinstance(nnodes, int) or nnodes < 1:
         raise ValueError(f"nnodes must be a whole number from 1 up, not {nnodes!r}")
@@ -75,7 +79,12 @@ async def open_simulation(
     _require_mock_clock()
 
     body_error = None
-    with seeded_scheduling(seed), real_world_guarded(), networking_simulated() as visitor:
+    with (
+        seeded_scheduling(seed),
+        real_world_guarded(),
+        networking_simulated() as visitor,
+        output_recorded(),
+    ):
         try:
             async with trio.open_nursery() as nursery:
                 simulation = Simulation(nursery, nnodes, seed, latencies, max_time)
@@ -111,6 +120,7 @@ class Simulation:
         self._seed = seed
         self._max_time = max_time
         self._cluster = Cluster(seed, latency)
+        self._story = Story(seed, nnodes, self._cluster.recorder, self._cluster.hosts)
         self._freezer = Freezer()
         self._programs = Programs(nursery)
         self._checks = Checks(self._abort)
@@ -145,6 +155,10 @@ class Simulation:
     def diagram(self) -> str:
         """The trace as a Mermaid sequence diagram, with repeats such as heartbeats counted."""
         return mermaid(self.trace, self._cluster.hosts)
+
+    def timeline(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace and the nodes' output as one HTML page, with a lane for each host."""
+        write_timeline(self._story, path)
 
     def note(self, text: str) -> None:
         """Add a line to the trace. When a node calls this, the line belongs to its host."""
@@ -205,7 +219,7 @@ class Simulation:
         """From now on, `open_child([name, ...])` on any node runs `async_fn(process)`.
 
         What that returns is the exit code. If it raises, the code is 1, and the simulation raises
-        the exception as it ends, unless that is a `ReplicaError`.
+        the exception as it ends, unless it is one that a node may end with too.
         """
         self._check_open()
         self._programs.define(name, async_fn)
@@ -224,9 +238,7 @@ class Simulation:
         """Hold all bytes between two groups of ranks or host names; `one_way`, from a to b only."""
         self._check_open()
         paths, names = self._between(ranks_a, ranks_b, "a partition")
-        self._cluster.recorder.add(
-            "partition", None, None, (" to " if one_way else " and ").join(names)
-        )
+        self._cluster.recorder.add("partition", None, None, Links(*names, one_way))
         self._cluster.cut(paths if one_way else paths + _reversed(paths))
 
     def slow(
@@ -253,7 +265,7 @@ class Simulation:
         if bytes_per_second is not None:
             check_rate(bytes_per_second)
         paths, names = self._between(a, b, "a slow link")
-        words = [" and ".join(names)]
+        words = []
         if latencies is not None:
             self._cluster.delay(paths + _reversed(paths), latencies)
             words.append(f"latency {' to '.join(f'{s:g}' for s in dict.fromkeys(latencies))} s")
@@ -261,7 +273,7 @@ class Simulation:
             self._cluster.throttle(paths, bytes_per_second)
             self._cluster.throttle(_reversed(paths), bytes_per_second)
             words.append(f"{bytes_per_second:.10g} bytes per second")
-        self._cluster.recorder.add("slow", None, None, ", ".join(words))
+        self._cluster.recorder.add("slow", None, None, Links(*names, settings=tuple(words)))
 
     def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None:
         """Point `name` at a rank's machine or a host name. Each lookup takes `delay` seconds.
@@ -275,9 +287,8 @@ class Simulation:
         check_seconds("delay", delay)
         machine = None if host is None else self._host(host)
         self._cluster.set_name(name, machine, delay)
-        answer = f"is {machine.name}" if machine else "gets no answer"
-        after = f", after {delay:g} s" if delay else ""
-        self._cluster.recorder.add("dns", None, None, f"{name} {answer}{after}")
+        naming = Naming(name, machine.name if machine else None, delay)
+        self._cluster.recorder.add("dns", None, None, naming)
 
     def heal(self) -> None:
         """End every partition and restore every slow link. The bytes that were held arrive."""
@@ -346,12 +357,12 @@ class Simulation:
 
     def _between(
         self, a: Iterable[int | str], b: Iterable[int | str], what: str
-    ) -> tuple[list[Path], list[str]]:
+    ) -> tuple[list[Path], tuple[tuple[str, ...], tuple[str, ...]]]:
         """The paths from one group to the other, and each group's names for the trace."""
         side_a, side_b = self._side(a, what), self._side(b, what)
         if both := [host.name for host in side_a if host in side_b]:
             raise ValueError(f"{', '.join(both)} cannot be on both sides of {what}")
-        names = [" ".join(host.name for host in side) for side in (side_a, side_b)]
+        names = tuple(host.name for host in side_a), tuple(host.name for host in side_b)
         return list(itertools.product(side_a, side_b)), names
 
     def _side(self, members: Iterable[int | str], what: str) -> list[Host]:
@@ -367,7 +378,16 @@ class Simulation:
             self._next_assembly.set()
             self._next_assembly = trio.Event()
 
+    def _mark_end(self, *, test_waits: bool) -> str:
+        """Note who waits for what, before the teardown changes it. The first call counts."""
+        if self._story.end is None:
+            test = self._nursery.parent_task if test_waits else None
+            self._story.mark_end(census(self._everybody, self._nnodes, test))
+        assert self._story.end is not None
+        return self._story.end.census
+
     def _abort(self, error: BaseException) -> None:
+        self._mark_end(test_waits=True)
         self._aborted = self._aborted or error
         self._body_scope.cancel("the simulation failed")
 
@@ -375,13 +395,13 @@ class Simulation:
         if not self._stopped:
             self._overtime = SimulationError(
                 f"the simulation reached max_time={self._max_time:g} s. Who waits for what:\n"
-                f"  the test: {waiting_at(self._nursery.parent_task)}\n"
-                f"{census(self._everybody, self._nnodes)}"
+                + self._mark_end(test_waits=True)
             )
             self._body_scope.cancel("the simulation reached max_time")
 
     async def _stop(self) -> None:
         self._stopped = True
+        self._mark_end(test_waits=False)
         self._checks.close()
         for host in self._cluster.hosts.values():
             host.powered = False
@@ -404,13 +424,7 @@ class Simulation:
         self._nursery.cancel_scope.cancel()
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
-        failure = choose_failure(self._aborted or body_error, self._everybody, self._overtime)
-        if failure is not None:
-            failure.add_note(
-                f"Simulation seed {self._seed}: replay with seed={self._seed}, or pytest "
-                f"--replica-seed {self._seed}. The trace ends:\n{tail(self.trace, _TAIL_LINES)}"
-            )
-        return failure
+        return failure_of(self._story, self._aborted or body_error, self._everybody, self._overtime)
 
 
 def _reversed(paths: list[Path]) -> list[Path]:

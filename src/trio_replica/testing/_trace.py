@@ -2,18 +2,26 @@
 
 import dataclasses
 import enum
+import heapq
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import trio
 
 from .._events import Event
+from .._net.seam import simulated_network
 from .._util.text import printable
 
 _MOST_RECORDS = 1_000_000
+_MOST_LANDMARKS = 200_000
+_MOST_OUTPUT_LINES = 100_000
+_LONGEST_OUTPUT_LINE = 1000
 _LONGEST_SEND = 4096
 _LONGEST_LINE = 160
+WIRE_KINDS = frozenset({"send", "connect", "refuse", "close", "reset", "timeout"})
 _TLS_RECORD = re.compile(rb"[\x14-\x17]\x03")
 _MERMAID_SYNTAX = re.compile(r"""[^\w .,:=/'"(){}\[\]+*?!@-]""")
 
@@ -44,29 +52,132 @@ class Trace(tuple[TraceEntry, ...]):
         return "\n".join(map(str, self))
 
 
+class Record(NamedTuple):
+    """What a `TraceEntry` is made from."""
+
+    number: int
+    time: float
+    kind: str
+    host: str | None
+    peer: str | None
+    what: object
+    actor: int | None
+    """The pid of the process whose code did this, or `None` for the test and the network."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Links:
+    """The links between two groups of hosts."""
+
+    a: tuple[str, ...]
+    b: tuple[str, ...]
+    one_way: bool = False
+    settings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        joint = "to" if self.one_way else "and"
+        return ", ".join([" ".join([*self.a, joint, *self.b]), *self.settings])
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Naming:
+    name: str
+    host: str | None
+    delay: float
+
+    def __str__(self) -> str:
+        answer = f"is {self.host}" if self.host else "gets no answer"
+        return f"{self.name} {answer}" + (f", after {self.delay:g} s" if self.delay else "")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ChildNews:
+    name: str
+    pid: int
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid}): {self.kind} {self.text}".rstrip()
+
+
+# Plain tuples, since making a `Record` takes several times as long.
+_Fields = tuple[int, float, str, str | None, str | None, object, int | None]
+
+
 class Recorder:
+    """Keeps three kinds of record apart, so that a flood of one cannot push out the others.
+
+    They are what went over the wire, the nodes' output, and all the rest, called landmarks.
+    Output is no part of the trace, since it depends on log levels and may show the real time.
+    """
+
     def __init__(self) -> None:
         self._now = trio.lowlevel.current_clock().current_time
         self._start = self._now()
-        self._records: deque[tuple[float, str, str | None, str | None, object]]
-        self._records = deque(maxlen=_MOST_RECORDS)
+        self.next_number = itertools.count().__next__
+        self._wire: deque[_Fields] = deque(maxlen=_MOST_RECORDS)
+        self._landmarks: deque[_Fields] = deque(maxlen=_MOST_LANDMARKS)
+        self._output: deque[_Fields] = deque(maxlen=_MOST_OUTPUT_LINES)
+        self._unfinished: dict[int | None, _Fields] = {}  # printed lines, by process
+
+    def elapsed(self) -> float:
+        return self._now() - self._start
 
     def add(self, kind: str, host: str | None, peer: str | None, what: object = "") -> None:
-        self._records.append((self._now(), kind, host, peer, what))
+        records = self._wire if kind in WIRE_KINDS else self._landmarks
+        records.append(self._fields(kind, host, peer, what))
 
     def sent(self, host: str, peer: str, data: bytes) -> None:
         what = data[:_LONGEST_SEND], len(data)
-        self._records.append((self._now(), "send", host, peer, what))
+        now = self._now() - self._start
+        self._wire.append((self.next_number(), now, "send", host, peer, what, None))
+
+    def said(self, kind: str, host: str, line: str) -> None:
+        self._output.append(self._fields(kind, host, None, line[:_LONGEST_OUTPUT_LINE]))
+
+    def printed(self, host: str, text: str) -> None:
+        if begun := self._unfinished.pop(_actor(), None):
+            text = f"{begun[5]}{text}"
+        *lines, rest = text.split("\n")
+        for line in filter(None, lines):
+            self.said("print", host, line)
+        if rest:
+            fields = self._fields("print", host, None, rest[:_LONGEST_OUTPUT_LINE])
+            self._unfinished[_actor()] = fields
+
+    def landmarks(self) -> list[Record]:
+        return list(map(Record._make, self._landmarks))
+
+    def latest(self, count: int) -> list[Record]:
+        """The end of the trace."""
+        newest_first = heapq.merge(reversed(self._wire), reversed(self._landmarks), reverse=True)
+        return list(map(Record._make, itertools.islice(newest_first, count)))[::-1]
+
+    def everything(self) -> list[Record]:
+        """The trace and the output together."""
+        every = [*self._wire, *self._landmarks, *self._output, *self._unfinished.values()]
+        return list(map(Record._make, sorted(every)))
 
     def trace(self) -> Trace:
-        return Trace(
-            TraceEntry(round(time - self._start, 9), kind, host, peer, printable(text))
-            for time, kind, host, peer, what in self._records
-            for text in _texts(what)
-        )
+        return Trace(entries(sorted([*self._wire, *self._landmarks])))
+
+    def _fields(self, kind: str, host: str | None, peer: str | None, what: object) -> _Fields:
+        return self.next_number(), self.elapsed(), kind, host, peer, what, _actor()
 
 
-def _texts(what: object) -> list[str]:
+def _actor() -> int | None:
+    process = simulated_network.get()
+    return None if process is None else process.pid
+
+
+def entries(records: Iterable[_Fields]) -> Iterator[TraceEntry]:
+    for _, time, kind, host, peer, what, _ in records:
+        for text in texts(what):
+            yield TraceEntry(round(time, 9), kind, host, peer, printable(text))
+
+
+def texts(what: object) -> list[str]:
     match what:
         case (bytes(head), int(size)):
             if _TLS_RECORD.match(head):
@@ -94,11 +205,11 @@ def _summary(entry: TraceEntry) -> str:
     return entry.text if entry.kind in ("send", "event") else f"{entry.kind} {entry.text}".strip()
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 3] + "..."
 
 
-def _fold(trace: Iterable[TraceEntry]) -> Iterator[TraceEntry]:
+def fold(trace: Iterable[TraceEntry]) -> Iterator[TraceEntry]:
     """Count repeats instead of showing them, so that heartbeats do not bury the story."""
     seen: set[object] = set()
     repeats: list[TraceEntry] = []
@@ -123,16 +234,12 @@ def _fold(trace: Iterable[TraceEntry]) -> Iterator[TraceEntry]:
     yield from counted()
 
 
-def tail(trace: Trace, lines: int) -> str:
-    return "\n".join(_shorten(str(entry)) for entry in deque(_fold(trace), maxlen=lines))
-
-
 def mermaid(trace: Trace, hosts: Iterable[str]) -> str:
     ids = {host: f"h{index}" for index, host in enumerate(hosts)}
     everyone = "h0" if len(ids) == 1 else f"h0,h{len(ids) - 1}"
     lines = [f"participant {id} as {_escape(host)}" for host, id in ids.items()]
-    for entry in _fold(trace):
-        label = _escape(_shorten(f"{entry.time:.3f} s {_summary(entry)}"))
+    for entry in fold(trace):
+        label = _escape(shorten(f"{entry.time:.3f} s {_summary(entry)}"))
         if entry.host and entry.peer:
             arrow = {"send": "->>", "connect": "-->>"}.get(entry.kind, "--x")
             lines.append(f"{ids[entry.host]}{arrow}{ids[entry.peer]}: {label}")

@@ -1,0 +1,41 @@
+"""Draw docs/timeline.png: python -m tests.programs.picture
+
+The example launcher runs on four nodes. One of them freezes, and all restart.
+"""
+
+import runpy
+import signal
+import tempfile
+from pathlib import Path
+
+import trio
+
+from trio_replica.testing import open_simulation, run
+
+from .browser import chromium
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+async def engine(process):
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        await trio.sleep(3)
+        await process.stdout.send_all(b"ready\n")
+        await anext(signals)
+
+
+async def story(page):
+    main = runpy.run_path(str(DOCS / "examples" / "launcher.py"))["main"]
+    async with open_simulation(4) as sim:
+        sim.program("engine", engine)
+        nodes = [sim.start(rank, main, "engine") for rank in range(4)]
+        await trio.sleep(20)
+        nodes[2].freeze(14)
+        await trio.sleep(30)
+    sim.timeline(page)
+
+
+with tempfile.TemporaryDirectory() as directory:
+    page = Path(directory, "timeline.html")
+    run(story, page, seed=7)
+    chromium(page.as_uri(), f"--screenshot={DOCS / 'timeline.png'}", "--window-size=1100,1400")
