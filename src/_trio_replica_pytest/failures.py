@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _MOST_STORIES = 4  # A test may open thousands of simulations, and each keeps its whole trace.
 _OWN = pytest.StashKey["deque[Story]"]()
-_SMALLEST = pytest.StashKey["list[Story]"]()
 
 _collectors: list[tuple["deque[Story]", pytest.Item | None]] = []
 _of_fixtures: dict[pytest.FixtureDef[Any], "deque[Story]"] = {}
@@ -59,9 +58,12 @@ def collecting(item: pytest.Item | None) -> Iterator["deque[Story]"]:
         _collectors.pop()
 
 
-def keep_smallest(item: pytest.Item, stories: "deque[Story]") -> None:
-    """Write timelines for these too, as the smallest case. A later call replaces an earlier one."""
-    item.stash[_SMALLEST] = list(stories)
+def write_smallest(item: pytest.Item, stories: "deque[Story]", error: BaseException) -> list[str]:
+    """Write the timelines of a shrunk case, if the option asks for them. Returns lines to show."""
+    if (directory := item.config.getoption("--replica-timeline")) is None:
+        return []
+    stem = item.config.invocation_params.dir / directory / _file_stem(item, "call")
+    return list(_write(list(stories), stem, "-smallest", error))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -69,7 +71,6 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, None]:
     with collecting(item) as item.stash[_OWN]:
         yield
     del item.stash[_OWN]
-    item.stash[_SMALLEST] = []
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -111,14 +112,7 @@ def pytest_runtest_makereport(
     ]
     if (directory := item.config.getoption("--replica-timeline")) is not None:
         stem = item.config.invocation_params.dir / directory / _file_stem(item, call.when)
-        texts.append(
-            "\n".join(
-                [
-                    *_write(item.stash.get(_SMALLEST, []), stem, "-smallest", error),
-                    *_write(carried or stories, stem, "", error),
-                ]
-            )
-        )
+        texts.append("\n".join(_write(carried or stories, stem, "", error)))
     if texts:
         _add_section(report, "\n\n".join(texts))
     item.stash.get(_OWN, deque()).clear()  # If its teardown fails too, once was enough.

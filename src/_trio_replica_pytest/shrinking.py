@@ -10,10 +10,13 @@ import dataclasses
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Generator, Hashable
 from typing import Any
 
 import pytest
+
+from . import failures
 
 _JOURNAL = "trio_replica.testing._chaos.journal"
 _RESULT = "replica_shrunk"  # An attribute of a report, since those travel under xdist.
@@ -99,9 +102,16 @@ class Shrinker:
             return None
         allowance.seen.add(kind)
 
+        alike: deque[Any] = deque()  # the simulations of the last rerun that failed the same way
+
         def rerun() -> BaseException | None:
-            with seeded(entry.seed):  # The first run may have had its seed by chance.
-                return _run_copy(item)
+            nonlocal alike
+            # The first run may have had its seed by chance.
+            with seeded(entry.seed), failures.collecting(item) as stories:
+                raised = _run_copy(item)
+            if raised is not None and likeness(raised) == kind:
+                alike = stories
+            return raised
 
         began, earlier_calls = time.monotonic(), entry.number - self._progress.calls_before
         self._rerunning = True
@@ -117,7 +127,7 @@ class Shrinker:
         return {
             "test": item.nodeid,
             "failure": f"{function} {sorted(map(repr, kind))}",
-            "text": shrunk.text,
+            "text": "\n\n".join([shrunk.text, *failures.write_smallest(item, alike, error)]),
             "faults": sys.maxsize if shrunk.faults is None else shrunk.faults,
         }
 

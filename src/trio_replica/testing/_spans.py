@@ -1,6 +1,7 @@
 """What lasts, read from the trace: processes, blocks, and the faults that stay in force."""
 
 import dataclasses
+import re
 from collections.abc import Iterable
 
 from .._events import Assembled, Ended
@@ -46,6 +47,12 @@ def find_spans(landmarks: Iterable[Record]) -> list[Span]:
                 begin("power off")
             case "freeze", _:
                 begin("freeze")
+            case "block", str(text) if record.host:  # A blocking call says how long it will take.
+                if length := re.match(r"for (\S+) s", text):
+                    until = record._replace(time=record.time + float(length[1]))
+                    spans.append(Span("freeze", (record.host,), record, until))
+                else:
+                    begin("freeze", "for ever")
             case "thaw", _:
                 end(("freeze", None))
             case "event", Assembled():
@@ -58,8 +65,6 @@ def find_spans(landmarks: Iterable[Record]) -> list[Span]:
                 end(("child", pid), ("block", pid))
             case "partition" | "slow", Links() as links:
                 begin(record.kind, links, min(links.b, links.a, key=len))
-            case "heal", Links() as links:
-                end(("partition", links), ("slow", links))
             case "heal", _:
                 end(*[key for key in here if key[0] != "dns"])
             case "dns", Naming() as naming:

@@ -114,7 +114,7 @@ class _Page:
     def _overview(self) -> Iterator[str]:
         def step(record: Record | None) -> int:
             share = record.time / self._end if record and self._end else record is None
-            return round(share * _OVERVIEW_STEPS)
+            return round(min(share, 1) * _OVERVIEW_STEPS)
 
         # For each lane and kind, the steps that it covers. This bounds the overview's size.
         covered: list[dict[str, list[list[int]]]] = [{} for _ in self._names]

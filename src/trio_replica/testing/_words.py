@@ -1,7 +1,7 @@
 """A record in plain words, for the failure's first cause and for the timeline."""
 
-from .._events import Assembled, Dropped, Ended, EndingKind, Refused, Restarting
-from .._util.text import describe_exception, printable
+from .._events import Assembled, Dropped, Ended, EndingKind, Refused, Restarting, Waiting
+from .._util.text import describe_exception, name_ranks, printable
 from ._trace import ChildNews, Links, Record, texts
 
 _VERBS = {
@@ -10,6 +10,7 @@ _VERBS = {
     "crash": "crashed",
     "power off": "lost power",
     "freeze": "froze",
+    "block": "blocked",
     "thaw": "thawed",
     "signal": "got",
     "slow": "slow link between",
@@ -39,13 +40,15 @@ def _sentence(record: Record) -> str:
             if ending.kind is EndingKind.SHUTDOWN:
                 return f"saw rank {ending.rank} shut the replica down{detail}"
             return f"lost rank {ending.rank} ({ending.kind}){detail}"
+        case Waiting(missing=missing) if missing:
+            return f"waiting for {name_ranks(missing)}"
         case Dropped(rank=rank, reason=reason, detail=detail):
             return f"dropped rank {rank} before assembly ({reason}): {detail}"
         case Refused(host=host, reason=reason, detail=detail):
             return f"refused {host} ({reason}): {detail}"
         case Restarting() as event:
             return (
-                f"restart {event.restart} of {event.max_restarts}, in {event.delay:.3g} s, "
+                f"restart {event.restart} of {event.max_restarts}, in {event.delay:.1f} s, "
                 f"after {describe_exception(event.error).partition(':')[0]}"
             )
         case ChildNews(name, pid, "start", command):

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import trio
+from PIL import Image
 
 from trio_replica.testing import open_simulation, run
 
@@ -38,4 +39,6 @@ async def story(page):
 with tempfile.TemporaryDirectory() as directory:
     page = Path(directory, "timeline.html")
     run(story, page, seed=7)
-    chromium(page.as_uri(), f"--screenshot={DOCS / 'timeline.png'}", "--window-size=1100,1400")
+    shot = Path(directory, "shot.png")
+    chromium(page.as_uri(), f"--screenshot={shot}", "--window-size=1100,1235", "--disable-lcd-text")
+    Image.open(shot).convert("RGB").quantize(256).save(DOCS / "timeline.png", optimize=True)
