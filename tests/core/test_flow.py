@@ -70,9 +70,11 @@ async def test_a_send_to_several_waits_for_all_and_then_goes_to_all(autojump_clo
         with trio.move_on_after(1):
             await channel.send(["cancelled"])
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(channel.send, ["both"])
+            nursery.start_soon(lambda: channel.send(["rank 1 alone"], to=1))
             await trio.sleep(1)
             await channel.send(["rank 2 has room"], to=2)
+            assert trio.current_time() < 30
+            await channel.send(["both"])
         await replica.finish()
 
     async def reader(replica):
@@ -82,7 +84,28 @@ async def test_a_send_to_several_waits_for_all_and_then_goes_to_all(autojump_clo
 
     async with simulate(3) as sim:
         _, late, prompt = await results(start(sim, leader, at(30, reader), reader))
-    assert (late, prompt) == ([0, 1, 2, "both"], ["rank 2 has room", "both"])
+    assert (late, prompt) == ([0, 1, 2, "rank 1 alone", "both"], ["rank 2 has room", "both"])
+
+
+@pytest.mark.parametrize("channels", ["abc", "aaa"])
+async def test_busy_senders_do_not_starve_another(autojump_clock, channels):
+    async def sender(replica):
+        first, quiet, last = (replica.channel(name) for name in channels)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(flood, first, 0)
+            await trio.sleep(0.5)
+            nursery.start_soon(flood, last, 2)
+            with trio.fail_after(30):
+                for _ in range(5):
+                    await quiet.send("to both")
+            replica.shutdown()
+
+    async def reader(replica):
+        async for _ in replica.channel(channels[0 if replica.is_leader else 2]):
+            await trio.sleep(0.7 + replica.rank / 10 if channels == "aaa" else 0)
+
+    async with simulate(3) as sim:
+        await results(start(sim, reader, sender, reader))
 
 
 async def test_replies_get_past_unread_messages_on_their_channel(autojump_clock):
@@ -138,6 +161,21 @@ async def test_finishing_loses_no_message(autojump_clock, sender, reader, calls_
         ranks = start(sim, body)
         assert (await results(ranks))[reader] == [0, 1, 2]
     assert ranks[0].replica.ending.kind == "finished"
+
+
+async def test_the_last_worker_to_leave_waits_for_a_stalled_leader(autojump_clock):
+    async def leader(replica):
+        await replica.finish()
+        return await numbers(replica.channel("c"))
+
+    async def worker(replica):
+        await replica.channel("c").send([0, LARGE * 10])
+
+    async with simulate(2) as sim:
+        ranks = start(sim, leader, at(2, worker))
+        await trio.sleep(1)
+        ranks[0].node.freeze(4)
+        assert await results(ranks) == [[0], None]
 
 
 async def test_a_leader_may_block_once_finish_has_returned(autojump_clock):

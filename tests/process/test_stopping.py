@@ -1,7 +1,9 @@
 """Real trees go when the block ends, in the right order, and nothing else does."""
 
+import math
 import os
 import signal
+import time
 from contextlib import ExitStack
 from subprocess import PIPE
 
@@ -210,3 +212,45 @@ class TestOutsideLinux:
             kill(pid)
         assert survivors == escaped
         assert len(escaped) == 2
+
+
+DEAF = ["sh", "-c", "trap '' TERM USR1; echo; exec sleep 600"]
+
+
+async def test_a_kill_is_not_lost_behind_a_burst_of_signals():
+    async with open_child(DEAF, stdout=PIPE) as child:
+        await read_line(child.stdout)
+        for _ in range(5000):
+            child.send_signal(signal.SIGUSR1)
+        child.kill()
+        with trio.fail_after(PATIENCE):
+            assert await child.wait() == -signal.SIGKILL
+
+
+async def test_a_blocked_loop_does_not_make_a_dead_child_look_stuck(monkeypatch, nursery):
+    async def block_once_it_is_killed():
+        while child._give_up_at == math.inf:  # noqa: ASYNC110
+            await trio.lowlevel.checkpoint()
+        while alive(child.pid):
+            pass
+        time.sleep(0.1)  # noqa: ASYNC251
+
+    monkeypatch.setattr(rules, "STUCK_SECONDS", 0.05)
+    async with open_child(DEAF, stdout=PIPE, grace=0) as child:
+        await read_line(child.stdout)
+        nursery.start_soon(block_once_it_is_killed)
+    await child.wait()
+    await child.stop()
+
+
+def test_a_block_in_an_abandoned_generator_ends_with_the_run():
+    async def children():
+        async with open_child(IDLE) as child:
+            yield child
+
+    async def main():
+        kept.append(children())
+        return await anext(kept[0])
+
+    kept = []
+    assert not alive(trio.run(main).pid)

@@ -1,4 +1,4 @@
-"""`Channel` and `Message`: the waiting that goes with the rules in `_protocol/channels.py`.
+"""`Channel` and `Message`. Their rules are in `_protocol/channels.py`.
 
 Every call waits until it can complete, and then completes in one step, with no cancellation
 point after it. So a call that was cancelled has done nothing.
@@ -11,11 +11,10 @@ import msgspec
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
-from .._errors import ReplicaError, earlier_release
-from .._protocol import limits
+from .._errors import ReplicaError
 from .._protocol import messages as wire
-from .._protocol.values import json_copy, json_size
-from .._util.text import to_ranges
+from .._protocol.channels import REPLIES
+from .outbox import Outbox
 from .session import Session
 
 
@@ -23,10 +22,10 @@ from .session import Session
 class Message:
     """What `Channel.receive` returns: a `value`, and the rank of its `sender`."""
 
-    def __init__(self, session: Session, delivery: wire.Delivery) -> None:
+    def __init__(self, outbox: Outbox, delivery: wire.Delivery) -> None:
         self.sender: int = delivery.sender
         self.value: Any = _decode(delivery.value, delivery.sender)
-        self._session = session
+        self._outbox = outbox
         self._ask = delivery.ask
         self._replied = False
 
@@ -47,7 +46,7 @@ class Message:
             raise RuntimeError("this message has had its reply already")
         self._replied = True  # Before waiting, in case another task replies meanwhile.
         try:
-            await _post(self._session, None, [self.sender], value, self._ask)
+            await self._outbox.post(REPLIES, [self.sender], value, self._ask)
         except BaseException:
             self._replied = False
             raise
@@ -61,8 +60,9 @@ class Channel:
     Messages from one sender arrive once and in order.
     """
 
-    def __init__(self, session: Session, name: str) -> None:
+    def __init__(self, session: Session, outbox: Outbox, name: str) -> None:
         self._session = session
+        self._outbox = outbox
         self._name = name
 
     def __repr__(self) -> str:
@@ -75,17 +75,17 @@ class Channel:
     @enable_ki_protection
     async def send(self, value: object, *, to: int | Iterable[int] | None = None) -> None:
         """Wait until every addressee has room, and then send `value` to them all."""
-        await _post(self._session, self._name, self._addressees(to), value)
+        await self._outbox.post(self._name, self._addressees(to), value)
 
     @enable_ki_protection
     async def ask(self, value: object, *, to: int | Iterable[int] | None = None) -> dict[int, Any]:
         """Send `value`, and return each addressee's reply, by rank."""
         session, member = self._session, self._session.member
         addressees = self._addressees(to)
-        question = member.mailbox.open_question(self._name, addressees)
+        question = member.mailbox.open_question(addressees)
         try:
-            await _post(session, self._name, addressees, value, question.number)
-            await session.wait_until(lambda: not question.unanswered or member.end, self._name)
+            await self._outbox.post(self._name, addressees, value, question.number)
+            await session.wait_until(lambda: not question.unanswered or member.end, question.number)
         finally:
             member.mailbox.close_question(question)
         if question.unanswered:
@@ -105,10 +105,10 @@ class Channel:
             raise trio.EndOfChannel
         delivery, credit = member.mailbox.take(name)
         if credit:
-            session.read_waiting_briefly()
+            session.read_waiting_if_one_peer()
             session.act([] if member.end else credit)
         await cancel_shielded_checkpoint()
-        return Message(session, delivery)
+        return Message(self._outbox, delivery)
 
     def __aiter__(self) -> Self:
         return self
@@ -130,38 +130,6 @@ class Channel:
             if not 0 <= rank < me.nnodes:
                 raise ValueError(f"`to` must have ranks from 0 to {me.nnodes - 1}, not {rank}")
         return sorted({int(rank) for rank in ranks})
-
-
-async def _post(
-    session: Session, channel: str | None, to: list[int], value: object, ask: int = 0
-) -> None:
-    member, endpoint = session.member, session.endpoint
-    encoded = _encode(value, to)
-    # Every message passes through the leader.
-    if (lacking := member.lacking(wire.CHANNELS)) and (older := {0, *to}.intersection(lacking)):
-        raise earlier_release(older, "channels")
-    await checkpoint_if_cancelled()
-    await session.wait_until(
-        lambda: member.end or (endpoint.has_room and member.mailbox.has_room(channel, to)), channel
-    )
-    session.read_waiting_briefly()
-    if member.end is not None:
-        await session.raise_ended()
-    session.act(member.mailbox.post(channel, to, encoded, ask))
-    await cancel_shielded_checkpoint()
-
-
-def _encode(value: object, to: list[int]) -> msgspec.Raw:
-    encoded = msgspec.json.encode(json_copy(value))
-    # Thousands of scattered addressees take up part of the line too.
-    naming = json_size(to_ranges(to)) if len(to) > 1 else 0
-    limit = limits.MAX_RESULT_BYTES - max(naming - limits.MAX_ADDRESSEE_BYTES, 0)
-    if len(encoded) > limit:
-        raise ValueError(
-            f"the value would be {len(encoded)} bytes, and the limit is {limit}. "
-            "Send it in parts, or send a path or an address instead."
-        )
-    return msgspec.Raw(encoded)
 
 
 def _decode(value: msgspec.Raw, sender: int) -> Any:

@@ -18,6 +18,7 @@ from .._protocol.values import json_copy, json_size
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
 from .channel import Channel
+from .outbox import Outbox
 from .session import Session
 
 
@@ -44,6 +45,7 @@ class Replica:
         self._session = session
         self._member = session.member
         self._assembled = session.member.assembled
+        self._outbox = Outbox(session)
         self._channels: dict[str, Channel] = {}
         self._in_collective = False
         self._cancelled_collective: str | None = None
@@ -107,11 +109,13 @@ class Replica:
         if 0 in member.lacking(wire.MEMBERS):
             raise earlier_release([0], "members()")
         await trio.lowlevel.checkpoint()
-        session.read_waiting_briefly()
+        session.read_waiting_if_one_peer()
         if member.end is None:
             session.act(member.roster.fetch())
         await session.wait_until(lambda: member.roster.complete or member.end)
         if not member.roster.complete:
+            if member.finished:
+                raise trio.ClosedResourceError("the replica has finished; call members() earlier")
             await session.raise_ended()
         return tuple(Member(rank, *who) for rank, who in enumerate(member.roster.ranks))
 
@@ -130,7 +134,7 @@ class Replica:
                     f"a rank may use {limits.MAX_CHANNELS} channels, and {name!r} is one more. "
                     "Put what varies in the value and not in the name, or use ask()."
                 )
-            self._channels[name] = Channel(self._session, str.__str__(name))
+            self._channels[name] = Channel(self._session, self._outbox, str.__str__(name))
         return self._channels[name]
 
     # Collectives

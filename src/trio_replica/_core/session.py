@@ -19,7 +19,7 @@ from .._net.seam import Connection, Listener
 from .._net.transport import Transport
 from .._protocol import effects
 from .._protocol import messages as wire
-from .._protocol.effects import Effect, MemberEffect, Peer
+from .._protocol.effects import Effect, MemberEffect, Peer, Topic
 from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.limits import MAX_DETAIL_CHARS
 from .._protocol.worker_endpoint import WorkerEndpoint
@@ -54,8 +54,8 @@ class Session:
         self._nursery = nursery
         self._dial = dial
         self._pending: list[Effect] = []
-        # Tasks that wait on a channel are kept apart, so that a busy one does not wake the rest.
-        self._waiters = defaultdict[str | None, ParkingLot](ParkingLot)
+        # Kept apart by what they wait for, so that a busy channel does not wake every task.
+        self._waiters = defaultdict[Topic, ParkingLot](ParkingLot)
 
     # Performing effects
 
@@ -82,7 +82,7 @@ class Session:
     def _perform_one(self, effect: Effect) -> None:
         match effect:
             case effects.Wake():
-                self._wake(effect.channel)
+                self._wake(effect.topic)
             case effects.Answer():
                 self.answer = effect.message
                 self._wake()
@@ -180,7 +180,7 @@ class Session:
             for peer in list(self.transports):
                 self.read(peer)
 
-    def read_waiting_briefly(self) -> None:
+    def read_waiting_if_one_peer(self) -> None:
         """The same, for a call that is too frequent to read from thousands of workers first."""
         if len(self.transports) == 1:
             self.read_waiting()
@@ -194,17 +194,19 @@ class Session:
 
     # Waiting
 
-    async def wait_until(self, condition: Callable[[], object], channel: str | None = None) -> None:
+    async def wait_until(self, condition: Callable[[], object], topic: Topic = None) -> None:
         """Not a checkpoint if `condition` already holds."""
         while not condition():
-            await self._waiters[channel].park()
+            try:
+                await self._waiters[topic].park()
+            finally:
+                if not self._waiters[topic]:
+                    del self._waiters[topic]
 
-    def _wake(self, channel: str | None = None) -> None:
-        if channel is None:
-            for waiters in self._waiters.values():
-                waiters.unpark_all()
-        elif channel in self._waiters:
-            self._waiters[channel].unpark_all()
+    def _wake(self, topic: Topic = None) -> None:
+        for each in self._waiters if self.member.end else [topic]:  # The end concerns them all.
+            if each in self._waiters:
+                self._waiters[each].unpark_all()
 
     async def raise_ended(self) -> NoReturn:
         """End a call that cannot complete, because the replica has ended."""

@@ -12,6 +12,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._errors import ReplicaError
+from .._util.groups import leaves
 from .._util.text import printable
 from .._util.unwinding import protected_context_manager
 from .arguments import Redirection, Word, check_command, check_grace, check_signal
@@ -74,8 +75,8 @@ async def open_child(
     interrupted = False
     try:
         yield child
-    except KeyboardInterrupt:
-        interrupted = True
+    except BaseException as error:
+        interrupted = any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves(error))
         raise
     finally:
         try:

@@ -122,7 +122,9 @@ class Guardian:
     def __init__(self, owner: Owner, plan: Plan) -> None:
         self._owner = owner
         self._plan = plan
-        self._sees_all = False  # whether we know the whole tree, or only the process group
+        self._tracks_descendants = (
+            False  # If not, we know only the process group.
+        )
         self._child = 0  # 0 once it has been reaped
         self._group = 0  # 0 once it is known to be empty, since its number may then be reused
         self._stopping = False
@@ -135,7 +137,7 @@ class Guardian:
                 stopping_orphans = self._stopping and not self._child
                 if stopping_orphans:
                     self._ask_orphans_to_stop()
-                only_the_group = not self._child and not self._sees_all
+                only_the_group = not self._child and not self._tracks_descendants
                 if self._owner.wait(briefly=stopping_orphans or only_the_group):
                     self._obey(*self._owner.read(2))
         finally:
@@ -144,7 +146,7 @@ class Guardian:
 
     def _start_child(self) -> None:
         if self._plan.linux:
-            self._sees_all = adopt_orphans() and self._plan.has_procfs
+            self._tracks_descendants = adopt_orphans() and self._plan.has_procfs
             self._owner.ask_to_hear_of_death()
         error_in, error_out = os.pipe()  # A successful exec closes it, with nothing written.
         guardian = os.getpid()
@@ -176,9 +178,9 @@ class Guardian:
                     self._child = 0
                     self._owner.report("exited", os.waitstatus_to_exitcode(status))
         except ChildProcessError:
-            if self._sees_all:
+            if self._tracks_descendants:
                 return False
-        if self._sees_all or self._child:
+        if self._tracks_descendants or self._child:
             return True
         if self._group and not send_signal(-self._group, 0):
             self._group = 0
@@ -200,7 +202,7 @@ class Guardian:
             send_signal(self._child, number)
 
     def _signal_group(self, number: int) -> None:
-        if self._sees_all and not self._child:
+        if self._tracks_descendants and not self._child:
             # The group may have emptied unnoticed, and its number may be a stranger's by now.
             for process in procfs.descendants(os.getpid()):
                 if process.group == self._group:
@@ -210,7 +212,7 @@ class Guardian:
 
     def _ask_orphans_to_stop(self) -> None:
         """Signal no process while its parent lives: it may need its helpers to save or drain."""
-        orphans = set(procfs.own_children()) if self._sees_all else {-self._group}
+        orphans = set(procfs.own_children()) if self._tracks_descendants else {-self._group}
         for pid in orphans - self._asked:
             send_signal(pid, signal.SIGTERM)
             send_signal(pid, signal.SIGCONT)
@@ -221,9 +223,9 @@ class Guardian:
         pause = 10
         while self._reap():
             self._signal_child(signal.SIGKILL)
-            if self._child or not self._sees_all:
+            if self._child or not self._tracks_descendants:
                 self._signal_group(signal.SIGKILL)
-            if self._sees_all:
+            if self._tracks_descendants:
                 for process in procfs.descendants(os.getpid()):
                     process.send_signal(signal.SIGKILL)
             self._owner.sleep(pause)

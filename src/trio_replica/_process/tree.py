@@ -22,6 +22,7 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _RUN_GUARDIAN = "import sys; sys.path += sys.argv[1:2]; from _process.guardian import main; main()"
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _USUAL_START_SECONDS = 5
+_RETRY_SECONDS = 0.01
 _ABANDON_SECONDS = 30  # How long a failed start waits for its processes to die.
 
 
@@ -111,9 +112,11 @@ class GuardedTree:
         self._start_settled = trio.Event()
         self._exited = trio.Event()
         self._gone = trio.Event()
+        self._watch_ended = trio.Event()
+        self._unsent_orders: dict[bytes, None] = {}
         # A system task needs no nursery around the user's body, so exceptions stay out of groups.
         # Neither the user's cancellations nor Ctrl-C can reach it.
-        trio.lowlevel.spawn_system_task(self._watch_guardian)
+        trio.lowlevel.spawn_system_task(self._watch)
 
     async def wait_started(self, command: Command) -> None:
         # The program may be running already. If so, a cancellation should stop it in the usual
@@ -138,17 +141,25 @@ class GuardedTree:
         await self._exited.wait()
 
     async def wait_gone(self) -> None:
-        await self._gone.wait()
+        await self._watch_ended.wait()
+        if not self._gone.is_set():
+            # trio is shutting down, and has cancelled the watch. That closed the guardian's socket,
+            # so it is killing the tree.
+            await self._guardian.wait()
+            self._gone.set()
 
     def pids(self) -> tuple[int, ...]:
         if self._gone.is_set():
             return ()
-        if self.lost_guardian:
-            found = [] if self._plan.mark is None else procfs.marked(self._plan.mark)
-        else:
-            found = procfs.descendants(self._guardian.pid) if self._plan.has_procfs else []
-        # Where we cannot list them, the child's pid is also the number of its process group.
-        return tuple(sorted(each.pid for each in found if not each.dead)) or (self.pid,)
+        if self.lost_guardian and self._plan.mark is not None:
+            found = procfs.marked(self._plan.mark)
+        elif self._guardian.returncode is not None and not self.lost_guardian:
+            found = []  # The watch has yet to notice, because the event loop was blocked.
+        elif self._plan.has_procfs and not self.lost_guardian:
+            found = procfs.descendants(self._guardian.pid)
+        else:  # We cannot list them. The child's pid is also the number of its process group.
+            return (self.pid,)
+        return tuple(sorted(each.pid for each in found if not each.dead))
 
     def send_signal(self, number: int, *, group: bool = False) -> None:
         self._order(guardian.SIGNAL_GROUP if group else guardian.SIGNAL_CHILD, number)
@@ -157,7 +168,8 @@ class GuardedTree:
         self._order(guardian.BEGIN_STOPPING, 0)
         self._guardian.send_signal(signal.SIGCONT)
         for output in self._outputs:
-            trio.lowlevel.spawn_system_task(output.collect)
+            if not self._watch_ended.is_set():
+                trio.lowlevel.spawn_system_task(output.collect)
 
     def kill(self) -> None:
         # Unlike closing it, this ends the stream even if our forked children hold the socket too.
@@ -173,9 +185,35 @@ class GuardedTree:
             output.release_pipe()
 
     def _order(self, kind: int, number: int) -> None:
-        # This fails if the tree is gone or being killed, or if hundreds of orders are waiting.
-        with suppress(OSError):
-            self._socket.send(bytes([kind, number]), _NO_SIGPIPE)
+        # If hundreds are waiting already, repeats are merged, as the kernel does with signals.
+        was_behind = bool(self._unsent_orders)
+        self._unsent_orders[bytes([kind, number])] = None
+        if not was_behind and not self._send_orders():
+            trio.lowlevel.spawn_system_task(self._send_orders_later)
+
+    def _send_orders(self) -> bool:
+        """Returns whether none is left."""
+        for order in list(self._unsent_orders):
+            try:
+                self._socket.send(order, _NO_SIGPIPE)
+            except BlockingIOError:
+                return False
+            except OSError:
+                pass  # The tree is gone, or is being killed.
+            del self._unsent_orders[order]
+        return True
+
+    async def _send_orders_later(self) -> None:
+        # The socket may be closed at any time, so we cannot wait on it.
+        while not self._send_orders():  # noqa: ASYNC110
+            await trio.sleep(_RETRY_SECONDS)
+
+    async def _watch(self) -> None:
+        try:
+            await self._watch_guardian()
+        finally:
+            self._assume_killed()
+            self._watch_ended.set()
 
     async def _watch_guardian(self) -> None:
         with self._socket:
@@ -189,7 +227,6 @@ class GuardedTree:
             self.lost_guardian = True
             await self._kill_without_guardian()
         self._start_settled.set()
-        self._assume_killed()
         self._gone.set()
 
     async def _talk_to_guardian(self) -> None:
@@ -239,7 +276,9 @@ class GuardedTree:
 
     def _kill_what_can_be_found(self) -> bool:
         if self._plan.mark is None:
-            return bool(self.pid) and guardian.send_signal(-self.pid, signal.SIGKILL)
+            # Once the child has gone, its group may be empty and the number a stranger's.
+            ours = self.returncode is None or not self._plan.has_procfs
+            return ours and bool(self.pid) and guardian.send_signal(-self.pid, signal.SIGKILL)
         try:
             found = procfs.marked(self._plan.mark)
         except OSError:  # We are out of descriptors or memory, for now.

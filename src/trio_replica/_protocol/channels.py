@@ -21,6 +21,7 @@ own, and are credited as they arrive.
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
+from typing import Final
 
 from msgspec import Raw, Struct
 
@@ -29,6 +30,8 @@ from . import limits
 from . import messages as wire
 from .effects import TellLeader, Wake
 from .losses import ProtocolError
+
+REPLIES: Final = None  # In place of a channel's name.
 
 
 def allowance(nnodes: int) -> int:
@@ -71,7 +74,7 @@ class ChannelNames:
         self._by_sender: dict[int, set[str]] = defaultdict(set)
 
     def add(self, sender: int, channel: str | None) -> None:
-        if channel is not None:
+        if channel is not REPLIES:
             (names := self._by_sender[sender]).add(channel)
             if len(names) > limits.MAX_CHANNELS:
                 raise ProtocolError(f"messages on more than {limits.MAX_CHANNELS} channels")
@@ -81,7 +84,6 @@ class Question(Struct):
     """An `ask` that is waiting for its replies."""
 
     number: int
-    channel: str
     unanswered: set[int]
     replies: dict[int, Raw] = {}
 
@@ -105,14 +107,14 @@ class Mailbox:
     def post(
         self, channel: str | None, to: list[int], value: Raw, ask: int = 0
     ) -> list[TellLeader]:
-        """Call this only when there is room. A reply has no `channel`, and the `ask` it answers."""
+        """Call this only when there is room. A reply gives the `ask` that it answers."""
         for rank in to:
             self._sent.charge((channel, rank), _cost(value))
         return [TellLeader(wire.Post(to_ranges(to), value, channel, ask))] if to else []
 
-    def open_question(self, channel: str, to: list[int]) -> Question:
+    def open_question(self, to: list[int]) -> Question:
         self._questions_asked += 1
-        question = Question(self._questions_asked, channel, set(to))
+        question = Question(self._questions_asked, set(to))
         self._questions[question.number] = question
         return question
 
@@ -132,7 +134,7 @@ class Mailbox:
         self._received.charge((message.channel, message.sender), _cost(message.value))
         # A `Raw` keeps its whole line in memory, and only the value has been paid for.
         value = message.value.copy()
-        if message.channel is None:
+        if message.channel is REPLIES:
             return [*self._give_credit(message), *self._note_reply(message, value)]
         if (inbox := self._inboxes.get(message.channel)) is None:
             inbox = self._inboxes[message.channel] = deque()
@@ -145,7 +147,7 @@ class Mailbox:
             return []
         question.unanswered.remove(reply.sender)
         question.replies[reply.sender] = value
-        return [] if question.unanswered else [Wake(question.channel)]
+        return [] if question.unanswered else [Wake(question.number)]
 
     def has_unread(self, channel: str) -> bool:
         return bool(self._inboxes.get(channel))

@@ -17,6 +17,8 @@ from . import messages as wire
 # A number for one connection. The leader's own rank has no connection, and goes by `LOCAL`.
 Peer = int
 LOCAL: Peer = 0
+# What a task waits for: a channel by its name, an `ask` by its number, or `None` for all else.
+Topic = str | int | None
 
 
 # On the network
@@ -68,9 +70,9 @@ class Answer(Struct):
 
 
 class Wake(Struct):
-    """Something else that the block may be waiting for has happened, or only on one `channel`."""
+    """Something else that the block may be waiting for has happened."""
 
-    channel: str | None = None
+    topic: Topic = None
 
 
 class FailAssembly(Struct):

@@ -91,7 +91,7 @@ class Endpoint(abc.ABC):
     @property
     @abc.abstractmethod
     def still_delivering(self) -> bool:
-        """Whether the replica has finished, but some workers have yet to get their messages."""
+        """Whether this rank is done, but has yet to write some messages that were sent in time."""
 
     @abc.abstractmethod
     def say_goodbye(self, now: float) -> list[Effect]:

@@ -141,9 +141,9 @@ class Link:
 
     @property
     def still_delivering(self) -> bool:
-        """Whether the verdict `finished` is waiting behind messages that the peer must get."""
+        """Whether our last words are waiting behind messages that the peer must get."""
         pacer = self.liveness.pacer if self.liveness else None
-        return pacer is not None and pacer.finished and bool(pacer.waiting)
+        return pacer is not None and pacer.closed and bool(pacer.waiting)
 
     @property
     def hung_up(self) -> bool:

@@ -66,14 +66,13 @@ class Pacer:
 
     def __init__(self, pings: Pings, silence: AllowedSilence, nnodes: int) -> None:
         self.waiting: list[_Waiting] = []
-        self.finished = False  # Whether the last line so far is that verdict.
+        self.closed = False  # Our last words are written, or are the last of those.
         self.due_before_silence = 0  # How many lines were waiting when we announced a silence.
         # A credit has no place in the order, so it goes first. Two for one account become one.
         self._credits: dict[tuple[str | None, int], wire.Credit] = {}
         self._pings = pings
         self._silence = silence
         self._nnodes = nnodes
-        self._closed = False
         self._unread = 0  # Bytes in the window.
         self._since_ping = 0
         self._confirms: dict[int, int] = {}  # By token, the bytes that each pong will free.
@@ -90,7 +89,7 @@ class Pacer:
         return self._pings.answered < self._ping_after_bulk
 
     def send(self, message: wire.Message, line: bytes) -> list[wire.Message | bytes]:
-        if self._closed and type(message) is not wire.Leave:
+        if self.closed and type(message) is not wire.Leave:
             # Anything behind our last words would hide how far those have got.
             return []
         match message:
@@ -99,6 +98,7 @@ class Pacer:
                     return [line]  # As nearly always.
                 self.waiting.append(_Waiting(line, needs_room=False))
             case wire.Post():
+                # A full window then holds this worker's share of the deliveries at once.
                 deliveries = sum(last - first + 1 for first, last in message.to)
                 work = deliveries * self._nnodes * WINDOW_BYTES // _DELIVERIES_AT_ONCE
                 self.waiting += _in_parts(line, work)
@@ -109,14 +109,17 @@ class Pacer:
                 earlier = self._credits[account].size if account in self._credits else 0
                 self._credits[account] = replace(message, size=earlier + message.size)
             case wire.End(EndingKind.FINISHED):  # The one verdict that waits its turn.
-                self.waiting.append(_Waiting(line, needs_room=True))
-                self.finished = True
+                self._close([*self.waiting, _Waiting(line, needs_room=True)])
             case wire.End():  # It is `left`, so the peer needs only the result that it waits for.
-                return self._last_words(line, [it for it in self.waiting if not it.needs_room])
-            case wire.Leave(EndingKind.LEFT):  # If we are the last, this finishes the replica.
-                return self._last_words(line, [it for it in self.waiting if it.needs_room])
+                result = [waiting for waiting in self.waiting if not waiting.needs_room]
+                self._close([])
+                return [*(item for waiting in result for item in self._write(waiting)), line]
+            case wire.Leave(EndingKind.LEFT) if posts := [w for w in self.waiting if w.needs_room]:
+                # If we are the last, this finishes the replica, and no message may be missing.
+                self._close([*posts, _Waiting(line, needs_room=True)])
             case wire.Leave():
-                return self._last_words(line, [])
+                self._close([])
+                return [line]
         return self._release()
 
     def peer_answered(self) -> list[wire.Message | bytes]:
@@ -130,10 +133,8 @@ class Pacer:
         if self._uncredited < 0:
             raise ProtocolError("credit for messages that it has not been sent yet")
 
-    def _last_words(self, line: bytes, first: list[_Waiting]) -> list[wire.Message | bytes]:
-        """Write these now, whatever the window says, and drop all else that is waiting."""
-        self.waiting, self._credits, self._closed = [], {}, True
-        return [*(item for waiting in first for item in self._write(waiting)), line]
+    def _close(self, still_to_write: list[_Waiting]) -> None:
+        self.waiting, self._credits, self.closed = still_to_write, {}, True
 
     def _release(self) -> list[wire.Message | bytes]:
         items: list[wire.Message | bytes] = []

@@ -120,6 +120,7 @@ class WorkerEndpoint(Endpoint):
             return []
         effects: list[Effect] = []
         excused_until = self._leader_excused_until() if link.goodbye else None
+        was_delivering = link.still_delivering
         try:
             for message in link.receive(data, now, effects):
                 effects += self._take(link, message, now)
@@ -131,6 +132,8 @@ class WorkerEndpoint(Endpoint):
             effects += self._lose(link, loss, now)
         elif link.goodbye and self._shutting_down and excused_until != self._leader_excused_until():
             # The leader has entered or left `allow_silence`, which changes how long we wait.
+            effects += self.say_goodbye(now)
+        elif was_delivering:
             effects += self.say_goodbye(now)
         return effects
 
@@ -227,11 +230,11 @@ class WorkerEndpoint(Endpoint):
 
     @property
     def still_delivering(self) -> bool:
-        return False
+        return self._link is not None and self._link.still_delivering
 
     def say_goodbye(self, now: float) -> list[Effect]:
         """Wait for the leader's answer to our last words, if there is still a leader."""
-        if (link := self._link) is not None:
+        if (link := self._link) is not None and not link.still_delivering:
             start, excused_until = now, self._leader_excused_until()
             # A shutdown that gets no answer is reported as a lost leader, so it waits out a silence
             # that the leader announced. The other causes need no answer.
@@ -242,7 +245,8 @@ class WorkerEndpoint(Endpoint):
 
     @property
     def goodbye_may_be_long(self) -> bool:
-        return self._shutting_down and self._leader_excused_until() is not None
+        waits_for_answer = self._shutting_down and self._leader_excused_until() is not None
+        return waits_for_answer or self.still_delivering
 
     def close(self, now: float) -> list[Effect]:
         return self.route(self.member.stop_waiting(), now) + self._disconnect(now)
