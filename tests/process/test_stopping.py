@@ -229,7 +229,7 @@ async def test_a_kill_is_not_lost_behind_a_burst_of_signals():
 
 async def test_a_blocked_loop_does_not_make_a_dead_child_look_stuck(monkeypatch, nursery):
     async def block_once_it_is_killed():
-        while child._give_up_at == math.inf:  # noqa: ASYNC110
+        while child._give_up_at == math.inf:
             await trio.lowlevel.checkpoint()
         while alive(child.pid):
             pass

@@ -122,9 +122,7 @@ class Guardian:
     def __init__(self, owner: Owner, plan: Plan) -> None:
         self._owner = owner
         self._plan = plan
-        self._tracks_descendants = (
-            False  # If not, we know only the process group.
-        )
+        self._tracks_descendants = False  # If not, we know only the process group.
         self._child = 0  # 0 once it has been reaped
         self._group = 0  # 0 once it is known to be empty, since its number may then be reused
         self._stopping = False

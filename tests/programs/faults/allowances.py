@@ -67,7 +67,15 @@ def backlog(history, members, stay, start, end):
         return 0
     slowdowns = _slowdowns(history, stay.host, start, end)
     thin = max((size * len(slow.hosts) / slow.rate for slow in slowdowns if slow.rate), default=0)
-    return thin + size // ONE_ROUND_TRIP * 2 * hop(history, stay.host, start, end)
+    round_trips = size // ONE_ROUND_TRIP + last_message_round_trips(stay)
+    return thin + round_trips * 2 * hop(history, stay.host, start, end)
+
+
+def last_message_round_trips(stay):
+    """A worker whose body has returned writes its `leave` behind its last message, in windows."""
+    if not (stay.rank and stay.completed and stay.letters):
+        return 0
+    return max(letter.size * 4 // 3 for letter in stay.letters) // (16 * 1024)
 
 
 def delivering(history, members, stay):

@@ -7,6 +7,7 @@ from tests.programs.faults.allowances import (
     backlog,
     delivering,
     hop,
+    last_message_round_trips,
     stalled,
 )
 from tests.programs.faults.history import NEVER, require
@@ -105,7 +106,7 @@ def leaving_is_prompt(history, stay):
 
 
 def _longest_teardown(history, stay, over):
-    """Under a second, with the three documented exceptions."""
+    """Under a second, with the four documented exceptions."""
     members, start = history.assemblies[stay.id], stay.unwound_at
     seconds = TEARDOWN
     # A value is still moving. The peer may have been stuck for most of a goodbye before that.
@@ -129,4 +130,11 @@ def _longest_teardown(history, stay, over):
             for excuse in leader.excuses:
                 until = excuse.until + hop(history, stay.host, excuse.asked_at, over)
                 seconds = max(seconds, until - start + stay.silence_timeout + TEARDOWN)
+    # A worker whose body has returned has the rest of a message to write, under the usual liveness.
+    if leader and last_message_round_trips(stay) and stay.finished_at == NEVER:
+        stuck = stalled(leader.process, start, over)
+        if leader.process.lost_power or history.was_cut(leader.host, stay.host, 0, over):
+            stuck = NEVER
+        patience = stay.silence_timeout + leader.allowed_silence
+        seconds = max(seconds, moving + min(stuck, patience) + TEARDOWN)
     return seconds

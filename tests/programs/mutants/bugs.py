@@ -231,11 +231,14 @@ MUTANTS = (
     Mutant(
         "the last rank to leave drops its message",
         _PACING,
-        "[it for it in self.waiting if it.needs_room]",
-        "[]",
+        "[*posts, _Waiting(line, needs_room=True)]",
+        "[_Waiting(line, needs_room=True)]",
     ),
     Mutant(
-        "messages follow a worker's last words", _PACING, "self._last_words(line, [])", "[line]"
+        "messages follow a worker's last words",
+        _PACING,
+        "self._close([])\n                return [line]",
+        "return [line]",
     ),
     Mutant(
         "there is no window",
@@ -258,9 +261,9 @@ MUTANTS = (
     ),
     Mutant(
         "a send that is cancelled has sent",
-        "_core/channel.py",
-        "\n    await cancel_shielded_checkpoint()",
-        "\n    await trio.lowlevel.checkpoint()",
+        "_core/outbox.py",
+        "await trio.lowlevel.cancel_shielded_checkpoint()",
+        "await trio.lowlevel.checkpoint()",
     ),
     Mutant(
         "a receive that is cancelled loses a message",

@@ -87,7 +87,7 @@ class Talker:
         self._record.sent += ((number, len(self._record.calls)),)
         if letter.asks:
             self.asked = number
-            self._question = self._mailbox.open_question(letter.channel, list(letter.to))
+            self._question = self._mailbox.open_question(list(letter.to))
         value, ask = _value(number, letter.padding), self._question.number if letter.asks else 0
         return self._mailbox.post(letter.channel, list(letter.to), value, ask)
 
@@ -158,14 +158,16 @@ class Talker:
         if self.owes_a_reply:
             conditions["room to reply", None] = self.can_reply()
         if self._question:
-            conditions["the last reply", self._question.channel] = not self._question.unanswered
+            conditions["the last reply", self._question.number] = not self._question.unanswered
         return conditions
 
     def _check_wakes(self, new_effects):
-        woken = {effect.channel for effect in new_effects if isinstance(effect, effects.Wake)}
+        woken = {effect.topic for effect in new_effects if isinstance(effect, effects.Wake)}
         for (name, channel), holds in self._conditions().items():
             if holds and (name, channel) in self._awaited and self._record.assembled:
-                require(woken & {channel, None}, f"a task is woken for {name}")
+                # A sender waits for its accounts on the channel, and for the connection on `None`.
+                topics = {channel, None} if name.startswith("room") else {channel}
+                require(woken & topics, f"a task is woken for {name}")
 
     def _look_in_the_inboxes(self):
         """Note what the body has read, and what it would find if it read on."""
