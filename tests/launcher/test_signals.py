@@ -100,6 +100,22 @@ print("saved", signal.sigpending())
     assert node.out.endswith("saved set()\n")
 
 
+@pytest.mark.slow
+async def test_a_script_behind_a_shell_that_traps_sigterm_still_gets_it(lab):
+    saver = python("""
+import os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("up", os.getpid())
+signal.sigwait([signal.SIGTERM])
+print("saved")
+""")
+    node = await lab.run("--grace=600", "sh", "-c", 'trap : TERM; "$@"; echo done', "sh", *saver)
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 143
+    assert node.out.endswith("saved\ndone\n")
+
+
 async def test_sigkill_follows_the_grace(lab):
     node = await lab.run("--grace=0.2", *shell("trap '' TERM"))
     await node.child()

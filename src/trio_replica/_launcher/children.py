@@ -23,6 +23,9 @@ from .relay import Relay
 
 logger = logging.getLogger("trio_replica.run")
 
+_SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
+_SHELL_SECONDS = 1
+
 
 def signal_name(number: int) -> str:
     try:
@@ -210,6 +213,7 @@ class Children:
         if self._opened and not self._killed:
             self.ask_to_stop(signal.SIGTERM)
             with trio.move_on_after(self._job.grace):
+                await self._go_past_shells()
                 await self.gone.wait()
             if not self.gone.is_set():
                 text = f"processes remain after --grace {self._job.grace:g}; killing them"
@@ -221,6 +225,23 @@ class Children:
             for child in self._children:
                 for relay in child.relays.values():
                     nursery.start_soon(relay.finish)
+
+    async def _go_past_shells(self) -> None:
+        """A shell runs a trap only once its command has exited, so it cannot pass SIGTERM on."""
+        with trio.move_on_after(min(_SHELL_SECONDS, self._job.grace / 2)):
+            await self.gone.wait()
+        for child in self._children:
+            ignored_it = self._stop_signal == signal.SIGTERM and child.returncode is None
+            if child.process and ignored_it and _is_a_shell(child):
+                child.process.send_signal(signal.SIGTERM, group=True)
+
+
+def _is_a_shell(child: ChildRecord) -> bool:
+    try:  # A script may have a name of its own, and may have gone on to `exec` something else.
+        program = os.readlink(f"/proc/{child.pid}/exe")
+    except OSError:
+        program = child.program
+    return os.path.basename(program) in _SHELLS
 
 
 def _send(process: Child, number: int) -> None:

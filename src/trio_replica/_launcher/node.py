@@ -225,7 +225,8 @@ class LauncherNode:
     def _leave_for(self, number: int) -> None:
         """End this launcher alone. The others wait for a replacement."""
         if not self._job.serve and not self._scope.cancel_called:
-            message = f"got {signal_name(number)} before the replica had assembled"
+            verb = "re-formed" if self.status.failures else "assembled"
+            message = f"got {signal_name(number)} before the replica had {verb}"
             self._failure = Failure(message, 128 + number)
         self.leave()
 
