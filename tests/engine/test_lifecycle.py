@@ -9,6 +9,8 @@ import trustme
 
 from tests.engine.processes import fetch
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_port_opens_only_when_every_rank_has_joined_and_loaded(cluster):
     leader = cluster.vllm(0, 2, "-tp", 2, "--enforce-eager", "--hf-token=hush", "-tp", 2)

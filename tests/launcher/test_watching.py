@@ -18,6 +18,8 @@ from trio_replica._launcher import probe
 from trio_replica._launcher.job import ProbeSettings
 from trio_replica._util import http as http_server
 
+pytestmark = pytest.mark.slow
+
 HEALTH = "--health-addr=127.0.0.1:0"
 
 
