@@ -14,6 +14,18 @@ def test_every_bug_can_still_be_planted(mutant):
     compile(mutant.plant((SOURCE / mutant.file).read_text()), mutant.file, "exec")
 
 
+def test_every_bug_names_a_check_that_exists():
+    names = {name for check in mutants.CHECKS for name in (check.name, *check.parts)}
+    assert {mutant.caught_by for mutant in MUTANTS} <= names
+
+
+def test_a_bug_that_its_usual_search_misses_gets_the_others():
+    [mutant] = [mutant for mutant in MUTANTS if "with a seat empty" in mutant.bug]
+    failures = mutants.trial(SOURCE, mutant._replace(caught_by="late leader"), mutants.CHECKS)
+    assert list(failures) == ["search"]
+    assert "FAILED search 'assembly'" in failures["search"]
+
+
 def test_a_stale_patch_fails_the_command(monkeypatch):
     monkeypatch.setattr(mutants, "MUTANTS", [Mutant("stale", "_errors.py", "no such text", "")])
     with pytest.raises(SystemExit, match="'stale' no longer applies"):

@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 
-from tests.programs.faults.ranks import LARGE
+from tests.programs.faults.reach import tally
 from tests.programs.faults.world import World
 from trio_replica.testing import run
 
@@ -22,26 +22,6 @@ def run_seed(seed):
     world = World(seed)
     run(world.run, seed=seed)
     return world
-
-
-def tally(history):
-    """What a seed reached, to show that the invariants are not checked on nothing."""
-    yield from ("assemblies" for _ in history.assemblies)
-    yield from ("slow links" for _ in history.slowdowns)
-    yield from ("stalls" for process in history.processes.values() for _ in process.stalls)
-    for stay in history.stays:
-        yield from ("large values" for size in stay.sizes.values() if size in LARGE)
-        yield from ("lists of members" for _ in stay.listed[:1])
-        for letter in stay.letters:
-            yield from ("replies" if letter.answers else "messages" for _ in letter.read_at)
-            if letter.cancelled:
-                yield "cancelled sends"
-            elif letter.waited and not letter.asks:
-                yield "sends that waited"
-        if stay.ending is not None:
-            yield f"ended {stay.ending.kind}"
-        if stay.error is not None:
-            yield type(stay.error).__name__
 
 
 def main(arguments=None):

@@ -1,7 +1,7 @@
 """What ranks do on channels, in tasks beside their bodies. The promises are in `ledger.py`.
 
 All ranks of an assembly share a `Plan`: who talks to whom, and who does not read. A flood that
-came at any time would mostly meet nothing, so it waits for a cue, such as a fault being near.
+came at any time would mostly meet nothing, so it waits for a cue, such as a fault or a silence.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """What the fault simulation writes down: what was done to each rank, and what each one saw."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -55,7 +56,7 @@ class Excuse(Span):
 
 @dataclass(eq=False)
 class Process:
-    node: Node = None
+    node: Node
     stranger: bool = False  # one of its settings is wrong, so it must never be seated
     killed_at: float = NEVER
     lost_power: bool = False
@@ -64,6 +65,10 @@ class Process:
     def end_stall(self, now):
         if self.stalls:
             self.stalls[-1].end = min(self.stalls[-1].end, now)
+
+    def die(self, now, *, lost_power):
+        self.killed_at, self.lost_power = now, lost_power
+        self.end_stall(now)
 
 
 @dataclass(eq=False)
@@ -128,6 +133,36 @@ class History:
     cuts: list[Cut] = field(default_factory=list)
     slowdowns: list[Slowdown] = field(default_factory=list)
     end: float = NEVER
+
+    def add(self, node, *, stranger=False):
+        process = self.processes[node.pid] = Process(node, stranger)
+        return process
+
+    def record(self, step):
+        """Write down a `ChaosStep`. One that breaks a name excuses nothing, so it is left out."""
+        process = self.processes.get(step.node.pid) if step.node else None
+        sides = [[f"node{rank}" for rank in side] for side in step.sides]
+        match step.kind:
+            case "start":
+                self.add(step.node)
+            case "crash" | "power_off":
+                process.die(step.time, lost_power=step.kind == "power_off")
+            case "freeze":
+                process.stalls.append(Span(step.time, step.time + step.seconds))
+            case "thaw":
+                process.end_stall(step.time)
+            case "partition":
+                paths = set(itertools.product(*sides))
+                if not step.one_way:
+                    paths.update(itertools.product(*reversed(sides)))
+                self.cuts.append(Cut(step.time, NEVER, paths))
+            case "slow":
+                [far] = [side for side in sides if "node0" not in side]
+                rate = step.bytes_per_second
+                self.slowdowns.append(Slowdown(step.time, NEVER, far, step.latency, rate))
+            case "heal":
+                for span in *self.cuts, *self.slowdowns:
+                    span.end = min(span.end, step.time)
 
     @property
     def worst_latency(self):

@@ -52,7 +52,6 @@ async def _stay(world, stay, rng, settings):
             stay.events.append((trio.current_time(), event))
             if isinstance(event, Ended):
                 stay.ending, stay.ended_at = event.ending, trio.current_time()
-            world.something_happened()
 
     try:
         with trio.CancelScope() as caller:

@@ -1,4 +1,7 @@
-"""The faults that break nothing and only take time: stalls, slow links and slow lookups."""
+"""Slowness that is part of a story: a network that is slow from the start, or a body that blocks.
+
+The slowness that comes and goes at random is chaos's.
+"""
 
 import trio
 
@@ -14,7 +17,6 @@ class Slowness:
         self.history = history
         self.rng = rng
         self.timeout = min(silence_timeouts)
-        self._slow_names = False
 
     def stall(self, process, seconds=None):
         """Freeze a process: briefly, for longer than a goodbye, or for longer than the timeout."""
@@ -26,7 +28,7 @@ class Slowness:
             process.stalls.append(Span(now, now + seconds))
             process.node.freeze(seconds)
 
-    def slow_link(self, *, latency=None, rate_each=None):
+    def _slow_link(self, *, latency=None, rate_each=None):
         """Put all the workers, or some, at the far end of one link from the leader.
 
         The link has `rate_each` bytes per second for each of them.
@@ -38,17 +40,12 @@ class Slowness:
         self.history.slowdowns.append(Slowdown(trio.current_time(), NEVER, hosts, latency, rate))
         self.sim.slow([0], hosts, latency=latency, bytes_per_second=rate)
 
-    def slow_lookups(self):
-        self._slow_names = True
-        self.sim.dns("node0", 0, delay=self.rng.choice(LOOKUP_SECONDS))
-
-    def end(self):
-        """Thaw everybody, and mend the name server. The links are mended by `sim.heal()`."""
-        for process in self.history.processes.values():
-            process.end_stall(trio.current_time())
-            process.node.thaw()
-        if self._slow_names:
-            self.sim.dns("node0", 0)
+    def hinder_large_values(self):
+        # Mostly a large value takes longer than a goodbye, and less than a silence timeout.
+        rate = self.rng.choice((150_000, 200_000, 500_000, 800_000))
+        latency = self.rng.choice((0.05, 0.1, 0.25))
+        rate, latency = self.rng.choice([*[(rate, None)] * 3, (None, latency), (rate, latency)])
+        self._slow_link(latency=latency, rate_each=rate)
 
     async def hinder_assembly(self, leader):
         """Be slow in one way or two, for ever, but never so slow that a replica could not last."""
@@ -57,11 +54,11 @@ class Slowness:
         # A peer may be quiet for two thirds of the timeout. The ways share most of that.
         slack = 0.6 * self.timeout / len(ways)
         if "lookups" in ways:
-            self.slow_lookups()
+            self.sim.dns("node0", 0, delay=rng.choice(LOOKUP_SECONDS))
         if "far" in ways:
-            self.slow_link(latency=rng.uniform(0.1, 0.5) * slack)
+            self._slow_link(latency=rng.uniform(0.1, 0.5) * slack)
         if "thin" in ways:
-            self.slow_link(rate_each=rng.choice((3000, 10_000)))
+            self._slow_link(rate_each=rng.choice((3000, 10_000)))
         await trio.sleep(rng.uniform(0, 1))
         if "stuck" in ways and not self.history.assemblies:
             # So long that the workers give up on it. That is harmless only before assembly.

@@ -1,9 +1,9 @@
 """Show that the checks can fail: python -m tests.programs.mutants
 
 Plants each bug of bugs.py in a temporary copy of the source, and runs the search, the
-fault simulation and the transcripts on it. Exits with 1 if a bug survives all three, if the search
-misses one in the code that it runs, if one can no longer be planted, or if a check fails on a copy
-without one.
+fault simulation and the transcripts on it until one catches it. Exits with 1 if a bug survives all
+three, if the search misses one in the code that it runs, if one can no longer be planted, or if a
+check fails on a copy without one.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.programs.mutants.bugs import MUTANTS
+from tests.programs.search.__main__ import QUICK
 
 ROOT = Path(__file__).parents[3]
 SOURCE = ROOT / "src" / "trio_replica"
@@ -31,6 +32,13 @@ class Check(NamedTuple):
     sign_of_a_catch: str
     runs: str = ""  # the part of the source that it executes
     misses_nothing: bool = False  # whether it must catch every bug there, whatever the others do
+    # Each is one piece of the command's work, which `--only` runs by itself.
+    parts: tuple[str, ...] = ()
+
+    def commands_for(self, mutant):
+        if mutant and mutant.caught_by in self.parts:
+            yield [*self.command.split(), "--only", mutant.caught_by]
+        yield self.command.split()
 
 
 CHECKS = (
@@ -40,6 +48,7 @@ CHECKS = (
         "FAILED search",
         runs="_protocol/",
         misses_nothing=True,
+        parts=tuple(bounds.name for bounds in QUICK),
     ),
     Check("simulation", f"tests.programs.faults --seeds {SEEDS}", "FAILED seed"),
     # Only one seed in five uses channels, and no other check runs their trio code.
@@ -47,7 +56,7 @@ CHECKS = (
         "channels",
         f"tests.programs.faults --channels --seeds {2 * SEEDS}",
         "FAILED seed",
-        runs="_core/channel.py",
+        runs="_core/",
     ),
     Check(
         "transcripts",
@@ -77,8 +86,21 @@ def _python(folder, *arguments):
         raise Accident(str(error)) from None
 
 
-def trial(source, mutant, checks):
-    """For each check that applies: its output if it failed, or else `None`."""
+def _run(folder, check, mutant):
+    for command in check.commands_for(mutant):
+        run = _python(folder, "-m", *command)
+        if run.returncode and check.sign_of_a_catch not in run.stdout:
+            raise Accident(f"the {check.name} broke down on {mutant}:\n{run.stdout}")
+        if run.returncode:
+            return run.stdout
+    return None
+
+
+def trial(source, mutant, checks, *, every_check=False):
+    """For each check that was run: its output if it failed, or else `None`."""
+    if mutant:
+        checks = [check for check in checks if mutant.file.startswith(check.runs)]
+        checks.sort(key=lambda check: (not check.misses_nothing, check.name != mutant.caught_by))
     with tempfile.TemporaryDirectory(prefix="mutant-") as folder:
         copy = Path(shutil.copytree(source, Path(folder, source.name)))
         if mutant:
@@ -88,11 +110,9 @@ def trial(source, mutant, checks):
             raise Accident(f"the copy for {mutant} does not import:\n{imported.stdout}")
         failures = {}
         for check in checks:
-            if mutant is None or mutant.file.startswith(check.runs):
-                run = _python(folder, "-m", *check.command.split())
-                if run.returncode and check.sign_of_a_catch not in run.stdout:
-                    raise Accident(f"the {check.name} broke down on {mutant}:\n{run.stdout}")
-                failures[check.name] = run.stdout if run.returncode else None
+            failures[check.name] = _run(folder, check, mutant)
+            if failures[check.name] and not every_check:
+                break
         return failures
 
 
@@ -100,7 +120,7 @@ def _row(first, cells):
     return f"{first:<56}" + "".join(f"{cell:<13}" for cell in cells).rstrip()
 
 
-def judge(source, mutants, checks, *, verbose):
+def judge(source, mutants, checks, *, verbose, every_check):
     """Print a row for each mutant, and return a complaint for each that got through."""
     for mutant in mutants:
         mutant.plant((source / mutant.file).read_text())
@@ -112,7 +132,7 @@ def judge(source, mutants, checks, *, verbose):
     print(_row("(none)", ["passes" for _ in names]), flush=True)
     complaints = []
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        results = pool.map(lambda mutant: trial(source, mutant, checks), mutants)
+        results = pool.map(lambda it: trial(source, it, checks, every_check=every_check), mutants)
         for mutant, failures in zip(mutants, results, strict=True):
             cells = {name: "caught" if output else "missed" for name, output in failures.items()}
             print(_row(mutant.bug, [cells.get(name, "-") for name in names]), flush=True)
@@ -131,14 +151,20 @@ def judge(source, mutants, checks, *, verbose):
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.programs.mutants", description=__doc__)
     parser.add_argument("--only", metavar="TEXT", help="plant the bugs so named; show the failures")
-    only = parser.parse_args(arguments).only
+    parser.add_argument(
+        "--every-check", action="store_true", help="go on after a check has caught the bug"
+    )
+    options = parser.parse_args(arguments)
+    only, every_check = options.only, options.every_check
     if not (mutants := [mutant for mutant in MUTANTS if (only or "") in mutant.bug]):
         parser.error(f"no bug in tests/programs/mutants/bugs.py has {only!r} in its name")
     try:
         with tempfile.TemporaryDirectory(prefix="mutants-") as folder:
             # Or an edit to the source meanwhile might fail a check, and pass for a catch.
             source = Path(shutil.copytree(SOURCE, Path(folder, SOURCE.name)))
-            complaints = judge(source, mutants, CHECKS, verbose=only is not None)
+            complaints = judge(
+                source, mutants, CHECKS, verbose=only is not None, every_check=every_check
+            )
     except (Accident, ValueError) as error:
         sys.exit(f"FAILED: {error}")
     if complaints:

@@ -1,4 +1,4 @@
-"""The bugs that `mutants.py` plants: each replaces text that occurs exactly once in a file."""
+"""The bugs that the command plants: each replaces text that occurs exactly once in a file."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ class Mutant(NamedTuple):
     file: str
     correct: str
     wrong: str
+    # What to try first: the name of one quick search, or of another check. It only saves time.
+    caught_by: str = ""
 
     def plant(self, source):
         if (count := source.count(self.correct)) != 1:
@@ -30,72 +32,84 @@ MUTANTS = (
         _LEADER,
         "len(self.seats) == self.me.nnodes",
         "len(self.seats) >= max(self.me.nnodes - 1, 2)",
+        caught_by="assembly",
     ),
     Mutant(
         "a claimant evicts a holder that answered",
         _LEADER,
         "if answered and self.is_seated(holder):",
         "if answered and self.assembled and self.is_seated(holder):",
+        caught_by="assembly",
     ),
     Mutant(
         "the attempt is the leader's, not the highest",
         _LEADER,
         "max(join.attempt for join in joins)",
         "self.me.attempt",
+        caught_by="second claimant",
     ),
     Mutant(
         "the verdict reaches only the leader",
         _LEADER,
         "self._tell_all(self.verdict)",
         "Tell((LOCAL,), self.verdict)",
+        caught_by="assembly",
     ),
     Mutant(
         "a deadline that crosses `assembled` is ignored",
         _LEADER,
         'return self._end(EndingKind.CANCELLED, rank, "its deadline passed at assembly")',
         "return []",
+        caught_by="assembly",
     ),
     Mutant(
         "a finisher that leaves is counted twice",
         _LEADER,
         "len(self.turn.finishers() | {rank})",
         "len(self.turn.finishers()) + 1",
+        caught_by="finish or return",
     ),
     Mutant(
         "all_gather is in order of arrival",
         _TURN,
         "[self.calls[rank].value for rank in range(self.nnodes)]",
         "[call.value for call in self.calls.values()]",
+        caught_by="two collectives",
     ),
     Mutant(
         "a rank prefers its own cause to the verdict",
         _MEMBER,
         "self.end = end\n",
         "self.end = self.end or end\n",
+        caught_by="finish or return",
     ),
     Mutant(
         "a shutdown succeeds without the leader's answer",
         _MEMBER,
         "if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:",
         "if self.end is not None:",
+        caught_by="act and silence",
     ),
     Mutant(
         "a body that another's leaving cut short raises nothing",
         _MEMBER,
         "self.end.kind == EndingKind.LEFT and not cut_short",
         "self.end.kind == EndingKind.LEFT",
+        caught_by="finish or return",
     ),
     Mutant(
         "a stop that crosses `finished` is forgotten",
         _MEMBER,
         "self.stop_reason = self._own_stop_reason",
         "pass",
+        caught_by="finish and stop",
     ),
     Mutant(
         "a request to stop wakes nobody",
         _MEMBER,
         "self.stop_reason = message.detail\n                    return [Wake()]",
         "self.stop_reason = message.detail",
+        caught_by="finish and stop",
     ),
     # In the timing
     Mutant(
@@ -103,83 +117,126 @@ MUTANTS = (
         "_protocol/liveness.py",
         "timeout = me.silence_timeout",
         "timeout = 3 * me.silence_timeout",
+        caught_by="silence",
     ),
     Mutant(
         "beats are too rare for the peer's timeout",
         "_protocol/liveness.py",
         "peer_timeout / beats",
         "peer_timeout * 1.1",
+        caught_by="slow secret",
     ),
     Mutant(
         "a ping counts as answered when it times out",
         _LEADERS_END,
         "ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)",
         "ping.peer in self.links",
+        caught_by="assembly",
     ),
     Mutant(
         "teardown waits 5 s for a goodbye",
         "_protocol/timers.py",
         "GOODBYE_SECONDS = 0.75",
         "GOODBYE_SECONDS = 5",
+        caught_by="silence and act",
     ),
     Mutant(
         "the pause between dials grows without limit",
         "_protocol/timers.py",
         "LONGEST_PAUSE_SECONDS = 0.25",
         "LONGEST_PAUSE_SECONDS = 1e9",
+        caught_by="late leader",
     ),
     Mutant(
         "a rank that was stalled writes before it has caught up",
         _LINK,
         "if nbytes >= BULK_BYTES:",
         "if False:",
+        caught_by="bulk and stall",
     ),
     Mutant(
         "the goodbye ignores what the peer takes",
         _LINK,
         "if unsent <= self._unsent - _PROGRESS_BYTES:",
         "if False:",
+        caught_by="thin link",
     ),
-    Mutant("the goodbye ignores what the peer sends", _LINK, "self.goodbye.renew(now)", "pass"),
+    Mutant(
+        "the goodbye ignores what the peer sends",
+        _LINK,
+        "self.goodbye.renew(now)",
+        "pass",
+        caught_by="thin link",
+    ),
     Mutant(
         "progress prolongs a goodbye for ever",
         _LINK,
         "self._latest = start + longest",
         "self._latest = math.inf",
+        caught_by="thinner link",
     ),
     Mutant(
         "a shutdown does not wait out a silence",
         _WORKER,
         "start = max(now, excused_until + self.me.silence_timeout)",
         "pass",
+        caught_by="silence and act",
     ),
-    Mutant("the oldest dial is cancelled", _WORKER, "self._dials.pop(1)", "self._dials.pop(0)"),
-    Mutant("the wait for a handshake does not grow", _WORKER, "self._answer_seconds *= 2", "pass"),
-    Mutant("a connection that has closed is seated", _LEADER, "if peer_closed:", "if False:"),
+    Mutant(
+        "the oldest dial is cancelled",
+        _WORKER,
+        "self._dials.pop(1)",
+        "self._dials.pop(0)",
+        caught_by="slow dial",
+    ),
+    Mutant(
+        "the wait for a handshake does not grow",
+        _WORKER,
+        "self._answer_seconds *= 2",
+        "pass",
+        caught_by="overloaded leader",
+    ),
+    Mutant(
+        "a connection that has closed is seated",
+        _LEADER,
+        "if peer_closed:",
+        "if False:",
+        caught_by="overloaded leader",
+    ),
     Mutant(
         "a leader that was stalled assembles without a ping",
         "_protocol/headcount.py",
         "if self.leader_was_stalled and",
         "if False and",
+        caught_by="slow assembly",
     ),
     Mutant(
         "a slow proof gets no more time than a first line",
         _LEADERS_END,
         "max(HANDSHAKE_SECONDS, self.me.silence_timeout)",
         "HANDSHAKE_SECONDS",
+        caught_by="slow secret",
     ),
     Mutant(
         "the leader sleeps through the end of a goodbye",
         _LEADERS_END,
         "self._contests.pop(link.peer, None)\n        self._schedule(link.deadline)",
         "self._contests.pop(link.peer, None)",
+        caught_by="silence and act",
     ),
-    Mutant("`hush` is ignored", _SILENCE, "now + hush.seconds if hush.seconds else None", "None"),
+    Mutant(
+        "`hush` is ignored",
+        _SILENCE,
+        "now + hush.seconds if hush.seconds else None",
+        "None",
+        caught_by="silence and act",
+    ),
     Mutant(
         "an excused peer's host is not watched",
         "_protocol/liveness.py",
         "return self.silence.peer_is_excused and not self.pacer.bulk_may_be_unread",
         "return False",
+        caught_by="silence and power cut",
     ),
     # In the channels
     Mutant(
@@ -187,37 +244,49 @@ MUTANTS = (
         _CHANNELS,
         "if taken < self._received.least_credit:",
         "if True:",
+        caught_by="late reply",
     ),
     Mutant(
         "a sender never waits for credit",
         _CHANNELS,
         "return self._owed.get(account, 0) < self.allowance",
         "return True",
+        caught_by="late reply",
     ),
-    Mutant("credit wakes nobody", _CHANNELS, "return [Wake(message.channel)]\n", "return []\n"),
+    Mutant(
+        "credit wakes nobody",
+        _CHANNELS,
+        "return [Wake(message.channel)]\n",
+        "return []\n",
+        caught_by="late reply",
+    ),
     Mutant(
         "a reply needs room on a channel",
         _CHANNELS,
         "self._sent.has_room((channel, rank)) for rank in to",
         'self._sent.has_room((channel or "a", rank)) for rank in to',
+        caught_by="deaf asker",
     ),
     Mutant(
         "a late reply answers the next ask",
         _CHANNELS,
         "self._questions_asked += 1",
         "self._questions_asked = max(self._questions, default=0) + 1",
+        caught_by="late reply",
     ),
     Mutant(
         "a result overtakes messages",
         _PACING,
         "if not self.waiting and not self._is_bulk(line):",
         "if len(line) <= BULK_BYTES:",
+        caught_by="parts and return",
     ),
     Mutant(
         "`finished` overtakes messages",
         _PACING,
         "case wire.End(EndingKind.FINISHED):",
         'case wire.End("never"):',
+        caught_by="messages and finish",
     ),
     Mutant(
         "a failure's verdict waits its turn",
@@ -227,30 +296,35 @@ MUTANTS = (
         "        if type(message) is wire.End:\n"
         '            message = wire.End("finished", 0, "", 0)\n'
         "        ends_well = ",
+        caught_by="messages and act",
     ),
     Mutant(
         "the last rank to leave drops its message",
         _PACING,
         "[*posts, _Waiting(line, needs_room=True)]",
         "[_Waiting(line, needs_room=True)]",
+        caught_by="parts and return",
     ),
     Mutant(
         "messages follow a worker's last words",
         _PACING,
         "self._close([])\n                return [line]",
         "return [line]",
+        caught_by="flood and act",
     ),
     Mutant(
         "there is no window",
         _PACING,
         "if self._unread >= WINDOW_BYTES:",
         "if False:",
+        caught_by="late reply",
     ),
     Mutant(
         "bulk goes to an excused peer",
         _PACING,
         " and self._silence.peer_is_excused:",
         " and False:",
+        caught_by="silence and bulk",
     ),
     # In the tasks, which the search does not run
     Mutant(
@@ -258,17 +332,20 @@ MUTANTS = (
         "_core/block.py",
         "assembly.deadline = math.inf",
         "pass",
+        caught_by="simulation",
     ),
     Mutant(
         "a send that is cancelled has sent",
         "_core/outbox.py",
         "await trio.lowlevel.cancel_shielded_checkpoint()",
         "await trio.lowlevel.checkpoint()",
+        caught_by="channels",
     ),
     Mutant(
         "a receive that is cancelled loses a message",
         "_core/channel.py",
         "await cancel_shielded_checkpoint()\n        return Message(",
         "await trio.lowlevel.checkpoint()\n        return Message(",
+        caught_by="channels",
     ),
 )
