@@ -8,6 +8,7 @@ There are three kinds of story:
 - "slow assembly": nothing breaks, but something is slow for ever. The replica must form regardless.
 """
 
+import contextlib
 import random
 
 import trio
@@ -84,6 +85,15 @@ class World:
                 await trio.sleep(self.rng.uniform(0.001, 2))  # so that they find it hindered
         await run_rank(self, process, self.settings | (wrong_settings or {}))
 
+    @contextlib.asynccontextmanager
+    async def _side_tasks(self):
+        try:
+            async with trio.open_nursery() as self._nursery:
+                yield
+                self._nursery.cancel_scope.cancel()
+        except ExceptionGroup as group:  # Failures are counted by invariant, so it must come bare.
+            raise group.exceptions[0] from None
+
     async def _chaos(self, faults, seconds):
         await self.sim.chaos(
             self.run_rank,
@@ -104,7 +114,7 @@ class World:
     async def _inflict_faults(self):
         rng = self.rng
         self._intruders = Intruders(self, rng.choice((0, 0, 1) if self.slow else (0, 1, 1, 2)))
-        async with trio.open_nursery() as self._nursery:
+        async with self._side_tasks():
             if self.slow and rng.random() < 0.5:
                 self.slowness.hinder_large_values()
             # Sometimes long enough for every timeout to run out, and sometimes not.
@@ -112,17 +122,15 @@ class World:
             await self._chaos(rng.choice(FAULTS[self.kind]), timeouts * max(self.silence_timeouts))
             self._intruders.leave()
             self.calm.set()
-            self._nursery.cancel_scope.cancel()
 
     async def _assemble_slowly(self):
         self.calm.set()
         self._intruders = Intruders(self, 0)
-        async with trio.open_nursery() as self._nursery:
+        async with self._side_tasks():
             # Chaos only starts the ranks. It is cancelled before it would heal anything.
             self._nursery.start_soon(self._chaos, [], 2 * self.SLOW_ASSEMBLY_TIME)
             with trio.move_on_after(self.SLOW_ASSEMBLY_TIME):
                 await self._recovered.wait()
-            self._nursery.cancel_scope.cancel()
         await self._check_nodes()
         invariant = "slowness only ever slows an assembly"
         for stay in self.history.stays:
