@@ -31,6 +31,9 @@ def test_a_hundred_seeds_keep_every_invariant_and_reach_every_ending():
     assert reached >= {"stalls", "slow links", "large values"}
     assert reached >= {"messages", "replies", "cancelled sends", "sends that waited"}
     assert "lists of members" in reached
+    assert reached >= {"crashes", "power cuts", "partitions"}
+    races = ["a fault during assembly", "a fault during teardown", "causes that cross"]
+    assert reached >= {f"seeds with {it}" for it in (*races, "a verdict behind a large value")}
     sizes = {history.nnodes for history in histories}
     assert min(sizes) == 2 and max(sizes) > 8
 
@@ -56,10 +59,10 @@ def _oversleep(node, seconds, freeze=Node.freeze):
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "start", "invariant"),
     [
-        (Socket, "unacknowledged", _ever_more, 54, "a slow link changes no verdict"),
-        (Socket, "enlarge_send_buffer", lambda *_: None, 223, "a stall changes no verdict"),
-        (Node, "freeze", _oversleep, 184, "slowness ends no replica"),
-        (Process, "dial", _impatient_dial, 43, "slowness only ever slows an assembly"),
+        (Socket, "unacknowledged", _ever_more, 147, "a slow link changes no verdict"),
+        (Socket, "enlarge_send_buffer", lambda *_: None, 351, "a stall changes no verdict"),
+        (Node, "freeze", _oversleep, 146, "slowness ends no replica"),
+        (Process, "dial", _impatient_dial, 41, "slowness only ever slows an assembly"),
     ],
     ids=["progress is unseen", "the backlog is dropped", "stalls overrun", "dials give up"],
 )
