@@ -9,6 +9,8 @@ import _thread
 import contextlib
 import functools
 import os
+import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -17,39 +19,51 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import trio
+
 from ._blocking import CLOCKS, SLEEP, thread_replacements
+from ._rebinding import ImportedNames
 from ._resident import resident
 from ._trio_internals import check_trio, signal_receiver
 
-# Each says what a call is about to do, or None if it is harmless.
-_WAYS_OUT: list[tuple[object, str, Callable[..., str | None]]] = [
-    (threading.Thread, "start", lambda *_: "started a thread"),
-    (_thread, "start_new_thread", lambda *_: "started a thread"),
-    (subprocess.Popen, "__init__", lambda *_: "started a process"),
-    (os, "system", lambda *_: "started a process"),
-    (os, "fork", lambda *_: "started a process"),
-    (socket.socket, "__init__", lambda *_: "opened a real socket"),
-    (signal, "signal", lambda *_: None if _called_by_debugger() else "set a signal handler"),
-    (os, "putenv", lambda *_: "changed os.environ"),
-    (os, "unsetenv", lambda *_: "changed os.environ"),
-    (os, "kill", lambda *_: "sent a real signal"),
-    (os, "killpg", lambda *_: "sent a real signal"),
-    (signal, "raise_signal", lambda *_: "sent a real signal"),
+_DEBUGGERS = "pdb", "pytest_timeout"  # The second cancels its timer when the first starts.
+_SELECT = select.select
+_WAITED_FOR_DESCRIPTOR = "waited for a real file descriptor"
+
+# What a node would have done by calling each. Names that this platform lacks are skipped.
+_WAYS_OUT: list[tuple[str, object, list[str]]] = [
+    ("started a thread", threading.Thread, ["start"]),
+    ("started a thread", _thread, ["start_new_thread"]),
+    ("started a system task", trio.lowlevel, ["spawn_system_task"]),
+    ("started a process", subprocess.Popen, ["__init__"]),
+    ("started a process", os, ["system", "fork", "forkpty", "posix_spawn", "posix_spawnp"]),
+    ("waited for a real process", os, ["wait", "wait3", "wait4", "waitid", "waitpid"]),
+    ("replaced the real process", os, ["execv", "execve"]),
+    ("ended the real process", os, ["_exit", "abort"]),
+    ("opened a real socket", socket.socket, ["__init__"]),
+    (_WAITED_FOR_DESCRIPTOR, select, ["select", "poll"]),
+    (_WAITED_FOR_DESCRIPTOR, selectors.DefaultSelector, ["select"]),
+    ("changed os.environ", os, ["putenv", "unsetenv"]),
+    ("set a signal handler", signal, ["signal"]),
+    ("set a real timer", signal, ["alarm", "setitimer"]),
+    ("sent a real signal", os, ["kill", "killpg"]),
+    ("sent a real signal", signal, ["raise_signal", "pthread_kill"]),
+    ("waited for a real signal", signal, ["pause", "sigwait", "sigwaitinfo", "sigtimedwait"]),
 ]
 
 _originals: list[tuple[object, str, object]] = []
+_imported_names = ImportedNames()
 _open_simulations = 0
 
 
-def _called_by_debugger() -> bool:
-    return bool(sys._getframe(3).f_globals.get("__name__") == "pdb")
-
-
-def _guarded(original: Callable[..., Any], offence: Callable[..., str | None]) -> Any:
+def _guarded(original: Callable[..., Any], offence: str) -> Any:
     @functools.wraps(original)
     def guard(*args: Any, **kwargs: Any) -> Any:
-        if (process := resident.get()) and (what := offence(*args)):
-            process.refuse(what)
+        if process := resident.get():
+            by_debugger = sys._getframe(1).f_globals.get("__name__") in _DEBUGGERS
+            cannot_wait = original is _SELECT and args[3:] == (0,)
+            if not (by_debugger or cannot_wait):
+                process.refuse(offence)
         return original(*args, **kwargs)
 
     return guard
@@ -82,18 +96,29 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object], *args: objec
         setattr(owner, name, wrapper(original, *args))
 
 
+def _wrap_imported_names() -> None:
+    """After `from os import kill`, a simulated pid would otherwise reach a real process."""
+    wrappers = {id(original): getattr(owner, name) for owner, name, original in _originals}
+    for module, name in _imported_names.find(wrappers.keys()):
+        if wrapper := wrappers.get(id(original := vars(module).get(name))):
+            _originals.append((module, name, original))
+            setattr(module, name, wrapper)
+
+
 @contextlib.contextmanager
 def real_world_guarded() -> Iterator[None]:
     global _open_simulations
     check_trio()
     if not _open_simulations:
-        for owner, name, offence in _WAYS_OUT:
-            _wrap(owner, name, _guarded, offence)
+        for offence, owner, names in _WAYS_OUT:
+            for name in names:
+                _wrap(owner, name, _guarded, offence)
         for name in "__getitem__", "__iter__", "__len__":
             _wrap(type(os.environ), name, _reading_own_environ)
         _wrap(*signal_receiver(), _receiving_own_signals)
         for owner, name, wrapper in thread_replacements():
             _wrap(owner, name, wrapper)
+        _wrap_imported_names()
         for function in SLEEP, *CLOCKS:
             function.replace()
     _open_simulations += 1

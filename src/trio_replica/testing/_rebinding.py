@@ -1,11 +1,11 @@
-"""Replacing a function of `time` even for code that has said `from time import ...` before."""
+"""Replacing a function even for code that has said `from time import sleep` or the like before."""
 
 import contextlib
 import functools
 import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,8 +15,33 @@ Swap = Callable[[object, object], None]  # puts the second in one place, if the 
 _KEEP_REAL_TIME = ("_pytest", "pytest_timeout", "trio", "trio_replica")
 
 
+class ImportedNames:
+    """Finds the globals that hold certain objects, in modules other than Python's, trio's and ours.
+
+    Searching takes milliseconds, so it is done again only after more has been imported.
+    """
+
+    def __init__(self) -> None:
+        self._found: list[tuple[ModuleType, str]] = []
+        self._modules_seen = 0
+
+    def find(self, ids: KeysView[int]) -> list[tuple[ModuleType, str]]:
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
+            skipped = sys.stdlib_module_names.union(_KEEP_REAL_TIME)
+            self._found = [
+                (module, key)
+                for name, module in list(sys.modules.items())
+                if type(module) is ModuleType and name.partition(".")[0] not in skipped
+                if not ids.isdisjoint(map(id, vars(module).values()))
+                for key, value in vars(module).items()
+                if id(value) in ids
+            ]
+        return self._found
+
+
 class Rebinding:
-    """Replaces a function in the globals of every module."""
+    """Replaces a function of `time` in the globals of every module."""
 
     def __init__(self, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         self.real = getattr(time, name)
