@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing import util
 from os import kill
 from threading import Lock
 
@@ -37,10 +38,7 @@ WAYS_OUT = {
     "exec": (lambda: os.execl("/no/such/file", "x"), "replaced the real process"),
     "exit": (lambda: os._exit(None), "ended the real process"),
     "imported kill": (lambda: kill(os.getpid(), 0), "sent a real signal"),
-    "system task": (
-        lambda: trio.lowlevel.spawn_system_task(trio.sleep, 0),
-        "started a system task",
-    ),
+    "multiprocessing": (lambda: util.spawnv_passfds(b"/no/such/file", [], []), "started a process"),
 }
 
 

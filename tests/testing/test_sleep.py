@@ -2,6 +2,7 @@
 
 # ruff: noqa: ASYNC251
 
+import dataclasses
 import logging
 import signal
 import subprocess
@@ -261,3 +262,41 @@ async def test_bad_lengths_raise_as_for_real(autojump_clock):
 
     async with open_simulation(1) as sim:
         await sim.start(0, main).wait()
+
+
+def read(clock=time.monotonic, *, wall=time.time):
+    return clock(), wall()
+
+
+@dataclasses.dataclass
+class Request:
+    began: float = dataclasses.field(default_factory=time.monotonic)
+
+
+async def test_clocks_that_are_default_arguments_show_virtual_time(autojump_clock):
+    async def node():
+        await trio.sleep(50)
+        assert read() == (time.monotonic(), time.time())
+        assert Request().began == time.monotonic()
+
+    async with open_simulation(1) as sim:
+        await sim.start(0, node).wait()
+    assert read.__defaults__ == (time.monotonic,)
+    assert read.__kwdefaults__ == {"wall": time.time}
+
+
+async def test_what_is_said_after_a_sleep_is_recorded_at_its_end(autojump_clock):
+    async def node():
+        time.sleep(5)
+        sim.note("loaded")
+        print("loaded")
+        logging.getLogger("app").warning("loaded")
+        time.sleep(5)
+        sim.note("never reached")
+
+    async with open_simulation(1) as sim:
+        sim.start(0, node)
+        await trio.sleep(7)
+    records = sim._cluster.recorder.everything()
+    said = [(each.kind, each.time) for each in records if each.kind in ("note", "print", "log")]
+    assert said == [("note", 5), ("print", 5), ("log", 5)]

@@ -19,8 +19,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import trio
-
 from ._blocking import CLOCKS, SLEEP, thread_replacements
 from ._rebinding import ImportedNames
 from ._resident import resident
@@ -34,9 +32,9 @@ _WAITED_FOR_DESCRIPTOR = "waited for a real file descriptor"
 _WAYS_OUT: list[tuple[str, object, list[str]]] = [
     ("started a thread", threading.Thread, ["start"]),
     ("started a thread", _thread, ["start_new_thread"]),
-    ("started a system task", trio.lowlevel, ["spawn_system_task"]),
     ("started a process", subprocess.Popen, ["__init__"]),
     ("started a process", os, ["system", "fork", "forkpty", "posix_spawn", "posix_spawnp"]),
+    ("started a process", sys.modules.get("_posixsubprocess"), ["fork_exec"]),  # multiprocessing
     ("waited for a real process", os, ["wait", "wait3", "wait4", "waitid", "waitpid"]),
     ("replaced the real process", os, ["execv", "execve"]),
     ("ended the real process", os, ["_exit", "abort"]),

@@ -8,12 +8,13 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from .._net.seam import simulated_network
 from .._util.text import describe_exception
 from ._process import Process
+from ._threads import local
 
 _in_handler = ContextVar("in_handler", default=False)  # What a handler writes is no print.
 _restorers = contextlib.ExitStack()
@@ -48,6 +49,15 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Any], object]) -> None:
             _restorers.callback(setattr, owner, name, own)
 
 
+def when_reached(process: Process, record: Callable[..., None], *args: object) -> None:
+    """A task runs ahead of its `time.sleep`, so what it says next belongs to the sleep's end."""
+    if local.worker:
+        record(*args)
+    else:
+        context = copy_context()  # It tells the recorder whose words these are.
+        process.debt.then(lambda: context.run(record, *args))
+
+
 def _speaker() -> Process | None:
     process = simulated_network.get()
     return process if isinstance(process, Process) and process.alive else None
@@ -63,7 +73,8 @@ def _recording_logs(call_handlers: Callable[..., None]) -> Callable[..., None]:
             text = f"(a log record that cannot be formatted, from line {record.lineno})"
         if record.exc_info and record.exc_info[1] is not None:
             text += f" ({describe_exception(record.exc_info[1])})"
-        process.cluster.recorder.said("log", process.hostname, f"{record.levelname} {text}")
+        line = f"{record.levelname} {text}"
+        when_reached(process, process.cluster.recorder.said, "log", process.hostname, line)
         token = _in_handler.set(True)
         try:
             call_handlers(logger, record)
@@ -77,7 +88,7 @@ def _recording_prints(write: Callable[[str], int]) -> Callable[[str], int]:
     def write_and_record(text: str) -> int:
         written = write(text)
         if (process := _speaker()) and not _in_handler.get() and isinstance(text, str):
-            process.cluster.recorder.printed(process.hostname, text)
+            when_reached(process, process.cluster.recorder.printed, process.hostname, text)
         return written
 
     return write_and_record

@@ -41,7 +41,7 @@ class ImportedNames:
 
 
 class Rebinding:
-    """Replaces a function of `time` in the globals of every module."""
+    """Replaces a function of `time` in the globals of every module, and in default arguments."""
 
     def __init__(self, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         self.real = getattr(time, name)
@@ -50,6 +50,8 @@ class Rebinding:
         vars(self.stand_in).update(__name__=name, __qualname__=name, __doc__=self.real.__doc__)
         self._places: list[Swap] = []
         self._searched_at: object = None
+        self._in_functions: list[Swap] = []
+        self._references = 0
 
     def replace(self) -> None:
         self._swap(self.real, self.stand_in)
@@ -72,6 +74,26 @@ class Rebinding:
         return len(sys.modules)
 
     def _search(self) -> list[Swap]:
+        # This search is the slowest, and most imports add no reference to the function.
+        if (references := sys.getrefcount(self.real)) != self._references:
+            self._references, self._in_functions = references, self._search_functions()
+        return self._search_globals() + self._in_functions
+
+    def _search_functions(self) -> list[Swap]:
+        """As in `def wait(clock=time.monotonic)`. A dataclass keeps its factories in cells."""
+        holders = gc.get_referrers(self.real)
+        cells = [each for each in holders if type(each) is CellType]
+        places: list[Swap] = [
+            functools.partial(_swap_attribute, cell, "cell_contents") for cell in cells
+        ]
+        tuples = [each for each in holders if type(each) is tuple]
+        keywords = [each for each in holders if type(each) is dict and "__name__" not in each]
+        for owner in gc.get_referrers(*tuples, *keywords) if tuples or keywords else ():
+            if type(owner) is FunctionType:
+                places.append(functools.partial(_swap_default, owner))
+        return places
+
+    def _search_globals(self) -> list[Swap]:
         return [
             functools.partial(_swap_item, vars(module), key)
             for name, module in list(sys.modules.items())
@@ -83,7 +105,7 @@ class Rebinding:
 
 
 class ThoroughRebinding(Rebinding):
-    """Also in closures, default arguments, attributes, containers and `partial` objects.
+    """Also in attributes, containers and `partial` objects.
 
     A local variable or a tuple cannot be changed. If one holds the function, a profiler looks out
     for calls of the real one, and tells `on_real_call`.
@@ -119,16 +141,11 @@ class ThoroughRebinding(Rebinding):
         return sys.getrefcount(self.real) - 2  # our own, and the argument
 
     def _search(self) -> list[Swap]:
-        places: list[Swap] = []
+        places = self._search_functions()
         for holder in gc.get_referrers(self.real):
             if holder is self or holder is vars(self):
                 continue
-            if type(holder) is tuple:
-                owners = [each for each in gc.get_referrers(holder) if type(each) is FunctionType]
-                places += [functools.partial(_swap_default, owner) for owner in owners]
-            elif type(holder) is CellType:
-                places.append(functools.partial(_swap_attribute, holder, "cell_contents"))
-            elif type(holder) is functools.partial:
+            if type(holder) is functools.partial:
                 places.append(functools.partial(_swap_partial, holder))
             elif type(holder) is list:
                 places.append(functools.partial(_swap_in_list, holder))
@@ -164,6 +181,8 @@ def _swap_in_list(holder: list[object], old: object, new: object) -> None:
 def _swap_default(function: FunctionType, old: object, new: object) -> None:
     if defaults := function.__defaults__:
         function.__defaults__ = tuple(new if each is old else each for each in defaults)
+    for name in (keywords := function.__kwdefaults__ or {}):
+        _swap_item(keywords, name, old, new)
 
 
 def _swap_partial(holder: Any, old: object, new: object) -> None:

@@ -29,7 +29,7 @@ from ._freezer import Freezer
 from ._guard import real_world_guarded
 from ._network_hooks import networking_simulated
 from ._node import Node
-from ._output import output_recorded
+from ._output import output_recorded, when_reached
 from ._process import Process
 from ._programs import Programs
 from ._runner import _Runner
@@ -169,7 +169,7 @@ class Simulation:
             self._check_open()
             self._cluster.recorder.add("note", None, None, text)
         elif process.alive:  # The `finally` clauses of a killed process would not have run.
-            self._cluster.recorder.add("note", process.hostname, None, text)
+            when_reached(process, self._cluster.recorder.add, "note", process.hostname, None, text)
 
     def always(self, check: Callable[[], object]) -> None:
         """From now on, call `check()` after every step of every task.
