@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from trio_replica.testing._story import Story
+    from trio_replica.testing._report.story import Story
 
 _MOST_STORIES = 4  # A test may open thousands of simulations, and each keeps its whole trace.
 _OWN = pytest.StashKey["deque[Story]"]()
@@ -125,7 +125,7 @@ def _file_stem(item: pytest.Item, phase: str) -> str:
 
 
 def _write(stories: "list[Story]", stem: Path, suffix: str, error: BaseException) -> Iterator[str]:
-    from trio_replica.testing._timeline import write_timeline
+    from trio_replica.testing._report.timeline import write_timeline
 
     what = "timeline of the smallest case" if suffix else "timeline"
     for number, story in enumerate(stories, 1):

@@ -227,7 +227,8 @@ def test_a_false_leader(reader):
 
 
 def test_the_cancellation_says_why(tmp_path, capsys):
-    *_, example, _ = pages.blocks(TUTORIAL / "6-testing.md")
+    blocks = pages.blocks(TUTORIAL / "6-testing.md")
+    example = next(block for block in blocks if "open_simulation(" in block.code)
     code = example.code.replace("power_off()", "crash()").replace(
         "await trio.sleep_forever()",
         "try: await trio.sleep_forever()\n"

@@ -11,8 +11,8 @@ from trio_replica._protocol import messages as wire
 from trio_replica._protocol.leader import LeaderState
 from trio_replica._protocol.pacing import Pacer
 from trio_replica.testing import Node
-from trio_replica.testing._process import Process
-from trio_replica.testing._sockets import Socket
+from trio_replica.testing._kernel.process import Process
+from trio_replica.testing._kernel.sockets import Socket
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,9 @@ For a real process this file is run as a script, and hands the program its real 
 """
 
 import os
+import signal
 import sys
+from functools import partial
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 from subprocess import DEVNULL, PIPE, STDOUT
 from types import SimpleNamespace
@@ -159,7 +161,7 @@ STORIES = {
 
 @pytest.mark.parametrize("world", ["simulated", pytest.param("real", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("story", "outcome"), STORIES.values(), ids=STORIES)
-def test_both_worlds_agree(story, outcome, world, tmp_path, monkeypatch):
+def test_both_worlds_agree(story, outcome, world, tmp_path, monkeypatch, request):
     async def simulated():
         async with open_simulation(1) as sim:
             sim.program(sys.executable, python)
@@ -169,6 +171,9 @@ def test_both_worlds_agree(story, outcome, world, tmp_path, monkeypatch):
         with trio.fail_after(60):
             return await story()
 
+    # A background job or `nohup` ignores these, and a real child would inherit that.
+    for number, handler in (SIGINT, signal.default_int_handler), (SIGHUP, signal.SIG_DFL):
+        request.addfinalizer(partial(signal.signal, number, signal.signal(number, handler)))
     (tmp_path / "in").write_text("text")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
     monkeypatch.chdir(tmp_path)

@@ -3,7 +3,7 @@
 import math
 import re
 
-from ._cluster import Latency
+from ._kernel.cluster import Latency
 
 _HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ._debt import SPIN_SECONDS, Sleep, Unwind
+from ._kernel.debt import SPIN_SECONDS, Sleep, Unwind
 from ._rebinding import Rebinding, ThoroughRebinding
 from ._resident import Resident, resident
 from ._tasks import calling_line

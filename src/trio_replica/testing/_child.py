@@ -8,7 +8,7 @@ import trio
 
 from .._process.seam import Command
 from ._freezer import Freezer
-from ._process import Process
+from ._kernel.process import Process
 from ._runner import _Runner
 from ._stdio import Console, Device, Reader, Writer
 from ._trace import ChildNews

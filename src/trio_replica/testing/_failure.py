@@ -9,8 +9,8 @@ from .._util.groups import leaves
 from .._util.text import describe_exception, printable
 from ._errors import SimulationError
 from ._node import Node
+from ._report.story import Story
 from ._runner import _Runner
-from ._story import Story
 from ._tasks import family, waiting_at
 
 

@@ -11,7 +11,7 @@ from .._events import Assembled, Ended, Event
 from ._child import _Parent
 from ._errors import NodeCrashed
 from ._freezer import Freezer
-from ._process import Process
+from ._kernel.process import Process
 
 T = TypeVar("T", covariant=True)
 

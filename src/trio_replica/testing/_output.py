@@ -13,7 +13,7 @@ from typing import Any
 
 from .._net.seam import simulated_network
 from .._util.text import describe_exception
-from ._process import Process
+from ._kernel.process import Process
 from ._threads import local
 
 _in_handler = ContextVar("in_handler", default=False)  # What a handler writes is no print.

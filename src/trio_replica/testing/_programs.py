@@ -17,8 +17,8 @@ from .._process.output import Output
 from .._process.seam import Command, simulated_start
 from ._child import ChildProcess, Program, Streams, _Parent
 from ._errors import SimulationError
-from ._ports import os_error
-from ._process import Process
+from ._kernel.ports import os_error
+from ._kernel.process import Process
 from ._stdio import PIPE_BUFFER, Device, File, Pipe, Reader, Writer
 
 

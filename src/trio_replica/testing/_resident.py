@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
-    from ._debt import Debt
+    from ._kernel.debt import Debt
     from ._signals import Handlers
     from ._threads import Threads
 

@@ -11,11 +11,11 @@ import trio
 from .._net.seam import simulated_network
 from .._util.groups import leaves
 from ._arguments import check_seconds
-from ._debt import Sleep, Unwind
 from ._errors import SimulationError, is_ordinary
 from ._freezer import Freezer
 from ._interrupter import Interrupter
-from ._process import Process
+from ._kernel.debt import Sleep, Unwind
+from ._kernel.process import Process
 from ._resident import Resident, resident
 from ._signals import Effect, Handlers, check_signal, default_effect, signal_name
 from ._threads import Threads, local

@@ -12,7 +12,7 @@ from ._arguments import check_seconds, check_seed
 from ._chaos import journal
 from ._chaos.shrink import find_smallest
 from ._chaos.silence import silenced
-from ._story import reporting
+from ._report.story import reporting
 from ._trio_internals import seeded_scheduling
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Self
 
 import trio
 
-from ._ports import os_error
+from ._kernel.ports import os_error
 
 
 class Effect(enum.Enum):

@@ -22,22 +22,22 @@ from ._chaos.script import Caller
 from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
 from ._child import ChildProcess
-from ._cluster import Cluster, Host, Latency, Path
 from ._errors import SimulationError
 from ._failure import census, failure_of
 from ._freezer import Freezer
 from ._guard import real_world_guarded
-from ._network_hooks import networking_simulated
+from ._kernel.cluster import Cluster, Host, Latency, Path
+from ._kernel.process import Process
 from ._node import Node
 from ._output import output_recorded, when_reached
-from ._process import Process
+from ._own_sockets.network_hooks import networking_simulated
 from ._programs import Programs
+from ._report.story import Story
+from ._report.timeline import write_timeline
 from ._runner import _Runner
 from ._seeds import ambient_seed
-from ._story import Story
 from ._stream import Stream
 from ._tasks import family
-from ._timeline import write_timeline
 from ._trace import Links, Naming, Trace, mermaid
 from ._trio_internals import break_shields, seeded_scheduling
 

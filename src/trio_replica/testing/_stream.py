@@ -1,6 +1,6 @@
 import trio
 
-from ._sockets import Socket
+from ._kernel.sockets import Socket
 
 
 class Stream(trio.abc.HalfCloseableStream):

@@ -18,8 +18,8 @@ from typing import Any
 import outcome
 import trio
 
-from ._cluster import Cluster
-from ._debt import Unwind
+from ._kernel.cluster import Cluster
+from ._kernel.debt import Unwind
 from ._tasks import calling_line
 
 Deliver = Callable[[outcome.Outcome[object]], object]

@@ -6,11 +6,11 @@ import random
 import socket
 from collections.abc import Awaitable, Callable, Iterable
 
-from .._util.address import is_loopback
-from ._bottleneck import Bottleneck
-from ._ports import Ports, ephemeral_ports
-from ._trace import Recorder
-from ._waiting import Timers
+from ..._util.address import is_loopback
+from .._trace import Recorder
+from .bottleneck import Bottleneck
+from .ports import Ports, ephemeral_ports
+from .waiting import Timers
 
 _FIRST_IP = ipaddress.IPv4Address("10.0.0.1")
 

@@ -9,13 +9,13 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from .._util.text import describe_exception, printable
-from ._cause import is_fault
-from ._spans import FAULTS, Span, find_spans
-from ._story import Story
-from ._timeline_rows import Row, duration, fold_rows, samples
-from ._trace import Record
-from ._words import sentence
+from ..._util.text import describe_exception, printable
+from .._trace import Record
+from .cause import is_fault
+from .spans import FAULTS, Span, find_spans
+from .story import Story
+from .timeline_rows import Row, duration, fold_rows, samples
+from .words import sentence
 
 _MOST_LANES = 24
 _OTHERS = "(others)"  # No host can have this name.
@@ -59,7 +59,7 @@ class _Page:
         self._lanes |= {name: lane for lane, name in enumerate(self._names)}
 
     def lines(self) -> Iterator[str]:
-        style = resources.files(__package__).joinpath("_timeline.css").read_text("utf-8")
+        style = resources.files(__package__).joinpath("timeline.css").read_text("utf-8")
         lanes = len(self._names)
         roomy = lanes <= 6 and max(map(len, self._names)) <= 8
         width = 62 if roomy else max(20, min(40, 400 // lanes))

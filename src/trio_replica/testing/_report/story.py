@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
-from .._events import Joined, Listening, Waiting
-from ._cause import first_cause, is_symptom
-from ._trace import Record, Recorder, entries, fold, shorten
-from ._words import sentence
+from ..._events import Joined, Listening, Waiting
+from .._trace import Record, Recorder, entries, fold, shorten
+from .cause import first_cause, is_symptom
+from .words import sentence
 
 _HEAD_LINES, _TAIL_LINES, _CENSUS_LINES = 10, 15, 40
 _TAIL_RECORDS = 50_000

@@ -12,10 +12,10 @@ from typing import Any
 
 import trio
 
-from .._util.address import is_loopback
-from ._descriptor import Address, plain_ip
-from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
-from ._process import Process
+from ..._util.address import is_loopback
+from .._kernel.ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
+from .._kernel.process import Process
+from .descriptor import Address, plain_ip
 
 _system_getaddrinfo = _socket.getaddrinfo
 _system_getnameinfo = _socket.getnameinfo

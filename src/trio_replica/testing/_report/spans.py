@@ -4,8 +4,8 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from .._events import Assembled, Ended
-from ._trace import ChildNews, Links, Naming, Record
+from ..._events import Assembled, Ended
+from .._trace import ChildNews, Links, Naming, Record
 
 FAULTS = ("freeze", "partition", "slow", "dns", "power off")
 

@@ -12,16 +12,16 @@ import socket
 from functools import partial
 from typing import Any, NoReturn
 
-from .._util.address import MAX_PORT, is_loopback
-from ._dial import Dial, source_ip
-from ._errors import SimulationError
-from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
-from ._process import Process
-from ._resident import resident
-from ._socket_options import Options, option_name
-from ._sockets import WINDOW, Endpoint, Listener, Socket
-from ._waiting import Readiness
-from ._watchdog import Watchdog
+from ..._util.address import MAX_PORT, is_loopback
+from .._errors import SimulationError
+from .._kernel.dial import Dial, source_ip
+from .._kernel.ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
+from .._kernel.process import Process
+from .._kernel.sockets import WINDOW, Endpoint, Listener, Socket
+from .._kernel.waiting import Readiness
+from .._resident import resident
+from .socket_options import Options, option_name
+from .watchdog import Watchdog
 
 Address = tuple[Any, ...]  # as Python writes one: two items for IPv4, and four for IPv6
 

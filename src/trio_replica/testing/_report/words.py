@@ -1,8 +1,8 @@
 """A record in plain words, for the failure's first cause and for the timeline."""
 
-from .._events import Assembled, Dropped, Ended, EndingKind, Refused, Restarting, Waiting
-from .._util.text import describe_exception, name_ranks, printable
-from ._trace import ChildNews, Links, Record, texts
+from ..._events import Assembled, Dropped, Ended, EndingKind, Refused, Restarting, Waiting
+from ..._util.text import describe_exception, name_ranks, printable
+from .._trace import ChildNews, Links, Record, texts
 
 _VERBS = {
     "start": "started:",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import trio
 
-from ._waiting import Timers
+from .waiting import Timers
 
 # So many sleeps with no checkpoint between them are taken for a loop that never ends.
 _MOST_SLEEPS = 100_000

@@ -8,8 +8,8 @@ import socket
 import weakref
 from typing import Any, NoReturn
 
-from ._descriptor import Address, Descriptor, refuse
-from ._names import getaddrinfo
+from .descriptor import Address, Descriptor, refuse
+from .names import getaddrinfo
 
 DEFAULT_BACKLOG = 128
 

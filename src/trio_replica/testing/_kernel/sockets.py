@@ -5,11 +5,11 @@ import math
 from collections import deque
 from typing import Protocol, Self
 
-from ._cluster import Cluster, Host
-from ._debt import Debt
-from ._pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Pipe, Segment, Signal, split
-from ._ports import Binding, os_error
-from ._waiting import Readiness
+from .cluster import Cluster, Host
+from .debt import Debt
+from .pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Pipe, Segment, Signal, split
+from .ports import Binding, os_error
+from .waiting import Readiness
 
 WINDOW = SEND_BUFFER + RECEIVE_BUFFER  # bytes that may be sent and not yet read
 _LARGEST_READ = 64 * 1024

@@ -10,12 +10,12 @@ import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from .._events import Assembled, Joined, Listening, Waiting
-from .._util.text import printable
-from ._cause import is_fault, is_symptom
-from ._spans import Span
-from ._trace import WIRE_KINDS, ChildNews, Links, Record, texts
-from ._words import sentence
+from ..._events import Assembled, Joined, Listening, Waiting
+from ..._util.text import printable
+from .._trace import WIRE_KINDS, ChildNews, Links, Record, texts
+from .cause import is_fault, is_symptom
+from .spans import Span
+from .words import sentence
 
 _SAME_MOMENT_SECONDS = 0.05
 _QUIET_SECONDS = 1.0

@@ -3,13 +3,13 @@
 import errno
 from collections.abc import Callable, Mapping
 
-from .._events import Event
-from .._net.seam import simulated_network
-from .._util.address import is_loopback
-from ._cluster import Cluster, Host
-from ._dial import Dial
-from ._ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
-from ._sockets import Listener, Owner, Socket
+from ..._events import Event
+from ..._net.seam import simulated_network
+from ..._util.address import is_loopback
+from .cluster import Cluster, Host
+from .dial import Dial
+from .ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
+from .sockets import Listener, Owner, Socket
 
 _LEAST_BACKLOG = 128
 

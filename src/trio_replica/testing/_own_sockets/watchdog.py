@@ -7,9 +7,9 @@ One with bytes to deliver fails after a quarter of an hour, or after `TCP_USER_T
 import math
 from functools import partial
 
-from ._cluster import Cluster
-from ._socket_options import Options
-from ._sockets import Socket
+from .._kernel.cluster import Cluster
+from .._kernel.sockets import Socket
+from .socket_options import Options
 
 _RETRANSMISSION_SECONDS = 924.6  # what Linux's default net.ipv4.tcp_retries2 comes to
 

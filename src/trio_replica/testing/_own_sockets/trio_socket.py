@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import trio
 
-from ._descriptor import Address, Descriptor, refuse
-from ._stdlib_socket import DEFAULT_BACKLOG, no_descriptor, view_of
+from .descriptor import Address, Descriptor, refuse
+from .stdlib_socket import DEFAULT_BACKLOG, no_descriptor, view_of
 
 T = TypeVar("T")
 

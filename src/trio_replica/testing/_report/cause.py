@@ -9,9 +9,9 @@ symptom, such as a verdict of silence, the cause is the fault that was in force 
 from collections import Counter
 from collections.abc import Sequence
 
-from .._events import Assembled, Ended, Ending, EndingKind, Refused
-from ._spans import Span, find_spans
-from ._trace import ChildNews, Record
+from ..._events import Assembled, Ended, Ending, EndingKind, Refused
+from .._trace import ChildNews, Record
+from .spans import Span, find_spans
 
 # A node notices a stall only when it wakes, so a fault may be just over when its symptom shows.
 _AFTERMATH_SECONDS = 1.0

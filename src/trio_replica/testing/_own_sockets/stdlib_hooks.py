@@ -15,11 +15,11 @@ from typing import Any
 
 import trio
 
-from . import _names
-from ._descriptor import Descriptor
-from ._process import current_process
-from ._stdlib_socket import StdlibSocket, share, simulate
-from ._trio_socket import TrioSocket
+from .._kernel.process import current_process
+from . import names
+from .descriptor import Descriptor
+from .stdlib_socket import StdlibSocket, share, simulate
+from .trio_socket import TrioSocket
 
 _LOOKUPS = (
     "getaddrinfo",
@@ -66,7 +66,7 @@ def _taking_simulated_sockets(original: Callable[..., trio.socket.SocketType]) -
 
 class _Replacements:
     def __init__(self) -> None:
-        lookups = {getattr(_socket, name): getattr(_names, name) for name in _LOOKUPS}
+        lookups = {getattr(_socket, name): getattr(names, name) for name in _LOOKUPS}
         convert = trio.socket.from_stdlib_socket
         pairs = [(real, _on_nodes(real, simulated)) for real, simulated in lookups.items()]
         pairs.append((convert, _taking_simulated_sockets(convert)))
@@ -107,7 +107,7 @@ class _Replacements:
             self._places = [
                 (vars(module), name, *self._pairs[id(value)])
                 for module in list(sys.modules.values())
-                if type(module) is ModuleType and module is not _names
+                if type(module) is ModuleType and module is not names
                 if not self._pairs.keys().isdisjoint(map(id, vars(module).values()))
                 for name, value in vars(module).items()
                 if id(value) in self._pairs

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Protocol
 
-from ._waiting import Timers
+from .waiting import Timers
 
 # A turn is one Ethernet packet on a very thin link. On a faster one it is several, since
 # simulating each packet of a megabyte would be slow and would show nothing more.

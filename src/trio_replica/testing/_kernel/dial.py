@@ -3,11 +3,11 @@
 import errno
 from collections.abc import Sequence
 
-from .._util.address import is_loopback
-from ._cluster import Host
-from ._ports import LOOPBACK_IPV4, LOOPBACK_IPV6, os_error
-from ._sockets import Listener, Owner, Socket
-from ._waiting import Readiness
+from ..._util.address import is_loopback
+from .cluster import Host
+from .ports import LOOPBACK_IPV4, LOOPBACK_IPV6, os_error
+from .sockets import Listener, Owner, Socket
+from .waiting import Readiness
 
 _SYN_PAUSES = (1, 2, 4, 8, 16, 32, 64)  # Linux's
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import trio
 
-from .._util.address import is_loopback
-from ._cluster import Cluster
-from ._descriptor import Descriptor, plain_ip
-from ._names import as_text, is_numeric
-from ._process import Process
-from ._socket_options import option_name
-from ._trio_socket import TrioSocket
+from ..._util.address import is_loopback
+from .._kernel.cluster import Cluster
+from .._kernel.process import Process
+from .descriptor import Descriptor, plain_ip
+from .names import as_text, is_numeric
+from .socket_options import option_name
+from .trio_socket import TrioSocket
 
 _HOST = "test"
 

@@ -4,8 +4,8 @@ import errno
 import socket
 import struct
 
-from ._pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER
-from ._ports import os_error
+from .._kernel.pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER
+from .._kernel.ports import os_error
 
 _DEFAULTS = {
     socket.SOL_SOCKET: {

@@ -12,13 +12,13 @@ from typing import Any
 
 import trio
 
-from .._net.seam import simulated_route
-from . import _names
-from ._descriptor import Descriptor, is_tcp
-from ._process import Process, current_process
-from ._stdlib_hooks import stdlib_replaced
-from ._trio_socket import TrioSocket
-from ._visitor import UndecidedSocket, Visitor
+from ..._net.seam import simulated_route
+from .._kernel.process import Process, current_process
+from . import names
+from .descriptor import Descriptor, is_tcp
+from .stdlib_hooks import stdlib_replaced
+from .trio_socket import TrioSocket
+from .visitor import UndecidedSocket, Visitor
 
 
 @contextlib.contextmanager
@@ -67,15 +67,15 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
         flags: int = 0,
     ) -> Any:
         details = port, family, type, proto, flags
-        name, process = _names.as_text(host or b""), current_process()
+        name, process = names.as_text(host or b""), current_process()
         # The test's other sockets are real, and must not be handed a simulated address.
         if process is None and type in (0, socket.SOCK_STREAM):
             process = self._route(name)
         if process is not None:
             await trio.lowlevel.checkpoint()
             if host is None or flags & socket.AI_NUMERICHOST:
-                return _names.getaddrinfo(process, host, *details)
-            found = _names.address_info(await _names.resolve(process, name), name, *details)
+                return names.getaddrinfo(process, host, *details)
+            found = names.address_info(await names.resolve(process, name), name, *details)
             return [(socket.AddressFamily(f), socket.SocketKind(t), *rest) for f, t, *rest in found]
         if self._resolver is not None:
             return await self._resolver.getaddrinfo(host, *details)
@@ -85,7 +85,7 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
     async def getnameinfo(self, sockaddr: Any, flags: int) -> tuple[str, str]:
         if process := current_process() or self._route(sockaddr[0]):
             await trio.lowlevel.checkpoint()
-            return _names.getnameinfo(process, sockaddr, flags)
+            return names.getnameinfo(process, sockaddr, flags)
         if self._resolver is not None:
             return await self._resolver.getnameinfo(sockaddr, flags)
         look_up = functools.partial(socket.getnameinfo, sockaddr, flags)

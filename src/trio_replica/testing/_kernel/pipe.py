@@ -13,7 +13,7 @@ import enum
 from collections import deque
 from collections.abc import Callable
 
-from ._cluster import Cluster, Host
+from .cluster import Cluster, Host
 
 SEND_BUFFER = 128 * 1024
 RECEIVE_BUFFER = 128 * 1024

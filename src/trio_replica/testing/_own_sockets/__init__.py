@@ -1,0 +1,1 @@
+"""Users' own sockets and lookups, on that kernel. Start at `network_hooks.py`."""

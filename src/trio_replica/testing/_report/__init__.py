@@ -1,0 +1,1 @@
+"""What is told of a simulation: the report of a failure, and the timeline."""
