@@ -86,6 +86,7 @@ CTRL_C = {
             print("threads:", threading.active_count())
     """,
     "raised KeyboardInterrupt": """
+        sys.tracebacklimit = 0  # Ctrl-C may land in a frame of trio's, which is no crash.
         try:
             with blocking.open_replica() as replica:
                 print("inside")
@@ -103,6 +104,7 @@ async def test_ctrl_c(lab, seen_as):
     pressed.signal(signal.SIGINT)
     assert await exit_codes([pressed, other]) == [-signal.SIGINT, 1]
     assert "threads: 1\n" in pressed.out
+    assert pressed.err.endswith("KeyboardInterrupt\n")
     await other.says(f"RankLost: rank 0 .* {seen_as}")
 
 

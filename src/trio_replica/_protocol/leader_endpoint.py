@@ -216,9 +216,8 @@ class LeaderEndpoint(Endpoint):
     def _settle_contests(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         for claimant in list(self._contests):
-            if (contest := self._contests.get(claimant)) and not contest.ping.is_awaited(
-                self._links
-            ):
+            contest = self._contests.get(claimant)
+            if contest is not None and not contest.ping.is_awaited(self._links):
                 effects += self._settle(claimant, now)
         return effects
 
@@ -313,11 +312,8 @@ class LeaderEndpoint(Endpoint):
 
     def say_goodbye(self, now: float) -> list[Effect]:
         # We hung up on the workers when the replica ended. Nobody else is worth waiting for.
-        strangers = [
-            peer
-            for peer, link in self._links.items()
-            if not (link.hung_up or link.still_delivering)
-        ]
+        still_open = [peer for peer, link in self._links.items() if not link.hung_up]
+        strangers = [peer for peer in still_open if peer not in self._delivering]
         strangers += self._lobby.reports
         return [effect for peer in strangers for effect in self._close(peer)]
 
