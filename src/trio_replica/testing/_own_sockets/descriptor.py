@@ -1,7 +1,7 @@
 """A TCP socket of the user's own, as the kernel sees it: new, bound, listening or connected.
 
 Its calls are the system calls of a non-blocking socket, and fail as they do on Linux.
-`_trio_socket` and `_stdlib_socket` give it the two interfaces that Python programs use.
+`trio_socket.py` and `stdlib_socket.py` give it the two interfaces that Python programs use.
 """
 
 import errno
