@@ -36,7 +36,7 @@ class TimedRank(Rank):
         self._perform(now, new)
 
     def say_goodbye(self, now):
-        self.stopwatch.says_goodbye(now, shutting_down=self.witness.record.own_cause == "shutdown")
+        self.stopwatch.says_goodbye(now, own_cause=self.witness.record.own_cause)
         super().say_goodbye(now)
 
     def begin_silence(self, now, seconds):

@@ -48,6 +48,7 @@ class Stopwatch:
         self.connections = {}
         self.must_dial_by = math.inf
         self.shutting_down = False
+        self.wrote_leave = False
 
     # What goes in
 
@@ -84,8 +85,10 @@ class Stopwatch:
                 connection.progress_at = now
             connection.unsent = size
 
-    def says_goodbye(self, now, *, shutting_down):
-        self.must_dial_by, self.shutting_down = math.inf, shutting_down
+    def says_goodbye(self, now, *, own_cause):
+        self.must_dial_by, self.shutting_down = math.inf, own_cause == "shutdown"
+        if own_cause == "left" and not (self.is_leader or self.wrote_leave):
+            return  # Its `leave` is behind its last message, and the goodbye begins with that.
         for connection in self.connections.values():
             if connection.goodbye_at is None:
                 connection.goodbye_at = now
@@ -115,6 +118,8 @@ class Stopwatch:
                 if isinstance(message, wire.Welcome):
                     connection.beating = True
                     connection.told_to_wait_at = now if isinstance(message, wire.Wait) else None
+            case effects.Send(peer, line) if line.startswith(b'{"type":"leave","kind":"left"'):
+                self.wrote_leave, self.connections[peer].goodbye_at = True, now
             case effects.SendEof(peer):
                 connection = self.connections[peer]
                 connection.beating, connection.goodbye_at = False, now
