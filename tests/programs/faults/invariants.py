@@ -142,7 +142,8 @@ def _too_slow_to_agree(history, members, leader, stay):
         if "shutdown" in stay.calls:
             stalls = [s for s in stalls if allowances.excused_until(leader, s) == -NEVER]
         waited = sum(min(stall.end, end) - max(stall.start, stay.unwound_at) for stall in stalls)
-        if waited + round_trip >= GOODBYE:
+        # With no latency the wait is exactly a goodbye, which subtraction can round down.
+        if waited + round_trip >= GOODBYE - 1e-9:
             return True
     size = allowances.bulk(members, stay, start, end)
     # The leader died before its kernel had sent the verdict.
