@@ -27,7 +27,8 @@ from trio_replica import Event, LossReason, Member, RankLost
 from ._adapters.calls import Call, Inbox, Latch, has_started
 from ._adapters.last_resort import end_process
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
-from ._adapters.thread import LOGGER, BlockThread, check_callback
+from ._adapters.thread import LOGGER, BlockThread
+from ._util.callbacks import check_callback
 from ._util.logs import log
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]

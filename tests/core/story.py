@@ -54,7 +54,22 @@ async def shielded_sleep(seconds):
         await trio.sleep(seconds)
 
 
-class Rank:
+class Recorded:
+    """A `node` whose function keeps its `result` or its `error`."""
+
+    async def returns(self):
+        await self.node.wait()
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+    async def raises(self, kind):
+        await self.node.wait()
+        assert type(self.error) is kind, repr(self.error)
+        return self.error
+
+
+class Rank(Recorded):
     """A node that runs `body` in one block, and a record of what happened to it and when."""
 
     def __init__(self, sim, rank, body=idle, /, *, host=None, **settings):
@@ -91,17 +106,6 @@ class Rank:
     def times_of(self, kind):
         timed = zip(self.event_times, self.events, strict=True)
         return [when for when, event in timed if isinstance(event, kind)]
-
-    async def returns(self):
-        await self.node.wait()
-        if self.error is not None:
-            raise self.error
-        return self.result
-
-    async def raises(self, kind):
-        await self.node.wait()
-        assert type(self.error) is kind, repr(self.error)
-        return self.error
 
     async def loses(self, rank, reason):
         lost = await self.raises(RankLost)

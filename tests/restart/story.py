@@ -2,10 +2,11 @@
 
 import trio
 
+from tests.core.story import Recorded
 from trio_replica import Restarting, run_replica
 
 
-class Runner:
+class Runner(Recorded):
     def __init__(self, sim, rank, body, /, **settings):
         self.stop = trio.Event()
         self.attempts = []
@@ -29,17 +30,6 @@ class Runner:
     @property
     def restarts(self):
         return [event for event in self.events if isinstance(event, Restarting)]
-
-    async def returns(self):
-        await self.node.wait()
-        if self.error is not None:
-            raise self.error
-        return self.result
-
-    async def raises(self, kind):
-        await self.node.wait()
-        assert type(self.error) is kind, repr(self.error)
-        return self.error
 
 
 def start(sim, *bodies, **settings):

@@ -9,7 +9,6 @@ code of the user's runs there, so nothing that the user does can hold up a heart
 """
 
 import contextlib
-import inspect
 import logging
 import math
 import os
@@ -34,6 +33,7 @@ from trio_replica import (
     Replica,
     open_replica,
 )
+from trio_replica._util.callbacks import check_callback
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
 from trio_replica._util.text import describe_exception
@@ -370,9 +370,3 @@ class BlockThread:
         finally:
             if not self.out_of_reach:
                 self.soon(over.set)
-
-
-def check_callback(name: str, callback: T) -> T:
-    if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
-        raise TypeError(f"{name} must be a plain function, not {callback!r}")
-    return callback

@@ -1,6 +1,5 @@
 """Checking the arguments of `open_replica`, before anything is opened."""
 
-import inspect
 import ipaddress
 import math
 import os
@@ -16,6 +15,7 @@ from .._protocol import limits
 from .._protocol.messages import FEATURES, VERSION, Join
 from .._protocol.values import json_copy, json_size
 from .._util.address import Address, parse_address
+from .._util.callbacks import check_callback
 from .._util.text import clip
 from .rendezvous import Rendezvous, resolve
 
@@ -65,8 +65,7 @@ def check_settings(
         raise ValueError(f"name must be valid text of at most {limits.MAX_NAME_CHARS} characters")
     if not isinstance(attempt, int) or not 0 <= attempt < 2**53:
         raise ValueError(f"attempt counts restarts from 0, so it cannot be {attempt!r}")
-    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
-        raise TypeError(f"on_event must be a plain function, not {on_event!r}")
+    check_callback("on_event", on_event)
     me = Join(
         VERSION,
         rendezvous.rank,

@@ -15,6 +15,7 @@ import trio
 
 from trio_replica import Child, ChildStuck, open_child
 from trio_replica._util.logs import log
+from trio_replica._util.signals import signal_name
 
 from .console import Console, Sink
 from .job import Job
@@ -25,13 +26,6 @@ logger = logging.getLogger("trio_replica.run")
 
 _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
 _SHELL_SECONDS = 1
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 @dataclass

@@ -5,8 +5,10 @@ import signal
 
 import trio
 
+from trio_replica._util.signals import signal_name
+
 from .attempt import Attempt
-from .children import ChildRecord, signal_name
+from .children import ChildRecord
 from .status import State
 
 

@@ -24,9 +24,10 @@ from trio_replica import (
 )
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
+from trio_replica._util.signals import signal_name
 
 from .attempt import Attempt
-from .children import open_children, signal_name
+from .children import open_children
 from .console import Console
 from .failure import Failure, log_own_children
 from .job import Job

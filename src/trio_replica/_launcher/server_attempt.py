@@ -7,9 +7,10 @@ import trio
 
 from trio_replica import Replica
 from trio_replica._util.logs import log
+from trio_replica._util.signals import signal_name
 
 from .attempt import NO_RESTART, Attempt
-from .children import ChildRecord, Children, signal_name
+from .children import ChildRecord, Children
 from .job import Job
 from .reports import gather_reports
 from .status import NodeStatus, State

@@ -1,12 +1,12 @@
 """Checking the arguments of `run_replica`, before anything is opened."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import trio
 
 from .._protocol.terms import STOPPED_KEY
+from .._util.callbacks import check_callback, is_plain_function
 from .budget import MAX_RESTARTS_KEY
 
 
@@ -25,7 +25,7 @@ def check_arguments(
         raise TypeError(f"max_restarts must be a whole number, not {max_restarts!r}")
     if max_restarts < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
-    if not _is_plain_function(stable_after):
+    if not is_plain_function(stable_after):
         if not isinstance(stable_after, int | float):
             raise TypeError(
                 f"stable_after must be seconds or a plain function, not {stable_after!r}"
@@ -42,14 +42,9 @@ def check_arguments(
         raise ValueError(
             f"restart_timeout must be above zero, or math.inf for no limit, not {restart_timeout}"
         )
-    if (on_event := options.get("on_event")) is not None and not _is_plain_function(on_event):
-        raise TypeError(f"on_event must be a plain function, not {on_event!r}")
+    check_callback("on_event", options.get("on_event"))
     if not isinstance(config := options.get("config"), Mapping | None):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")
     for key in MAX_RESTARTS_KEY, STOPPED_KEY:
         if key in (config or {}):
             raise ValueError(f"the config key {key!r} is run_replica's own; choose another")
-
-
-def _is_plain_function(thing: object) -> bool:
-    return callable(thing) and not inspect.iscoroutinefunction(thing)

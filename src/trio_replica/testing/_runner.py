@@ -10,6 +10,7 @@ import trio
 
 from .._net.seam import simulated_network
 from .._util.groups import leaves
+from .._util.signals import signal_name
 from ._arguments import check_seconds
 from ._errors import SimulationError, is_ordinary
 from ._freezer import Freezer
@@ -17,7 +18,7 @@ from ._interrupter import Interrupter
 from ._kernel.debt import Sleep, Unwind
 from ._kernel.process import Process
 from ._resident import Resident, resident
-from ._signals import Effect, Handlers, check_signal, default_effect, signal_name
+from ._signals import Effect, Handlers, check_signal, default_effect
 from ._threads import Threads, local
 
 

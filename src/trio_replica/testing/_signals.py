@@ -9,6 +9,7 @@ from typing import Self
 
 import trio
 
+from .._util.signals import signal_name
 from ._kernel.ports import os_error
 
 
@@ -29,13 +30,6 @@ _DEFAULT_EFFECTS = {
     **dict.fromkeys(("SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU"), Effect.STOP),
     "SIGINT": Effect.INTERRUPT,
 }
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def default_effect(number: int) -> Effect:

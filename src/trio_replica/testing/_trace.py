@@ -22,7 +22,7 @@ _LONGEST_OUTPUT_LINE = 1000
 _LONGEST_SEND = 4096
 _LONGEST_LINE = 160
 WIRE_KINDS = frozenset({"send", "connect", "refuse", "close", "reset", "timeout"})
-_TLS_RECORD = re.compile(rb"[\x14-\x17]\x03")
+TLS_RECORD = re.compile(rb"[\x14-\x17]\x03")
 _MERMAID_SYNTAX = re.compile(r"""[^\w .,:=/'"(){}\[\]+*?!@-]""")
 
 
@@ -180,7 +180,7 @@ def entries(records: Iterable[_Fields]) -> Iterator[TraceEntry]:
 def texts(what: object) -> list[str]:
     match what:
         case (bytes(head), int(size)):
-            if _TLS_RECORD.match(head):
+            if TLS_RECORD.match(head):
                 return [f"({size} bytes of TLS)"]
             lines = head.decode(errors="backslashreplace").removesuffix("\n").split("\n")
             if size > len(head):

@@ -7,7 +7,6 @@ Its calls are the system calls of a non-blocking socket, and fail as they do on 
 import errno
 import ipaddress
 import operator
-import re
 import socket
 from functools import partial
 from typing import Any, NoReturn
@@ -20,6 +19,7 @@ from .._kernel.process import Process
 from .._kernel.sockets import WINDOW, Endpoint, Listener, Socket
 from .._kernel.waiting import Readiness
 from .._resident import resident
+from .._trace import TLS_RECORD
 from .socket_options import Options, option_name
 from .watchdog import Watchdog
 
@@ -27,7 +27,6 @@ Address = tuple[Any, ...]  # as Python writes one: two items for IPv4, and four 
 
 _LONGEST_BACKLOG = 4096  # Linux's default net.core.somaxconn
 _TRACED_BYTES = 256
-_TLS_RECORD = re.compile(rb"[\x14-\x17]\x03")
 _TYPE_FLAGS = getattr(socket, "SOCK_NONBLOCK", 0) | getattr(socket, "SOCK_CLOEXEC", 0)
 _IDLE_FLAGS = sum(  # These make no difference to a socket that never blocks.
     getattr(socket, name, 0) for name in ("MSG_DONTWAIT", "MSG_MORE", "MSG_NOSIGNAL", "MSG_WAITALL")
@@ -216,7 +215,7 @@ class Descriptor:
     def _record_send(self, host: str, peer: str, data: bytes) -> None:
         """One short entry for each write, since nothing says that these bytes are lines."""
         if self._speaks_tls is None:
-            self._speaks_tls = bool(_TLS_RECORD.match(data))
+            self._speaks_tls = bool(TLS_RECORD.match(data))
         if self._speaks_tls:
             text = f"({len(data)} bytes of TLS)"
         else:

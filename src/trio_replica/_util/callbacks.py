@@ -1,0 +1,16 @@
+"""Checking a user's callback. An async one would be called and never awaited."""
+
+import inspect
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def is_plain_function(thing: object) -> bool:
+    return callable(thing) and not inspect.iscoroutinefunction(thing)
+
+
+def check_callback(name: str, callback: T) -> T:
+    if callback is not None and not is_plain_function(callback):
+        raise TypeError(f"{name} must be a plain function, not {callback!r}")
+    return callback
