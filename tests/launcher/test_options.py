@@ -109,8 +109,8 @@ def test_pet_variables_yield_to_flags(invoke):
 
 
 def test_flags_that_mean_nothing_here_are_named(invoke, caplog):
-    assert invoke("--monitor_interval 5 --rdzv-conf timeout=9 true").command == ["true"]
-    assert "ignoring torchrun's --monitor-interval, --rdzv-conf" in caplog.text
+    assert invoke("--monitor_interval 5 --start-method fork true").command == ["true"]
+    assert "ignoring torchrun's --monitor-interval, --start-method" in caplog.text
 
 
 def test_counting_processes(invoke, tmp_path):
@@ -153,7 +153,7 @@ def test_counting_processes(invoke, tmp_path):
         ("--standalone --nnodes 2", {}, "use --local"),
         ("--nproc-per-node 0", {}, "auto, cpu or gpu"),
         ("-m --no-python", {}, "cannot go with"),
-        ("-r 1", {}, "No such option"),
+        ("--rank first", {}, "or auto"),
         ("''", {}, "the command is empty"),
         ("--config model", {}, "KEY=VALUE"),
         ("--config a=1 --config a=2", {}, "two values"),

@@ -5,11 +5,13 @@ import functools
 import math
 import ssl
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import click
+
+from trio_replica import Rendezvous
 
 Command = Callable[..., Any]
 
@@ -72,6 +74,27 @@ class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         least = "0 or more" if self._zero else "above 0"
         forever = ", or inf for no limit" if self._forever else ""
         self.fail(f"give a number of seconds {least}{forever}, not {value!a}", param, ctx)
+
+
+class RankOrAuto(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "N|auto"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> int | str:
+        if str(value).strip() == "auto":
+            return "auto"
+        with suppress(ValueError):
+            if (rank := int(value)) >= 0:
+                return rank
+        self.fail(f"give a whole number from 0, or auto, not {value!a}", param, ctx)
+
+
+def parse_addr(flag: str, text: str) -> Rendezvous:
+    try:
+        return Rendezvous(text, 0, 1)
+    except ValueError as error:
+        raise ValueError(f"{flag}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 import click
 
-from trio_replica import Rendezvous
 from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, ProbeSettings
 from trio_replica._launcher.placement import PLACEHOLDER
@@ -19,8 +18,17 @@ from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
 from trio_replica._util.address import Address
 
 from . import torchrun
+from .meeting import find_meeting
 from .nproc import count_processes
-from .options import Command, Seconds, SectionedCommand, option, security_options
+from .options import (
+    Command,
+    RankOrAuto,
+    Seconds,
+    SectionedCommand,
+    option,
+    parse_addr,
+    security_options,
+)
 from .output import configure_logging, log_format_option
 from .run_options import RunOptions
 from .signals import run_and_exit
@@ -50,13 +58,17 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @option(
     "--rank",
     "--node-rank",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="This node's rank; 0 is the leader.",
+    type=RankOrAuto(),
+    metavar="N|auto",
+    help="This node's rank; 0 is the leader. With auto, nodes beyond --nnodes are spares.",
 )
 @option("--nnodes", metavar="N", help="How many nodes there are, counting the leader.")
 @option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by rank.")
-@_seconds("--timeout", 300, "Time allowed for assembly; inf waits forever.", forever=True)
+@option(
+    "--timeout",
+    type=Seconds(forever=True),
+    help="Time allowed for assembly; inf waits forever.  [default: 300]",
+)
 @_seconds("--silence-timeout", 10, "Time without a word before a node is lost.")
 @option("--name", help="Refuse nodes with another name.  [default: the scheduler's job id]")
 @option("--bind", metavar="HOST:PORT", help="Where the leader listens, if not at --addr.")
@@ -64,7 +76,11 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @option("--leader-args", multiple=True, metavar="ARGS", help="Added to COMMAND on the leader.")
 @option("--worker-args", multiple=True, metavar="ARGS", help="Added to COMMAND on workers.")
 @option("--serve", is_flag=True, help="COMMAND should never exit, and a signal drains it.")
-@_seconds("--grace", 10, "Time between SIGTERM and SIGKILL.", zero=True)
+@option(
+    "--grace",
+    type=Seconds(zero=True),
+    help="Time between SIGTERM and SIGKILL.  [default: 30, or 10 with --serve]",
+)
 @_seconds("--drain-timeout", 60, "With --serve, time for the leader's child to stop.", forever=True)
 @option(
     "--max-restarts",
@@ -76,6 +92,11 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
     help="How often to re-form after a failure.",
 )
 @_seconds("--stable-after", 3600, "Being ready this long restores the restarts.", forever=True)
+@option(
+    "--replace-preempted",
+    is_flag=True,
+    help="After SIGTERM this node leaves, and the others re-form without spending a restart.",
+)
 @option("--probe", metavar="URL", help="GET this: 2xx means ready, and later failures end all.")
 @option(
     "--probe-on",
@@ -152,31 +173,35 @@ def _open_standard_descriptors() -> None:
 
 
 def _build_job(given: RunOptions) -> Job:
-    torchrun.check_supported(given)
-    rendezvous, master_port = torchrun.find_rendezvous(given)
-    leads, follows = rendezvous.is_leader, given.local or not rendezvous.is_leader
-    if given.bind:
-        _parse_addr("--bind", given.bind)
+    meeting = find_meeting(given)
+    torchrun.name_unused(given)
+    nproc = count_processes(given.nproc_per_node, torchrun.python())
+    # A node with no rank and no certificate can still be a worker.
+    automatic = not isinstance(meeting.rendezvous.rank, int)
+    may_lead = bool(given.security.cert) if automatic else meeting.rendezvous.is_leader
     return Job(
-        rendezvous=rendezvous,
+        rendezvous=meeting.rendezvous,
+        preferred_rank=meeting.preferred_rank,
         local=given.local,
-        name=given.name or given.rdzv_id,
-        bind=given.bind,
+        name=meeting.name,
+        bind=meeting.bind,
+        local_addr=given.local_addr,
         silence_timeout=given.silence_timeout,
         config=_parse_config(given.config),
         secret=given.security.secret,
-        leader_tls=given.security.tls(is_leader=True) if leads else None,
-        worker_tls=given.security.tls(is_leader=False) if follows else None,
+        leader_tls=given.security.tls(is_leader=True) if may_lead else None,
+        worker_tls=given.security.tls(is_leader=False),
         command=torchrun.full_command(given),
         leader_args=_split("--leader-args", given.leader_args),
         worker_args=_split("--worker-args", given.worker_args),
-        nproc=count_processes(given.nproc_per_node, torchrun.python()),
-        master_port=master_port,
+        nproc=nproc,
+        master_port=meeting.master_port,
         role=given.role,
-        prefix_output=given.local or given.tee != "0",
-        log_dir=given.log_dir,
+        output=torchrun.output_settings(given, nproc),
         serve=given.serve,
-        grace=given.grace,
+        grace=torchrun.grace(given),
+        signals=torchrun.signals(given),
+        replace_preempted=given.replace_preempted,
         drain_timeout=given.drain_timeout,
         max_restarts=given.max_restarts,
         stable_after=given.stable_after,
@@ -185,16 +210,9 @@ def _build_job(given: RunOptions) -> Job:
     )
 
 
-def _parse_addr(flag: str, text: str) -> Rendezvous:
-    try:
-        return Rendezvous(text, 0, 1)
-    except ValueError as error:
-        raise ValueError(f"{flag}: {error}") from None
-
-
 def _parse_health_addr(text: str) -> Address:
     text = f":{text}" if text.strip().isdecimal() else text
-    parsed = _parse_addr("--health-addr", text)
+    parsed = parse_addr("--health-addr", text)
     if not text.rpartition(":")[2].strip().isdecimal():
         raise ValueError(f"--health-addr {text!a} needs a port, as in :8081")
     return Address(parsed.host, parsed.port)

@@ -14,10 +14,10 @@ class RunOptions:
 
     # Finding the others
     addr: str | None
-    rank: int | None
+    rank: int | Literal["auto"] | None
     nnodes: str | None  # Text, since torchrun's may be a range.
     local: bool
-    timeout: float
+    timeout: float | None
     silence_timeout: float
     name: str | None
     bind: str | None
@@ -28,10 +28,11 @@ class RunOptions:
     leader_args: tuple[str, ...]
     worker_args: tuple[str, ...]
     serve: bool
-    grace: float
+    grace: float | None
     drain_timeout: float
     max_restarts: int
     stable_after: float
+    replace_preempted: bool
 
     # Watching
     probe: str | None
@@ -50,17 +51,21 @@ class RunOptions:
     rdzv_endpoint: str | None
     rdzv_id: str | None
     rdzv_backend: str | None
+    rdzv_conf: str | None
+    local_addr: str | None
     standalone: bool
     module: bool
     no_python: bool
     log_dir: str | None
-    tee: str
+    tee: str | None
+    redirects: str | None
+    local_ranks_filter: str | None
+    duplicate_stdout_filters: str | None
+    duplicate_stderr_filters: str | None
+    shutdown_timeout: float | None
+    signals_to_handle: str | None
     role: str
 
     # torchrun's too, but they have no effect here
     monitor_interval: str | None
     start_method: str | None
-    rdzv_conf: str | None
-    redirects: str | None
-    local_addr: str | None
-    local_ranks_filter: str | None

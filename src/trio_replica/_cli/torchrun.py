@@ -3,32 +3,29 @@
 import logging
 import os
 import re
+import signal
 import sys
-from functools import partial
 from typing import Any
 
 import click
 
-from trio_replica import Rendezvous
-from trio_replica._config.environment import port_beside
-from trio_replica._config.rendezvous import IncompleteRendezvous
-from trio_replica._launcher.placement import USUAL_MASTER_PORT
-from trio_replica._util.address import MAX_PORT, Address
+from trio_replica._launcher.job import OutputSettings
+from trio_replica._util.address import MAX_PORT
 from trio_replica._util.logs import log
 
-from .options import Command, option
+from .options import Command, Seconds, option
 from .run_options import RunOptions
 
 logger = logging.getLogger("trio_replica.run")
 
-_NO_EFFECT = (
-    "monitor-interval",
-    "start-method",
-    "rdzv-conf",
-    "redirects",
-    "local-addr",
-    "local-ranks-filter",
-)
+_NO_EFFECT = ("monitor-interval", "start-method")
+_USUAL_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
+_STREAMS = {
+    "0": frozenset[str](),
+    "1": frozenset({"stdout"}),
+    "2": frozenset({"stderr"}),
+    "3": frozenset({"stdout", "stderr"}),
+}
 
 
 def _pet(*names: str, **settings: Any) -> Any:
@@ -57,7 +54,15 @@ def options(command: Command) -> Command:
             type=click.Path(file_okay=False, writable=True),
             help="Also keep each child's output under this folder.",
         ),
-        _pet("--tee", default="0", metavar="N", help="Unless 0, prefix output with its RANK."),
+        _pet("--tee", "-t", metavar="N", help="Prefix stdout (1), stderr (2) or both (3)."),
+        _pet("--redirects", "-r", metavar="N", help="Send those to files alone."),
+        _pet("--local-ranks-filter", metavar="N,...", help="Show only these local ranks' output."),
+        _pet("--duplicate-stdout-filters", hidden=True),
+        _pet("--duplicate-stderr-filters", hidden=True),
+        _pet("--shutdown-timeout", type=Seconds(zero=True), hidden=True),
+        _pet("--signals-to-handle", hidden=True),
+        _pet("--rdzv-conf", hidden=True),
+        _pet("--local-addr", hidden=True),
         _pet("--role", default="default", metavar="NAME", help="The children's ROLE_NAME."),
         *(_pet(f"--{name}", hidden=True) for name in _NO_EFFECT),
     ]
@@ -66,113 +71,53 @@ def options(command: Command) -> Command:
     return command
 
 
-def check_supported(given: RunOptions) -> None:
-    if given.rdzv_backend not in (None, "static", "c10d"):
-        raise ValueError(
-            f"--rdzv-backend {given.rdzv_backend!a} is not supported, since the leader is the "
-            "rendezvous; give its host as --master-addr, and each node its --node-rank"
-        )
+def name_unused(given: RunOptions) -> None:
     if unused := [f"--{name}" for name in _NO_EFFECT if getattr(given, name.replace("-", "_"))]:
         log(logger, logging.WARNING, f"ignoring torchrun's {', '.join(unused)}")
 
 
-def find_rendezvous(given: RunOptions) -> tuple[Rendezvous, int | None]:
-    """Return the rendezvous, and the children's MASTER_PORT if the user chose one."""
-    nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
-    host, master_port = _find_master(given)
-    if given.local or given.standalone:
-        return _on_this_machine(given, nnodes), master_port
+def grace(given: RunOptions) -> float:
+    for seconds in given.grace, given.shutdown_timeout:
+        if seconds is not None:
+            return seconds
+    if (text := os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()).isdecimal():
+        return float(text)
+    return 10 if given.serve else 30
 
-    addr, rank = given.addr, given.rank
-    if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
-        if not text.isdecimal():
-            raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
-        rank = int(text)
-    if addr is None and host is not None:
-        addr = str(Address(host, port_beside(master_port or USUAL_MASTER_PORT)))
-    if rank is None and nnodes != 1:
-        _refuse_tasks_sharing_a_node()
-    environ = {**os.environ, "MASTER_PORT": str(master_port or "")}
 
-    resolve = partial(Rendezvous.from_env, environ, rank=rank, timeout=given.timeout)
+def signals(given: RunOptions) -> tuple[int, ...]:
+    names = (given.signals_to_handle or _USUAL_SIGNALS).replace(",", " ").split()
     try:
-        return resolve(addr=addr, nnodes=nnodes), master_port
-    except IncompleteRendezvous as error:
-        # torchrun's flags bring torchrun's defaults: one node, and loopback.
-        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and rank == 0)
-        if alone and host is not None:
-            return resolve(addr=addr, nnodes=1), master_port
-        if error.missing == ("addr",) and given.master_port:
-            loopback = str(Address("127.0.0.1", port_beside(given.master_port)))
-            return resolve(addr=loopback, nnodes=nnodes), master_port
-        raise ValueError(
-            f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes and a "
-            "--node-rank of its own. To run them all here, add --local"
-        ) from None
+        return tuple(dict.fromkeys(signal.Signals[name] for name in names))
+    except KeyError as error:
+        raise ValueError(f"--signals-to-handle takes names such as SIGTERM, not {error}") from None
 
 
-def _on_this_machine(given: RunOptions, nnodes: int | None) -> Rendezvous:
-    if given.local and given.rank is not None:
-        raise ValueError("--local runs every rank; leave out --rank")
-    if given.local and nnodes is None:
-        raise ValueError("--local needs --nnodes, as in --local --nnodes 4")
-    if not given.local and given.nnodes and nnodes != 1:
-        raise ValueError("--standalone is a single node; for several on this machine, use --local")
-    size = (nnodes or 1) if given.local else 1
-    return Rendezvous(given.addr or "127.0.0.1:0", 0, size, given.timeout)
+def output_settings(given: RunOptions, nproc: int) -> OutputSettings:
+    tee = _streams(given.tee or "0", nproc)
+    redirects = _streams(given.redirects or "0", nproc)
+    shown = frozenset(map(int, re.findall("[0-9]+", given.local_ranks_filter or "")))
+    return OutputSettings(
+        log_dir=given.log_dir,
+        tee=tee,
+        redirects=tuple(hidden - teed for hidden, teed in zip(redirects, tee, strict=True)),
+        local_ranks_filter=shown or None,
+        duplicate_stdout_filters=_filters(given.duplicate_stdout_filters or ""),
+        duplicate_stderr_filters=_filters(given.duplicate_stderr_filters or ""),
+        prefix_template=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or None,
+    )
 
 
-def _pet_unless_ours(theirs: str, ours: str) -> str | None:
-    if os.environ.get(f"TRIO_REPLICA_{ours}", "").strip():
-        return None
-    return os.environ.get(f"PET_{theirs}", "").strip() or None
+def _streams(text: str, nproc: int) -> tuple[frozenset[str], ...]:
+    if ":" not in text:
+        return (_STREAMS.get(text, _STREAMS["3"]),) * nproc
+    by_rank = {int(rank): code for rank, code in re.findall("([0-9]+):([0-3])", text)}
+    return tuple(_STREAMS[by_rank.get(rank, "0")] for rank in range(nproc))
 
 
-def _parse_nnodes(text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)):
-        raise ValueError(f"--nnodes (or PET_NNODES) takes a whole number, not {text!a}")
-    least, most = int(match[1]), int(match[2] or match[1])
-    if least != most:
-        raise ValueError(
-            f"a range of sizes ({least}:{most}) is not supported, since a replica needs every "
-            f"rank; use --nnodes {most}, with --max-restarts to let a lost node be replaced"
-        )
-    if least == 0:
-        raise ValueError("--nnodes counts the leader, so it is at least 1")
-    return least
-
-
-def _find_master(given: RunOptions) -> tuple[str | None, int | None]:
-    """The host and port of the children's store. As in torchrun, an endpoint wins."""
-    port = given.master_port
-    if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
-        if not (text.isdecimal() and int(text) <= MAX_PORT):
-            raise ValueError(f"MASTER_PORT={text!a}: expected a port from 0 to {MAX_PORT}")
-        port = int(text)
-    endpoint, host = given.rdzv_endpoint, given.master_addr
-    if not (endpoint or host):
-        endpoint = _pet_unless_ours("RDZV_ENDPOINT", "ADDR")
-        host = _pet_unless_ours("MASTER_ADDR", "ADDR")
-    if endpoint:
-        parsed = Rendezvous(endpoint, 0, 1)
-        has_port = re.search(r":\s*[0-9]+\s*$", endpoint)
-        return parsed.host, (parsed.port if has_port else port) or None
-    if host and host.count(":") == 1:
-        raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
-    return host and host.strip().strip("[]"), port or None
-
-
-def _refuse_tasks_sharing_a_node() -> None:
-    if os.environ.get("TRIO_REPLICA_RANK", "").strip():
-        return
-    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{what}", "") for what in ("TASKS", "NODES"))
-    if tasks.isdecimal() and nodes.isdecimal() and int(tasks) > int(nodes):
-        raise ValueError(
-            f"Slurm started {tasks} tasks on {nodes} nodes, but a node needs one launcher; give "
-            "srun --ntasks-per-node=1, and start several children with --nproc-per-node"
-        )
+def _filters(text: str) -> tuple[str, ...]:
+    """Commas separate them, and two commas stand for one."""
+    return tuple(item.replace(",,", ",") for item in re.findall("(?:,,|[^,])+", text))
 
 
 def python() -> str:

@@ -18,16 +18,34 @@ class ProbeSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    """Where the children's output goes. A stream's name is "stdout" or "stderr"."""
+
+    log_dir: str | None
+    # For each local rank, the streams that go to a file as well as to the console (`tee`), and
+    # those that go to a file alone (`redirects`). No stream is in both.
+    tee: tuple[frozenset[str], ...]
+    redirects: tuple[frozenset[str], ...]
+    local_ranks_filter: frozenset[int] | None  # Only these reach the console; `None` means all.
+    # Lines that contain one of these texts are also copied to a file of their own.
+    duplicate_stdout_filters: tuple[str, ...]
+    duplicate_stderr_filters: tuple[str, ...]
+    prefix_template: str | None  # It may use ${role_name}, ${local_rank} and ${rank}.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     # Meeting the others
     rendezvous: Rendezvous
+    preferred_rank: int | None  # With an automatic rank, the one to take if it is free.
     local: bool  # This process is every node.
     name: str | None
     bind: str | None
+    local_addr: str | None  # The address at which other nodes should reach this one.
     silence_timeout: float
     config: dict[str, str]
     secret: str | None = field(repr=False)
-    leader_tls: ssl.SSLContext | None
+    leader_tls: ssl.SSLContext | None  # `None` also on a node that cannot lead.
     worker_tls: ssl.SSLContext | None
 
     # The children
@@ -37,12 +55,13 @@ class Job:
     nproc: int
     master_port: int | None  # `None` lets the leader pick one for each attempt.
     role: str
-    prefix_output: bool
-    log_dir: str | None
+    output: OutputSettings
 
     # Ending and restarting
     serve: bool
     grace: float
+    signals: tuple[int, ...]  # Those that the launcher handles.
+    replace_preempted: bool
     drain_timeout: float
     max_restarts: int
     stable_after: float
@@ -50,6 +69,14 @@ class Job:
     # Watching
     probe: ProbeSettings | None
     health_addr: Address | None
+
+    @property
+    def prefix_output(self) -> bool:
+        return self.local or any(self.output.tee)
+
+    @property
+    def log_dir(self) -> str | None:
+        return self.output.log_dir
 
     def speaks(self, rank: int) -> bool:
         """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
