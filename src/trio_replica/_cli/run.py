@@ -192,6 +192,7 @@ def _build_job(given: RunOptions) -> Job:
         leader_tls=given.security.tls(is_leader=True) if may_lead else None,
         worker_tls=given.security.tls(is_leader=False),
         command=torchrun.full_command(given),
+        script=torchrun.script_name(given),
         leader_args=_split("--leader-args", given.leader_args),
         worker_args=_split("--worker-args", given.worker_args),
         nproc=nproc,

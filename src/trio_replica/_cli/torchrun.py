@@ -135,3 +135,21 @@ def full_command(given: RunOptions) -> list[str]:
     if command[0].endswith(".py") and not given.no_python:
         return [python(), "-u", *command]
     return command
+
+
+def script_name(given: RunOptions) -> str:
+    """`train.py` for `python -u train.py`, and `pkg.train` for `python -m pkg.train`."""
+    program, *arguments = given.command
+    if not re.fullmatch(r"(python|pypy)[0-9.]*t?", os.path.basename(program)):
+        return program
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            return word
+        if word in ("-W", "-X"):
+            next(words, None)  # These take a value.
+        elif module := re.fullmatch(r"-[bBdEiIOPqsSuv]*m(.*)", word):
+            return module[1] or next(words, program)
+        elif not re.fullmatch(r"-[bBdEiIOPqsSuv]+|-[WX].+", word):
+            break  # Such as -c, whose program has no name.
+    return program

@@ -94,15 +94,15 @@ class Children:
 
     async def start(self, placement: Placement) -> None:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
-        argv = placement.argv(self._job)
+        argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
         for local_rank, child in enumerate(self._children):
-            child.rank, child.program = placement.first_rank + local_rank, argv[0]
+            child.rank, child.program = placement.first_rank + local_rank, argvs[local_rank][0]
             await self._start_relays(child, placement.attempt)
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
         self._opened = True
         for local_rank, child in enumerate(self._children):
             environ = placement.environ(self._job, local_rank)
-            self._nursery.start_soon(self._keep, child, argv, environ)
+            self._nursery.start_soon(self._keep, child, argvs[local_rank], environ)
         for child in self._children:
             await child.start_settled.wait()
             if self._trouble:

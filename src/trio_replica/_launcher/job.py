@@ -50,6 +50,7 @@ class Job:
 
     # The children
     command: list[str]
+    script: str  # What messages call the command: its script or module, not the interpreter.
     leader_args: list[str]
     worker_args: list[str]
     nproc: int

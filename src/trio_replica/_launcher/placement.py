@@ -19,6 +19,11 @@ PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_en
 MAX_NPROC = 1024
 USUAL_MASTER_PORT = 29500
 
+_LOCAL_RANK = re.compile(r"(?<!\$)\$(?:\{local_rank\}|local_rank\b)")
+_SETS_LOCAL_RANK = re.compile(
+    r"(?:^|[\s;&|(])(?:local_rank=(?!\$\{?local_rank)|(?:for|read) local_rank\b)"
+)
+
 _Port = Annotated[int, msgspec.Meta(ge=1, le=MAX_PORT)]
 
 
@@ -51,9 +56,9 @@ class Placement:
     def master_endpoint(self) -> str:
         return str(Address(self.master_addr, self.master_port))
 
-    def argv(self, job: Job) -> list[str]:
+    def argv(self, job: Job, local_rank: int) -> list[str]:
         by_role = job.leader_args if self.node_rank == 0 else job.worker_args
-        return [self.fill(argument) for argument in (*job.command, *by_role)]
+        return [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
 
     def environ(self, job: Job, local_rank: int) -> dict[str, str]:
         rank = self.first_rank + local_rank
@@ -86,6 +91,13 @@ class Placement:
         if job.secret is not None:
             ours["TRIO_REPLICA_SECRET"] = job.secret
         return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+
+
+def _fill_local_rank(argument: str, local_rank: int) -> str:
+    """torchrun's one macro. A shell script that has a variable of that name keeps it."""
+    if _SETS_LOCAL_RANK.search(argument):
+        return argument
+    return _LOCAL_RANK.sub(str(local_rank), argument)
 
 
 async def agree_on_placement(
