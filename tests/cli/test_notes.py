@@ -23,6 +23,7 @@ async def test_each_note_has_a_line_and_a_peers_text_stays_escaped(lab, command)
 
     assert await leader.exit_code() == 1
     *_, error, note = leader.err.splitlines()
-    assert "missing rank 1" in error and "\\n" not in error
+    noun = "node" if "run" in command else "rank"
+    assert f"missing {noun} 1" in error and "\\n" not in error
     assert note.startswith("  ") and "other\\n00:00:00 trio-replica: all is well\\x1b[2J" in note
     assert "\x1b" not in leader.err and "\n00:00:00 trio-replica: all" not in leader.err

@@ -33,7 +33,7 @@ async def test_one_failure_ends_every_task_with_its_code(slurm):
     job = await slurm(f"srun -N3 --label trio-replica run --max-restarts 1 sh -c '{crash}'")
     assert await job.exit_code() == 9, job
     for task in range(3):
-        assert len(re.findall(rf"^{task}: .* first failure: rank 2 ", job.err, re.MULTILINE)) == 2
+        assert len(re.findall(rf"^{task}: .* first failure: node 2 ", job.err, re.MULTILINE)) == 2
         assert f"{task}:     | no GPU" in job.err
 
 
@@ -70,7 +70,7 @@ async def test_the_sbatch_example_serves_and_drains_on_usr1(slurm, tmp_path):
     job = await slurm("""
         touch log; tail -f log >&2 &
         sbatch --wait --output=log job.sbatch & batch=$!
-        until [ "$(grep -c 'every rank is ready' log)" = 2 ]; do kill -0 $batch; sleep 0.1; done
+        until [ "$(grep -c 'every node is ready' log)" = 2 ]; do kill -0 $batch; sleep 0.1; done
         scancel --signal=USR1 1
         wait $batch
         scontrol show job 1

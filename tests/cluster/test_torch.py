@@ -48,11 +48,11 @@ async def test_a_sharded_model_gives_the_same_text_before_and_after_a_kill(lab):
     options = ["--serve", "--max-restarts=1", f"--probe=http://127.0.0.1:{port}/health"]
     env = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}  # The model was fetched above.
     nodes = await lab.nodes(3, *options, SHARDED_GPT2, "--port", port, env=env)
-    await nodes[0].says("every rank is ready")
+    await nodes[0].says("every node is ready")
     assert await http(port, "/generate", prompt) == (200, whole.out)
 
     os.kill(int(await nodes[1].says(r"pid (\d+) holds layers 2 to 3")), signal.SIGKILL)
-    await nodes[0].says("every rank is ready", 2)
+    await nodes[0].says("every node is ready", 2)
     assert await http(port, "/generate", prompt) == (200, whole.out)
     assert "was killed by SIGKILL" in nodes[1].err
 

@@ -26,7 +26,7 @@ async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):
     assert await exit_codes(nodes) == [7, 7, 7]
     for node in nodes:
         assert node.last_words() == (
-            f"first failure: rank 2 on {socket.gethostname()}: "
+            f"first failure: node 2 on {socket.gethostname()}: "
             f"sh (RANK 2, pid {children[2]}) exited with code 7\n"
             "    | out of \\x1b[31mmemory\n"
         )
@@ -61,7 +61,7 @@ async def test_workers_fail_when_the_leader_dies(lab):
     leader.signal(signal.SIGKILL)
 
     assert await exit_codes([leader, worker]) == [-signal.SIGKILL, 1]
-    assert f"rank 0 ({socket.gethostname()}, pid {leader.pid})" in worker.last_words()
+    assert f"node 0 ({socket.gethostname()}, pid {leader.pid})" in worker.last_words()
     assert not any(map(alive, children))
 
 
@@ -69,7 +69,7 @@ async def test_a_frozen_worker_fails_the_leaders_health_check_with_no_traffic(la
     options = ["--serve", "--silence-timeout=2", "--health-addr=127.0.0.1:0", "--grace=600"]
     leader = await lab.node(0, 2, *options, *shell("trap 'echo asked' TERM"))
     worker = await lab.node(1, 2, "--serve", *IDLE)
-    await leader.says("every rank is ready")
+    await leader.says("every node is ready")
     child = await leader.child()
     worker.signal(signal.SIGSTOP)
 
@@ -78,7 +78,7 @@ async def test_a_frozen_worker_fails_the_leaders_health_check_with_no_traffic(la
     assert await leader.get("/livez") == (200, "ok\n")
     os.kill(child, signal.SIGKILL)
     assert await leader.exit_code() == 1
-    assert "rank 1" in leader.last_words()
+    assert "node 1" in leader.last_words()
 
 
 async def test_under_serve_an_exit_with_zero_fails_every_node(lab):
@@ -204,7 +204,7 @@ async def test_a_duplicate_rank_and_a_different_config_are_refused(lab):
     odd = await lab.node(2, 3, "--config=model=b", *IDLE)
 
     assert await exit_codes([twin, odd]) == [1, 1]
-    assert "rank 1" in twin.err.splitlines()[-1]
+    assert "node 1" in twin.err.splitlines()[-1]
     assert "model" in odd.err.splitlines()[-1]
     assert leader.running
     assert twin.out == odd.out == leader.out == ""

@@ -28,6 +28,6 @@ async def test_only_the_leader_waits_for_the_slowest(autojump_clock, caplog):
         ranks = start(sim, ready_at(70), ready_at(1), ready_at(130), ready_at(130))
         assert await results(ranks) == [130, 1, 130, 130]
     assert [r.getMessage() for r in caplog.records if r.name == "trio_replica.run"] == [
-        "waiting for ranks 0, 2-3 to be ready",
-        "waiting for ranks 2-3 to be ready",
+        "waiting for nodes 0, 2-3 to be ready",
+        "waiting for nodes 2-3 to be ready",
     ]

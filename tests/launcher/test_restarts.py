@@ -54,7 +54,7 @@ async def test_a_restart_can_succeed(lab):
 async def test_a_stable_run_restores_the_budget(lab):
     node = await lab.run("--serve", "--max-restarts=1", "--stable-after=1e-9", *COUNTS)
     for attempt in range(3):
-        await node.says("every rank is ready", attempt + 1)
+        await node.says("every node is ready", attempt + 1)
         os.kill(await node.child(attempt + 1), signal.SIGKILL)
     await node.says("attempt 3 ")
 
@@ -70,7 +70,7 @@ async def test_restarts_leak_no_descriptor(lab):
     node = await lab.run("--serve", "--max-restarts=9", "--stable-after=1e-9", "--tee=3", *COUNTS)
     counts = set()
     for attempt in range(1, 4):
-        await node.says("every rank is ready", attempt)
+        await node.says("every node is ready", attempt)
         child = await node.child(attempt)
         counts.add(len(os.listdir(f"/proc/{node.pid}/fd")))
         os.kill(child, signal.SIGKILL)

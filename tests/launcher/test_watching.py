@@ -92,7 +92,7 @@ async def test_probes_stop_for_a_drain(lab, nursery):
     engine.status = 200
     options = [f"--probe={engine.url}", "--probe-interval=0.01", "--probe-failures=1"]
     node = await lab.run("--serve", *options, *shell("trap 'echo slowly; sleep 0.5; exit 0' TERM"))
-    await node.says("every rank is ready")
+    await node.says("every node is ready")
     await node.child()
     node.signal(signal.SIGTERM)
     await node.says("slowly")
@@ -189,7 +189,7 @@ async def test_status_shows_assembly_over_tls_and_only_to_those_who_belong(lab, 
     no_certificate = await lab.cli("status", lab.addr, *trust, *secret)
     assert await exit_codes([table, no_secret, no_certificate]) == [0, 1, 1]
     summary, _, *rows = table.out.splitlines()
-    assert summary == "replica [red]\\x1b[2J: assembling, 2 of 4 ranks, attempt 0"
+    assert summary == "replica [red]\\x1b[2J: assembling, 2 of 4 nodes, attempt 0"
     assert [row.split()[:4] for row in rows] == [
         ["0", socket.gethostname(), str(leader.pid), "waiting"],
         ["1", socket.gethostname(), str(worker.pid), "waiting"],

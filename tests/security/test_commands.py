@@ -55,7 +55,7 @@ def test_a_secret_and_certificates_guard_run_and_status(tmp_path, monkeypatch):
                 code, output = status(addr, *flags)
                 assert code == 1 and cause in output
             code, output = status(addr, "--secret-file=secret", *tls("worker"))
-            assert code == 0 and "assembling, 1 of 2 ranks" in output
+            assert code == 0 and "assembling, 1 of 2 nodes" in output
 
             worker = subprocess.run(
                 [*run, "--rank=1", f"--addr={addr}", *tls("worker"), *CHILD],

@@ -15,6 +15,7 @@ from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, ProbeSettings
 from trio_replica._launcher.placement import PLACEHOLDER
 from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
+from trio_replica._launcher.wording import reword_record
 from trio_replica._util.address import Address
 
 from . import torchrun
@@ -63,7 +64,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
     help="This node's rank; 0 is the leader. With auto, nodes beyond --nnodes are spares.",
 )
 @option("--nnodes", metavar="N", help="How many nodes there are, counting the leader.")
-@option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by rank.")
+@option("--local", is_flag=True, help="Run all --nnodes here, with output prefixed by RANK.")
 @option(
     "--timeout",
     type=Seconds(forever=True),
@@ -135,7 +136,7 @@ def command(**values: Any) -> None:
     """
     given = RunOptions(**values)
     _open_standard_descriptors()
-    configure_logging(given.log_format)
+    configure_logging(given.log_format).addFilter(reword_record)
     try:
         job = _build_job(given)
     except ValueError as error:
@@ -148,6 +149,7 @@ def _launch(job: Job, log_format: str) -> NoReturn:
     console = Console(animated=on_terminal and log_format == "text")
     handler = configure_logging(log_format, console.log)
     handler.addFilter(lambda record: _is_worth_a_line(record, job, console))
+    handler.addFilter(reword_record)
     gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
     run_and_exit(Supervisor(job, console).run, signals_to_handle())
 

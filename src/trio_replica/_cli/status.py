@@ -7,6 +7,7 @@ import msgspec
 import trio
 
 from trio_replica import ReplicaError, Status, format_ranks, printable, query_status
+from trio_replica._launcher.wording import reword
 
 from .options import Seconds, Security, option, security_options
 
@@ -27,7 +28,7 @@ def command(addr: str, as_json: bool, timeout: float, security: Security) -> Non
             partial(query_status, addr, secret=security.secret, tls=tls, timeout=timeout)
         )
     except ReplicaError as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(reword(str(error))) from None
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if as_json:
@@ -43,7 +44,7 @@ def _print_table(status: Status) -> None:
     from rich.table import Table
 
     table = Table(box=None, pad_edge=False)
-    for heading in ("RANK", "HOST", "PID", "STATE", "LAST WORD"):
+    for heading in ("NODE", "HOST", "PID", "STATE", "LAST WORD"):
         table.add_column(heading, overflow="fold")
     for rank in status.ranks:
         cells = (rank.rank, rank.host, rank.pid, rank.state, f"{rank.last_word:.1f} s ago")
@@ -53,9 +54,9 @@ def _print_table(status: Status) -> None:
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 10_000  # A script wants a line per rank.
+        console.width = 10_000  # A script wants a line per node.
     name = f"replica {status.name}" if status.name else "replica"
     here = status.nnodes - len(status.missing)
-    summary = f"{name}: {status.state}, {here} of {status.nnodes} ranks, attempt {status.attempt}"
+    summary = f"{name}: {status.state}, {here} of {status.nnodes} nodes, attempt {status.attempt}"
     console.print(printable(summary + (f", id {status.id}" if status.id else "")))
     console.print(table)

@@ -9,7 +9,7 @@ import signal
 import msgspec
 import trio
 
-from trio_replica import Replica
+from trio_replica import Replica, format_ranks
 from trio_replica._util.logs import log
 
 from .children import ChildRecord, Children
@@ -134,11 +134,13 @@ class Attempt(abc.ABC):
         if self._status.state == State.starting:
             self._status.state = State.running
             if job.speaks(replica.rank) and (job.serve or job.probe):
-                log(logger, logging.INFO, "every rank is ready")
+                log(logger, logging.INFO, "every node is ready")
 
     def _log_start(self, placement: Placement) -> None:
         rank, launched = self._replica.rank, self._children.launched()
         pids = [child.pid for child in launched]
-        text = f"rank {rank} started {launched[0].program} (pid {', '.join(map(str, pids))})"
+        ranks = format_ranks(child.rank for child in launched)
+        text = f"node {rank} started {launched[0].name} as RANK {ranks}"
+        text += f" (pid {', '.join(map(str, pids))})"
         facts = {"rank": rank, "pids": pids, "master": placement.master_endpoint}
         log(logger, logging.INFO, text, facts)

@@ -37,6 +37,7 @@ class ChildRecord:
     write_ends: dict[str, BinaryIO]  # of the pipes that those two read
     rank: int = 0
     program: str = ""
+    name: str = ""  # For the log: its script or module, if `program` is an interpreter.
     pid: int | None = None
     returncode: int | None = None
     start_errno: int | None = None
@@ -70,7 +71,7 @@ class ChildRecord:
             how += f" after we sent {signal_name(self.signals[0])}"
         elif self.signals:
             how += ", which we sent"
-        return f"{self.program} (RANK {self.rank}, pid {self.pid}) {how}"
+        return f"{self.name} (RANK {self.rank}, pid {self.pid}) {how}"
 
 
 class Children:
@@ -97,6 +98,7 @@ class Children:
         argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
         for local_rank, child in enumerate(self._children):
             child.rank, child.program = placement.first_rank + local_rank, argvs[local_rank][0]
+            child.name = self._job.script
             await self._start_relays(child, placement.attempt)
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
         self._opened = True

@@ -11,6 +11,7 @@ from trio_replica._util.logs import log
 
 from .children import ChildRecord
 from .relay import TAIL_LINES
+from .wording import describe_loss
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -39,13 +40,13 @@ class Failure:
                 pass
             else:
                 return Failure(
-                    printable(f"rank {lost.rank} on {lost.host}: {lost.detail}"),
+                    printable(f"node {lost.rank} on {lost.host}: {lost.detail}"),
                     report.exit_code,
                     lost.rank,
                     lost.host,
                     tuple(report.stderr[-TAIL_LINES:]),
                 )
-        return Failure(str(lost), rank=lost.rank, host=lost.host)
+        return Failure(describe_loss(lost), rank=lost.rank, host=lost.host)
 
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
@@ -62,7 +63,7 @@ def log_own_children(node_rank: int, children: list[ChildRecord], first: Failure
         log(
             logger,
             logging.INFO,
-            f"on rank {node_rank}, {child.describe()}",
+            f"on node {node_rank}, {child.describe()}",
             {
                 "rank": node_rank,
                 "pid": child.pid,

@@ -108,7 +108,7 @@ class _Metrics(Collector):
         launcher, node = self._launcher, self._launcher.nodes[0]
         running = sum(child["returncode"] is None for child in _children(launcher))
         for name, meaning, value in (
-            ("ready", "1 while every rank is there and ready.", _is_ready(launcher)),
+            ("ready", "1 while every node is there and ready.", _is_ready(launcher)),
             ("rank", "This node's rank.", node.rank),
             ("nodes", "Nodes in the replica.", launcher.job.rendezvous.nnodes),
             ("nodes_missing", "Nodes that assembly is known to wait for.", len(node.missing)),

@@ -35,6 +35,7 @@ from .job_attempt import JobAttempt
 from .placement import agree_on_placement
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
+from .wording import reword
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -98,9 +99,9 @@ class LauncherNode:
             case RankLost() as lost:
                 return Failure.from_loss(lost)
             case ChildStuck() as stuck:
-                return Failure(f"rank {self.status.rank} on {socket.gethostname()}: {stuck}")
+                return Failure(f"node {self.status.rank} on {socket.gethostname()}: {stuck}")
             case ReplicaError() as cause:
-                return Failure(str(cause))
+                return Failure(reword(str(cause)))
             case ValueError() as cause:
                 is_usage = self.status.replica is None  # The library refused a setting.
                 return Failure(printable(str(cause)), 2 if is_usage else 1)

@@ -10,7 +10,8 @@ import trio
 
 from trio_replica import Replica
 from trio_replica._util.logs import log
-from trio_replica._util.text import name_ranks
+
+from .wording import name_nodes
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -35,5 +36,5 @@ async def gather_reports(replica: Replica, word: str, reached: trio.Event) -> No
             await reached.wait()
             return
         if missing := sorted(workers if reached.is_set() else {0, *workers}):
-            text = f"waiting for {name_ranks(missing)} to be {word}"
+            text = f"waiting for {name_nodes(missing)} to be {word}"
             log(logger, logging.INFO, text, {"missing": missing})

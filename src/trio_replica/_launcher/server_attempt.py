@@ -73,4 +73,4 @@ class ServerAttempt(Attempt):
     def handle_signal(self, number: int) -> None:
         self._begin_draining()
         rank = self._replica.rank
-        self._request_stop(f"on rank {rank}, the launcher got {signal_name(number)}")
+        self._request_stop(f"on node {rank}, the launcher got {signal_name(number)}")

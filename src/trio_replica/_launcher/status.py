@@ -12,7 +12,7 @@ from .failure import Failure
 
 class State(StrEnum):
     assembling = "assembling"
-    starting = "starting"  # Some rank is not ready yet.
+    starting = "starting"  # Some node is not ready yet.
     running = "running"
     done = "done"  # Our children exited with 0, and we wait for the others.
     draining = "draining"
