@@ -7,18 +7,21 @@ from ._config.rendezvous import Rendezvous
 from ._core.block import open_replica
 from ._core.channel import Channel, Message
 from ._core.replica import Member, Replica
-from ._core.status import RankStatus, Status, query_status
+from ._core.status import RankStatus, SpareStatus, Status, query_status
 from ._errors import (
     AssemblyTimeout,
     BindError,
     CollectiveMismatch,
     JoinRefused,
     LeaderUnreachable,
+    NotNeeded,
     RankLost,
     ReplicaError,
 )
 from ._events import (
+    Arrived,
     Assembled,
+    Departed,
     Dropped,
     Ended,
     Ending,
@@ -30,6 +33,7 @@ from ._events import (
     RefusalReason,
     Refused,
     Restarting,
+    StandingBy,
     Waiting,
 )
 from ._process.child import Child, ChildStuck, open_child
@@ -37,6 +41,7 @@ from ._restart.run import run_replica
 from ._util.text import format_ranks, printable
 
 __all__ = [
+    "Arrived",
     "Assembled",
     "AssemblyTimeout",
     "BindError",
@@ -44,6 +49,7 @@ __all__ = [
     "Child",
     "ChildStuck",
     "CollectiveMismatch",
+    "Departed",
     "Dropped",
     "Ended",
     "Ending",
@@ -56,6 +62,7 @@ __all__ = [
     "LossReason",
     "Member",
     "Message",
+    "NotNeeded",
     "RankLost",
     "RankStatus",
     "RefusalReason",
@@ -64,6 +71,8 @@ __all__ = [
     "Replica",
     "ReplicaError",
     "Restarting",
+    "SpareStatus",
+    "StandingBy",
     "Status",
     "Waiting",
     "format_ranks",

@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from ._events import LossReason, RefusalReason
+from ._events import EndingKind, LossReason, RefusalReason
 from ._protocol import messages as wire
 from ._util.address import Address
 from ._util.text import from_ranges, name_process, name_ranks, printable
@@ -53,10 +53,15 @@ class JoinRefused(ReplicaError):
         self.reason = reason
 
 
+class NotNeeded(ReplicaError):
+    """This process was a spare, and the replica has finished or shut down without it."""
+
+
 class RankLost(ReplicaError):
     """A rank was lost after assembly, which ended the replica.
 
     The message is escaped for display. `detail` and `data` are as that rank sent them.
+    `leaving` has the ranks that had called `give_notice()`.
     """
 
     def __init__(
@@ -69,6 +74,7 @@ class RankLost(ReplicaError):
         data: Any = None,
         host: str = "",
         pid: int = 0,
+        leaving: tuple[int, ...] = (),
     ) -> None:
         super().__init__(message)
         self.rank = rank
@@ -77,6 +83,7 @@ class RankLost(ReplicaError):
         self.data = data
         self.host = host
         self.pid = pid
+        self.leaving = leaving
 
 
 class CollectiveMismatch(ReplicaError):
@@ -153,7 +160,14 @@ def rank_lost(end: wire.End) -> RankLost:
         data=end.data,
         host=end.host,
         pid=end.pid,
+        leaving=from_ranges(end.leaving),
     )
+
+
+def not_needed(end: wire.End) -> NotNeeded:
+    how = "finished" if end.kind == EndingKind.FINISHED else "was shut down"
+    start = f"this process was a spare, and was not needed. The replica {how}"
+    return NotNeeded(_sentence(start, printable(end.detail).strip()))
 
 
 def join_refused(leader: Address, refused: wire.Refused) -> JoinRefused:
@@ -179,10 +193,16 @@ def assembly_timeout(nnodes: int, roll: wire.TimedOut | None) -> AssemblyTimeout
 
 
 def leader_unreachable(
-    leader: Address, cause: str | Exception, *, timed_out: bool = True
+    leader: Address, cause: str | Exception, *, timed_out: bool = True, automatic: bool = False
 ) -> LeaderUnreachable:
     advice = "Check that rank 0 is running and that this address reaches it"
     advice += ", or raise the timeout." if timed_out else "."
+    if automatic:
+        advice += (
+            " A process without a rank leads only if this address resolves to its own host and, "
+            "with TLS, if it has a server's certificate. If the address is forwarded, give one "
+            "node rank 0."
+        )
     if isinstance(cause, socket.gaierror) or ".svc" in leader.host:
         advice += (
             " In Kubernetes, a pod's name resolves only once the pod is ready, unless its "

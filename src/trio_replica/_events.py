@@ -83,6 +83,32 @@ class Joined(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Arrived(Event):
+    """A process reached the leader, and has no seat yet. `Joined` or `StandingBy` follows."""
+
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class StandingBy(Event):
+    """A process is a spare. The leader hears of every spare, a spare of itself."""
+
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Departed(Event):
+    """The leader lost a process that had no seat. That ends nothing."""
+
+    host: str
+    pid: int
+    reason: LossReason
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
 class Refused(Event):
     """The leader turned someone away. `rank` is `None` if they did not get to claim one."""
 

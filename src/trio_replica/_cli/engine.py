@@ -185,6 +185,11 @@ def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
             rendezvous = Rendezvous.from_env(timeout=given.timeout)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if (rank := rendezvous.rank) == "auto":
+        raise click.UsageError(
+            "an engine needs a fixed rank; for automatic ones, start it under "
+            "`trio-replica run --rank auto`"
+        )
     if given.headless and rendezvous.is_leader:
         raise click.UsageError(
             "with --headless on rank 0, nobody would serve the API; "
@@ -198,7 +203,6 @@ def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
     if not keys and line.dialect is Dialect.VLLM:
         keys = (os.environ.get("VLLM_API_KEY", ""),)
     check_sim_options(given, rendezvous.nnodes)
-    rank = rendezvous.rank
     return EngineSettings(
         dialect=line.dialect,
         rendezvous=rendezvous,

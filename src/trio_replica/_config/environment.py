@@ -6,7 +6,7 @@ Every field is read on demand, so a malformed variable does no harm once an argu
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -76,7 +76,7 @@ class Source:
     def is_present(self) -> bool:
         return bool(self.text(self.rank_variable))
 
-    def rank(self) -> int | None:
+    def rank(self) -> int | Literal["auto"] | None:
         return self.read(self.rank_variable, parse_integer)
 
     def nnodes(self) -> int | None:
@@ -109,6 +109,9 @@ class OwnVariables(Source):
     size_variable = "TRIO_REPLICA_NNODES"
     leader_variable = "TRIO_REPLICA_ADDR"
     name_variable = "TRIO_REPLICA_NAME"
+
+    def rank(self) -> int | Literal["auto"] | None:
+        return "auto" if self.text(self.rank_variable).lower() == "auto" else super().rank()
 
     def addr(self) -> str | None:
         return self.read(self.leader_variable, lambda text: str(parse_address(text)))
@@ -242,7 +245,7 @@ class AwsBatch(Source):
 
     def rank(self) -> int | None:
         # Only the main node's address is known, so it leads: it trades places with node 0.
-        index = super().rank()
+        index = self.read(self.rank_variable, parse_integer)
         main = self.read("AWS_BATCH_JOB_MAIN_NODE_INDEX", parse_integer) or 0
         return 0 if index == main else main if index == 0 else index
 

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .._net.seam import simulated_network
 from .._util.address import DEFAULT_PORT, parse_address, quoted
@@ -45,23 +45,26 @@ class Rendezvous:
 
     Attributes:
         addr: The leader's address. `""` means a single node.
-        rank: This process's place, from 0 (the leader) to `nnodes - 1`.
+        rank: This process's place, from 0 (the leader) to `nnodes - 1`, or `"auto"` to be
+            given one at assembly. A replica's own `rendezvous` always has a number.
         nnodes: How many ranks there are, counting the leader. 1 or less means a single node.
         timeout: Seconds allowed for assembly. Zero or less means 300; `math.inf` means no limit.
     """
 
     addr: str
-    rank: int
+    rank: int | Literal["auto"]
     nnodes: int
     timeout: float = DEFAULT_TIMEOUT
 
     def __post_init__(self) -> None:
-        rank = _whole_number("rank", self.rank)
+        rank = _rank(self.rank)
         nnodes = max(_whole_number("nnodes", self.nnodes), 1)
+        if rank == "auto" and nnodes == 1:
+            rank = 0
         timeout = _seconds(self.timeout)
         if nnodes > MAX_NNODES:
             raise ValueError(f"nnodes is {nnodes}, but a replica has at most {MAX_NNODES} ranks")
-        if not 0 <= rank < nnodes:
+        if rank != "auto" and not 0 <= rank < nnodes:
             raise ValueError(
                 f"rank {rank} is out of range for nnodes={nnodes}: "
                 "ranks run from 0 to nnodes - 1, and nnodes counts the leader"
@@ -95,7 +98,7 @@ class Rendezvous:
 
     @property
     def is_leader(self) -> bool:
-        """Whether this is rank 0."""
+        """Whether this is rank 0. With `"auto"` that is not known yet, and this is false."""
         return self.rank == 0
 
     @property
@@ -113,7 +116,7 @@ class Rendezvous:
         environ: Mapping[str, str] | None = None,
         *,
         addr: str | None = None,
-        rank: int | None = None,
+        rank: int | Literal["auto"] | None = None,
         nnodes: int | None = None,
         timeout: float | None = None,
     ) -> "Rendezvous":
@@ -128,7 +131,7 @@ def resolve(
     environ: Mapping[str, str] | None,
     *,
     addr: str | None = None,
-    rank: int | None = None,
+    rank: int | Literal["auto"] | None = None,
     nnodes: int | None = None,
     timeout: float | None = None,
     name: str | None = None,
@@ -218,13 +221,19 @@ def _incomplete(found: str, **settings: object) -> IncompleteRendezvous:
     )
 
 
-def _whole_number(field: str, value: Any) -> int:
+def _rank(value: Any) -> int | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return _whole_number("rank", value, '; or it may be "auto"')
+
+
+def _whole_number(field: str, value: Any, alternative: str = "") -> int:
     try:
         if not isinstance(value, bool):
             return parse_integer(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"{field} must be a whole number, not {quoted(value)}")
+    raise ValueError(f"{field} must be a whole number, not {quoted(value)}{alternative}")
 
 
 def _seconds(timeout: Any) -> float:

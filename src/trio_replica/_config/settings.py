@@ -5,25 +5,33 @@ import math
 import os
 import ssl
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import msgspec
 
 from .._events import Event
 from .._net.seam import Network
 from .._net.tcp import current_network
 from .._protocol import limits
-from .._protocol.messages import FEATURES, VERSION, Join
+from .._protocol.messages import FEATURES, NO_RANK, VERSION, Join, Previous
 from .._protocol.values import json_copy, json_size
 from .._util.address import Address, parse_address
 from .._util.callbacks import check_callback
 from .._util.text import clip
 from .rendezvous import Rendezvous, resolve
 
+TlsContexts = ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext]
+
+_TICKET_BYTES = 8
+_LONGEST_DEFAULT_SEAT_TIMEOUT = 60.0
+
 
 @dataclass(frozen=True)
 class Credentials:
     secret: bytes | None = field(repr=False)
-    tls: ssl.SSLContext | None
+    server_tls: ssl.SSLContext | None
+    client_tls: ssl.SSLContext | None
 
 
 @dataclass(frozen=True)
@@ -34,15 +42,25 @@ class Settings:
     bind: Address
     on_event: Callable[[Event], object] | None
     network: Network
+    seat_timeout: float
+    spare_timeout: float  # How long a spare dials for the next assembly.
+    may_lead: bool  # Whether a process without a rank tries to bind the leader's port.
 
     @property
     def leader(self) -> Address:
         return Address(self.rendezvous.host, self.rendezvous.port)
 
+    def as_leader(self) -> "Settings":
+        """For a process without a rank that has bound the port. It gets no second turn."""
+        return replace(self, me=msgspec.structs.replace(self.me, rank=0), may_lead=False)
+
+    def as_worker(self) -> "Settings":
+        return replace(self, me=msgspec.structs.replace(self.me, rank=NO_RANK))
+
 
 def check_settings(
     addr: str | None,
-    rank: int | None,
+    rank: int | Literal["auto"] | None,
     nnodes: int | None,
     timeout: float | None,
     silence_timeout: float,
@@ -50,9 +68,12 @@ def check_settings(
     attempt: int,
     config: Mapping[str, Any] | None,
     secret: str | bytes | None,
-    tls: ssl.SSLContext | None,
+    tls: TlsContexts | None,
     bind: str | None,
     on_event: Callable[[Event], object] | None,
+    preferred_rank: int | None,
+    previous: Previous | None,
+    seat_timeout: float | None,
 ) -> Settings:
     for what, text in ("name", name), ("bind", bind):
         if not isinstance(text, str | None):
@@ -68,7 +89,7 @@ def check_settings(
     check_callback("on_event", on_event)
     me = Join(
         VERSION,
-        rendezvous.rank,
+        NO_RANK if rendezvous.rank == "auto" else rendezvous.rank,
         rendezvous.nnodes,
         clip(network.hostname, 255),
         network.pid,
@@ -77,9 +98,45 @@ def check_settings(
         int(attempt),
         _check_config(config),
         FEATURES,
+        ticket=network.random_hex(_TICKET_BYTES) if rendezvous.rank == "auto" else "",
+        prefers=_check_preferred_rank(preferred_rank, rendezvous),
+        previous=previous,
     )
-    credentials = check_credentials(network, secret, tls, is_leader=rendezvous.is_leader)
-    return Settings(rendezvous, me, credentials, _bind_address(rendezvous, bind), on_event, network)
+    # A single node that asked for any rank opens nothing, so a client's context is no mistake.
+    must_lead = rendezvous.is_leader and rank != "auto"
+    credentials = check_credentials(network, secret, tls, is_leader=must_lead)
+    can_listen = tls is None or credentials.server_tls is not None
+    return Settings(
+        rendezvous,
+        me,
+        credentials,
+        _bind_address(rendezvous, bind),
+        on_event,
+        network,
+        seat_timeout=_check_seat_timeout(seat_timeout, rendezvous),
+        spare_timeout=rendezvous.timeout + (seat_timeout or 0),
+        may_lead=me.automatic and can_listen and (previous is None or previous.rank == 0),
+    )
+
+
+def _check_preferred_rank(preferred: int | None, rendezvous: Rendezvous) -> int | None:
+    if preferred is None:
+        return None
+    if isinstance(preferred, bool) or not isinstance(preferred, int) or preferred < 0:
+        raise ValueError(f"preferred_rank must be a whole number from 0, not {preferred!r}")
+    if rendezvous.rank != "auto" and rendezvous.multi:
+        raise ValueError(f'preferred_rank goes with rank="auto", but rank is {rendezvous.rank}')
+    return int(preferred) if preferred < rendezvous.nnodes else None
+
+
+def _check_seat_timeout(seconds: float | None, rendezvous: Rendezvous) -> float:
+    if seconds is None:  # Early enough for the other ranks, whose deadlines began before ours.
+        return min(rendezvous.timeout / 2, _LONGEST_DEFAULT_SEAT_TIMEOUT)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"seat_timeout must be a number of seconds, not {seconds!r}")
+    if not seconds >= 0:
+        raise ValueError(f"seat_timeout must be 0 or more, or math.inf for no limit, not {seconds}")
+    return float(seconds)
 
 
 def check_seconds(what: str, seconds: float) -> float:
@@ -93,7 +150,7 @@ def check_seconds(what: str, seconds: float) -> float:
 
 
 def check_credentials(
-    network: Network, secret: str | bytes | None, tls: ssl.SSLContext | None, *, is_leader: bool
+    network: Network, secret: str | bytes | None, tls: TlsContexts | None, *, is_leader: bool
 ) -> Credentials:
     if secret is None:
         secret = network.environ.get("TRIO_REPLICA_SECRET") or None
@@ -101,15 +158,34 @@ def check_credentials(
         raise TypeError(f"secret must be str or bytes, not {type(secret).__name__}")
     if secret is not None and not secret:
         raise ValueError("the secret is empty; give one, or None to go without")
-    if tls is not None:
-        if not isinstance(tls, ssl.SSLContext):
-            raise TypeError(f"tls must be an ssl.SSLContext, not {type(tls).__name__}")
-        if tls.protocol == (ssl.PROTOCOL_TLS_CLIENT if is_leader else ssl.PROTOCOL_TLS_SERVER):
-            raise ValueError(
-                "tls is a context for the wrong side: the leader needs a server's "
-                "(ssl.Purpose.CLIENT_AUTH), and the others a client's (ssl.Purpose.SERVER_AUTH)"
+    return Credentials(None if secret is None else os.fsencode(secret), *_check_tls(tls, is_leader))
+
+
+def _check_tls(
+    tls: TlsContexts | None, is_leader: bool
+) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
+    """Return the server's context and the client's."""
+    match tls:
+        case None:
+            return None, None
+        case ssl.SSLContext():
+            server, client = (tls, None) if is_leader else (None, tls)
+        case (ssl.SSLContext(), ssl.SSLContext()):
+            server, client = tls
+        case _:
+            raise TypeError(
+                "tls must be an ssl.SSLContext, or a pair of them as (server, client), "
+                f"not {type(tls).__name__}"
             )
-    return Credentials(None if secret is None else os.fsencode(secret), tls)
+    if (server and server.protocol == ssl.PROTOCOL_TLS_CLIENT) or (
+        client and client.protocol == ssl.PROTOCOL_TLS_SERVER
+    ):
+        raise ValueError(
+            "tls is a context for the wrong side: the leader needs a server's "
+            "(ssl.Purpose.CLIENT_AUTH), and the others a client's (ssl.Purpose.SERVER_AUTH). "
+            'With rank="auto", give both, as (server, client)'
+        )
+    return server, client
 
 
 def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -15,20 +15,20 @@ On the other workers, `watch` reads the verdict, and the rest is the same from s
 import contextlib
 import itertools
 import math
-import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._config.settings import check_settings
+from .._config.settings import TlsContexts, check_settings
 from .._errors import rank_lost
 from .._events import Event
 from .._net.seam import Listener
 from .._protocol.effects import LOCAL, Peer
 from .._util.unwinding import Outcome
-from .replica import Replica
+from .assembly_error import assembly_error
+from .replica import Replica, as_previous
 from .session import Session
 from .trio_only import trio_context_manager
 
@@ -39,7 +39,7 @@ _ACCEPT_PAUSE_SECONDS = 0.1
 async def open_replica(
     addr: str | None = None,
     *,
-    rank: int | None = None,
+    rank: int | Literal["auto"] | None = None,
     nnodes: int | None = None,
     timeout: float | None = 300,
     silence_timeout: float = 10,
@@ -47,16 +47,21 @@ async def open_replica(
     attempt: int = 0,
     config: Mapping[str, Any] | None = None,
     secret: str | bytes | None = None,
-    tls: ssl.SSLContext | None = None,
+    tls: TlsContexts | None = None,
     bind: str | None = None,
     on_event: Callable[[Event], object] | None = None,
+    preferred_rank: int | None = None,
+    previous: Replica | None = None,
+    seat_timeout: float | None = None,
 ) -> AsyncIterator[Replica]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
     Args:
         addr: The leader, as `host:port`. This, `rank`, `nnodes` and `name` default to what
             the scheduler's variables say; without any, the replica is a single node.
-        rank: 0 for the leader, which listens. The others dial it.
+        rank: 0 for the leader, which listens. The others dial it. With `"auto"`, the first
+            process to bind `addr` leads, and gives out the other ranks. A process beyond `nnodes`
+            is a spare: it waits here for a seat in a later assembly.
         nnodes: How many ranks there are, the leader included.
         timeout: Seconds for assembly. Zero or less means the default, `math.inf` no limit.
         silence_timeout: Seconds without a word before a peer is lost.
@@ -64,24 +69,31 @@ async def open_replica(
         attempt: How often this rank has re-formed.
         config: JSON that must be equal on every rank.
         secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`.
-        tls: A server's context on the leader, a client's on workers.
+        tls: A server's context on the leader, a client's on workers, or both as a pair.
         bind: Where the leader listens, when that differs from `addr`.
         on_event: Called with each `Event`. Its exception counts as the body's.
+        preferred_rank: With `"auto"`, the rank to take if nobody has a better claim to it.
+        previous: This process's last replica, so that the survivors keep their ranks.
+        seat_timeout: Seconds for which a seat waits for its last holder, before a spare may
+            take it. Defaults to half of `timeout`, and at most 60.
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused: The body never ran.
+        NotNeeded: This process was a spare, and the replica ended well without it.
         RankLost: The replica failed. If the body raised too, its exception comes out instead.
     """
     settings = check_settings(
         addr, rank, nnodes, timeout, silence_timeout, name,
         attempt, config, secret, tls, bind, on_event,
+        preferred_rank, as_previous(previous), seat_timeout,
     )  # fmt: skip
+    del previous  # Or each block would keep alive all those before it.
     # No exception may enter the nursery, which would wrap it in a group. It waits here instead.
     outcome = Outcome()
     try:
         with trio.fail_after(settings.rendezvous.timeout) as assembly:
             async with trio.open_nursery() as nursery:
-                session = Session(settings, outcome, nursery, dial)
+                session = Session(settings, outcome, assembly, nursery, listen, dial)
                 # However this ends, `session.close` closes every socket, and that ends every task.
                 with outcome.catch(), contextlib.closing(session):
                     # A loss cancels this scope: see `CancelBody` in `Session.perform`.
@@ -91,7 +103,7 @@ async def open_replica(
                         if not settings.rendezvous.is_leader:
                             session.start_dialling()  # Runs `dial`, which goes on to `watch`.
                         elif settings.rendezvous.multi:
-                            nursery.start_soon(listen, session, session.bind(), nursery)
+                            session.start_listening()  # Runs `listen`, which starts `watch`.
                         await session.wait_for_everybody()
 
                         # The deadline was for assembly. The body may take as long as it likes.
@@ -107,7 +119,7 @@ async def open_replica(
             # A cancellation is raised again here, for `assembly` or the caller's scope to catch.
             outcome.raise_if(trio.Cancelled)
     except trio.TooSlowError:
-        outcome.keep(session.timeout_error())
+        outcome.keep(assembly_error(settings, session.endpoint))
     except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
         outcome.keep(group.exceptions[0])
     outcome.raise_if(BaseException)
@@ -160,11 +172,15 @@ async def watch(session: Session, peer: Peer) -> None:
 @enable_ki_protection
 async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
     """One of a worker's attempts to reach the leader. The session cancels `scope` to end it."""
-    leader = session.settings.leader
+    network, leader = session.settings.network, session.settings.leader
     name = leader.host_to_dial
     with scope, _Supervised(session):
         try:
-            connection = await session.settings.network.dial(name, leader.port)
+            # Without a rank, try to be the leader first. If that works, it cancels `scope`.
+            if session.may_lead and await network.is_own(name) and not scope.cancel_called:
+                session.start_listening()
+                await trio.lowlevel.checkpoint_if_cancelled()
+            connection = await network.dial(name, leader.port)
         except OSError as error:
             if not scope.cancel_called:
                 session.dial_failed(peer, error.with_traceback(None))

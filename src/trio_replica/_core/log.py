@@ -6,7 +6,20 @@ import math
 import trio
 
 from .._config.settings import Settings
-from .._events import Assembled, Dropped, Ended, Event, Joined, Listening, Refused, Waiting
+from .._events import (
+    Arrived,
+    Assembled,
+    Departed,
+    Dropped,
+    Ended,
+    Event,
+    Joined,
+    Listening,
+    Refused,
+    StandingBy,
+    Waiting,
+)
+from .._protocol.messages import NO_RANK
 from .._util.logs import log
 from .._util.text import name_process, name_ranks, printable
 
@@ -19,13 +32,15 @@ _BURST_SECONDS = 60
 class Log:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._me = settings.me
+        self._me = me = settings.me
+        self._rank = None if me.automatic and me.rank == NO_RANK else me.rank
         self._seen: set[int] = set()
         self._bursts: dict[str, tuple[float, int]] = {}
 
     def _write(self, level: int, event: str, text: str, **facts: object) -> None:
         if LOGGER.isEnabledFor(level):
-            extra = {"event": event, "rank": self._me.rank, "nnodes": self._me.nnodes}
+            extra: dict[str, object] = {"event": event, "rank": self._rank}
+            extra["nnodes"] = self._me.nnodes
             extra |= {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}
             log(LOGGER, level, printable(text), extra)
 
@@ -56,7 +71,12 @@ class Log:
 
     def joining(self) -> None:
         addr = self._settings.rendezvous.addr
-        self._write(logging.INFO, "joining", f"joining the leader at {addr}", addr=addr)
+        verb = "looking for" if self._settings.may_lead else "joining"
+        self._write(logging.INFO, "joining", f"{verb} the leader at {addr}", addr=addr)
+
+    def stepping_down(self) -> None:
+        text = "leaving the port to another process on this host, which is to be rank 0"
+        self._write(logging.INFO, "stepping_down", text)
 
     def no_leader(self, cause: str) -> None:
         text = f"missing the leader at {self._settings.rendezvous.addr}: {cause}"
@@ -69,6 +89,7 @@ class Log:
                 text = f"waiting for workers: {workers} to join at {event.addr}"
                 self._write(info, "listening", text, addr=event.addr)
             case Joined(rank, host, pid):
+                self._rank = self._me.rank and rank  # A worker hears only of itself.
                 who = name_process(rank, host, pid)
                 text = f"joined as {who}" if self._me.rank else f"a worker joined: {who}"
                 facts = {**_peer(rank, host), "peer_pid": pid}
@@ -77,12 +98,25 @@ class Log:
                 else:
                     self._seen.add(rank)
                     self._write(info, "joined", text, **facts)
+            case Arrived(host, pid):
+                text = f"a worker arrived: {host}, pid {pid}"
+                text = "reached the leader" if self._me.rank else text
+                self._write_rarely(info, "arrived", "arrived", text, **_rankless(host, pid))
+            case StandingBy(host, pid):
+                text = f"a spare is standing by: {host}, pid {pid}"
+                text = "every seat is taken; standing by as a spare" if self._me.rank else text
+                self._write_rarely(info, "spare", "standing_by", text, **_rankless(host, pid))
+            case Departed(host, pid, reason, detail):
+                text = f"a process without a seat ({host}, pid {pid}) has gone: {detail}"
+                facts = {**_rankless(host, pid), "reason": reason}
+                self._write_rarely(logging.WARNING, "departed", "departed", text, **facts)
             case Refused(rank, host, reason, detail):
                 text = f"refused {host}: {detail}"
                 facts = {**_peer(rank, host), "reason": reason}
                 self._write_rarely(logging.WARNING, reason, "refused", text, **facts)
             case Dropped(rank, host, pid, reason, detail):
-                text = f"{name_process(rank, host, pid)} dropped out before assembly: {detail}"
+                when = "while this process had no seat" if self._rank is None else "before assembly"
+                text = f"{name_process(rank, host, pid)} dropped out {when}: {detail}"
                 facts = {**_peer(rank, host), "reason": reason}
                 self._write_rarely(logging.WARNING, "dropped", "dropped", text, **facts)
             case Waiting(joined, _, missing) if missing and missing != (0,):
@@ -99,3 +133,7 @@ class Log:
 
 def _peer(rank: int | None, host: str) -> dict[str, object]:
     return {"peer_rank": rank, "peer_host": host}
+
+
+def _rankless(host: str, pid: int) -> dict[str, object]:
+    return {**_peer(None, host), "peer_pid": pid}

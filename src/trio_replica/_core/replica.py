@@ -1,7 +1,7 @@
 """`Replica`: what the body of a block can ask of it."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
@@ -56,19 +56,19 @@ class Replica:
 
     @property
     def rendezvous(self) -> Rendezvous:
-        return self._session.settings.rendezvous
+        return replace(self._session.settings.rendezvous, rank=self.rank)
 
     @property
     def rank(self) -> int:
-        return self.rendezvous.rank
+        return self._member.me.rank
 
     @property
     def nnodes(self) -> int:
-        return self.rendezvous.nnodes
+        return self._member.me.nnodes
 
     @property
     def is_leader(self) -> bool:
-        return self.rendezvous.is_leader
+        return self.rank == 0
 
     @property
     def name(self) -> str:
@@ -251,6 +251,18 @@ class Replica:
         return member.stop_reason
 
     @enable_ki_protection
+    def give_notice(self) -> None:
+        """Say that this rank will not come back, as when its machine is about to be taken away.
+
+        The replica goes on. When a loss ends it, a spare may take this seat at once, and
+        `run_replica` spends no restart.
+        """
+        if 0 in self._member.lacking(wire.SEATS):
+            raise earlier_release([0], "give_notice()")
+        self._session.read_waiting()
+        self._session.act(self._member.give_notice())
+
+    @enable_ki_protection
     def shutdown(self, reason: str = "") -> None:
         """Cut every rank's block short, on purpose and with no exception.
 
@@ -269,6 +281,12 @@ class Replica:
     def _leave(self, cause: wire.Leave) -> None:
         self._session.read_waiting()
         self._session.act(self._member.leave(cause))
+
+
+def as_previous(replica: Replica | None) -> wire.Previous | None:
+    if not isinstance(replica, Replica | None):
+        raise TypeError(f"previous must be the Replica of an earlier block, not {replica!r}")
+    return None if replica is None else replica._member.as_previous()
 
 
 def _call_with(op: wire.Operation, value: object, root: int = 0) -> wire.Call:

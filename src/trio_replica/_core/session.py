@@ -5,6 +5,8 @@ Everything that they want done passes through `perform`. In particular, a loss a
 replica arrives there as `CancelBody`.
 """
 
+import errno
+import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NoReturn
@@ -26,21 +28,24 @@ from .._protocol.worker_endpoint import WorkerEndpoint
 from .._util.address import is_loopback
 from .._util.text import clip, describe_exception
 from .._util.unwinding import Outcome
+from .assembly_error import assembly_error
 from .log import Log
 
 DialTask = Callable[["Session", Peer, trio.CancelScope], Awaitable[None]]
+ListenTask = Callable[["Session", Listener, trio.Nursery], Awaitable[None]]
 
 
 class Session:
     def __init__(
-        self, settings: Settings, outcome: Outcome, nursery: trio.Nursery, dial: DialTask
+        self,
+        settings: Settings,
+        outcome: Outcome,
+        assembly: trio.CancelScope,
+        nursery: trio.Nursery,
+        listen: ListenTask,
+        dial: DialTask,
     ) -> None:
-        self.settings = settings
-        kind = LeaderEndpoint if settings.rendezvous.is_leader else WorkerEndpoint
-        secret, random_hex = settings.credentials.secret, settings.network.random_hex
-        self.endpoint = kind(settings.me, secret, random_hex, trio.current_time())
-        self.member = self.endpoint.member
-        self.log = Log(settings)
+        self._take_role(settings)
         self.outcome = outcome
         self.body_scope = trio.CancelScope()
         self.answer: wire.Result | wire.CallFailed | None = None
@@ -51,11 +56,26 @@ class Session:
         self.transports: dict[Peer, Transport] = {}
         # The scope in which `keep_time` sleeps. Its deadline follows the endpoint's.
         self.alarm: trio.CancelScope | None = None
+        self._assembly = assembly
         self._nursery = nursery
+        self._listen = listen
         self._dial = dial
         self._pending: list[Effect] = []
         # Kept apart by what they wait for, so that a busy channel does not wake every task.
         self._waiters = defaultdict[Topic, ParkingLot](ParkingLot)
+
+    def _take_role(self, settings: Settings) -> None:
+        """Be the leader or a worker. A process without a rank may change, before assembly."""
+        self.settings = settings
+        self.endpoint: LeaderEndpoint | WorkerEndpoint
+        secret, random_hex = settings.credentials.secret, settings.network.random_hex
+        me, now = settings.me, trio.current_time()
+        if me.rank == 0:
+            self.endpoint = LeaderEndpoint(me, secret, random_hex, now, settings.seat_timeout)
+        else:
+            self.endpoint = WorkerEndpoint(me, secret, random_hex, now)
+        self.member = self.endpoint.member
+        self.log = Log(settings)
 
     # Performing effects
 
@@ -99,10 +119,13 @@ class Session:
                 self._nursery.start_soon(self._dial, self, effect.peer, scope)
             case effects.WatchHost():
                 self.transports[effect.peer].connection.watch_host(effect.seconds)
-            case effects.FailAssembly(wire.Refused() as refused):
-                self.abort(_errors.join_refused(self.settings.leader, refused))
             case effects.FailAssembly():
-                self.abort(self.timeout_error())
+                self.abort(assembly_error(self.settings, self.endpoint, effect.message))
+            case effects.SuspendDeadline():
+                seconds = math.inf if effect.suspended else self.settings.spare_timeout
+                self._assembly.deadline = trio.current_time() + seconds
+            case effects.StepDown():
+                self._step_down()
             case effects.LogStranger():
                 self.log.stranger(effect.host, effect.detail)
             case effects.LogNoLeader():
@@ -123,7 +146,8 @@ class Session:
     # Telling the rules what happened
 
     def connected(self, peer: Peer, connection: Connection, leader_name: str | None = None) -> None:
-        tls = self.settings.credentials.tls
+        credentials = self.settings.credentials
+        tls = credentials.server_tls if leader_name is None else credentials.client_tls
         try:
             self.transports[peer] = Transport(
                 connection, self._nursery.start_soon, tls, leader_name
@@ -218,19 +242,40 @@ class Session:
 
     # The steps of the block
 
-    def bind(self) -> Listener:
-        bind, credentials = self.settings.bind, self.settings.credentials
+    def start_listening(self) -> None:
+        """Raises `BindError`. A process without a rank stays a worker if the port is taken."""
+        settings = self.settings
+        bind, credentials = settings.bind, settings.credentials
         try:
-            self.listener = listener = self.settings.network.listen(
-                interface_for(bind.host), bind.port, self.settings.me.nnodes
+            listener = settings.network.listen(
+                interface_for(bind.host), bind.port, settings.me.nnodes
             )
         except OSError as error:
+            if isinstance(self.endpoint, WorkerEndpoint) and error.errno == errno.EADDRINUSE:
+                self.endpoint.can_lead = True
+                return
             raise _errors.bind_error(bind, error) from error
+        self.listener = listener
+        if isinstance(self.endpoint, WorkerEndpoint):
+            self.perform(self.endpoint.close(trio.current_time()))
+            self._take_role(settings.as_leader())
         listening = Listening(listener.host, listener.port)
-        if not (is_loopback(listener.host) or credentials.secret or credentials.tls):
+        if not (is_loopback(listener.host) or credentials.secret or credentials.server_tls):
             self.log.unprotected(listening.addr)
+        self._nursery.start_soon(self._listen, self, listener, self._nursery)
         self.perform([listening])
-        return listener
+
+    @property
+    def may_lead(self) -> bool:
+        """Once it has met a leader it may not, or a failure could split the replica in two."""
+        return self.settings.may_lead and self.member.leader is None
+
+    def _step_down(self) -> None:
+        self.log.stepping_down()
+        self._stop_listening()
+        self.perform(self.endpoint.close(trio.current_time()))
+        self._take_role(self.settings.as_worker())
+        self.start_dialling()
 
     def start_dialling(self) -> None:
         assert isinstance(self.endpoint, WorkerEndpoint)
@@ -238,15 +283,14 @@ class Session:
         self.perform(self.endpoint.dial(trio.current_time()))
 
     async def wait_for_everybody(self) -> None:
-        endpoint = self.endpoint
         while True:
-            await self.wait_until(lambda: endpoint.ready)
-            if isinstance(endpoint, WorkerEndpoint):
+            await self.wait_until(lambda: self.endpoint.ready)
+            if isinstance(self.endpoint, WorkerEndpoint):
                 return
             # If we were stalled, a seated worker may have hung up. Let `watch` read that first.
             await trio.lowlevel.checkpoint()
             self.tick()
-            if endpoint.ready and not self.body_scope.cancel_called:
+            if self.endpoint.ready and not self.body_scope.cancel_called:
                 return
 
     def enter(self) -> None:
@@ -290,9 +334,3 @@ class Session:
             while self.transports:
                 self.transports.popitem()[1].close()
             self._wake()
-
-    def timeout_error(self) -> _errors.AssemblyTimeout:
-        member, endpoint = self.member, self.endpoint
-        if isinstance(endpoint, WorkerEndpoint) and not (member.timed_out or member.assembled):
-            return _errors.leader_unreachable(self.settings.leader, endpoint.last_failure)
-        return _errors.assembly_timeout(self.settings.me.nnodes, member.timed_out)

@@ -1,13 +1,12 @@
 """Asking a leader who is there."""
 
 import contextlib
-import ssl
 from dataclasses import dataclass
 
 import trio
 
 from .. import _errors
-from .._config.settings import Credentials, check_credentials, check_seconds
+from .._config.settings import Credentials, TlsContexts, check_credentials, check_seconds
 from .._net.tcp import current_network, network_towards
 from .._net.transport import Transport
 from .._protocol import messages as wire
@@ -36,6 +35,16 @@ class RankStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class SpareStatus:
+    """A process without a seat. `state` is `spare`, or `waiting` while it may yet get one."""
+
+    host: str
+    pid: int
+    state: str
+    last_word: float
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     """A replica as its leader sees it. `state` is `assembling`, `running` or `ended`."""
 
@@ -46,13 +55,14 @@ class Status:
     attempt: int
     ranks: tuple[RankStatus, ...]
     missing: tuple[int, ...]
+    spares: tuple[SpareStatus, ...] = ()
 
 
 async def query_status(
     addr: str,
     *,
     secret: str | bytes | None = None,
-    tls: ssl.SSLContext | None = None,
+    tls: TlsContexts | None = None,
     timeout: float = 5,
 ) -> Status:
     """Ask the leader at `addr` who is there, without joining. It is dialled once.
@@ -78,6 +88,7 @@ async def query_status(
         report.attempt,
         tuple(RankStatus(r.rank, r.host, r.pid, r.state, r.last_word) for r in report.ranks),
         from_ranges(report.missing),
+        tuple(SpareStatus(s.host, s.pid, s.state, s.last_word) for s in report.spares),
     )
 
 
@@ -91,7 +102,7 @@ async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
                 wire.Query(wire.VERSION), credentials.secret, network.random_hex
             )
             with contextlib.closing(await network.dial(name, leader.port)) as connection:
-                transport = Transport(connection, nursery.start_soon, credentials.tls, name)
+                transport = Transport(connection, nursery.start_soon, credentials.client_tls, name)
                 answer = await _converse(transport, handshake)
     outcome.raise_if(BaseException)
     if not isinstance(answer, wire.Report):

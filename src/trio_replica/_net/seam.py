@@ -72,6 +72,9 @@ class Network(Protocol):
     async def dial(self, host: str, port: int) -> Connection:
         """Resolve `host` afresh and connect. An `OSError` names the real cause."""
 
+    async def is_own(self, host: str) -> bool:
+        """Whether `host` resolves to one of this machine's addresses. Raises `OSError`."""
+
     def random_hex(self, nbytes: int) -> str:
         """Return unguessable text, for ids and nonces."""
 

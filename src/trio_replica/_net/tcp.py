@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import trio
 
 from .._events import Event
+from .._util.hosts import is_this_host
 from .._util.open_files import make_room_for
 from .seam import Connection, Listener, Network, simulated_network, simulated_route
 
@@ -173,13 +174,19 @@ class _SystemNetwork:
                 return _TcpConnection(await _connect_ipv4(host, port))
             stream = await trio.open_tcp_stream(host, port)
         except socket.gaierror as error:
-            raise socket.gaierror(error.errno, f"looking up {host}: {error.strerror}") from None
+            raise _lookup_failed(host, error) from None
         except OSError as error:
             # trio's own error only says that all attempts failed.
             attempts = getattr(error.__cause__, "exceptions", [error])
             refused = [e for e in attempts if isinstance(e, ConnectionRefusedError)]
             raise _plain((refused or attempts)[0]) from None
         return _TcpConnection(socket.socket(fileno=stream.socket.detach()))
+
+    async def is_own(self, host: str) -> bool:
+        try:
+            return await is_this_host(host)
+        except socket.gaierror as error:
+            raise _lookup_failed(host, error) from None
 
     def random_hex(self, nbytes: int) -> str:
         return os.urandom(nbytes).hex()
@@ -201,6 +208,10 @@ async def _connect_ipv4(host: str, port: int) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def _lookup_failed(host: str, error: socket.gaierror) -> socket.gaierror:
+    return socket.gaierror(error.errno, f"looking up {host}: {error.strerror}")
 
 
 def _plain(error: OSError) -> OSError:

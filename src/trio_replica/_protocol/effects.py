@@ -76,9 +76,19 @@ class Wake(Struct):
 
 
 class FailAssembly(Struct):
-    """The leader has said that this rank will never start."""
+    """The leader has said that this rank will never start. An `End` says so to a spare."""
 
-    message: wire.Refused | wire.TimedOut
+    message: wire.Refused | wire.TimedOut | wire.End
+
+
+class SuspendDeadline(Struct):
+    """A spare has no deadline while a leader holds it. When none does, the deadline starts anew."""
+
+    suspended: bool
+
+
+class StepDown(Struct):
+    """Stop listening and be a worker, because another process on this host should lead."""
 
 
 # In the log
@@ -99,7 +109,7 @@ class LogNoLeader(Struct):
 
 Effect = (
     (Dial | Send | SendEof | Close | WatchHost)
-    | (CancelBody | Answer | Wake | FailAssembly)
+    | (CancelBody | Answer | Wake | FailAssembly | SuspendDeadline | StepDown)
     | (LogStranger | LogNoLeader | Event)
 )
 
@@ -111,3 +121,25 @@ class TellLeader(Struct):
 
 
 MemberEffect = TellLeader | Effect
+
+
+# The leader's decisions are whole messages. `LeaderEndpoint` turns them into the effects above.
+
+
+class Tell(Struct):
+    peers: tuple[Peer, ...]
+    message: wire.Message
+
+
+class HangUp(Struct):
+    peers: tuple[Peer, ...]
+
+
+class PingHolder(Struct):
+    """Ping `holder`, and then tell `holder_pinged` whether it answered."""
+
+    claimant: Peer
+    holder: Peer
+
+
+Decision = Tell | HangUp | PingHolder | StepDown | Event

@@ -119,7 +119,11 @@ class Endpoint(abc.ABC):
         return link is None or link.ready_for_silence
 
     def _announce_silence(self, now: float) -> list[Effect]:
-        until = max(self._silences, default=-math.inf)
+        until = self._silent_until
         return [
             effect for link in self.links.values() for effect in link.announce_silence(until, now)
         ]
+
+    @property
+    def _silent_until(self) -> float:
+        return max(self._silences, default=-math.inf)

@@ -15,49 +15,36 @@ A second claim to a seat is a mistake, or it is the replacement of a holder whos
 not noticed yet. Refusing both kinds would fail a job for having restarted quickly, and seating
 both would let a mistake evict a healthy rank. So the leader first asks whether the holder lives.
 
+A process that claims no rank waits on the `Bench`. It is given a seat at assembly, or stays there
+as a spare. From then on, a seat is a seat, however it was come by.
+
 The leader's own rank is the peer `LOCAL`, with no privileges: it sends and receives the same
 messages as any worker. This module knows nothing of bytes or time. `LeaderEndpoint` adds those.
 """
 
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from .._events import Dropped, EndingKind, Event, Joined, LossReason, RefusalReason, Refused
+from .._events import Dropped, EndingKind, Joined, LossReason, RefusalReason, Refused
 from .._util.text import clip, name_process, name_ranks, to_ranges
 from . import messages as wire
+from .bench import Bench
 from .channels import Relay
 from .collectives import Turn
-from .effects import LOCAL, Peer
-from .limits import MAX_DETAIL_CHARS
+from .effects import LOCAL, Decision, HangUp, Peer, PingHolder, StepDown, Tell
+from .limits import MAX_DETAIL_CHARS, MAX_FREE_RANGES, MAX_SPARES
 from .losses import ProtocolError
 from .member import blame_leader
 from .roster import Roster, who_lacks
+from .seating import should_give_way
 from .terms import disagreement
 
+_STILL_BUSY = "it is still in an earlier assembly of the replica"
 _KEPT_NOTES = 8
 _NAMED_RANKS = 32
 _RANGES_IN_A_ROLL = 32
 _OWN_CAUSES = (EndingKind.LEFT, EndingKind.RAISED, EndingKind.CANCELLED, EndingKind.SHUTDOWN)
-
-
-class Tell(Struct):
-    peers: tuple[Peer, ...]
-    message: wire.Message
-
-
-class HangUp(Struct):
-    peers: tuple[Peer, ...]
-
-
-class PingHolder(Struct):
-    """Ping `holder`, and then tell `holder_pinged` whether it answered."""
-
-    claimant: Peer
-    holder: Peer
-
-
-Decision = Tell | HangUp | PingHolder | Event
 
 
 class LeaderPhase(StrEnum):
@@ -79,13 +66,16 @@ class LeaderState:
         self.phase = LeaderPhase.ASSEMBLING
         self.claims: dict[Peer, wire.Join] = {LOCAL: me}  # Of those seated, and those waiting.
         self.seats: dict[int, Peer] = {0: LOCAL}  # By rank, in the order of seating.
+        self.bench = Bench(me)
         self.turn = Turn(me.nnodes)
         self.assembled: wire.Assembled | None = None
         self.verdict: wire.End | None = None
         self._relay: Relay | None = None  # These two, once assembled.
         self._roster: Roster | None = None
         self._stop_requested = False
+        self._leaving: set[int] = set()  # The ranks that have given notice.
         self._gave_up: set[int] = set()
+        self._plan: dict[int, Peer] | None = None  # A cache, as each beat asks for `full`.
         self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
         self._notes: dict[str, None] = {}
 
@@ -93,20 +83,26 @@ class LeaderState:
 
     @property
     def full(self) -> bool:
-        return len(self.seats) == self.me.nnodes
+        """Whether there is somebody for every seat."""
+        return not self.empty_seats and len(self.seats) + len(self._planned()) == self.me.nnodes
 
     @property
     def empty_seats(self) -> int:
-        return self.me.nnodes - len(self.seats)
+        """At least so many workers have yet to come."""
+        return max(self.me.nnodes - len(self.seats) - len(self.bench.joins), 0)
 
     def missing(self) -> set[int]:
-        return set(range(self.me.nnodes)) - self.seats.keys()
+        return set(range(self.me.nnodes)) - self.seats.keys() - self._planned().keys()
 
     def is_seated(self, peer: Peer) -> bool:
         return peer in self.claims and self.seats.get(self.claims[peer].rank) == peer
 
     def workers(self) -> tuple[Peer, ...]:
         return tuple(self.seats.values())[1:]
+
+    def connected(self) -> tuple[Peer, ...]:
+        """The workers, and those on the bench."""
+        return (*self.workers(), *self.bench.joins)
 
     def welcome(self, kind: type[wire.Welcome]) -> wire.Welcome:
         me = self.me
@@ -121,12 +117,14 @@ class LeaderState:
             return self._refuse(peer, join, *problem)
         if peer_closed:  # It tired of waiting for us, and will have dialled again.
             return [HangUp((peer,))]
+        if join.automatic or self._seat_was_given_away(join):
+            return self._put_on_bench(peer, join)
         self.claims[peer] = join
         if (holder := self.seats.get(join.rank)) is not None:
             return [Tell((peer,), self.welcome(wire.Wait)), PingHolder(peer, holder)]
         self.seats[join.rank] = peer
         self._gave_up.discard(join.rank)
-        self._culprits = []
+        self._plan, self._culprits = None, []
         return [Tell((peer,), self.welcome(wire.Seated)), Joined(join.rank, join.host, join.pid)]
 
     def holder_pinged(self, claimant: Peer, holder: Peer, answered: bool) -> list[Decision]:
@@ -154,15 +152,16 @@ class LeaderState:
 
     def roll_call(self) -> list[Decision]:
         missing = to_ranges(self.missing())
-        joined = len(self.seats) - 1
+        joined = len(self.seats) + len(self._planned()) - 1
         return [
-            Tell(self.workers(), wire.Roll(joined, missing[:_RANGES_IN_A_ROLL])),
+            Tell(self.connected(), wire.Roll(joined, missing[:_RANGES_IN_A_ROLL])),
             Tell((LOCAL,), wire.Roll(joined, missing)),
         ]
 
     def assemble(self, replica_id: str, address: str) -> list[Decision]:
         """`address` is the leader's own."""
         assert self.full
+        decisions = self._seat_the_bench()
         self.phase = MOVES[self.phase, "assemble"]
         joins = [self.claims[self.seats[rank]] for rank in range(self.me.nnodes)]
         lacking = who_lacks(self.me.features, joins)
@@ -170,13 +169,69 @@ class LeaderState:
         self._roster = Roster(joins, address)
         attempt = max(join.attempt for join in joins)
         self.assembled = wire.Assembled(replica_id, attempt, address, lacking)
-        return [self._tell_all(self.assembled)]
+        decisions.append(self._tell_all(self.assembled))
+        for peer in self.bench.joins:
+            decisions += self.bench.keep_as_spare(peer, self.assembled)
+        return decisions
+
+    # Processes without a rank
+
+    def _seat_was_given_away(self, join: wire.Join) -> bool:
+        """Then its owner is late, and no duplicate. It is a spare until the next assembly."""
+        holder = self.seats.get(join.rank)
+        return holder is not None and self.claims[holder].automatic and wire.SEATS in join.features
+
+    def _put_on_bench(self, peer: Peer, join: wire.Join) -> list[Decision]:
+        if self.phase is LeaderPhase.ASSEMBLING and should_give_way(self.me, join):
+            return [*self._retry((peer,)), *self._dismiss_everybody("abandon"), StepDown()]
+        if not self.bench.has_room_for(join, len(self.seats)):
+            return self._retry((peer,), f"it already holds {MAX_SPARES} spares")
+        self._plan, self._culprits = None, []
+        decisions = self.bench.add(peer, join, self.welcome(wire.Standby))
+        return decisions + (
+            self.bench.keep_as_spare(peer, self.assembled) if self.assembled else []
+        )
+
+    def stop_holding_seats(self) -> None:
+        """The last assembly's ranks have had their time to come back."""
+        self.bench.holders_are_overdue = True
+        self._plan, self._culprits = None, []
+
+    def _planned(self) -> dict[int, Peer]:
+        if self._plan is None:
+            self._plan = self.bench.plan(self._seated()) if self.bench.joins else {}
+        return self._plan
+
+    def _seated(self) -> dict[int, wire.Join]:
+        return {rank: self.claims[peer] for rank, peer in self.seats.items()}
+
+    def _seat_the_bench(self) -> list[Decision]:
+        decisions: list[Decision] = []
+        for rank, peer in sorted(self._planned().items()):
+            self.claims[peer] = join = replace(self.bench.take(peer), rank=rank)
+            self.seats[rank] = peer
+            decisions += [Tell((peer,), wire.Seat(rank)), Joined(rank, join.host, join.pid)]
+        self._plan = None
+        return decisions
+
+    def _receive_from_bench(self, peer: Peer, message: wire.Message) -> list[Decision]:
+        match message:
+            case wire.GiveUp() if self.phase is LeaderPhase.ASSEMBLING:
+                answer, self._plan = Tell((peer,), self._timed_out()), None
+                return [answer, *self.bench.gave_up(peer)]
+            case wire.GiveUp():  # It crossed `spare`.
+                return self.lost(peer, LossReason.LEFT, "its deadline passed")
+            case wire.Leave():
+                return self.lost(peer, LossReason.LEFT, message.detail or "it left")
+        return self.lost(peer, LossReason.PROTOCOL, f"a {wire.tag(message)!r} without a seat")
 
     # What peers say and do
 
     def receive(self, peer: Peer, message: wire.Message) -> list[Decision]:
         if self.phase is LeaderPhase.ENDED:
             return []
+        if peer in self.bench.joins:
+            return self._receive_from_bench(peer, message)
         if not self.is_seated(peer):  # A claimant has nothing to say but goodbye.
             return [HangUp((peer,))] if self.claims.pop(peer, None) else []
         try:
@@ -189,6 +244,9 @@ class LeaderState:
     def lost(self, peer: Peer, reason: LossReason, detail: str) -> list[Decision]:
         if self.phase is LeaderPhase.ENDED:
             return []
+        if peer in self.bench.joins:
+            self._plan, self._culprits = None, []
+            return self.bench.remove(peer, reason, detail)
         if not self.is_seated(peer):
             self.claims.pop(peer, None)
             return []
@@ -196,6 +254,7 @@ class LeaderState:
         if self.phase is LeaderPhase.RUNNING:
             return self._end(reason, join.rank, detail)
         del self.claims[peer], self.seats[join.rank]
+        self._plan = None
         if join.rank not in self._gave_up:
             self._culprits = []
             self._note(f"dropped {name_process(join.rank, join.host, join.pid)}: {detail}")
@@ -204,7 +263,8 @@ class LeaderState:
     def _receive_assembling(self, peer: Peer, message: wire.Message) -> list[Decision]:
         match message:
             case wire.GiveUp() if peer == LOCAL:
-                return [self._tell_all(self._timed_out()), *self._dismiss_everybody("abandon")]
+                timed_out = Tell((*self.connected(), LOCAL), self._timed_out())
+                return [timed_out, *self._dismiss_everybody("abandon")]
             case wire.Leave() if peer == LOCAL:
                 return self._dismiss_everybody("abandon")  # Workers dial for the next leader.
             case wire.GiveUp():
@@ -227,6 +287,9 @@ class LeaderState:
             case wire.Stop():
                 first, self._stop_requested = not self._stop_requested, True
                 return [self._tell_all(message)] if first else []
+            case wire.Notice():
+                self._leaving.add(rank)
+                return []
             case wire.GiveUp():  # It crossed `assembled`. That rank will not start.
                 return self._end(EndingKind.CANCELLED, rank, "its deadline passed at assembly")
             case wire.Leave():
@@ -258,21 +321,24 @@ class LeaderState:
         """Record the verdict. This is the one place that does."""
         who = self.claims[self.seats[rank]]
         detail = clip(detail, MAX_DETAIL_CHARS)
-        self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data)
-        return [self._tell_all(self.verdict), *self._dismiss_everybody("verdict")]
+        leaving = to_ranges(self._leaving)[:MAX_FREE_RANGES]
+        self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data, leaving)
+        return [Tell((*self.connected(), LOCAL), self.verdict), *self._dismiss_everybody("verdict")]
 
     def _dismiss_everybody(self, move: str) -> list[Decision]:
         self.phase = MOVES[self.phase, move]
         claimants = tuple(sorted(self.claims.keys() - self.seats.values()))
         for claimant in claimants:
             del self.claims[claimant]
-        return [HangUp(self.workers()), *self._retry(claimants)]
+        return [HangUp(self.connected()), *self._retry(claimants)]
 
     def _timed_out(self) -> wire.TimedOut:
         # Deadlines pass one after another. Whoever waited out theirs is not the cause.
         if not self._culprits:
-            self._culprits = to_ranges((self.missing() - self._gave_up) or self._gave_up)
-        notes = list(self._notes)
+            could_have = self.bench.plan_if_all_had_stayed(self._seated()).keys() | self._gave_up
+            missing = self.missing()
+            self._culprits = to_ranges((missing - could_have) or missing)
+        notes = [*self._notes, *self.bench.notes()]
         if self._gave_up:
             many = len(self._gave_up) > _NAMED_RANKS
             who = f"{len(self._gave_up)} ranks" if many else name_ranks(self._gave_up)
@@ -282,18 +348,19 @@ class LeaderState:
     def _tell_all(self, message: wire.Message) -> Tell:
         return Tell((*self.workers(), LOCAL), message)
 
-    def _retry(self, peers: tuple[Peer, ...]) -> list[Decision]:
-        retry = wire.Retry(wire.VERSION, "it is still in an earlier assembly of the replica")
-        return [Tell(peers, retry), HangUp(peers)] if peers else []
+    def _retry(self, peers: tuple[Peer, ...], why: str = _STILL_BUSY) -> list[Decision]:
+        return [Tell(peers, wire.Retry(wire.VERSION, why)), HangUp(peers)] if peers else []
 
     def _refuse(
         self, peer: Peer, join: wire.Join, why: RefusalReason, detail: str
     ) -> list[Decision]:
         detail = clip(detail, MAX_DETAIL_CHARS)
+        last_rank = join.previous.rank if join.previous else None
+        rank = last_rank if join.automatic else join.rank
         return [
             Tell((peer,), wire.Refused(wire.VERSION, why, detail)),
             HangUp((peer,)),
-            *self.turned_away(Refused(join.rank, join.host, why, detail)),
+            *self.turned_away(Refused(rank, join.host, why, detail)),
         ]
 
     def _note(self, note: str) -> None:

@@ -11,15 +11,28 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._events import Joined, RefusalReason, Refused
+from .._events import RefusalReason, Refused
 from .._util.address import is_loopback
 from . import messages as wire
 from .codec import encode_lines
-from .effects import LOCAL, Close, Effect, LogStranger, MemberEffect, Peer, TellLeader, Wake
+from .effects import (
+    LOCAL,
+    Close,
+    Decision,
+    Effect,
+    HangUp,
+    LogStranger,
+    MemberEffect,
+    Peer,
+    PingHolder,
+    Tell,
+    TellLeader,
+    Wake,
+)
 from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
 from .headcount import Headcount
-from .leader import Decision, HangUp, LeaderPhase, LeaderState, PingHolder, Tell
+from .leader import LeaderPhase, LeaderState
 from .link import Goodbye, HandshakeWait, Link, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
@@ -46,7 +59,12 @@ class _Contest(Struct):
 
 class LeaderEndpoint(Endpoint):
     def __init__(
-        self, me: wire.Join, secret: bytes | None, random_hex: RandomHex, now: float
+        self,
+        me: wire.Join,
+        secret: bytes | None,
+        random_hex: RandomHex,
+        now: float,
+        seat_timeout: float = math.inf,
     ) -> None:
         super().__init__(me, secret, random_hex)
         self.state = LeaderState(me)
@@ -59,6 +77,8 @@ class LeaderEndpoint(Endpoint):
         self._lobby = Lobby()
         self._delivering: set[Peer] = set()  # Those whose `finished` is behind their messages.
         self._headcount = Headcount(me.silence_timeout)
+        # If we are stalled when this runs out, survivors may be waiting for us to accept them.
+        self._seats_held = Timer(now + seat_timeout, grace=me.silence_timeout / 2)
 
     # The network
 
@@ -132,7 +152,10 @@ class LeaderEndpoint(Endpoint):
             link.start_liveness(self.me, request.silence_timeout, now)
             join = request if request.address else replace(request, address=link.host)
             decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
-            return self._carry_out(decisions, now)
+            effects = self._carry_out(decisions, now)
+            if link.peer in self.state.bench.joins and self._silences:  # It has missed our `hush`.
+                effects += link.announce_silence(self._silent_until, now)
+            return effects
         report = report_on(self.state, self._links, now)
         line = encode_lines([report])
         effects = link.send(report, now, line)
@@ -178,6 +201,8 @@ class LeaderEndpoint(Endpoint):
         for decision in decisions:
             match decision:
                 case Tell(peers, message):
+                    if type(message) in (wire.Seated, wire.Standby):
+                        self._lobby.remove(peers[0])
                     line = encode_lines([message])
                     for peer in peers:
                         if peer == LOCAL:
@@ -193,9 +218,6 @@ class LeaderEndpoint(Endpoint):
                     ping = self._links[holder].ping(now, effects)
                     self._contests[claimant] = _Contest(ping, timer)
                     self._schedule(timer.deadline)
-                case Joined(rank):
-                    self._lobby.remove(self.state.seats[rank])
-                    effects.append(decision)
                 case _:
                     effects.append(decision)
         return effects
@@ -227,6 +249,7 @@ class LeaderEndpoint(Endpoint):
         return self._carry_out(self.state.holder_pinged(claimant, ping.peer, answered), now)
 
     def _count_heads(self, now: float) -> list[Effect]:
+        self._release_overdue_seats(now)
         if self.state.phase is not LeaderPhase.ASSEMBLING or not self.state.full:
             self._headcount.reset()
             return []
@@ -234,6 +257,14 @@ class LeaderEndpoint(Endpoint):
         if self._headcount.unanswered:
             self._schedule(self._headcount.deadline)
         return [*effects, Wake()] if self.ready else effects
+
+    def _release_overdue_seats(self, now: float) -> None:
+        bench = self.state.bench
+        if self.state.phase is LeaderPhase.ASSEMBLING and not bench.holders_are_overdue:
+            if self._seats_held.expired(now):
+                self.state.stop_holding_seats()
+            else:
+                self._schedule(self._seats_held.deadline)
 
     # Time
 
@@ -297,10 +328,14 @@ class LeaderEndpoint(Endpoint):
         return assembling and self.state.full and not self._headcount.unanswered
 
     def enter(self, now: float) -> list[Effect]:
-        ours = [self._links[peer].local_host for peer in self.state.workers()]
+        ours = [self._links[peer].local_host for peer in self.state.connected()]
         self.address = self.leader_host = min(ours, key=is_loopback, default="127.0.0.1")
         decisions = self.state.assemble(self._random_hex(_ID_BYTES), self.address)
         return self._carry_out(decisions, now) + self.route(self.member.enter(), now)
+
+    def ready_for_silence(self, peer: Peer) -> bool:
+        # A frozen spare must delay nothing. One that misses the announcement only dials again.
+        return peer in self.state.bench.joins or super().ready_for_silence(peer)
 
     @property
     def has_room(self) -> bool:

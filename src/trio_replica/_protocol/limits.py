@@ -8,6 +8,8 @@ KIB = 1024
 MIB = 1024 * KIB
 
 MAX_RANK = 65_535
+MAX_SPARES = 256
+MAX_FREE_RANGES = 256  # Any further free seats are waited for, as if their holders were expected.
 MAX_SECONDS = 1e9
 MAX_NESTING = 64
 MAX_NAME_CHARS = 1024

@@ -18,7 +18,18 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from .._events import Assembled, Dropped, Ended, Ending, EndingKind, Joined, LossReason, Waiting
+from .._events import (
+    Arrived,
+    Assembled,
+    Dropped,
+    Ended,
+    Ending,
+    EndingKind,
+    Joined,
+    LossReason,
+    StandingBy,
+    Waiting,
+)
 from .._util.text import clip, from_ranges
 from . import messages as wire
 from .channels import Mailbox
@@ -26,11 +37,14 @@ from .effects import Answer, CancelBody, FailAssembly, MemberEffect, TellLeader,
 from .limits import MAX_DETAIL_CHARS
 from .losses import ProtocolError
 from .roster import RosterCopy
+from .seating import seats_freed_by
 
 
 class MemberPhase(StrEnum):
     DIALLING = "dialling"
     CLAIMING = "claiming"
+    STANDING_BY = "standing_by"
+    SPARE = "spare"
     SEATED = "seated"
     GIVING_UP = "giving_up"
     FAILED = "failed"
@@ -40,12 +54,14 @@ class MemberPhase(StrEnum):
 
 
 # A move is a message from the leader, or one of this rank's own: "lost" (the leader is), "give_up"
-# (the deadline has passed) and "leave" (the block is ending).
+# (the deadline has passed), "leave" (the block is ending) and "not_needed" (a spare has heard that
+# the replica ended well).
 Move = type[wire.Message] | str
 
 _WITHOUT_A_SEAT: dict[Move, MemberPhase] = {
     wire.Seated: MemberPhase.SEATED,
     wire.Wait: MemberPhase.CLAIMING,
+    wire.Standby: MemberPhase.STANDING_BY,
     wire.Retry: MemberPhase.DIALLING,
     "lost": MemberPhase.DIALLING,
     wire.Refused: MemberPhase.FAILED,
@@ -56,6 +72,22 @@ _TRAFFIC: tuple[Move, ...] = (wire.Stop, wire.Delivery, wire.Credit, wire.Member
 MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     MemberPhase.DIALLING: _WITHOUT_A_SEAT,
     MemberPhase.CLAIMING: _WITHOUT_A_SEAT,
+    MemberPhase.STANDING_BY: {
+        wire.Roll: MemberPhase.STANDING_BY,
+        wire.Seat: MemberPhase.SEATED,
+        wire.Spare: MemberPhase.SPARE,
+        "lost": MemberPhase.DIALLING,
+        "give_up": MemberPhase.GIVING_UP,
+        wire.TimedOut: MemberPhase.FAILED,
+        "leave": MemberPhase.FAILED,
+    },
+    MemberPhase.SPARE: {
+        wire.End: MemberPhase.DIALLING,
+        "lost": MemberPhase.DIALLING,
+        "not_needed": MemberPhase.FAILED,
+        "give_up": MemberPhase.FAILED,
+        "leave": MemberPhase.FAILED,
+    },
     MemberPhase.SEATED: {
         wire.Roll: MemberPhase.SEATED,
         wire.Assembled: MemberPhase.RUNNING,
@@ -66,9 +98,11 @@ MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
     },
     MemberPhase.GIVING_UP: {
         wire.Roll: MemberPhase.GIVING_UP,
+        wire.Seat: MemberPhase.GIVING_UP,
         wire.Assembled: MemberPhase.GIVING_UP,
         **dict.fromkeys(_TRAFFIC, MemberPhase.GIVING_UP),
         wire.TimedOut: MemberPhase.FAILED,
+        wire.Spare: MemberPhase.FAILED,
         wire.End: MemberPhase.FAILED,
         "lost": MemberPhase.FAILED,
     },
@@ -93,6 +127,7 @@ MOVES: dict[MemberPhase, dict[Move, MemberPhase]] = {
 }
 
 _KNOWN_KINDS = frozenset(EndingKind)
+_WAITING_WITH_A_LEADER = (MemberPhase.STANDING_BY, MemberPhase.SPARE, MemberPhase.SEATED)
 
 
 def blame_leader(witness: int, detail: str) -> str:
@@ -100,6 +135,15 @@ def blame_leader(witness: int, detail: str) -> str:
     if not detail.strip():
         return f"rank {witness} said so, without saying why"
     return clip(f"as rank {witness} saw it, {detail}", MAX_DETAIL_CHARS)
+
+
+def _understood(verdict: wire.End) -> wire.End:
+    """A newer leader may end the replica for a reason that we do not know."""
+    if verdict.kind in _KNOWN_KINDS:
+        return verdict
+    said = f": {verdict.detail}" if verdict.detail else ""
+    detail = f"the replica ended for the unknown reason {verdict.kind!r}{said}"
+    return replace(verdict, kind=EndingKind.PROTOCOL, detail=detail)
 
 
 class MemberState:
@@ -113,6 +157,10 @@ class MemberState:
         self.stop_was_announced = False  # By the leader, to every rank that could hear it.
         # While LEAVING this is our own cause, which the leader may yet overrule.
         self.end: wire.End | None = None
+        self.gave_notice = False
+        # The last assembly that this process knows of. A spare may see several come and go.
+        self.previous = me.previous
+        self.verdict_as_spare: wire.End | None = None  # Until a leader holds it again.
         self.mailbox = Mailbox(me)
         self.roster = RosterCopy(me.nnodes)
         self._entered = False
@@ -137,6 +185,12 @@ class MemberState:
     def stop_was_requested(self) -> bool:
         return self.stop_reason is not None or self._own_stop_reason is not None
 
+    def as_previous(self) -> wire.Previous:
+        """What this rank tells the leader of the next assembly about this one."""
+        assert self.assembled is not None
+        free = seats_freed_by(self.end)
+        return wire.Previous(self.assembled.id, self.assembled.attempt, self.me.rank, free)
+
     def lacking(self, feature: str) -> tuple[int, ...]:
         """The ranks of an earlier release than `feature`. An earlier leader tells of no others."""
         assert self.leader is not None and self.assembled is not None
@@ -149,7 +203,9 @@ class MemberState:
     def receive(self, message: wire.Message) -> list[MemberEffect]:
         if self.over:
             return []
-        me, was_seated = self.me, self.phase is MemberPhase.SEATED
+        if self.phase is MemberPhase.SPARE and isinstance(message, wire.End):
+            return self._hear_verdict_as_spare(_understood(message))
+        me, was_waiting = self.me, self.phase in _WAITING_WITH_A_LEADER
         if not self._move(type(message)):
             raise ProtocolError(f"an unexpected {wire.tag(message)!r} while {self.phase}")
         match message:
@@ -163,21 +219,36 @@ class MemberState:
             case wire.Members():
                 return [*self.roster.receive(message)]
             case wire.End():
-                return self._accept_verdict(message)
+                return self._accept_verdict(_understood(message))
             case wire.Welcome():
-                self.leader = message
+                self.leader, self.verdict_as_spare = message, None
+                if isinstance(message, wire.Seated) and me.automatic and me.rank:
+                    raise ProtocolError("a 'seated' for a worker that claimed no rank")
                 if me.rank and isinstance(message, wire.Seated):
                     return [Joined(me.rank, me.host, me.pid)]
+                if isinstance(message, wire.Standby):
+                    return [Arrived(me.host, me.pid)]
+            case wire.Seat() if was_waiting:
+                if not (me.automatic and 0 < message.rank < me.nnodes):
+                    raise ProtocolError(f"a seat for rank {message.rank} of {me.nnodes}")
+                self.me = replace(me, rank=message.rank)
+                self.mailbox = Mailbox(self.me)
+                return [Joined(message.rank, me.host, me.pid)]
+            case wire.Spare() if was_waiting:
+                self.previous = wire.Previous(message.id, message.attempt)
+                return [StandingBy(me.host, me.pid)]
             case wire.Refused():
                 return [FailAssembly(message)]
-            case wire.Roll() if was_seated:
+            case wire.Spare():  # It crossed our `give_up`.
+                self.timed_out = wire.TimedOut(missing=[])
+            case wire.Roll() if was_waiting:
                 return [Waiting(message.joined, me.nnodes, from_ranges(message.missing))]
             case wire.Assembled():
                 self.assembled = message
                 return [Wake()]
             case wire.TimedOut():
                 self.timed_out = message
-                return [FailAssembly(message)] if was_seated else []
+                return [FailAssembly(message)] if was_waiting else []
             case wire.Stop():
                 self.stop_was_announced = True
                 if self.stop_reason is None:
@@ -186,21 +257,27 @@ class MemberState:
         return []
 
     def _accept_verdict(self, verdict: wire.End) -> list[MemberEffect]:
-        if verdict.kind not in _KNOWN_KINDS:
-            said = f": {verdict.detail}" if verdict.detail else ""
-            detail = f"the replica ended for the unknown reason {verdict.kind!r}{said}"
-            verdict = replace(verdict, kind=EndingKind.PROTOCOL, detail=detail)
         if verdict.kind == EndingKind.FINISHED and self.stop_reason is None:
             # If we asked to stop, the request crossed this verdict and will get no answer.
             self.stop_reason = self._own_stop_reason
         return self._end_with(verdict)
 
+    def _hear_verdict_as_spare(self, verdict: wire.End) -> list[MemberEffect]:
+        if verdict.kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
+            self._move("not_needed")
+            return [FailAssembly(verdict)]
+        assert self.previous is not None
+        self._move(wire.End)
+        self.previous = replace(self.previous, free=seats_freed_by(verdict))
+        self.verdict_as_spare = verdict
+        return []
+
     def lost(self, reason: LossReason, detail: str) -> list[MemberEffect]:
         """The connection to the leader has failed."""
-        leader, was_seated = self.leader, self.phase is MemberPhase.SEATED
+        leader, was_waiting = self.leader, self.phase in _WAITING_WITH_A_LEADER
         if not self._move("lost") or leader is None:
             return []
-        if was_seated:
+        if was_waiting:
             return [Dropped(0, leader.host, leader.pid, reason, detail)]
         if self.phase is not MemberPhase.ENDED:
             return []
@@ -237,10 +314,17 @@ class MemberState:
         self._own_stop_reason = reason
         return [TellLeader(wire.Stop(reason))]  # It knows whose reason came first.
 
+    def give_notice(self) -> list[MemberEffect]:
+        already_gave, self.gave_notice = self.gave_notice, True
+        is_news = self.phase is MemberPhase.RUNNING and not already_gave
+        return [TellLeader(wire.Notice())] if is_news else []
+
     def give_up(self) -> list[MemberEffect]:
         """The deadline for assembly has passed."""
-        has_a_seat = self._move("give_up") and self.phase is MemberPhase.GIVING_UP
-        return [TellLeader(wire.GiveUp())] if has_a_seat else []
+        if self.phase is MemberPhase.SPARE:  # In the very instant that it became one.
+            self.timed_out = wire.TimedOut(missing=[])
+        has_a_leader = self._move("give_up") and self.phase is MemberPhase.GIVING_UP
+        return [TellLeader(wire.GiveUp())] if has_a_leader else []
 
     def leave(self, leave: wire.Leave) -> list[MemberEffect]:
         """This rank has a cause to end the replica."""

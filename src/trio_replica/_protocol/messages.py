@@ -20,8 +20,10 @@ from msgspec import Meta
 from . import limits
 
 VERSION = 1
-CHANNELS, MEMBERS = "channels", "members"
-FEATURES = (CHANNELS, MEMBERS)
+CHANNELS, MEMBERS, SEATS = "channels", "members", "seats"
+FEATURES = (CHANNELS, MEMBERS, SEATS)
+# Stands in for the rank of a worker that has none, so that an earlier release refuses it by name.
+NO_RANK = limits.MAX_RANK
 
 Rank = Annotated[int, Meta(ge=0, le=limits.MAX_RANK)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -68,8 +70,15 @@ class Proof(Message, frozen=True):
     mac: Hex
 
 
+class Previous(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: Name
+    attempt: Count
+    rank: Rank | None = None
+    free: Annotated[Ranges, Meta(max_length=limits.MAX_FREE_RANGES)] = []
+
+
 class Join(Message, frozen=True):
-    """Claims a rank, and says which replica the claimant has in mind."""
+    """Claims a rank, or with a `ticket` asks for any, and says which replica it has in mind."""
 
     version: int
     rank: Rank
@@ -82,10 +91,18 @@ class Join(Message, frozen=True):
     config: dict[str, Any] = {}
     features: Features = ()
     address: IpAddress = ""
+    ticket: Name = ""
+    prefers: Rank | None = None
+    previous: Previous | None = None
+    can_lead: bool = False
+
+    @property
+    def automatic(self) -> bool:
+        return bool(self.ticket)
 
 
 class Welcome(Message, frozen=True):
-    """The common part of `seated` and `wait`. From here on, both sides beat."""
+    """The common part of `seated`, `wait` and `standby`. From here on, both sides beat."""
 
     version: int
     host: Name
@@ -100,6 +117,10 @@ class Seated(Welcome, frozen=True):
 
 class Wait(Welcome, frozen=True):
     """The seat is taken, and the leader is finding out whether its holder lives."""
+
+
+class Standby(Welcome, frozen=True):
+    """The worker is held without a seat. A `seat` or a `spare` will follow."""
 
 
 class Retry(Message, frozen=True):
@@ -131,6 +152,13 @@ class RankReport(msgspec.Struct, frozen=True):
     last_word: Seconds
 
 
+class SpareReport(msgspec.Struct, frozen=True):
+    host: Name
+    pid: Count
+    state: Name
+    last_word: Seconds
+
+
 class Report(Message, frozen=True):
     """The answer to `query`: who is there, and what they are doing."""
 
@@ -142,6 +170,7 @@ class Report(Message, frozen=True):
     attempt: Count
     ranks: list[RankReport]
     missing: Ranges
+    spares: list[SpareReport] = []
 
 
 # Assembly.
@@ -222,6 +251,27 @@ class End(Message, frozen=True):
     pid: Count
     detail: Detail = ""
     data: Any = None
+    leaving: Annotated[Ranges, Meta(max_length=limits.MAX_FREE_RANGES)] = []
+
+
+# The feature `seats`. See `bench.py` and `seating.py`.
+
+
+class Seat(Message, frozen=True):
+    """The rank of a worker that was on standby. `assembled` comes right behind it."""
+
+    rank: Rank
+
+
+class Spare(Message, frozen=True):
+    """This assembly has no seat for the worker. It is held until the `end`."""
+
+    id: Name
+    attempt: Count
+
+
+class Notice(Message, frozen=True):
+    """This rank will not come back for another assembly. The verdict will say so."""
 
 
 # The feature `members`, while running. See `roster.py`.
@@ -298,9 +348,10 @@ class Hush(Message, frozen=True):
 
 
 AnyMessage = (
-    (Hello | Challenge | Proof | Join | Seated | Wait | Retry | Refused | Query | Report)
+    (Hello | Challenge | Proof | Join | Seated | Wait | Standby | Retry | Refused | Query | Report)
     | (Roll | GiveUp | TimedOut | Assembled)
     | (Call | Result | CallFailed | Stop | Leave | End)
+    | (Seat | Spare | Notice)
     | (Who | Members | Post | Delivery | Credit | Part)
     | (Beat | Ping | Pong | Hush)
 )

@@ -18,9 +18,16 @@ def report_on(state: LeaderState, links: Mapping[Peer, Link], now: float) -> wir
     for rank, peer in sorted(state.seats.items()):
         join, liveness = state.claims[peer], links[peer].liveness if peer in links else None
         excused = liveness is not None and liveness.silence.peer_is_excused
-        last_word = round(now - liveness.last_heard, 3) if liveness else 0.0
         doing = _doing(state, rank, excused=excused)
-        ranks.append(wire.RankReport(rank, join.host, join.pid, doing, last_word))
+        ranks.append(
+            wire.RankReport(rank, join.host, join.pid, doing, _last_word(links, peer, now))
+        )
+    waits_as = "waiting" if state.assembled is None else "spare"
+    spares = [
+        wire.SpareReport(join.host, join.pid, waits_as, _last_word(links, peer, now))
+        for peer, join in state.bench.joins.items()
+        if state.phase is not LeaderPhase.ENDED
+    ]
     return wire.Report(
         wire.VERSION,
         state.me.name,
@@ -30,7 +37,13 @@ def report_on(state: LeaderState, links: Mapping[Peer, Link], now: float) -> wir
         (state.assembled or state.me).attempt,
         ranks,
         to_ranges(state.missing()),
+        spares,
     )
+
+
+def _last_word(links: Mapping[Peer, Link], peer: Peer, now: float) -> float:
+    liveness = links[peer].liveness if peer in links else None
+    return round(now - liveness.last_heard, 3) if liveness else 0.0
 
 
 def _doing(state: LeaderState, rank: int, *, excused: bool) -> str:

@@ -18,14 +18,15 @@ _SHOWN_KEYS = 5
 
 def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None:
     def contrast(what: str, ours: object, theirs: object) -> str:
-        return f"{what} is {ours} on the leader but {theirs} on rank {worker.rank}"
+        who = clip(worker.host, 255) if worker.automatic else f"rank {worker.rank}"
+        return f"{what} is {ours} on the leader but {theirs} on {who}"
 
     # The name comes first, so that another job is told that and nothing more.
     if worker.name != leader.name:
         return RefusalReason.NAME, contrast("the name", repr(leader.name), repr(worker.name))
     if worker.nnodes != leader.nnodes:
         return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
-    if not 0 < worker.rank < leader.nnodes:
+    if not (worker.automatic or 0 < worker.rank < leader.nnodes):
         return RefusalReason.RANK, f"{worker.rank} is no worker's rank in {leader.nnodes} nodes"
     if STOPPED_KEY in leader.config or STOPPED_KEY in worker.config:
         return RefusalReason.STOPPED, "the job was asked to stop, so the replica will not re-form"

@@ -19,6 +19,7 @@ Once the leader has answered, this module only passes messages between the link 
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -26,7 +27,17 @@ from msgspec.structs import replace
 from .._events import EndingKind, Waiting
 from . import messages as wire
 from . import timers
-from .effects import Close, Dial, Effect, LogNoLeader, MemberEffect, Peer, TellLeader, Wake
+from .effects import (
+    Close,
+    Dial,
+    Effect,
+    LogNoLeader,
+    MemberEffect,
+    Peer,
+    SuspendDeadline,
+    TellLeader,
+    Wake,
+)
 from .endpoint import Endpoint
 from .handshake import DiallerHandshake, RandomHex
 from .link import Goodbye, HandshakeWait, Link
@@ -47,13 +58,18 @@ class WorkerEndpoint(Endpoint):
         super().__init__(me, secret, random_hex)
         # Why there is no leader yet, for the log and for `LeaderUnreachable`.
         self.last_failure: str | Exception = ""
+        # Whether this process would be the leader, if another had not bound the port first.
+        self.can_lead = False
         self._link: Link | None = None
+        self._has_been_a_spare = False
+        self._deadline_is_suspended = False
         self._dials: list[Peer] = []  # Under way, oldest first.
         self._last_dial = now
         self._next_dial = math.inf
         self._next_reminder = now + timers.FIRST_REMINDER_SECONDS
         self._pause = timers.FIRST_PAUSE_SECONDS
-        self._stagger = 1 + (me.rank - 1) / me.nnodes / 2
+        place = zlib.crc32(me.ticket.encode()) % me.nnodes if me.automatic else me.rank - 1
+        self._stagger = 1 + place / me.nnodes / 2
         self._answer_seconds = max(timers.ANSWER_SECONDS, me.silence_timeout) * self._stagger
 
     @property
@@ -77,7 +93,10 @@ class WorkerEndpoint(Endpoint):
 
     def connected(self, peer: Peer, host: str, local_host: str, now: float) -> list[Effect]:
         self._dials.remove(peer)
-        join = replace(self.me, address=local_host)
+        can_lead = self.can_lead and self.member.leader is None
+        join = replace(
+            self.me, address=local_host, previous=self.member.previous, can_lead=can_lead
+        )
         handshake = DiallerHandshake(join, self._secret, self._random_hex)
         wait = HandshakeWait(now, self._answer_seconds, self._answer_seconds)
         self._link = link = Link(peer, host, local_host, handshake, wait)
@@ -89,7 +108,7 @@ class WorkerEndpoint(Endpoint):
             return []
         self._next_dial = now + self._pause
         self._pause = min(self._pause * timers.PAUSE_GROWTH, timers.LONGEST_PAUSE_SECONDS)
-        return self._remind(now)
+        return self._suspend_deadline(False) + self._remind(now)
 
     def _remind(self, now: float) -> list[Effect]:
         if now < self._next_reminder:
@@ -141,11 +160,23 @@ class WorkerEndpoint(Endpoint):
         effects = self.route(self.member.receive(message), now)
         if type(message) is wire.Retry:
             return effects + self._disconnect(now) + self._dial_again(message.detail, now)
+        if type(message) is wire.End and self.member.phase is MemberPhase.DIALLING:  # As a spare.
+            failure = f"the replica ended ({message.kind}, at rank {message.rank}) and may re-form"
+            return effects + self._disconnect(now) + self._dial_again(failure, now)
         if link.handshake is not None and isinstance(message, wire.Welcome):
             link.start_liveness(self.me, message.silence_timeout, now)
             self.address, self.leader_host = link.local_host, link.host
             self._next_dial = math.inf
+        if self.member.assembled is None:
+            self._has_been_a_spare |= self.member.phase is MemberPhase.SPARE
+            effects += self._suspend_deadline(self._has_been_a_spare)
         return effects
+
+    def _suspend_deadline(self, suspend: bool) -> list[Effect]:
+        if suspend == self._deadline_is_suspended or self.member.over or self.member.assembled:
+            return []
+        self._deadline_is_suspended = suspend
+        return [SuspendDeadline(suspend)]
 
     def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
         effects: list[Effect] = []
@@ -249,7 +280,8 @@ class WorkerEndpoint(Endpoint):
         return waits_for_answer or self.still_delivering
 
     def close(self, now: float) -> list[Effect]:
-        return self.route(self.member.stop_waiting(), now) + self._disconnect(now)
+        effects = self.route(self.member.stop_waiting(), now)
+        return effects + self._cancel_dials() + self._disconnect(now)
 
     @property
     def _shutting_down(self) -> bool:

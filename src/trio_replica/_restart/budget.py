@@ -39,6 +39,12 @@ class Budget:
     def restore(self, attempt: int) -> None:
         self._full_at, self.spent = attempt, 0
 
+    def excuse(self) -> float:
+        """Restart for free, and return the seconds to pause first."""
+        if self._full_at is not None:
+            self._full_at += 1
+        return _FIRST_PAUSE_SECONDS
+
     def spend(self) -> float:
         """Take one restart, and return the seconds to pause before it."""
         pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(self.spent, 10)

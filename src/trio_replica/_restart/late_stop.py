@@ -8,9 +8,13 @@ The stop cannot wait for the next assembly, which never completes if the crashed
 So it travels in the handshake. A join is refused with the reason `STOPPED` if either side's config
 has `STOPPED_KEY`, and both sides see that refusal. A worker uses it to tell the leader, and the
 leader to tell each worker as it comes back.
+
+Spares are told in the same way when the leader gives up for any reason. They have heard the
+verdict, but not that it was the last.
 """
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +27,7 @@ from .._protocol.terms import STOPPED_KEY
 
 # How long to wait for ranks that are still cleaning up after the last attempt.
 _TELLING_SECONDS = 30
+_SPARES_SECONDS = 2  # A spare has nothing to clean up, so it is dialling already.
 _PROCESS_IS_GONE = (EndingKind.DISCONNECTED, EndingKind.SILENT, EndingKind.CANCELLED)
 
 
@@ -46,20 +51,34 @@ def ranks_to_tell(rank: int, nnodes: int, last_ending: Ending | None) -> set[int
     return ranks
 
 
-async def tell(ranks: set[int], options: Mapping[str, Any]) -> None:
-    """Return once `ranks` have heard, or cannot be told. `options` are `open_replica`'s."""
-    if not ranks:
-        return
-    waiting_for = set(ranks)
+async def tell(ranks: set[int], spares: int, own_rank: int, options: Mapping[str, Any]) -> None:
+    """Return once `ranks` and so many spares have heard, or cannot be told.
+
+    `options` are `open_replica`'s.
+    """
+    waiting_for, telling = set(ranks), trio.CancelScope()
+    spares_are_due = trio.current_time() + _SPARES_SECONDS
 
     def on_event(event: Event) -> None:
-        if (rank := rank_that_heard(event)) is not None:
-            waiting_for.discard(rank)
-            if not waiting_for:
-                telling.cancel("every rank has heard of the stop")
+        nonlocal spares
+        if isinstance(event, Refused) and event.reason == RefusalReason.STOPPED:
+            if event.rank in waiting_for:
+                waiting_for.remove(event.rank)
+            else:
+                spares -= 1
+        if not waiting_for:
+            telling.deadline = spares_are_due if spares > 0 else -math.inf
 
-    ours = {"config": {STOPPED_KEY: True}, "timeout": _TELLING_SECONDS, "on_event": on_event}
+    if not ranks and not spares:
+        return
+    ours = {
+        "rank": own_rank,
+        "preferred_rank": None,
+        "config": {STOPPED_KEY: True},
+        "timeout": _TELLING_SECONDS,
+        "on_event": on_event,
+    }
     # Every join is refused, so this block is never entered. On a worker, the refusal ends it.
-    with contextlib.suppress(ReplicaError), trio.CancelScope() as telling:
+    with contextlib.suppress(ReplicaError), telling:
         async with open_replica(**{**options, **ours}):
             pass

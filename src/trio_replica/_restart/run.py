@@ -17,7 +17,17 @@ from .._core.block import open_replica
 from .._core.log import LOGGER
 from .._core.replica import Replica
 from .._errors import RankLost
-from .._events import Assembled, Ended, Ending, EndingKind, Event, Listening, Restarting
+from .._events import (
+    Assembled,
+    Departed,
+    Ended,
+    Ending,
+    EndingKind,
+    Event,
+    Listening,
+    Restarting,
+    StandingBy,
+)
 from .._net.tcp import current_network
 from .._process.child import ChildStuck
 from .._util.groups import leaves
@@ -61,6 +71,7 @@ async def run_replica(
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused, ChildStuck: These are never retried.
+        NotNeeded: This process was a spare, and the replica ended well without it.
         Exception: The last attempt's `RankLost`, or this rank's own exception, once the restarts
             are spent or a stop was requested.
     """
@@ -89,6 +100,7 @@ class _Attempt:
         self.waiting = trio.CancelScope()  # Cancelled only before assembly.
         self.replica: Replica | None = None
         self.heard_of_stop: set[int] = set()  # On the leader: workers that came to tell it.
+        self.spares = 0  # On the leader: how many it holds.
         self.began = self.ended = math.inf
 
     @property
@@ -101,6 +113,10 @@ class _Attempt:
             self.began = trio.current_time()
         elif isinstance(event, Ended):
             self.ended = trio.current_time()
+        elif isinstance(event, StandingBy):
+            self.spares += 1
+        elif isinstance(event, Departed) and self.spares:
+            self.spares -= 1
         elif (rank := late_stop.rank_that_heard(event)) is not None and self.began == math.inf:
             self.heard_of_stop.add(rank)
             self.waiting.cancel(f"rank {rank} says that the job was asked to stop")
@@ -126,6 +142,7 @@ class _Runner(Generic[T]):
         self._options = {**options, "config": config, "on_event": self._observe}
         self._attempt = _Attempt()
         self._last_ending: Ending | None = None
+        self._last_spares = 0
         self._last_error: Exception | None = None
 
     async def run(self) -> T | None:
@@ -159,7 +176,7 @@ class _Runner(Generic[T]):
         async with open_replica(**self._options) as replica:
             attempt.replica = replica
             # Its traceback holds the old body's variables, such as a model.
-            self._last_error = None
+            self._last_error = self._options["previous"] = None
             if attempt.waiting.cancel_called:  # In the very instant of assembly.
                 await trio.lowlevel.checkpoint()
             try:
@@ -190,22 +207,28 @@ class _Runner(Generic[T]):
         stable_after = self._stable_after
         if stable_after() if callable(stable_after) else attempt.seconds >= stable_after:
             self._budget.restore(replica.attempt)
-        if self._budget.is_spent or replica._member.stop_was_announced:
+        spares = attempt.spares if replica.is_leader else 0
+        is_spent = self._budget.is_spent and not _restart_is_free(replica)
+        if is_spent or replica._member.stop_was_announced:
+            await late_stop.tell(set(), spares, replica.rank, self._options)
             return False
         # From here on, the other ranks are going to restart.
         if self.stop.is_set() or replica._member.stop_was_requested:
             ranks = late_stop.ranks_to_tell(replica.rank, replica.nnodes, replica.ending)
-            await late_stop.tell(ranks, self._options)
+            await late_stop.tell(ranks, spares, replica.rank, self._options)
             return False
-        return not any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
+        is_stuck = any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
+        return not (is_stuck or replica._member.gave_notice)
 
     def _plan_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> float:
         """Return the seconds to pause first."""
         budget = self._budget
         # The time spent unwinding counts towards the pause, so that the ranks come back together.
-        pause = max(budget.spend() - max(trio.current_time() - attempt.ended, 0), 0)
+        pause = budget.excuse() if _restart_is_free(replica) else budget.spend()
+        pause = max(pause - max(trio.current_time() - attempt.ended, 0), 0)
         self._last_ending, self._last_error = replica.ending, error
-        self._options["attempt"] = replica.attempt + 1
+        self._last_spares = attempt.spares
+        self._options |= {"attempt": replica.attempt + 1, "previous": replica}
         if self._restart_timeout is not None:
             self._options["timeout"] = self._restart_timeout
         event = Restarting(replica.attempt + 1, budget.spent, budget.max_restarts, pause, error)
@@ -231,15 +254,22 @@ class _Runner(Generic[T]):
             ranks = late_stop.ranks_to_tell(
                 0, Rendezvous.from_env(**given).nnodes, self._last_ending
             )
-            await late_stop.tell(ranks - attempt.heard_of_stop, self._options)
+            await late_stop.tell(ranks - attempt.heard_of_stop, self._last_spares, 0, self._options)
         if self._last_error is not None:
             raise self._last_error
+
+
+def _restart_is_free(replica: Replica) -> bool:
+    """Whether a rank had given notice. It is in the verdict, so that every rank counts alike."""
+    return replica._member.end is not None and bool(replica._member.end.leaving)
 
 
 def _log_restart(replica: Replica, event: Restarting) -> None:
     is_ours = not isinstance(event.error, RankLost)
     cause = describe_exception(event.error) if is_ours else str(event.error)
-    text = f"restart {event.restart} of {event.max_restarts} in {event.delay:.1f} s: {cause}"
+    which = f"restart {event.restart} of {event.max_restarts}"
+    which = "re-forming, at no cost in restarts," if _restart_is_free(replica) else which
+    text = f"{which} in {event.delay:.1f} s: {cause}"
     facts = {
         "event": "restarting",
         "rank": replica.rank,

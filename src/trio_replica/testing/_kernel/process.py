@@ -44,6 +44,10 @@ class Process(Owner):
             ips = [host if is_loopback(host) else target.ip]
         return await Dial(self, target, ips, port).run()
 
+    async def is_own(self, host: str) -> bool:
+        await self.debt.paid()
+        return await self.cluster.look_up(host, self.host) is self.host
+
     def random_hex(self, nbytes: int) -> str:
         return self.cluster.random.randbytes(nbytes).hex()
 

@@ -1,0 +1,103 @@
+"""Which rank each process gets, when it has not claimed one.
+
+For the first assembly, any order would do. After a failure it matters: a survivor may have its
+rank's shard on its own disk, so it should keep that rank. But survivors are slow to come back,
+since they have to clean up first, while a spare dials at once. Seating in order of arrival would
+give a survivor's seat to the spare.
+
+The leader cannot simply remember who sat where, because it may itself be a replacement. So each
+process says, as `previous`, which assembly it was last in, with which rank, and whose seats the
+verdict left free. The other seats wait for their holders, until those are overdue.
+
+Nobody is told a rank before every seat has somebody. Until then a plan is only a plan, and is
+made afresh when somebody comes or goes. So no race between two processes needs a rule of its own.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from .._events import EndingKind
+from .._util.text import to_ranges
+from . import messages as wire
+from .effects import Peer
+from .limits import MAX_FREE_RANGES
+
+# After these, the process of the rank in the verdict is still there, and may be expected back.
+_HOLDER_STAYS = (EndingKind.RAISED, EndingKind.FINISHED, EndingKind.SHUTDOWN)
+
+
+def plan_seats(
+    leader: wire.Join,
+    fixed: Mapping[int, wire.Join],
+    rankless: Mapping[Peer, wire.Join],
+    *,
+    overdue: bool,
+) -> dict[int, Peer]:
+    """Give the seats that are not in `fixed` to `rankless`, as far as that can be done now."""
+    everybody = [*fixed.values(), *rankless.values()]
+    last = _last_assembly(leader, everybody)
+    empty = set(range(leader.nnodes)) - fixed.keys()
+    plan: dict[int, Peer] = {}
+
+    def seat(peer: Peer, rank: int | None) -> bool:
+        if rank is None or rank not in empty:
+            return False
+        empty.remove(rank)
+        plan[rank] = peer
+        return True
+
+    # Survivors first, then those who would like a certain rank, and then the rest in order.
+    left = sorted(rankless, key=lambda peer: _natural_order(rankless[peer]))
+    left = [peer for peer in left if not seat(peer, _rank_in(last, rankless[peer]))]
+    left = [peer for peer in left if not seat(peer, rankless[peer].prefers)]
+    if last is not None and not overdue:
+        empty &= _freed_after(last, everybody, leader.nnodes)
+    return plan | dict(zip(sorted(empty), left, strict=False))
+
+
+def _last_assembly(leader: wire.Join, everybody: Iterable[wire.Join]) -> str | None:
+    """Its id. A process that was cut off for a while may know only of an earlier one."""
+    if leader.previous is not None:
+        return leader.previous.id
+    known = Counter((past.attempt, past.id) for join in everybody if (past := join.previous))
+    return max(known, key=lambda each: (each[0], known[each], each[1]))[1] if known else None
+
+
+def _rank_in(assembly: str | None, join: wire.Join) -> int | None:
+    return join.previous.rank if join.previous and join.previous.id == assembly else None
+
+
+def _freed_after(assembly: str, everybody: Iterable[wire.Join], nnodes: int) -> set[int]:
+    pasts = [past for join in everybody if (past := join.previous) and past.id == assembly]
+    ranges = {each for past in pasts for each in past.free}
+    return {rank for first, last in ranges for rank in range(first, min(last + 1, nnodes))}
+
+
+def _natural_order(join: wire.Join) -> tuple[list[str | int], str, int]:
+    """As a person would sort: gpu2 comes before gpu10."""
+    parts = re.split(r"([0-9]+)", join.host.lower())  # Every second part is a number.
+    return [int(part) if n % 2 else part for n, part in enumerate(parts)], join.host, join.pid
+
+
+def seats_freed_by(verdict: wire.End | None) -> wire.Ranges:
+    """The seats that need not wait, because their holders were lost or will not come back."""
+    if verdict is None:
+        return []
+    lost = [] if verdict.kind in _HOLDER_STAYS else to_ranges([verdict.rank])
+    return (lost + verdict.leaving)[:MAX_FREE_RANGES]
+
+
+def should_give_way(leader: wire.Join, newcomer: wire.Join) -> bool:
+    """Whether a leader that only happened to bind first should leave the port to `newcomer`.
+
+    Between two attempts the port is free for a moment. Without this rule, a process that starts
+    on the leader's host just then would take rank 0 from the process that has held it all along.
+    """
+    if not (leader.automatic and newcomer.can_lead):
+        return False
+    return _claim_to_lead(newcomer) > _claim_to_lead(leader)
+
+
+def _claim_to_lead(join: wire.Join) -> tuple[bool, bool]:
+    return join.previous is not None and join.previous.rank == 0, join.prefers == 0

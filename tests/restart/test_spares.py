@@ -1,0 +1,260 @@
+"""Automatic ranks and spares, as `run_replica` carries them from one attempt to the next."""
+
+import pytest
+import trio
+
+from tests.restart.story import Runner, cleaning_up_for, failing, serve
+from trio_replica import (
+    AssemblyTimeout,
+    LeaderUnreachable,
+    Listening,
+    NotNeeded,
+    RankLost,
+    StandingBy,
+    query_status,
+)
+from trio_replica.testing import open_simulation
+
+SEEDS = range(5)
+
+
+class Auto(Runner):
+    """A node with no rank, on the host of that name."""
+
+    def __init__(self, sim, host, body=serve, /, **settings):
+        self.stop = trio.Event()
+        self.attempts, self.events, self.ranks = [], [], []
+        self.replica = self.result = self.error = self.left_at = None
+
+        async def noting_rank(replica):
+            self.ranks.append(replica.rank)
+            return await body(replica)
+
+        settings = {"rank": "auto", **settings}
+        self.node = sim.start(0, self._run, noting_rank, settings, host=host)
+
+
+async def start(sim, *bodies, **settings):
+    """Fill the replica from node0 up, with the Nth body on nodeN, and wait until it runs."""
+    bodies = bodies or (serve,)
+    nodes = [
+        Auto(sim, f"node{n}", bodies[min(n, len(bodies) - 1)], **settings)
+        for n in range(sim.nnodes)
+    ]
+    await trio.sleep(1)
+    assert [node.ranks for node in nodes] == [[n] for n in range(sim.nnodes)]
+    return nodes
+
+
+async def add_spare(sim, host="a-spare", body=serve, **settings):
+    spare = Auto(sim, host, body, **settings)
+    await trio.sleep(1)
+    assert isinstance(spare.events[-1], StandingBy)
+    return spare
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("fault", ["crash", "power_off"])
+async def test_a_spare_takes_the_lost_rank_and_survivors_keep_theirs(autojump_clock, seed, fault):
+    async with open_simulation(4, seed=seed) as sim:
+        nodes = await start(sim, serve, cleaning_up_for(20))
+        spare = await add_spare(sim)
+        getattr(nodes[2].node, fault)()
+        await trio.sleep(35)
+        assert [nodes[n].ranks for n in (0, 1, 3)] == [[0, 0], [1, 1], [3, 3]]
+        assert (spare.ranks, spare.attempts) == ([2], [1])
+
+
+async def test_a_seat_waits_for_a_rank_that_raised(autojump_clock):
+    async def raise_once_and_clean_up_slowly(replica):
+        if replica.attempt:
+            return await serve(replica)
+        await trio.sleep(5)
+        replica.fail("out of memory")
+        with trio.CancelScope(shield=True):
+            await trio.sleep(40)
+
+    async with open_simulation(3) as sim:
+        nodes = await start(sim, serve, raise_once_and_clean_up_slowly, serve)
+        spare = await add_spare(sim, timeout=3)  # It has no deadline while a leader holds it.
+        await trio.sleep(3000)
+        assert nodes[1].ranks == [1, 1]
+        assert (spare.ranks, spare.error) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds"), [({}, 60), ({"timeout": 30}, 15), ({"seat_timeout": 100}, 100)]
+)
+async def test_a_seat_goes_to_a_spare_once_its_holder_is_overdue(autojump_clock, settings, seconds):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim, **settings)
+        spares = [await add_spare(sim, host) for host in ("x", "y")]
+        nodes[1].node.crash()
+        nodes[2].node.power_off()  # The verdict names only the first.
+        await trio.sleep(seconds)
+        assert [spare.ranks for spare in spares] == [[], []]
+        await trio.sleep(2)
+        assert [spare.ranks for spare in spares] == [[1], [2]]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_node_that_returns_too_late_is_a_spare_and_its_old_rank_is_gone(
+    autojump_clock, seed
+):
+    async with open_simulation(3, seed=seed) as sim:
+        nodes = await start(sim)
+        spare = await add_spare(sim, "z", cleaning_up_for(20))
+        nodes[1].node.freeze(30)
+        await trio.sleep(40)
+        assert spare.ranks == [1] and isinstance(nodes[1].events[-1], StandingBy)
+        nodes[2].node.crash()
+        await trio.sleep(25)
+        assert (spare.ranks, nodes[1].ranks) == ([1, 1], [1, 2])
+
+
+async def test_a_late_fixed_rank_is_a_spare_and_wins_its_seat_at_the_next_assembly(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim)
+        owner = await add_spare(sim, rank=1)
+        nodes[2].node.crash()
+        await trio.sleep(2)
+        assert (owner.ranks, nodes[1].ranks) == ([1], [1, 2])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_new_leader_learns_the_seating_from_the_others(autojump_clock, seed):
+    async with open_simulation(3, seed=seed) as sim:
+        nodes = await start(sim, serve, cleaning_up_for(20), serve)
+        spare = await add_spare(sim)
+        nodes[0].node.crash()
+        await trio.sleep(1)
+        leader = Auto(sim, "node0")
+        await trio.sleep(25)
+        assert [leader.ranks, nodes[1].ranks, nodes[2].ranks] == [[0], [1, 1], [2, 2]]
+        assert spare.ranks == []
+
+
+async def test_no_worker_or_spare_binds_even_if_the_name_moves_to_its_host(autojump_clock):
+    async with open_simulation(2) as sim:
+        sim.dns("head", "node0")
+        nodes = await start(sim, addr="head", timeout=20)
+        spare = await add_spare(sim, addr="head", timeout=20)
+        nodes[0].node.crash()
+        for host in "node1", "a-spare":
+            sim.dns("head", host)
+            await trio.sleep(5)
+        await trio.sleep(15)
+        for node in nodes[1], spare:
+            assert isinstance(node.error, LeaderUnreachable)
+            assert not any(isinstance(event, Listening) for event in node.events)
+
+
+@pytest.mark.parametrize("how", ["finish", "shutdown"])
+async def test_a_spare_is_not_needed_after_a_good_ending(autojump_clock, how):
+    async def work(replica):
+        await trio.sleep(1000)
+        if how == "shutdown":
+            replica.shutdown("scaled down")
+
+    async with open_simulation(2) as sim:
+        nodes = await start(sim, work)
+        spare = await add_spare(sim)
+        await trio.sleep(1000)
+        assert isinstance(spare.error, NotNeeded)
+        assert ("scaled down" if how == "shutdown" else "finished") in str(spare.error)
+        assert [node.error for node in nodes] == [None, None]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_spares_raise_the_last_failure_as_soon_as_the_leader_gives_up(autojump_clock, seed):
+    async with open_simulation(2, seed=seed) as sim:
+        nodes = await start(sim, cleaning_up_for(3), failing(after=10), max_restarts=1)
+        spares = [await add_spare(sim, host, max_restarts=1) for host in "xy"]
+        await trio.sleep(40)
+        for spare in spares:
+            assert isinstance(spare.error, RankLost) and str(spare.error) == str(nodes[0].error)
+            assert "attempt 1" in str(spare.error)
+            assert spare.left_at == pytest.approx(nodes[0].left_at, abs=0.5)
+
+
+async def test_a_dead_spare_does_not_keep_a_leader_that_gives_up(autojump_clock):
+    async with open_simulation(2) as sim:
+        nodes = await start(sim, max_restarts=0)
+        spare = await add_spare(sim, max_restarts=0)
+        spare.node.power_off()
+        nodes[1].node.crash()
+        await trio.sleep(3.5)
+        assert isinstance(nodes[0].error, RankLost)
+
+
+async def test_too_few_spares_share_the_timeout_of_the_assembly(autojump_clock):
+    async with open_simulation(4) as sim:
+        nodes = await start(sim, timeout=30)
+        spare = await add_spare(sim)
+        nodes[1].node.crash()
+        nodes[2].node.crash()
+        await trio.sleep(32)
+        for node in nodes[0], nodes[3], spare:
+            assert isinstance(node.error, AssemblyTimeout)
+            assert "only 2 of 3 workers" in str(node.error)
+
+
+async def test_losing_a_spare_ends_nothing(autojump_clock):
+    async with open_simulation(2) as sim:
+        nodes = await start(sim)
+        spares = [await add_spare(sim, host) for host in "xyz"]
+        status = await query_status("node0")
+        assert [(s.host, s.state) for s in status.spares] == [(host, "spare") for host in "xyz"]
+        spares[0].node.crash()
+        spares[1].node.power_off()
+        spares[2].stop.set()
+        await trio.sleep(20)
+        assert (await query_status("node0")).spares == ()
+        assert [node.replica.ending for node in nodes] == [None, None]
+
+
+# Giving notice
+
+
+def preempted_after(seconds):
+    async def body(replica):
+        await trio.sleep(2)
+        replica.give_notice()
+        await trio.sleep(seconds)
+        replica.fail("preempted")
+
+    return body
+
+
+async def test_notice_frees_every_such_seat_and_costs_no_restart(autojump_clock):
+    async with open_simulation(4) as sim:
+        # Rank 3 fails first, as a victim of those that are leaving may.
+        bodies = serve, preempted_after(9), preempted_after(9), failing(1, after=6)
+        nodes = await start(sim, *bodies, max_restarts=0)
+        spares = [await add_spare(sim, host, max_restarts=0) for host in "xy"]
+        await trio.sleep(5)
+        assert [spare.ranks for spare in spares] == [[1], [2]]
+        assert nodes[3].ranks == [3, 3]
+        for node in nodes[1:3]:
+            assert (node.error.rank, node.error.leaving, node.restarts) == (3, (1, 2), [])
+
+
+async def test_a_free_restart_leaves_the_budget_as_it_was_on_every_rank(autojump_clock):
+    async with open_simulation(2) as sim:
+        leader, _ = await start(sim, serve, preempted_after(1), max_restarts=2)
+        spare = await add_spare(sim, "x", failing(after=1), max_restarts=2)
+        await trio.sleep(20)
+        assert [event.restart for event in leader.restarts] == [0, 1, 2]
+        assert spare.attempts == [1, 2, 3]
+        assert leader.left_at == pytest.approx(spare.left_at, abs=0.1)
+
+
+async def test_a_leader_that_gave_notice_is_replaced(autojump_clock):
+    async with open_simulation(2) as sim:
+        old, worker = await start(sim, preempted_after(1), serve, max_restarts=0)
+        spare = await add_spare(sim, max_restarts=0)
+        await trio.sleep(30)
+        assert old.error.leaving == (0,)
+        new = Auto(sim, "node0", max_restarts=0)
+        await trio.sleep(2)
+        assert (new.ranks, worker.ranks, spare.ranks, spare.error) == ([0], [1, 1], [], None)
