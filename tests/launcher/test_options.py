@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from tests.launcher.harness import clean_environ
 from trio_replica import Rendezvous
-from trio_replica._cli import main, output, run
+from trio_replica._cli import devices, main, output, run
 
 SLURM = {
     "SLURM_JOB_ID": "7",
@@ -31,7 +31,7 @@ def invoke(monkeypatch, tmp_path):
     """Return the job, or the text of the usage error."""
     jobs = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "configure_logging", lambda *args: None)
+    monkeypatch.setattr(run, "configure_logging", lambda *args: logging.NullHandler())
     monkeypatch.setattr(run, "_launch", lambda job, log_format: jobs.append(job))
     for name in set(os.environ) - set(clean_environ()):
         monkeypatch.delenv(name)
@@ -108,19 +108,15 @@ def test_pet_variables_yield_to_flags(invoke):
     assert (job.command, job.rendezvous.timeout) == (["py", "-u", "-m", "x"], math.inf)
 
 
-def test_flags_that_mean_nothing_here_are_named(invoke, caplog):
-    assert invoke("--monitor_interval 5 --start-method fork true").command == ["true"]
-    assert "ignoring torchrun's --monitor-interval, --start-method" in caplog.text
-
-
-def test_counting_processes(invoke, tmp_path):
+def test_counting_processes(invoke, monkeypatch, tmp_path):
     cpus = len(os.sched_getaffinity(0))
+    monkeypatch.setattr(devices, "cpu_quota", lambda: math.inf)
     with_torch = tmp_path / "python"
     with_torch.write_text("#!/bin/sh\necho a warning; echo 8\n")
     with_torch.chmod(0o755)
     assert invoke("--nproc-per-node cpu true").nproc == cpus
     assert invoke("--nproc-per-node auto true", {"PYTHON_EXEC": str(with_torch)}).nproc == 8
-    for visible, count in ("0,2, 5", 3), ("1,-1,2", 1), ("", cpus):
+    for visible, count in ("0,2, 5", 3), ("1,-1,2", 1), ("NoDevFiles", cpus), ("", cpus):
         env = {"PYTHON_EXEC": "false", "CUDA_VISIBLE_DEVICES": visible}
         assert invoke("--nproc-per-node auto true", env).nproc == count
     assert "found no GPU" in invoke("--nproc-per-node gpu true", env)

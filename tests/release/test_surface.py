@@ -23,7 +23,10 @@ def surface_of(folder):
 
 def test_the_working_tree_keeps_all_that_was_released(pytestconfig):
     current = surface_of(pytestconfig.rootpath / "src")
-    problems = surface.broken_promises(surface.parse(RELEASED.read_text()), current)
+    released = surface.parse(RELEASED.read_text())
+    # Changed on purpose: 10 s cut checkpoints short, so only a server still gets that.
+    released["trio-replica run --grace"].remove("default 10")
+    problems = surface.broken_promises(released, current)
     assert not problems, "\n".join(problems)
 
 

@@ -4,7 +4,7 @@ import codecs
 import functools
 import math
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -33,20 +33,38 @@ def option(*names: str, **settings: Any) -> Callable[[Command], Command]:
     return click.option(*names, cls=_UnsetIfEmpty, **settings)
 
 
-class SectionedCommand(click.Command):
-    """Its help lists options under headings. `sections` maps each one's first flag to its title."""
+def none_unless_given(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
+    """A callback for an option whose default gives way to other settings."""
+    source = ctx.get_parameter_source(param.name or "")
+    return None if source is click.core.ParameterSource.DEFAULT else value
 
-    def __init__(self, *args: Any, sections: Mapping[str, str], **settings: Any) -> None:
+
+class SectionedCommand(click.Command):
+    """Its help lists options under headings. `sections` maps each one's first flag to its title.
+
+    The flags in `first` are taken out of their sections, and shown before them all.
+    """
+
+    def __init__(
+        self, *args: Any, sections: Mapping[str, str], first: Sequence[str] = (), **settings: Any
+    ) -> None:
         super().__init__(*args, **settings)
         self._sections = sections
+        self._first = first
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         title = "Options"
+        common: dict[str, tuple[str, str]] = {}
         rows: dict[str, list[tuple[str, str]]] = {}
         for param in self.get_params(ctx):
             title = next((self._sections[f] for f in param.opts if f in self._sections), title)
             if isinstance(param, click.Option) and (row := param.get_help_record(ctx)):
-                rows.setdefault(title, []).append(row)
+                if param.opts[0] in self._first:
+                    common[param.opts[0]] = row
+                else:
+                    rows.setdefault(title, []).append(row)
+        if common:
+            rows = {"Common options": [common[flag] for flag in self._first]} | rows
         for title, section in rows.items():
             with formatter.section(title):
                 formatter.write_dl(section)

@@ -18,14 +18,14 @@ from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
 from trio_replica._launcher.wording import reword_record
 from trio_replica._util.address import Address
 
-from . import torchrun
+from . import program, torchrun, torchrun_values
+from .devices import count_processes
 from .meeting import find_meeting
-from .nproc import count_processes
 from .options import (
     Command,
     RankOrAuto,
     Seconds,
-    SectionedCommand,
+    none_unless_given,
     option,
     parse_addr,
     security_options,
@@ -41,13 +41,23 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 
 @click.command(
     "run",
-    cls=SectionedCommand,
+    cls=torchrun.AbbreviatingCommand,
+    first=[
+        "--nnodes",
+        "--nproc-per-node",
+        "--addr",
+        "--rank",
+        "--max-restarts",
+        "--serve",
+        "--local",
+    ],
     sections={
         "--addr": "Finding the others",
         "--leader-args": "Running and stopping COMMAND",
         "--probe": "Watching",
         "--secret-file": "Security",
-        "--nproc-per-node": "As in torchrun",
+        "--master-addr": "As in torchrun, with PET_ variables and abbreviations",
+        "--log-dir": "The children's output, as in torchrun",
         "--help": "Help",
     },
     context_settings={
@@ -68,7 +78,10 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @option(
     "--timeout",
     type=Seconds(forever=True),
-    help="Time allowed for assembly; inf waits forever.  [default: 300]",
+    default=300,
+    show_default=True,
+    callback=none_unless_given,
+    help="Time allowed for assembly; inf waits forever.",
 )
 @_seconds("--silence-timeout", 10, "Time without a word before a node is lost.")
 @option("--name", help="Refuse nodes with another name.  [default: the scheduler's job id]")
@@ -126,7 +139,7 @@ def command(**values: Any) -> None:
     """Join the replica, then run COMMAND. If it fails on one node, it is stopped on all.
 
     Address, rank and size come from the scheduler's variables unless given. A COMMAND that ends
-    in .py runs under Python, and torchrun's usual flags work.
+    in .py runs under Python, and torchrun's flags work.
 
     No shell is involved, but {node_rank}, {nnodes}, {master_addr}, {master_port} and
     {master_endpoint} are replaced in COMMAND. To try it on one machine:
@@ -177,7 +190,7 @@ def _open_standard_descriptors() -> None:
 def _build_job(given: RunOptions) -> Job:
     meeting = find_meeting(given)
     torchrun.name_unused(given)
-    nproc = count_processes(given.nproc_per_node, torchrun.python())
+    nproc = count_processes(given.nproc_per_node, program.python())
     # A node with no rank and no certificate can still be a worker.
     automatic = not isinstance(meeting.rendezvous.rank, int)
     may_lead = bool(given.security.cert) if automatic else meeting.rendezvous.is_leader
@@ -187,23 +200,25 @@ def _build_job(given: RunOptions) -> Job:
         local=given.local,
         name=meeting.name,
         bind=meeting.bind,
-        local_addr=given.local_addr,
+        local_addr=torchrun_values.local_addr(given, meeting.rendezvous),
         silence_timeout=given.silence_timeout,
         config=_parse_config(given.config),
         secret=given.security.secret,
         leader_tls=given.security.tls(is_leader=True) if may_lead else None,
         worker_tls=given.security.tls(is_leader=False),
-        command=torchrun.full_command(given),
-        script=torchrun.script_name(given),
+        command=program.full_command(given, run_path=torchrun_values.run_path(given)),
+        script=program.script_name(given.command),
         leader_args=_split("--leader-args", given.leader_args),
         worker_args=_split("--worker-args", given.worker_args),
         nproc=nproc,
+        visible_devices=torchrun_values.visible_devices(given, nproc),
+        bound_cpus=torchrun_values.bound_cpus(given, nproc),
         master_port=meeting.master_port,
         role=given.role,
-        output=torchrun.output_settings(given, nproc),
+        output=torchrun_values.output_settings(given, nproc),
         serve=given.serve,
-        grace=torchrun.grace(given),
-        signals=torchrun.signals(given),
+        grace=torchrun_values.grace(given),
+        signals=torchrun_values.signals(given),
         replace_preempted=given.replace_preempted,
         drain_timeout=given.drain_timeout,
         max_restarts=given.max_restarts,

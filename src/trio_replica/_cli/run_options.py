@@ -56,16 +56,21 @@ class RunOptions:
     standalone: bool
     module: bool
     no_python: bool
+    run_path: bool
+    virtual_local_rank: bool
+    numa_binding: str | None
     log_dir: str | None
-    tee: str | None
+    tee: str
     redirects: str | None
     local_ranks_filter: str | None
     duplicate_stdout_filters: str | None
     duplicate_stderr_filters: str | None
-    shutdown_timeout: float | None
+    shutdown_timeout: str | None
     signals_to_handle: str | None
     role: str
 
     # torchrun's too, but they have no effect here
     monitor_interval: str | None
     start_method: str | None
+    event_log_handler: str | None
+    logs_specs: str | None

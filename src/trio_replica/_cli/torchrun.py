@@ -1,39 +1,88 @@
-"""torchrun's flags and PET_ variables for `run`, and what they come to in our terms."""
+"""torchrun's flags for `run`: their names, their abbreviations, and those that do nothing here.
 
+What their values come to is in `torchrun_values.py`, and for the rendezvous in `meeting.py`.
+"""
+
+import itertools
 import logging
 import os
-import re
-import signal
-import sys
 from typing import Any
 
 import click
 
-from trio_replica._launcher.job import OutputSettings
 from trio_replica._util.address import MAX_PORT
 from trio_replica._util.logs import log
 
-from .options import Command, Seconds, option
+from .options import Command, SectionedCommand, option
 from .run_options import RunOptions
 
 logger = logging.getLogger("trio_replica.run")
 
-_NO_EFFECT = ("monitor-interval", "start-method")
-_USUAL_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
-_STREAMS = {
-    "0": frozenset[str](),
-    "1": frozenset({"stdout"}),
-    "2": frozenset({"stderr"}),
-    "3": frozenset({"stdout", "stderr"}),
+# Every flag of torchrun 2.13. An abbreviation is looked up among these alone, so that a flag of
+# our own never changes what it means.
+FLAGS = (
+    "--duplicate-stderr-filters",
+    "--duplicate-stdout-filters",
+    "--event-log-handler",
+    "--help",
+    "--local-addr",
+    "--local-ranks-filter",
+    "--log-dir",
+    "--logs-specs",
+    "--master-addr",
+    "--master-port",
+    "--max-restarts",
+    "--module",
+    "--monitor-interval",
+    "--nnodes",
+    "--no-python",
+    "--node-rank",
+    "--nproc-per-node",
+    "--numa-binding",
+    "--rdzv-backend",
+    "--rdzv-conf",
+    "--rdzv-endpoint",
+    "--rdzv-id",
+    "--redirects",
+    "--role",
+    "--run-path",
+    "--shutdown-timeout",
+    "--signals-to-handle",
+    "--standalone",
+    "--start-method",
+    "--tee",
+    "--virtual-local-rank",
+)
+
+# What has no effect here: the values that ask for just what we do anyway, and advice for the rest.
+_UNUSED: dict[str, tuple[tuple[str, ...], str]] = {
+    "--monitor-interval": ((), "a child's exit is noticed at once, so leave it out"),
+    "--start-method": (("spawn",), "each child is a new program, as with spawn"),
+    "--event-log-handler": (("null",), "for events, use --log-format json"),
+    "--logs-specs": (("default",), "use --log-dir, --tee and --redirects"),
+    "TORCHELASTIC_ENABLE_FILE_TIMER": (("0",), "no timer is served; to catch a hang, use --probe"),
+    "TORCHELASTIC_TIMER_FILE": ((), "no timer is served; to catch a hang, use --probe"),
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": (("0",), "to catch a hang, use --probe"),
+    "TORCHELASTIC_HEALTH_CHECK_PORT": ((), "use --health-addr :PORT"),
+    # torchrun sets this for its children, and we may be one.
+    "TORCHELASTIC_SIGNALS_TO_HANDLE": (
+        ("sigterm,sigint,sighup,sigquit",),
+        "use --signals-to-handle",
+    ),
+    "LOGLEVEL": (("info",), "only the children read it; filter our lines with --log-format json"),
 }
 
 
+def variable_for(flag: str) -> str:
+    return "PET_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
 def _pet(*names: str, **settings: Any) -> Any:
-    variable = "PET_" + names[0].removeprefix("--").replace("-", "_").upper()
-    return option(*names, envvar=variable, **settings)
+    return option(*names, envvar=variable_for(names[0]), **settings)
 
 
 def options(command: Command) -> Command:
+    """Where click is not given a flag's PET_ variable, whatever reads the flag looks for it."""
     added = [
         _pet("--nproc-per-node", default="1", metavar="N|auto|cpu|gpu", help="Children per node."),
         option("--master-addr", metavar="HOST", help="The leader's host, in place of --addr."),
@@ -47,24 +96,39 @@ def options(command: Command) -> Command:
         _pet("--rdzv-id", metavar="NAME", help="The same as --name."),
         _pet("--rdzv-backend", metavar="static|c10d", help="Accepted; each node needs a rank."),
         _pet("--standalone", is_flag=True, help="Be a single node, whatever the scheduler says."),
+        _pet("--rdzv-conf", metavar="KEY=VALUE,...", help="Its timeouts set --timeout."),
+        _pet("--local-addr", metavar="HOST", help="Under c10d, MASTER_ADDR if this node leads."),
         _pet("--module", "-m", is_flag=True, help="COMMAND is a Python module."),
         _pet("--no-python", is_flag=True, help="Run COMMAND itself, even if it ends in .py."),
+        option("--run-path", is_flag=True, help="COMMAND is a Python script, whatever its name."),
+        _pet("--role", default="default", metavar="NAME", help="The children's ROLE_NAME."),
+        option("--virtual-local-rank", is_flag=True, help="Show each child one GPU, as number 0."),
+        option("--numa-binding", metavar="MODE", help="Keep each child on CPUs near its GPU."),
+        option("--shutdown-timeout", metavar="SECONDS", help="The same as --grace."),
+        option("--signals-to-handle", metavar="NAME,...", help="More signals that end the job."),
         _pet(
             "--log-dir",
             type=click.Path(file_okay=False, writable=True),
             help="Also keep each child's output under this folder.",
         ),
-        _pet("--tee", "-t", metavar="N", help="Prefix stdout (1), stderr (2) or both (3)."),
-        _pet("--redirects", "-r", metavar="N", help="Send those to files alone."),
+        _pet(
+            "--tee",
+            "-t",
+            default="0",
+            metavar="N",
+            help="Show with a prefix: 1 is stdout, 2 stderr and 3 both. By local rank: 0:3,1:2.",
+        ),
+        _pet("--redirects", "-r", metavar="N", help="Keep in files alone; the values of --tee."),
         _pet("--local-ranks-filter", metavar="N,...", help="Show only these local ranks' output."),
-        _pet("--duplicate-stdout-filters", hidden=True),
-        _pet("--duplicate-stderr-filters", hidden=True),
-        _pet("--shutdown-timeout", type=Seconds(zero=True), hidden=True),
-        _pet("--signals-to-handle", hidden=True),
-        _pet("--rdzv-conf", hidden=True),
-        _pet("--local-addr", hidden=True),
-        _pet("--role", default="default", metavar="NAME", help="The children's ROLE_NAME."),
-        *(_pet(f"--{name}", hidden=True) for name in _NO_EFFECT),
+        *(
+            option(
+                f"--duplicate-{stream}-filters",
+                metavar="TEXT,...",
+                help=f"Copy matching lines of {stream} to a file.",
+            )
+            for stream in ("stdout", "stderr")
+        ),
+        *(_pet(name, hidden=True) for name in _UNUSED if name.startswith("--")),
     ]
     for add in reversed(added):
         command = add(command)
@@ -72,84 +136,46 @@ def options(command: Command) -> Command:
 
 
 def name_unused(given: RunOptions) -> None:
-    if unused := [f"--{name}" for name in _NO_EFFECT if getattr(given, name.replace("-", "_"))]:
-        log(logger, logging.WARNING, f"ignoring torchrun's {', '.join(unused)}")
+    for name, (harmless, advice) in _UNUSED.items():
+        if name.startswith("--"):
+            value = getattr(given, name.removeprefix("--").replace("-", "_")) or ""
+            name = f"{name} (or {variable_for(name)})"
+        else:
+            value = os.environ.get(name, "")
+        if value.strip().lower() not in ("", *harmless):
+            warn_ignored(name, advice)
 
 
-def grace(given: RunOptions) -> float:
-    for seconds in given.grace, given.shutdown_timeout:
-        if seconds is not None:
-            return seconds
-    if (text := os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()).isdecimal():
-        return float(text)
-    return 10 if given.serve else 30
+def warn_ignored(what: str, advice: str) -> None:
+    log(logger, logging.WARNING, f"ignoring torchrun's {what}: {advice}")
 
 
-def signals(given: RunOptions) -> tuple[int, ...]:
-    names = (given.signals_to_handle or _USUAL_SIGNALS).replace(",", " ").split()
-    try:
-        return tuple(dict.fromkeys(signal.Signals[name] for name in names))
-    except KeyError as error:
-        raise ValueError(f"--signals-to-handle takes names such as SIGTERM, not {error}") from None
+class AbbreviatingCommand(SectionedCommand):
+    """Takes torchrun's flags in the forms that argparse allows, such as `--nproc 2` and `-t=3`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        takes_value = {flag: not each.is_flag for each in options for flag in each.opts}
+        spelled_out = []
+        words = iter(args)
+        for word in words:
+            if word in ("-", "--") or not word.startswith("-"):
+                spelled_out += [word, *words]  # The rest is the command's.
+                break
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and (flag := flag.replace("_", "-")) not in takes_value:
+                flag = _expand(flag, ctx)
+            if not takes_value.get(flag):
+                spelled_out.append(flag + equals + value)
+            elif equals:
+                spelled_out += [flag, value]
+            else:
+                spelled_out += [flag, *itertools.islice(words, 1)]
+        return super().parse_args(ctx, spelled_out)
 
 
-def output_settings(given: RunOptions, nproc: int) -> OutputSettings:
-    tee = _streams(given.tee or "0", nproc)
-    redirects = _streams(given.redirects or "0", nproc)
-    shown = frozenset(map(int, re.findall("[0-9]+", given.local_ranks_filter or "")))
-    return OutputSettings(
-        log_dir=given.log_dir,
-        tee=tee,
-        redirects=tuple(hidden - teed for hidden, teed in zip(redirects, tee, strict=True)),
-        local_ranks_filter=shown or None,
-        duplicate_stdout_filters=_filters(given.duplicate_stdout_filters or ""),
-        duplicate_stderr_filters=_filters(given.duplicate_stderr_filters or ""),
-        prefix_template=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or None,
-    )
-
-
-def _streams(text: str, nproc: int) -> tuple[frozenset[str], ...]:
-    if ":" not in text:
-        return (_STREAMS.get(text, _STREAMS["3"]),) * nproc
-    by_rank = {int(rank): code for rank, code in re.findall("([0-9]+):([0-3])", text)}
-    return tuple(_STREAMS[by_rank.get(rank, "0")] for rank in range(nproc))
-
-
-def _filters(text: str) -> tuple[str, ...]:
-    """Commas separate them, and two commas stand for one."""
-    return tuple(item.replace(",,", ",") for item in re.findall("(?:,,|[^,])+", text))
-
-
-def python() -> str:
-    return os.environ.get("PYTHON_EXEC") or sys.executable
-
-
-def full_command(given: RunOptions) -> list[str]:
-    command = list(given.command)
-    if not command[0].strip():
-        raise ValueError("the command is empty; is a variable unset?")
-    if given.module and given.no_python:
-        raise ValueError("-m runs a Python module, so it cannot go with --no-python")
-    if given.module:
-        return [python(), "-u", "-m", *command]
-    if command[0].endswith(".py") and not given.no_python:
-        return [python(), "-u", *command]
-    return command
-
-
-def script_name(given: RunOptions) -> str:
-    """`train.py` for `python -u train.py`, and `pkg.train` for `python -m pkg.train`."""
-    program, *arguments = given.command
-    if not re.fullmatch(r"(python|pypy)[0-9.]*t?", os.path.basename(program)):
-        return program
-    words = iter(arguments)
-    for word in words:
-        if not word.startswith("-"):
-            return word
-        if word in ("-W", "-X"):
-            next(words, None)  # These take a value.
-        elif module := re.fullmatch(r"-[bBdEiIOPqsSuv]*m(.*)", word):
-            return module[1] or next(words, program)
-        elif not re.fullmatch(r"-[bBdEiIOPqsSuv]+|-[WX].+", word):
-            break  # Such as -c, whose program has no name.
-    return program
+def _expand(prefix: str, ctx: click.Context) -> str:
+    matches = [flag for flag in FLAGS if flag.startswith(prefix)]
+    if len(matches) > 1:
+        raise click.UsageError(f"{prefix} could be {' or '.join(matches)}; spell it out", ctx)
+    return matches[0] if matches else prefix

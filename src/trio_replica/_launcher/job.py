@@ -22,6 +22,7 @@ class OutputSettings:
     """Where the children's output goes. A stream's name is "stdout" or "stderr"."""
 
     log_dir: str | None
+    prefix_all: bool  # Both streams of every child get a prefix, whichever are teed.
     # For each local rank, the streams that go to a file as well as to the console (`tee`), and
     # those that go to a file alone (`redirects`). No stream is in both.
     tee: tuple[frozenset[str], ...]
@@ -41,7 +42,7 @@ class Job:
     local: bool  # This process is every node.
     name: str | None
     bind: str | None
-    local_addr: str | None  # The address at which other nodes should reach this one.
+    local_addr: str | None  # The IP address that is every child's MASTER_ADDR if this node leads.
     silence_timeout: float
     config: dict[str, str]
     secret: str | None = field(repr=False)
@@ -54,6 +55,9 @@ class Job:
     leader_args: list[str]
     worker_args: list[str]
     nproc: int
+    # For each local rank, if the user asked for it: the one GPU that it sees, and its list of CPUs.
+    visible_devices: tuple[str, ...] | None
+    bound_cpus: tuple[str, ...] | None
     master_port: int | None  # `None` lets the leader pick one for each attempt.
     role: str
     output: OutputSettings
@@ -61,7 +65,7 @@ class Job:
     # Ending and restarting
     serve: bool
     grace: float
-    signals: tuple[int, ...]  # Those that the launcher handles.
+    signals: tuple[int, ...]  # Those that end the job. Others are only passed on.
     replace_preempted: bool
     drain_timeout: float
     max_restarts: int

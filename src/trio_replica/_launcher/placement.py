@@ -1,8 +1,12 @@
 """Where each child stands in the job, and the command line and variables that tell it so."""
 
+import ipaddress
+import logging
 import os
 import re
+import shutil
 import socket
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,9 +15,12 @@ from typing import Annotated
 import msgspec
 
 from trio_replica import Replica
-from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address
+from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address, is_loopback
+from trio_replica._util.logs import log
 
 from .job import Job
+
+logger = logging.getLogger("trio_replica.run")
 
 PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_endpoint)\}")
 MAX_NPROC = 1024
@@ -24,6 +31,7 @@ _SETS_LOCAL_RANK = re.compile(
     r"(?:^|[\s;&|(])(?:local_rank=(?!\$\{?local_rank)|(?:for|read) local_rank\b)"
 )
 
+_Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Port = Annotated[int, msgspec.Meta(ge=1, le=MAX_PORT)]
 
 
@@ -33,6 +41,8 @@ class _Offer(msgspec.Struct, array_like=True):
     nproc: Annotated[int, msgspec.Meta(ge=1, le=MAX_NPROC)]
     restarts_spent: Annotated[int, msgspec.Meta(ge=0)]
     ports: tuple[_Port, _Port] | None  # the leader's: MASTER_PORT, and the children's rendezvous
+    run_started: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 2**53
+    local_addr: tuple[_Byte, ...] | None = None  # the leader's --local-addr, byte by byte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,7 @@ class Placement:
     replica_id: str
     attempt: int
     restarts_spent: int
+    run_started: int  # Microseconds since 1970. It is the same on all nodes, in all attempts.
 
     def fill(self, text: str) -> str:
         return PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
@@ -58,7 +69,11 @@ class Placement:
 
     def argv(self, job: Job, local_rank: int) -> list[str]:
         by_role = job.leader_args if self.node_rank == 0 else job.worker_args
-        return [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
+        argv = [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
+        # A program that is missing must fail as itself, since that rules out a restart.
+        if job.bound_cpus and shutil.which(argv[0]):
+            return ["taskset", "-c", job.bound_cpus[local_rank], *argv]
+        return argv
 
     def environ(self, job: Job, local_rank: int) -> dict[str, str]:
         rank = self.first_rank + local_rank
@@ -88,6 +103,8 @@ class Placement:
             "TRIO_REPLICA_NNODES": self.world_size,
             "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
         }
+        if job.visible_devices:
+            ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
         if job.secret is not None:
             ours["TRIO_REPLICA_SECRET"] = job.secret
         return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
@@ -101,11 +118,19 @@ def _fill_local_rank(argument: str, local_rank: int) -> str:
 
 
 async def agree_on_placement(
-    replica: Replica, job: Job, restarts_spent: int, *, listens_everywhere: bool
+    replica: Replica,
+    job: Job,
+    restarts_spent: int,
+    *,
+    listens_everywhere: bool,
+    run_started: int | None = None,
 ) -> Placement:
     """One round with every node. Raises `ValueError` if a peer's part makes no sense."""
     ports = _choose_ports(job) if replica.is_leader else None
-    mine = msgspec.json.decode(msgspec.json.encode(_Offer(job.nproc, restarts_spent, ports)))
+    offer = _Offer(job.nproc, restarts_spent, ports, run_started or time.time_ns() // 1000)
+    if replica.is_leader and job.local_addr:
+        offer.local_addr = tuple(ipaddress.ip_address(job.local_addr).packed)
+    mine = msgspec.json.decode(msgspec.json.encode(offer))
     try:
         offers = msgspec.convert(await replica.all_gather(mine), list[_Offer])
     except msgspec.ValidationError as error:
@@ -120,14 +145,28 @@ async def agree_on_placement(
         nnodes=replica.nnodes,
         first_rank=sum(offer.nproc for offer in offers[: replica.rank]),
         world_size=sum(offer.nproc for offer in offers),
-        master_addr=replica.leader_host,
+        master_addr=_choose_master_addr(replica, offers[0]),
         master_port=master_port,
         inner_addr=str(Address(inner_host, inner_port)),
         name=replica.name,
         replica_id=replica.id,
         attempt=replica.attempt,
         restarts_spent=max(offer.restarts_spent for offer in offers),
+        run_started=min(offer.run_started for offer in offers),
     )
+
+
+def _choose_master_addr(replica: Replica, leaders: _Offer) -> str:
+    if leaders.local_addr is None:
+        return replica.leader_host
+    if len(leaders.local_addr) not in (4, 16):
+        raise ValueError("the leader's launcher named a malformed address")
+    chosen = str(ipaddress.ip_address(bytes(leaders.local_addr)))
+    if is_loopback(chosen) and not (replica.is_leader or is_loopback(replica.leader_host)):
+        text = f"the leader's --local-addr means {chosen}, which other hosts cannot reach"
+        log(logger, logging.WARNING, f"{text}; MASTER_ADDR here is {replica.leader_host}")
+        return replica.leader_host
+    return chosen
 
 
 def _choose_ports(job: Job) -> tuple[int, int]:
