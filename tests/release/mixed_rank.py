@@ -162,6 +162,8 @@ async def take_part(body, acts=False, tls=None, **settings):
         report("outcome", {"error": "JoinRefused", "reason": refused.reason})
     except AssemblyTimeout as timeout:
         report("outcome", {"error": type(timeout).__name__, "missing": timeout.missing})
+    except ReplicaError as error:
+        report("outcome", {"error": "ReplicaError", "message": str(error)})
     except MemoryError:
         report("outcome", {"error": "MemoryError"})
     else:

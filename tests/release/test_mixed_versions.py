@@ -118,6 +118,17 @@ async def test_new_features_name_the_rank_that_lacks_them_and_end_nothing(fleet,
         assert tried["to ranks 0 and 2"] is None
 
 
+async def test_an_automatic_rank_needs_a_leader_that_knows_of_them(fleet, release, pytestconfig):
+    leader = await fleet.rank(0, "finish")
+    await heard(leader, "Listening")
+    automatic = await fleet.rank("auto", "finish", version=pytestconfig.rootpath / "src")
+    if fleet.leaders_version == release:
+        assert 'on rank 0 has no rank="auto"' in (await outcome(automatic))["message"]
+    else:
+        await assert_outcomes([leader, await fleet.rank(1, "finish"), automatic], FINISHED)
+        assert (await heard(automatic, "Joined"))["rank"] == 2
+
+
 async def test_collectives(fleet, security):
     ranks = await fleet.ranks("collectives", actor=1, **security)
     await assert_outcomes(ranks, FINISHED)

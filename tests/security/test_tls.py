@@ -8,7 +8,7 @@ import trio
 import trustme
 
 from tests.security.peers import connect, finishing, serving
-from trio_replica import JoinRefused, open_replica, query_status
+from trio_replica import JoinRefused, LeaderUnreachable, open_replica, query_status
 from trio_replica.testing import open_simulation
 
 CA, OTHER_CA = trustme.CA(), trustme.CA()
@@ -138,3 +138,25 @@ async def test_the_handshakes_own_round_trips_may_be_slow(autojump_clock):
     async with open_simulation(2, latency=3) as sim:
         sim.start(0, finishing(tls=server(), secret="shared"))
         await sim.start(1, finishing(tls=client(), secret="shared")).wait()
+
+
+async def test_processes_without_a_rank_take_a_pair_of_contexts(autojump_clock):
+    pair = MUTUAL, client(WORKERS)
+    async with open_simulation(3) as sim:
+        nodes = [sim.start(n, finishing(rank="auto", tls=pair)) for n in range(2)]
+        nodes.append(sim.start(2, finishing(rank="auto", tls=client(WORKERS))))
+        assert len({await node.wait() for node in nodes}) == 1
+    assert not any('"type"' in entry.text for entry in sim.trace if entry.kind == "send")
+
+
+async def test_without_a_servers_context_a_process_never_listens_in_the_clear(autojump_clock):
+    async with open_simulation(2) as sim:
+        node = sim.start(0, finishing(rank="auto", tls=client(), timeout=5))
+        with pytest.raises(LeaderUnreachable, match="a server's certificate"):
+            await node.wait()
+
+
+@pytest.mark.parametrize("tls", [server(), (client(), server())])
+async def test_a_context_on_the_wrong_side_of_a_pair_is_refused(tls):
+    with pytest.raises(ValueError, match=r"as \(server, client\)"):
+        await finishing(addr="127.0.0.1", rank="auto", nnodes=2, tls=tls)()
