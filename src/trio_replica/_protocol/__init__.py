@@ -12,7 +12,9 @@ One rank's rules are put together like this:
       |- MemberState              where this rank stands, and what its block comes to
       |    `- Mailbox, RosterCopy its channels, and its list of who is there
       |- LeaderState              on the leader only: seats, collectives and the verdict
-      |    `- Relay, Roster       the leader's part in those two
+      |    |- Relay, Roster       the leader's part in those two
+      |    |- Bench               processes without a seat: automatic ranks, and spares
+      |    `- Absences            what to say if assembly times out
       `- a Link per connection    lines in, lines out, and the goodbye
            |- a handshake         first
            `- Liveness            afterwards: beats and silence

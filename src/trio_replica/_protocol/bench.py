@@ -9,7 +9,6 @@ whose ranks have already built their work on who is there. It is sent the verdic
 else, and after a failure it dials again, to wait here for a seat in the next assembly.
 """
 
-import itertools
 from collections.abc import Mapping
 
 from .._events import Arrived, Departed, LossReason, StandingBy
@@ -18,16 +17,14 @@ from .effects import Decision, HangUp, Peer, Tell
 from .limits import MAX_SPARES
 from .seating import plan_seats
 
-_NAMED_HOSTS = 32
-
 
 class Bench:
     def __init__(self, leader: wire.Join) -> None:
         self.joins: dict[Peer, wire.Join] = {}
-        self.holders_are_overdue = False
+        self.overdue = False  # Whether the last assembly's ranks have had their time to come back.
         self._leader = leader
         self._by_ticket: dict[str, Peer] = {}
-        self._gave_up: dict[Peer, wire.Join] = {}
+        self._plan: dict[int, Peer] | None = None  # A cache, as it is asked for after every beat.
 
     def has_room_for(self, join: wire.Join, seated: int) -> bool:
         # Spares that came first must not be able to keep a survivor out.
@@ -44,39 +41,34 @@ class Bench:
         if join.automatic:
             self._by_ticket[join.ticket] = peer
         self.joins[peer] = join
+        self.forget_plan()
         return [*decisions, Tell((peer,), welcome), Arrived(join.host, join.pid)]
 
     def take(self, peer: Peer) -> wire.Join:
         join = self.joins.pop(peer)
         self._by_ticket.pop(join.ticket, None)
+        self.forget_plan()
         return join
 
     def remove(self, peer: Peer, reason: LossReason, detail: str) -> list[Decision]:
         join = self.take(peer)
         return [HangUp((peer,)), Departed(join.host, join.pid, reason, detail)]
 
-    def gave_up(self, peer: Peer) -> list[Decision]:
-        """Its deadline has passed. It is remembered, so that it is not counted as missing."""
-        if len(self._gave_up) < self._leader.nnodes:
-            self._gave_up[peer] = self.joins[peer]
-        return self.remove(peer, LossReason.LEFT, "its deadline passed")
-
     def keep_as_spare(self, peer: Peer, assembled: wire.Assembled) -> list[Decision]:
         join, spare = self.joins[peer], wire.Spare(assembled.id, assembled.attempt)
         return [Tell((peer,), spare), StandingBy(join.host, join.pid)]
 
-    def plan(self, fixed: Mapping[int, wire.Join]) -> dict[int, Peer]:
-        return plan_seats(self._leader, fixed, self.joins, overdue=self.holders_are_overdue)
+    def plan(self, seated: Mapping[int, wire.Join]) -> dict[int, Peer]:
+        """Who would get which rank now. Call `forget_plan` whenever `seated` changes."""
+        if not self.joins:
+            return {}
+        if self._plan is None:
+            self._plan = plan_seats(self._leader, seated, self.joins, overdue=self.overdue)
+        return self._plan
 
-    def plan_if_all_had_stayed(self, fixed: Mapping[int, wire.Join]) -> dict[int, Peer]:
-        joins = self._gave_up | self.joins
-        return plan_seats(self._leader, fixed, joins, overdue=self.holders_are_overdue)
+    def forget_plan(self) -> None:
+        self._plan = None
 
-    def notes(self) -> list[str]:
-        """For a timeout's message, since a missing rank alone does not say which host it is."""
-        if not (count := len(self._gave_up) + len(self.joins)):
-            return []
-        joins = itertools.chain(self._gave_up.values(), self.joins.values())
-        hosts = ", ".join(join.host[:100] for join in itertools.islice(joins, _NAMED_HOSTS))
-        more = f" and {count - _NAMED_HOSTS} more" if count > _NAMED_HOSTS else ""
-        return [f"those that came without a rank were on {hosts}{more}"]
+    def stop_waiting_for_survivors(self) -> None:
+        self.overdue = True
+        self.forget_plan()

@@ -27,8 +27,9 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from .._events import Dropped, EndingKind, Joined, LossReason, RefusalReason, Refused
-from .._util.text import clip, name_process, name_ranks, to_ranges
+from .._util.text import clip, name_process, to_ranges
 from . import messages as wire
+from .absences import Absences
 from .bench import Bench
 from .channels import Relay
 from .collectives import Turn
@@ -41,8 +42,6 @@ from .seating import should_give_way
 from .terms import disagreement
 
 _STILL_BUSY = "it is still in an earlier assembly of the replica"
-_KEPT_NOTES = 8
-_NAMED_RANKS = 32
 _RANGES_IN_A_ROLL = 32
 _OWN_CAUSES = (EndingKind.LEFT, EndingKind.RAISED, EndingKind.CANCELLED, EndingKind.SHUTDOWN)
 
@@ -66,6 +65,7 @@ class LeaderState:
         self.phase = LeaderPhase.ASSEMBLING
         self.claims: dict[Peer, wire.Join] = {LOCAL: me}  # Of those seated, and those waiting.
         self.seats: dict[int, Peer] = {0: LOCAL}  # By rank, in the order of seating.
+        self._seated: dict[int, wire.Join] = {0: me}  # Their claims, by rank.
         self.bench = Bench(me)
         self.turn = Turn(me.nnodes)
         self.assembled: wire.Assembled | None = None
@@ -74,17 +74,16 @@ class LeaderState:
         self._roster: Roster | None = None
         self._stop_requested = False
         self._leaving: set[int] = set()  # The ranks that have given notice.
-        self._gave_up: set[int] = set()
-        self._plan: dict[int, Peer] | None = None  # A cache, as each beat asks for `full`.
-        self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
-        self._notes: dict[str, None] = {}
+        self._absences = Absences(me)
 
     # Seating
 
     @property
     def full(self) -> bool:
         """Whether there is somebody for every seat."""
-        return not self.empty_seats and len(self.seats) + len(self._planned()) == self.me.nnodes
+        if self.empty_seats:  # Which is quicker to tell than making a plan.
+            return False
+        return len(self.seats) + len(self.bench.plan(self._seated)) == self.me.nnodes
 
     @property
     def empty_seats(self) -> int:
@@ -92,7 +91,7 @@ class LeaderState:
         return max(self.me.nnodes - len(self.seats) - len(self.bench.joins), 0)
 
     def missing(self) -> set[int]:
-        return set(range(self.me.nnodes)) - self.seats.keys() - self._planned().keys()
+        return set(range(self.me.nnodes)).difference(self.seats, self.bench.plan(self._seated))
 
     def is_seated(self, peer: Peer) -> bool:
         return peer in self.claims and self.seats.get(self.claims[peer].rank) == peer
@@ -117,15 +116,32 @@ class LeaderState:
             return self._refuse(peer, join, *problem)
         if peer_closed:  # It tired of waiting for us, and will have dialled again.
             return [HangUp((peer,))]
-        if join.automatic or self._seat_was_given_away(join):
+        self._absences.came(join)
+        holder = self.seats.get(join.rank)
+        # If its seat went to an automatic rank, it is late and no duplicate, so it can be a spare.
+        is_late = holder is not None and self.claims[holder].automatic
+        if join.automatic or (is_late and wire.SEATS in join.features):
             return self._put_on_bench(peer, join)
-        self.claims[peer] = join
-        if (holder := self.seats.get(join.rank)) is not None:
+        if holder is not None:
+            self.claims[peer] = join
             return [Tell((peer,), self.welcome(wire.Wait)), PingHolder(peer, holder)]
+        return self._seat(peer, join, self.welcome(wire.Seated))
+
+    def _seat(self, peer: Peer, join: wire.Join, word: wire.Message) -> list[Decision]:
+        self.claims[peer] = self._seated[join.rank] = join
         self.seats[join.rank] = peer
-        self._gave_up.discard(join.rank)
-        self._plan, self._culprits = None, []
-        return [Tell((peer,), self.welcome(wire.Seated)), Joined(join.rank, join.host, join.pid)]
+        self.bench.forget_plan()
+        return [Tell((peer,), word), Joined(join.rank, join.host, join.pid)]
+
+    def _put_on_bench(self, peer: Peer, join: wire.Join) -> list[Decision]:
+        if self.phase is LeaderPhase.ASSEMBLING and should_give_way(self.me, join):
+            return [*self._retry((peer,)), *self._dismiss_everybody("abandon"), StepDown()]
+        if not self.bench.has_room_for(join, len(self.seats)):
+            return self._retry((peer,), f"it already holds {MAX_SPARES} spares")
+        decisions = self.bench.add(peer, join, self.welcome(wire.Standby))
+        if self.assembled is not None:
+            decisions += self.bench.keep_as_spare(peer, self.assembled)
+        return decisions
 
     def holder_pinged(self, claimant: Peer, holder: Peer, answered: bool) -> list[Decision]:
         if (join := self.claims.pop(claimant, None)) is None:
@@ -147,12 +163,12 @@ class LeaderState:
 
     def turned_away(self, refused: Refused) -> list[Decision]:
         """Remember a refusal, as a likely reason why somebody is missing."""
-        self._note(f"refused {refused.host}: {refused.detail}")
+        self._absences.note(f"refused {refused.host}: {refused.detail}")
         return [refused]
 
     def roll_call(self) -> list[Decision]:
-        missing = to_ranges(self.missing())
-        joined = len(self.seats) + len(self._planned()) - 1
+        missing = to_ranges(ranks := self.missing())
+        joined = self.me.nnodes - 1 - len(ranks)
         return [
             Tell(self.connected(), wire.Roll(joined, missing[:_RANGES_IN_A_ROLL])),
             Tell((LOCAL,), wire.Roll(joined, missing)),
@@ -161,9 +177,13 @@ class LeaderState:
     def assemble(self, replica_id: str, address: str) -> list[Decision]:
         """`address` is the leader's own."""
         assert self.full
-        decisions = self._seat_the_bench()
+        decisions: list[Decision] = []
+        for rank, peer in sorted(self.bench.plan(self._seated).items()):
+            decisions += self._seat(
+                peer, replace(self.bench.take(peer), rank=rank), wire.Seat(rank)
+            )
         self.phase = MOVES[self.phase, "assemble"]
-        joins = [self.claims[self.seats[rank]] for rank in range(self.me.nnodes)]
+        joins = [self._seated[rank] for rank in range(self.me.nnodes)]
         lacking = who_lacks(self.me.features, joins)
         self._relay = Relay(self.me.nnodes, lacking.get(wire.CHANNELS, []))
         self._roster = Roster(joins, address)
@@ -174,69 +194,17 @@ class LeaderState:
             decisions += self.bench.keep_as_spare(peer, self.assembled)
         return decisions
 
-    # Processes without a rank
-
-    def _seat_was_given_away(self, join: wire.Join) -> bool:
-        """Then its owner is late, and no duplicate. It is a spare until the next assembly."""
-        holder = self.seats.get(join.rank)
-        return holder is not None and self.claims[holder].automatic and wire.SEATS in join.features
-
-    def _put_on_bench(self, peer: Peer, join: wire.Join) -> list[Decision]:
-        if self.phase is LeaderPhase.ASSEMBLING and should_give_way(self.me, join):
-            return [*self._retry((peer,)), *self._dismiss_everybody("abandon"), StepDown()]
-        if not self.bench.has_room_for(join, len(self.seats)):
-            return self._retry((peer,), f"it already holds {MAX_SPARES} spares")
-        self._plan, self._culprits = None, []
-        decisions = self.bench.add(peer, join, self.welcome(wire.Standby))
-        return decisions + (
-            self.bench.keep_as_spare(peer, self.assembled) if self.assembled else []
-        )
-
-    def stop_holding_seats(self) -> None:
-        """The last assembly's ranks have had their time to come back."""
-        self.bench.holders_are_overdue = True
-        self._plan, self._culprits = None, []
-
-    def _planned(self) -> dict[int, Peer]:
-        if self._plan is None:
-            self._plan = self.bench.plan(self._seated()) if self.bench.joins else {}
-        return self._plan
-
-    def _seated(self) -> dict[int, wire.Join]:
-        return {rank: self.claims[peer] for rank, peer in self.seats.items()}
-
-    def _seat_the_bench(self) -> list[Decision]:
-        decisions: list[Decision] = []
-        for rank, peer in sorted(self._planned().items()):
-            self.claims[peer] = join = replace(self.bench.take(peer), rank=rank)
-            self.seats[rank] = peer
-            decisions += [Tell((peer,), wire.Seat(rank)), Joined(rank, join.host, join.pid)]
-        self._plan = None
-        return decisions
-
-    def _receive_from_bench(self, peer: Peer, message: wire.Message) -> list[Decision]:
-        match message:
-            case wire.GiveUp() if self.phase is LeaderPhase.ASSEMBLING:
-                answer, self._plan = Tell((peer,), self._timed_out()), None
-                return [answer, *self.bench.gave_up(peer)]
-            case wire.GiveUp():  # It crossed `spare`.
-                return self.lost(peer, LossReason.LEFT, "its deadline passed")
-            case wire.Leave():
-                return self.lost(peer, LossReason.LEFT, message.detail or "it left")
-        return self.lost(peer, LossReason.PROTOCOL, f"a {wire.tag(message)!r} without a seat")
-
     # What peers say and do
 
     def receive(self, peer: Peer, message: wire.Message) -> list[Decision]:
         if self.phase is LeaderPhase.ENDED:
             return []
-        if peer in self.bench.joins:
-            return self._receive_from_bench(peer, message)
-        if not self.is_seated(peer):  # A claimant has nothing to say but goodbye.
+        on_bench = peer in self.bench.joins
+        if not (on_bench or self.is_seated(peer)):  # A claimant has nothing to say but goodbye.
             return [HangUp((peer,))] if self.claims.pop(peer, None) else []
         try:
-            if self.phase is LeaderPhase.ASSEMBLING:
-                return self._receive_assembling(peer, message)
+            if on_bench or self.phase is LeaderPhase.ASSEMBLING:
+                return self._receive_waiting(peer, message)
             return self._receive_running(self.claims[peer].rank, message)
         except ProtocolError as error:
             return self.lost(peer, LossReason.PROTOCOL, str(error))
@@ -245,7 +213,7 @@ class LeaderState:
         if self.phase is LeaderPhase.ENDED:
             return []
         if peer in self.bench.joins:
-            self._plan, self._culprits = None, []
+            self._absences.dropped(peer, self.bench.joins[peer], detail)
             return self.bench.remove(peer, reason, detail)
         if not self.is_seated(peer):
             self.claims.pop(peer, None)
@@ -253,23 +221,23 @@ class LeaderState:
         join = self.claims[peer]
         if self.phase is LeaderPhase.RUNNING:
             return self._end(reason, join.rank, detail)
-        del self.claims[peer], self.seats[join.rank]
-        self._plan = None
-        if join.rank not in self._gave_up:
-            self._culprits = []
-            self._note(f"dropped {name_process(join.rank, join.host, join.pid)}: {detail}")
+        del self.claims[peer], self.seats[join.rank], self._seated[join.rank]
+        self.bench.forget_plan()
+        self._absences.dropped(peer, join, detail)
         return [HangUp((peer,)), Dropped(join.rank, join.host, join.pid, reason, detail)]
 
-    def _receive_assembling(self, peer: Peer, message: wire.Message) -> list[Decision]:
+    def _receive_waiting(self, peer: Peer, message: wire.Message) -> list[Decision]:
+        """From one that has not started: anybody before assembly, and afterwards a spare."""
         match message:
             case wire.GiveUp() if peer == LOCAL:
-                timed_out = Tell((*self.connected(), LOCAL), self._timed_out())
-                return [timed_out, *self._dismiss_everybody("abandon")]
+                timed_out = self._absences.timed_out(self._seated, self.bench)
+                everybody = (*self.connected(), LOCAL)
+                return [Tell(everybody, timed_out), *self._dismiss_everybody("abandon")]
             case wire.Leave() if peer == LOCAL:
                 return self._dismiss_everybody("abandon")  # Workers dial for the next leader.
             case wire.GiveUp():
-                answer = Tell((peer,), self._timed_out())
-                self._gave_up.add(self.claims[peer].rank)
+                answer = Tell((peer,), self._absences.timed_out(self._seated, self.bench))
+                self._absences.gave_up(peer, self.bench.joins.get(peer) or self.claims[peer])
                 return [answer, *self.lost(peer, LossReason.LEFT, "its deadline passed")]
             case wire.Leave():
                 return self.lost(peer, LossReason.LEFT, message.detail or "it left")
@@ -319,7 +287,7 @@ class LeaderState:
 
     def _end(self, kind: str, rank: int, detail: str, data: object = None) -> list[Decision]:
         """Record the verdict. This is the one place that does."""
-        who = self.claims[self.seats[rank]]
+        who = self._seated[rank]
         detail = clip(detail, MAX_DETAIL_CHARS)
         leaving = to_ranges(self._leaving)[:MAX_FREE_RANGES]
         self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data, leaving)
@@ -331,19 +299,6 @@ class LeaderState:
         for claimant in claimants:
             del self.claims[claimant]
         return [HangUp(self.connected()), *self._retry(claimants)]
-
-    def _timed_out(self) -> wire.TimedOut:
-        # Deadlines pass one after another. Whoever waited out theirs is not the cause.
-        if not self._culprits:
-            could_have = self.bench.plan_if_all_had_stayed(self._seated()).keys() | self._gave_up
-            missing = self.missing()
-            self._culprits = to_ranges((missing - could_have) or missing)
-        notes = [*self._notes, *self.bench.notes()]
-        if self._gave_up:
-            many = len(self._gave_up) > _NAMED_RANKS
-            who = f"{len(self._gave_up)} ranks" if many else name_ranks(self._gave_up)
-            notes.append(f"{who} joined, but reached a deadline earlier")
-        return wire.TimedOut(self._culprits, notes)
 
     def _tell_all(self, message: wire.Message) -> Tell:
         return Tell((*self.workers(), LOCAL), message)
@@ -362,8 +317,3 @@ class LeaderState:
             HangUp((peer,)),
             *self.turned_away(Refused(rank, join.host, why, detail)),
         ]
-
-    def _note(self, note: str) -> None:
-        self._notes[clip(note, 1000)] = None
-        if len(self._notes) > _KEPT_NOTES:
-            del self._notes[next(iter(self._notes))]

@@ -260,9 +260,9 @@ class LeaderEndpoint(Endpoint):
 
     def _release_overdue_seats(self, now: float) -> None:
         bench = self.state.bench
-        if self.state.phase is LeaderPhase.ASSEMBLING and not bench.holders_are_overdue:
+        if self.state.phase is LeaderPhase.ASSEMBLING and not bench.overdue:
             if self._seats_held.expired(now):
-                self.state.stop_holding_seats()
+                bench.stop_waiting_for_survivors()
             else:
                 self._schedule(self._seats_held.deadline)
 

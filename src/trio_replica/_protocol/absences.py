@@ -1,0 +1,72 @@
+"""What the leader says when assembly times out: who is missing, and what may explain it.
+
+The empty seats alone would mislead. Deadlines pass one after another, so by the time that the
+leader's does, punctual workers may have given up and left. They are not the cause, and a message
+that listed them would hide the one node that is. So they are remembered, and left out.
+
+A worker that was refused or dropped is the likeliest cause, so the last few of those are noted.
+"""
+
+import itertools
+from collections.abc import Mapping
+
+from .._util.text import clip, name_process, name_ranks, to_ranges
+from . import messages as wire
+from .bench import Bench
+from .effects import Peer
+from .seating import plan_seats
+
+_KEPT_NOTES = 8
+_NAMED = 32
+
+
+class Absences:
+    def __init__(self, leader: wire.Join) -> None:
+        self._leader = leader
+        self._gave_up: set[int] = set()
+        self._gave_up_without_a_rank: dict[Peer, wire.Join] = {}
+        self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
+        self._cached_as_overdue = False
+        self._notes: dict[str, None] = {}
+
+    def came(self, join: wire.Join) -> None:
+        self._gave_up.discard(join.rank)
+        self._culprits = []
+
+    def gave_up(self, peer: Peer, join: wire.Join) -> None:
+        if not join.automatic:
+            self._gave_up.add(join.rank)
+        elif len(self._gave_up_without_a_rank) < self._leader.nnodes:
+            self._gave_up_without_a_rank[peer] = join
+
+    def dropped(self, peer: Peer, join: wire.Join, detail: str) -> None:
+        if join.rank not in self._gave_up and peer not in self._gave_up_without_a_rank:
+            self._culprits = []
+            who = join.host if join.automatic else name_process(join.rank, join.host, join.pid)
+            self.note(f"dropped {who}: {detail}")
+
+    def note(self, note: str) -> None:
+        self._notes[clip(note, 1000)] = None
+        if len(self._notes) > _KEPT_NOTES:
+            del self._notes[next(iter(self._notes))]
+
+    def timed_out(self, seated: Mapping[int, wire.Join], bench: Bench) -> wire.TimedOut:
+        if not self._culprits or self._cached_as_overdue != bench.overdue:
+            self._cached_as_overdue = bench.overdue
+            empty = set(range(self._leader.nnodes)) - seated.keys()
+            rankless = self._gave_up_without_a_rank | bench.joins
+            had_all_stayed = plan_seats(self._leader, seated, rankless, overdue=bench.overdue)
+            never_came = empty - had_all_stayed.keys() - self._gave_up
+            self._culprits = to_ranges(never_came or empty - bench.plan(seated).keys())
+        notes = list(self._notes)
+        if self._gave_up:
+            many = len(self._gave_up) > _NAMED
+            who = f"{len(self._gave_up)} ranks" if many else name_ranks(self._gave_up)
+            notes.append(f"{who} joined, but reached a deadline earlier")
+        # With automatic ranks, a missing rank does not say which host is missing.
+        if count := len(self._gave_up_without_a_rank) + len(bench.joins):
+            joins = itertools.chain(self._gave_up_without_a_rank.values(), bench.joins.values())
+            hosts = ", ".join(join.host[:100] for join in itertools.islice(joins, _NAMED))
+            more = f" and {count - _NAMED} more" if count > _NAMED else ""
+            notes.append(f"those that came without a rank were on {hosts}{more}")
+        return wire.TimedOut(self._culprits, notes)
