@@ -18,7 +18,7 @@ from tests.launcher.harness import (
     shell,
 )
 from trio_replica import RankLost, open_replica, query_status
-from trio_replica._launcher.node import VERSION_CONFIG
+from trio_replica._launcher.joining import VERSION_CONFIG
 from trio_replica._restart.budget import MAX_RESTARTS_KEY
 
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")

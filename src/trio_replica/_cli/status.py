@@ -18,7 +18,7 @@ from .options import Seconds, Security, option, security_options
 @option("--timeout", type=Seconds(), default=5, show_default=True, help="Time for an answer.")
 @security_options
 def command(addr: str, as_json: bool, timeout: float, security: Security) -> None:
-    """Ask a leader who has joined and who is missing, during assembly too.
+    """Ask a leader who has joined, who is missing and who is a spare, during assembly too.
 
     ADDR is what workers dial: HOST:PORT, or HOST for port 29600.
     """
@@ -47,7 +47,10 @@ def _print_table(status: Status) -> None:
     for heading in ("NODE", "HOST", "PID", "STATE", "LAST WORD"):
         table.add_column(heading, overflow="fold")
     for rank in status.ranks:
-        cells = (rank.rank, rank.host, rank.pid, rank.state, f"{rank.last_word:.1f} s ago")
+        cells = (str(rank.rank), rank.host, rank.pid, rank.state, f"{rank.last_word:.1f} s ago")
+        table.add_row(*(printable(str(cell)) for cell in cells))
+    for spare in status.spares:
+        cells = ("-", spare.host, spare.pid, spare.state, f"{spare.last_word:.1f} s ago")
         table.add_row(*(printable(str(cell)) for cell in cells))
     if status.missing:
         table.add_row(format_ranks(status.missing), "", "", "missing", "", style="yellow")
@@ -58,5 +61,7 @@ def _print_table(status: Status) -> None:
     name = f"replica {status.name}" if status.name else "replica"
     here = status.nnodes - len(status.missing)
     summary = f"{name}: {status.state}, {here} of {status.nnodes} nodes, attempt {status.attempt}"
+    if spares := sum(spare.state == "spare" for spare in status.spares):
+        summary += f", {spares} spare{'' if spares == 1 else 's'}"
     console.print(printable(summary + (f", id {status.id}" if status.id else "")))
     console.print(table)

@@ -30,13 +30,24 @@ _WILL_NEVER_START = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC)
 class Attempt(abc.ABC):
     """One node's part in one assembly of the replica."""
 
-    def __init__(self, job: Job, replica: Replica, children: Children, status: NodeStatus) -> None:
+    def __init__(
+        self,
+        job: Job,
+        replica: Replica,
+        children: Children,
+        status: NodeStatus,
+        may_stop: trio.Event,
+    ) -> None:
+        """Setting `may_stop` stops the children, with one grace however this attempt ends."""
         self.ready_seconds = 0.0  # Known once `run` has ended.
         self.requested_stop = False  # by this node
         self._job = job
         self._replica = replica
         self._children = children
         self._status = status
+        self._may_stop = may_stop
+        self._has_begun = False
+        self._preempted = trio.Event()
         self._ready_since = math.inf
         self._probing = trio.CancelScope()
         self._has_been_healthy = trio.Event()
@@ -54,22 +65,52 @@ class Attempt(abc.ABC):
     async def _work(self) -> None:
         """Return when this node is ready to finish."""
 
+    @abc.abstractmethod
+    async def _watch_preemption(self) -> None:
+        """Once `_preempted` is set, see to it that the attempt ends."""
+
     @property
     def is_live(self) -> bool:
         return self._replica.ending is None
 
+    @property
+    def was_preempted(self) -> bool:
+        return self._preempted.is_set()
+
     async def run(self, placement: Placement) -> None:
+        await (
+            trio.lowlevel.checkpoint_if_cancelled()
+        )  # Start no child for a replica that has ended.
+        self._has_begun = True
         try:
             await self._children.start(placement)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch_children)
                 nursery.start_soon(self._watch_health, placement)
                 nursery.start_soon(self._await_readiness)
+                nursery.start_soon(self._watch_preemption)
                 await self._work()
                 await self._replica.finish()
                 nursery.cancel_scope.cancel()
         finally:
             self.ready_seconds = max(trio.current_time() - self._ready_since, 0)
+
+    def preempt(self) -> None:
+        """This node's machine is being taken away. The others are to go on with another."""
+        if self.was_preempted:
+            return
+        self._preempted.set()
+        self._replica.give_notice()
+        text = f"node {self._replica.rank} got SIGTERM, and leaves its seat to another"
+        log(logger, logging.WARNING, text)
+        if not self._has_begun:
+            self._end_for_preemption("it was preempted before its children had started")
+
+    def _end_for_preemption(self, detail: str) -> None:
+        """Only a loss makes the others re-form, so this is one, though nothing went wrong."""
+        if self.is_live:
+            report = FailureData(128 + signal.SIGTERM, orderly=True)
+            self._replica.fail(detail, data=msgspec.to_builtins(report))
 
     def kill(self) -> None:
         self._fail("a second Ctrl-C killed the children", 128 + signal.SIGINT)

@@ -21,6 +21,7 @@ class FailureData(msgspec.Struct):
 
     exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
     stderr: list[str] = []
+    orderly: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Failure:
     rank: int | None = None
     host: str | None = None
     stderr: tuple[str, ...] = ()
+    orderly: bool = False  # Nothing went wrong: the attempt was ended for a preempted node.
 
     @staticmethod
     def from_loss(lost: RankLost) -> "Failure":
@@ -45,6 +47,7 @@ class Failure:
                     lost.rank,
                     lost.host,
                     tuple(report.stderr[-TAIL_LINES:]),
+                    report.orderly,
                 )
         return Failure(describe_loss(lost), rank=lost.rank, host=lost.host)
 
@@ -52,10 +55,11 @@ class Failure:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
         lines = self.stderr if with_stderr else ()
         layout = {"lines": lines, "multiline": True}
-        log(logger, logging.ERROR, heading + self.message, {**facts, **layout})
+        level = logging.WARNING if self.orderly else logging.ERROR
+        log(logger, level, heading + self.message, {**facts, **layout})
 
 
-def log_own_children(node_rank: int, children: list[ChildRecord], first: Failure) -> None:
+def log_own_children(node_rank: int | None, children: list[ChildRecord], first: Failure) -> None:
     """The true culprit may be one of these, if it was slower to exit than its victims."""
     for child in children:
         lines = child.stderr.last_lines()

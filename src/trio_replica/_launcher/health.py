@@ -88,6 +88,7 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "attempt": node.attempt,
         "restarts_left": launcher.job.max_restarts - node.restarts_spent,
         "children": _children(launcher),
+        "spares": [{"host": printable(host), "pid": pid} for host, pid in node.spares.elements()],
         "last_failure": failure
         and {
             "message": failure.message,
@@ -111,14 +112,18 @@ class _Metrics(Collector):
             ("ready", "1 while every node is there and ready.", _is_ready(launcher)),
             ("rank", "This node's rank.", node.rank),
             ("nodes", "Nodes in the replica.", launcher.job.rendezvous.nnodes),
-            ("nodes_missing", "Nodes that assembly is known to wait for.", len(node.missing)),
+            ("nodes_missing", "Nodes that assembly is known to wait for.", node.nodes_missing),
+            ("spares", "On the leader, the spares that stand by.", node.spares.total()),
             ("children", "Children running on this node.", running),
             ("attempt", "How often the replica has re-formed.", node.attempt),
         ):
+            # Without a value, as for a node that has no rank, the family has no sample.
             yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)
         yield CounterMetricFamily(
             "trio_replica_failures", "Failed attempts seen by this node.", value=node.failures
         )
+        meaning = "Times that this node re-formed to replace a preempted one."
+        yield CounterMetricFamily("trio_replica_preemptions", meaning, value=node.preemptions)
         states = GaugeMetricFamily("trio_replica_state", "1 for this node's.", labels=["state"])
         for state in State:
             states.add_metric([state.value], state == node.state)

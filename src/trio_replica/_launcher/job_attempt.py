@@ -20,20 +20,40 @@ class JobAttempt(Attempt):
     async def _work(self) -> None:
         await self._children_done.wait()
         self._probing.cancel()
+        if self.was_preempted:
+            await trio.sleep_forever()  # They may have saved and exited, with work left to do.
         self._status.state = State.done
 
     async def _judge(self, child: ChildRecord) -> None:
+        if self.was_preempted:
+            return  # Its siblings may still be saving, along with the other nodes' children.
         if child.exit_code:
             self._fail_for(child, child.exit_code)
         elif trio.current_time() <= self._signal_expiry:
             self._fail_for(child, 128 + self._recent_signal)
 
+    async def _watch_preemption(self) -> None:
+        """The replica goes on while our children save, since a save may need every RANK."""
+        await self._preempted.wait()
+        self._probing.cancel()
+        if self._status.state == State.done:
+            await trio.sleep(self._job.grace)  # The job may yet finish, and need no replacement.
+        else:
+            self._status.state = State.stopping
+            self._may_stop.set()
+            await self._children.gone.wait()
+        self._end_for_preemption("it was preempted")
+
     def handle_signal(self, number: int) -> None:
         got = f"the launcher got {signal_name(number)}"
-        # If this signal ends our child, children on other nodes may fail first. Tell those nodes
-        # now that no restart should follow.
-        self._request_stop(got)
-        if number in (signal.SIGTERM, signal.SIGINT):
+        is_final = number in (signal.SIGTERM, signal.SIGINT, *self._job.signals)
+        # A scheduler may warn of a preemption with one of these. The job must outlive that.
+        is_warning = self._job.replace_preempted and number in (signal.SIGUSR1, signal.SIGUSR2)
+        if is_final or not is_warning:
+            # If this signal ends our child, children on other nodes may fail first. Tell those
+            # nodes now that no restart should follow.
+            self._request_stop(got)
+        if is_final:
             self._fail(got, 128 + number)
             self._children.ask_to_stop(number)
         else:

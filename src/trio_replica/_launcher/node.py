@@ -15,10 +15,12 @@ from trio_replica import (
     EndingKind,
     Event,
     Listening,
+    NotNeeded,
     RankLost,
     Replica,
     ReplicaError,
     Restarting,
+    StandingBy,
     printable,
     run_replica,
 )
@@ -30,74 +32,72 @@ from .attempt import Attempt
 from .children import open_children
 from .console import Console
 from .failure import Failure, log_own_children
+from .forwarded import may_be_forwarded_here, try_to_lead
 from .job import Job
 from .job_attempt import JobAttempt
+from .joining import Rank, replica_options
 from .placement import agree_on_placement
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
-from .wording import reword
+from .wording import name_nodes, reword
 
 logger = logging.getLogger("trio_replica.run")
 
-# Launchers that would misunderstand each other refuse to meet. The value is the release that last
-# changed what they say. The name is worded so that 0.1.0's refusal, too, gives both versions.
-VERSION_CONFIG = {"launcher version, which is 0.1.0 if unset": "0.2.0"}
 _VERDICT_SECONDS = 0.75  # A frozen leader must not hold up the stop.
 _REPORT_SECONDS = 0.5  # Nor must a slow reader.
 
 
 class LauncherNode:
-    def __init__(self, job: Job, console: Console, rank: int) -> None:
-        self.status = NodeStatus(rank, job.rendezvous.nnodes)
+    def __init__(self, job: Job, console: Console, rank: Rank) -> None:
+        self.status = NodeStatus(None if rank == "auto" else rank, job.rendezvous.nnodes)
         self.listening: Listening | None = None
         self.began_listening = trio.Event()
         self._job = job
         self._console = console
+        self._rank = rank  # As it was given.
+        self._speaks = rank == "auto" or job.speaks(rank)
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
         self._verdict_is_in = trio.Event()
         self._failure: Failure | None = None  # What we end with, if we are cancelled now.
         self._pending_signals: list[int] = []
+        self._run_started: int | None = None  # All attempts share it.
         self._heard_of_stop = False
+        self._warned_of_idle_spares = False
 
     async def run(self, addr: str) -> Failure | None:
-        job, rank = self._job, self.status.rank
-        flags = {"--serve": job.serve, "--max-restarts": job.max_restarts}
         try:
             with self._scope:
-                await run_replica(
-                    self._run_attempt,
-                    addr,
-                    rank=rank,
-                    nnodes=job.rendezvous.nnodes,
-                    max_restarts=job.max_restarts,
-                    stable_after=self._was_stable,
-                    timeout=job.rendezvous.timeout,
-                    # After a failure, the others may take their whole grace to come back.
-                    restart_timeout=job.rendezvous.timeout + job.grace,
-                    silence_timeout=job.silence_timeout,
-                    name=job.name,
-                    config={**job.config, **flags, **VERSION_CONFIG},
-                    secret=job.secret,
-                    tls=job.leader_tls if rank == 0 else job.worker_tls,
-                    bind=job.bind if rank == 0 else None,
-                    on_event=self._observe,
-                )
-                if self.status.replica is None and not job.serve:
+                await self._join(addr)
+                if self.status.replica is None and not self._job.serve:
                     return Failure("the job was stopped before this node could join it")
         except Exception as error:
-            if (failure := self._explain(error)) is None:
-                raise
-            return failure
+            return self._explain(error)
         finally:
             self.status.state = State.stopping
         return self._failure
 
+    async def _join(self, addr: str) -> None:
+        job = self._job
+        ours: dict[str, Any] = {"stable_after": self._was_stable, "on_event": self._observe}
+
+        async def run_as(rank: Rank, **changes: Any) -> None:
+            options = replica_options(job, rank) | ours | changes
+            await run_replica(self._run_attempt, addr, **options)
+
+        if not await may_be_forwarded_here(job):
+            await run_as(self._rank)
+        elif not await try_to_lead(job, self.status, lambda bind: run_as(0, bind=bind)):
+            await run_as("auto")
+
     def _explain(self, error: Exception) -> Failure | None:
-        """`None` means a bug of ours."""
+        """`None` means that this node has ended well. An error that is a bug of ours is raised."""
         match leaves(error)[0]:
+            case NotNeeded():
+                log(logger, logging.INFO, "the job has ended, and this spare was not needed")
+                return None
             case RankLost() as lost:
-                return Failure.from_loss(lost)
+                return self._explain_loss(Failure.from_loss(lost))
             case ChildStuck() as stuck:
                 return Failure(f"node {self.status.rank} on {socket.gethostname()}: {stuck}")
             case ReplicaError() as cause:
@@ -107,7 +107,17 @@ class LauncherNode:
                 return Failure(printable(str(cause)), 2 if is_usage else 1)
             case OSError() as cause:
                 return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
-        return None
+        raise error
+
+    def _explain_loss(self, failure: Failure) -> Failure | None:
+        attempt = self._attempt
+        if self._job.serve:
+            return None if failure.orderly else failure
+        if attempt is not None and attempt.was_preempted and not attempt.requested_stop:
+            # Whichever loss came first, it is the signal that keeps this node from re-forming.
+            message = f"node {self.status.rank} was preempted, and has left the job"
+            return Failure(message, 128 + signal.SIGTERM)
+        return failure
 
     @property
     def spent_its_restarts(self) -> bool:
@@ -120,21 +130,27 @@ class LauncherNode:
 
     async def _run_attempt(self, replica: Replica) -> None:
         job, status = self._job, self.status
-        status.replica = replica
+        status.replica, status.rank = replica, replica.rank
         may_stop = trio.Event()
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):  # A cancelled `start` would wait for its end.
                 status.children = children = await nursery.start(self._keep_children, may_stop)
             try:
                 kind = ServerAttempt if job.serve else JobAttempt
-                self._attempt = attempt = kind(job, replica, children, status)
+                self._attempt = attempt = kind(job, replica, children, status, may_stop)
                 for number in self._pending_signals:
                     self.handle_signal(number)
-                everywhere = self.listening is not None and not self.listening.host
+                listening = self.listening if replica.is_leader else None
+                everywhere = listening is not None and not listening.host
                 placement = await agree_on_placement(
-                    replica, job, status.restarts_spent, listens_everywhere=everywhere
+                    replica,
+                    job,
+                    status.restarts_spent,
+                    listens_everywhere=everywhere,
+                    run_started=self._run_started,
                 )
                 status.restarts_spent = placement.restarts_spent
+                self._run_started = placement.run_started
                 await attempt.run(placement)
             finally:
                 status.state = State.stopping
@@ -165,7 +181,7 @@ class LauncherNode:
             await replica.barrier()  # In a shield, this is how a body gets to see the `RankLost`.
         except RankLost as lost:
             self._failure = Failure.from_loss(lost)
-            if self._job.speaks(replica.rank):
+            if self._speaks:
                 self._failure.log("stopping: ", with_stderr=False)
             with trio.move_on_after(_REPORT_SECONDS):
                 await self._console.stderr.flush()
@@ -183,6 +199,8 @@ class LauncherNode:
                     self.leave()
             case Restarting():
                 self._begin_restart(event)
+            case StandingBy():
+                self._warn_of_idle_spares()
         self.status.observe(event)
 
     def _stopped_the_job(self, ending: Ending) -> bool:
@@ -194,6 +212,17 @@ class LauncherNode:
         is_ours = ending.kind is EndingKind.RAISED and ending.rank == self.status.rank != 0
         return is_ours and self._attempt is not None and self._attempt.requested_stop
 
+    def _warn_of_idle_spares(self) -> None:
+        if not (
+            self._job.max_restarts or self._job.replace_preempted or self._warned_of_idle_spares
+        ):
+            self._warned_of_idle_spares = True
+            text = (
+                "a spare will never be used, since this job does not re-form; "
+                "give every node --max-restarts N or --replace-preempted"
+            )
+            log(logger, logging.WARNING, text)
+
     def _was_stable(self) -> bool:
         return self._attempt is not None and self._attempt.ready_seconds >= self._job.stable_after
 
@@ -201,33 +230,46 @@ class LauncherNode:
         if not isinstance(event.error, RankLost):
             raise event.error  # The launcher's own trouble, which another attempt would not cure.
         status, failure = self.status, Failure.from_loss(event.error)
-        status.failures, status.last_failure = status.failures + 1, failure
+        if leaving := event.error.leaving:
+            status.preemptions += 1
+        else:
+            status.failures += 1
         self._attempt, self._failure, self._verdict_is_in = None, None, trio.Event()
         log_own_children(status.rank, status.launched(), failure)
-        if self._job.speaks(status.rank):
-            failure.log("first failure: ")
+        if not failure.orderly:
+            status.last_failure = failure
+            if self._speaks:
+                failure.log("first failure: ")
         if self._pending_signals:
-            self._leave_for(self._pending_signals[0])
-        elif self._job.speaks(status.rank):
+            self._leave_for(self._pending_signals[0], "re-formed")
+        elif self._speaks:
             text = f"restart {event.restart} of {event.max_restarts}"
-            log(logger, logging.WARNING, text, {"attempt": event.attempt})
+            facts = {"attempt": event.attempt, "preempted": leaving}
+            log(logger, logging.WARNING, _describe_replacing(leaving) if leaving else text, facts)
 
     # Signals
 
     def handle_signal(self, number: int) -> None:
-        if self.status.state == State.assembling:
-            self._leave_for(number)
-        elif self._attempt is not None and self._attempt.is_live:
-            self._attempt.handle_signal(number)
-        elif number not in self._pending_signals:
+        status, attempt = self.status, self._attempt
+        if status.state == State.spare:
+            if not self._scope.cancel_called:
+                log(logger, logging.INFO, f"got {signal_name(number)}; this spare is leaving")
+            self.leave()
+        elif status.state == State.assembling:
+            self._leave_for(number, "re-formed" if status.attempt else "assembled")
+        elif attempt is None or not attempt.is_live:
             # It waits for the attempt that is beginning, or for the restart after the one that is
             # ending. If no restart is due, we are about to end anyway, as the other nodes do.
-            self._pending_signals.append(number)
+            if number not in self._pending_signals:
+                self._pending_signals.append(number)
+        elif number == signal.SIGTERM and self._job.replace_preempted:
+            attempt.preempt()
+        else:
+            attempt.handle_signal(number)
 
-    def _leave_for(self, number: int) -> None:
+    def _leave_for(self, number: int, verb: str) -> None:
         """End this launcher alone. The others wait for a replacement."""
         if not self._job.serve and not self._scope.cancel_called:
-            verb = "re-formed" if self.status.failures else "assembled"
             message = f"got {signal_name(number)} before the replica had {verb}"
             self._failure = Failure(message, 128 + number)
         self.leave()
@@ -243,3 +285,10 @@ class LauncherNode:
     def leave(self) -> None:
         """End as soon as the children are stopped."""
         self._scope.cancel("this node is leaving")
+
+
+def _describe_replacing(leaving: tuple[int, ...]) -> str:
+    text = f"re-forming to replace the preempted {name_nodes(leaving)}, which costs no restart"
+    if 0 in leaving:
+        text += "; a spare cannot lead, so a new launcher must start at the leader's address"
+    return text

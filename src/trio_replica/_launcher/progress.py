@@ -31,8 +31,11 @@ async def show_progress(status: NodeStatus, addr: str, console: Console) -> NoRe
 def _describe(status: NodeStatus, addr: str) -> str:
     if 0 in status.missing:
         return f"dialling the leader at {addr}"
-    if not status.missing:
+    if not status.nodes_missing:
         return "joined; waiting for the others"
-    here = status.nnodes - len(status.missing)
+    here = status.nnodes - status.nodes_missing
     bar = ("#" * (_BAR_WIDTH * here // status.nnodes)).ljust(_BAR_WIDTH, ".")
-    return f"[{bar}] {here} of {status.nnodes} nodes; missing {format_ranks(status.missing)}"
+    text = f"[{bar}] {here} of {status.nnodes} nodes"
+    if status.nodes_missing != len(status.missing):
+        return text  # Some have come without a rank, so we cannot say which are missing.
+    return f"{text}; missing {format_ranks(status.missing)}"

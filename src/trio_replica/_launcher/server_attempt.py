@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from contextlib import suppress
 
 import trio
 
@@ -20,25 +21,57 @@ logger = logging.getLogger("trio_replica.run")
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
+_PREEMPTED = "preempted"  # a channel
 
 
 class ServerAttempt(Attempt):
-    def __init__(self, job: Job, replica: Replica, children: Children, status: NodeStatus) -> None:
-        super().__init__(job, replica, children, status)
+    def __init__(
+        self,
+        job: Job,
+        replica: Replica,
+        children: Children,
+        status: NodeStatus,
+        may_stop: trio.Event,
+    ) -> None:
+        super().__init__(job, replica, children, status, may_stop)
         self._draining = trio.Event()
+        self._is_final = False  # whether we drain for a stop, and not only for a preemption
+        self._send_reason, self._reasons = trio.open_memory_channel[str](2)
 
     async def _work(self) -> None:
         replica = self._replica
-        if (reason := await replica.stop_requested()) == NO_RESTART:
-            await trio.sleep_forever()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._hear_of_stop)
+            if self._job.replace_preempted:
+                nursery.start_soon(self._hear_of_preemption)
+            reason = await self._reasons.receive()
+            self._begin_draining()
+            if self._job.speaks(replica.rank):
+                log(logger, logging.INFO, f"draining, because {reason}")
+            # The leader's engine may take the others with it. So first, every node must know not
+            # to take its child's exit for a crash.
+            await gather_reports(replica, "draining", self._draining)
+            if replica.is_leader:
+                await self._drain()
+                if not self._is_final:
+                    self._end_for_preemption(f"it has drained, because {reason}")
+            nursery.cancel_scope.cancel()
+
+    async def _hear_of_stop(self) -> None:
+        if (reason := await self._replica.stop_requested()) != NO_RESTART:
+            self._is_final = True
+            self._send_reason.send_nowait(reason)
+
+    async def _hear_of_preemption(self) -> None:
+        message = await self._replica.channel(_PREEMPTED).receive()
+        self._send_reason.send_nowait(f"node {message.sender} was preempted")
+
+    async def _watch_preemption(self) -> None:
+        """Requests in flight need every node, so all drain first, as they would for a stop."""
+        await self._preempted.wait()
         self._begin_draining()
-        if self._job.speaks(replica.rank):
-            log(logger, logging.INFO, f"draining, because {reason}")
-        # The leader's engine may take the others with it. So first, every node must know not to
-        # take its child's exit for a crash.
-        await gather_reports(replica, "draining", self._draining)
-        if replica.is_leader:
-            await self._drain()
+        with suppress(trio.ClosedResourceError):  # A drain for a stop has just finished.
+            await self._replica.channel(_PREEMPTED).send(None, to=range(self._replica.nnodes))
 
     async def _drain(self) -> None:
         children = self._children

@@ -1,10 +1,26 @@
 """Where one node stands, across its attempts. This is what the health endpoints show."""
 
+import os
+import socket
+from collections import Counter
 from enum import StrEnum
 
 import trio
 
-from trio_replica import Assembled, Dropped, Ended, Event, Joined, Replica, Restarting, Waiting
+from trio_replica import (
+    Arrived,
+    Assembled,
+    Departed,
+    Dropped,
+    Ended,
+    Event,
+    Joined,
+    Listening,
+    Replica,
+    Restarting,
+    StandingBy,
+    Waiting,
+)
 
 from .children import ChildRecord, Children
 from .failure import Failure
@@ -12,6 +28,7 @@ from .failure import Failure
 
 class State(StrEnum):
     assembling = "assembling"
+    spare = "spare"  # Every seat is taken. We have no children, and wait for a seat to fall free.
     starting = "starting"  # Some node is not ready yet.
     running = "running"
     done = "done"  # Our children exited with 0, and we wait for the others.
@@ -19,23 +36,38 @@ class State(StrEnum):
     stopping = "stopping"
 
 
+def is_this_process(host: str, pid: int) -> bool:
+    return (host, pid) == (socket.gethostname(), os.getpid())
+
+
 class NodeStatus:
-    def __init__(self, rank: int, nnodes: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int | None, nnodes: int) -> None:
+        self.rank = rank  # `None` on a spare, and until an automatic rank is first given.
         self.nnodes = nnodes
         self.attempt = 0
         self.restarts_spent = 0
         self.failures = 0
+        self.preemptions = 0
         self.last_failure: Failure | None = None
         self._changed = trio.lowlevel.ParkingLot()
         self._clear_attempt()
 
     def _clear_attempt(self) -> None:
         self.state = State.assembling
-        self.missing = set(range(1, self.nnodes)) if self.rank == 0 else {0}
+        self._set_missing(set(range(1, self.nnodes)) if self.rank == 0 else {0})
+        # The leader's, by host and pid. Containers on one host may have both in common.
+        self.spares = Counter[tuple[str, int]]()
         self.replica: Replica | None = None
         self.children: Children | None = None
         self.healthy = False  # as this node's latest probe found
+
+    def _set_missing(self, ranks: set[int]) -> None:
+        self.missing = ranks
+        self._newcomers = 0  # Nodes without a rank that have come since. Which is which is open.
+
+    @property
+    def nodes_missing(self) -> int:
+        return max(len(self.missing) - self._newcomers, 0)
 
     @property
     def ready(self) -> bool:
@@ -45,16 +77,40 @@ class NodeStatus:
     def launched(self) -> list[ChildRecord]:
         return self.children.launched() if self.children else []
 
+    def stand_down(self) -> None:
+        """This node listened, but another is the leader."""
+        self.rank = None
+        self._clear_attempt()
+
     def observe(self, event: Event) -> None:
         match event:
+            case Listening():
+                self.rank = 0
+                self._set_missing(set(range(1, self.nnodes)))
             case Joined(rank=rank):
+                self.rank = 0 if self.rank == 0 else rank  # A worker hears only of itself.
                 self.missing -= {0, rank}
+            case Arrived(host, pid) if self.rank == 0 and not is_this_process(host, pid):
+                self._newcomers += 1
+            case Arrived():
+                if self.rank == 0:  # We have left the port to another process on this host.
+                    self.stand_down()
+                self.missing.discard(0)
+            case StandingBy(host, pid) if self.rank == 0:
+                self.spares[host, pid] += 1
+            case StandingBy():
+                self.rank, self.state, self.missing = None, State.spare, set()
+            case Departed() if self.state == State.assembling:
+                self._newcomers -= 1
+            case Departed(host, pid):
+                self.spares -= Counter([(host, pid)])
             case Dropped(rank=rank):
                 self.missing.add(rank)
             case Waiting(missing=missing):
-                self.missing = set(missing)
+                self._set_missing(set(missing))
             case Assembled(attempt=attempt):
-                self.attempt, self.state, self.missing = attempt, State.starting, set()
+                self.attempt, self.state = attempt, State.starting
+                self._set_missing(set())
             case Ended():
                 self.state = State.stopping
             case Restarting(attempt=attempt, restart=restart):

@@ -24,7 +24,7 @@ _LOSSES = {
     LossReason.PROTOCOL: ("broke the protocol", "Check that all nodes run compatible releases."),
 }
 
-# Each has a space or a backquote in it, so none can be part of an address.
+# Each has a space or a quote in it, so none can be part of an address.
 _PHRASES = {
     "all ranks": "all nodes",
     "another rank": "another node",
@@ -36,6 +36,9 @@ _PHRASES = {
     "to nnodes - 1": "to --nnodes minus 1",
     "the same name": "the same --name",
     "aise the timeout": "aise --timeout",
+    "one node rank 0": "one node --rank 0",
+    'rank="auto"': "--rank auto",
+    "A process without a rank": "A node without a rank",
     "`addr`": "--addr",
     "`bind`": "--bind",
 }

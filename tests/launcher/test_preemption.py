@@ -1,0 +1,152 @@
+"""`--replace-preempted`: SIGTERM takes one node away, and the job goes on."""
+
+import os
+import signal
+
+import pytest
+
+from tests.launcher.harness import IDLE, alive, eventually, exit_codes, shell
+
+pytestmark = pytest.mark.slow
+
+FLAG = "--replace-preempted"
+HEALTH = "--health-addr=127.0.0.1:0"
+# Signals from the test end it: SIGUSR1 with 0, and SIGUSR2 with 3.
+_OBEYS = "trap 'exit 0' USR1; trap 'exit 3' USR2; echo RANK $RANK"
+SAVES = shell(f"{_OBEYS}; trap 'echo saving' TERM")
+WORKS = shell(_OBEYS)
+
+
+async def in_state(node, state):
+    async def is_there():
+        return (await node.status())["state"] == state
+
+    await eventually(is_there)
+
+
+async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
+    leader = await lab.node("auto", 2, FLAG, HEALTH, *WORKS)
+    await leader.says("waiting for workers")
+    worker = await lab.node("auto", 2, FLAG, *SAVES)
+    first, saver = await leader.child(), await worker.child()
+    spare = await lab.node("auto", 2, FLAG, *WORKS)
+    await spare.says("standing by")
+
+    worker.signal(signal.SIGTERM)
+    await worker.says("saving")
+    worker.signal(signal.SIGTERM)  # Supervisors repeat themselves.
+    await in_state(leader, "running")
+    assert alive(first)
+    # Both children stop after a save that they made together. That does not finish the job.
+    os.kill(first, signal.SIGUSR1)
+    await in_state(leader, "done")
+    os.kill(saver, signal.SIGUSR1)
+    assert await worker.exit_code() == 143
+    assert worker.out.count("saving") == 1
+    assert worker.err.endswith("node 1 was preempted, and has left the job\n")
+
+    children = [await leader.child(2), await spare.child()]
+    assert "RANK 1" in spare.out
+    _, metrics = await leader.get("/metrics")
+    assert "preemptions_total 1" in metrics and "failures_total 0" in metrics
+    for child in children:
+        os.kill(child, signal.SIGUSR1)
+    assert await exit_codes([leader, spare]) == [0, 0]
+    assert "re-forming to replace the preempted node 1" in leader.err
+    assert "error" not in leader.err and "never be used" not in leader.err
+
+
+async def test_several_leave_and_no_restart_is_spent_though_a_survivors_child_fails_first(lab):
+    options = [FLAG, "--max-restarts=1", HEALTH]
+    nodes = [await lab.node(rank, 3, *options, *(SAVES, WORKS, SAVES)[rank]) for rank in range(3)]
+    children = [await node.child() for node in nodes]
+    for rank in 0, 2:
+        nodes[rank].signal(signal.SIGTERM)
+        await nodes[rank].says("saving")
+    os.kill(children[1], signal.SIGUSR2)
+    await nodes[1].says("preempted nodes 0, 2, .* must start at the leader's address")
+    for rank in 0, 2:
+        assert alive(children[rank])  # The loss has not cut its grace short.
+        os.kill(children[rank], signal.SIGUSR1)
+        assert await nodes[rank].exit_code() == 143
+        nodes[rank] = await lab.node(rank, 3, *options, *WORKS)
+    await nodes[1].child(2)
+    for node in nodes:
+        await in_state(node, "running")
+        status = await node.status()
+        assert (status["attempt"], status["restarts_left"]) == (1, 1)
+
+
+async def test_when_every_node_is_signalled_none_waits_for_a_replacement(lab):
+    """Each signal comes at another moment: in the attempt, in its cleanup, and in assembly."""
+    options = [FLAG, "--timeout=inf"]
+    nodes = [await lab.node(rank, 3, *options, *(IDLE, SAVES, IDLE)[rank]) for rank in range(3)]
+    children = [await node.child() for node in nodes]
+    nodes[2].signal(signal.SIGTERM)
+    await nodes[1].says("saving")
+    nodes[1].signal(signal.SIGTERM)
+    await nodes[0].says("waiting for workers", 2)
+    nodes[0].signal(signal.SIGTERM)
+    os.kill(children[1], signal.SIGUSR1)
+    assert await exit_codes(nodes) == [143, 143, 143]
+
+
+async def test_a_save_that_outlasts_the_grace_is_killed(lab):
+    job = await lab.run("--local", "--nnodes=2", FLAG, "--grace=0.2", *SAVES)
+    await job.child(2)
+    job.signal(signal.SIGTERM)
+    assert await job.exit_code() == 143
+    assert job.err.count("processes remain after --grace 0.2") == 2
+
+
+async def test_a_node_whose_work_is_done_lets_the_job_finish(lab):
+    leader, worker = await lab.nodes(2, FLAG, HEALTH, *WORKS)
+    os.kill(await worker.child(), signal.SIGUSR1)
+    await in_state(worker, "done")
+    worker.signal(signal.SIGTERM)
+    await worker.says("got SIGTERM")
+    os.kill(await leader.child(), signal.SIGUSR1)
+    assert await exit_codes([leader, worker]) == [0, 0]
+
+
+async def test_a_warning_rules_out_no_replacement_but_ctrl_c_does(lab):
+    warned = shell("trap 'echo warned' USR1")
+    leader, worker = await lab.nodes(2, FLAG, *warned)
+    await worker.child()
+    worker.signal(signal.SIGUSR1)
+    await worker.says("warned")
+    worker.signal(signal.SIGTERM)
+    assert await worker.exit_code() == 143
+    replacement = await lab.node(1, 2, FLAG, *warned)
+    await replacement.child()
+    replacement.signal(signal.SIGINT)
+    assert await exit_codes([leader, replacement]) == [130, 130]
+
+
+async def test_a_server_drains_for_a_preempted_worker_and_then_re_forms(lab):
+    leader = await lab.node(0, 2, FLAG, "--serve", HEALTH, *SAVES)
+    worker = await lab.node(1, 2, FLAG, "--serve", *IDLE)
+    engine, shard = await leader.child(), await worker.child()
+    worker.signal(signal.SIGTERM)
+    await leader.says("saving")
+    assert await leader.get("/readyz") == (503, "draining\n")
+    assert alive(shard)
+    os.kill(engine, signal.SIGUSR1)
+    assert await worker.exit_code() == 0
+
+    replacement = await lab.node(1, 2, FLAG, "--serve", *IDLE)
+    engine, shard = await leader.child(2), await replacement.child()
+    for node in replacement, leader:  # The whole deployment is deleted.
+        node.signal(signal.SIGTERM)
+    await leader.says("saving", 2)
+    await leader.says("node 0 got SIGTERM")
+    assert alive(shard)
+    os.kill(engine, signal.SIGUSR1)
+    assert await exit_codes([leader, replacement]) == [0, 0]
+
+
+async def test_nodes_that_disagree_on_the_flag_do_not_meet(lab):
+    await lab.node(0, 2, FLAG, *IDLE)
+    worker = await lab.node(1, 2, *IDLE)
+    assert await worker.exit_code() == 1
+    assert "'--replace-preempted' is true on the leader but unset on node 1" in worker.err

@@ -1,0 +1,118 @@
+"""Nodes with no rank, and spares."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.launcher.harness import eventually, exit_codes, shell
+from trio_replica import Arrived, Departed, Dropped, Joined, Listening, StandingBy, Waiting
+from trio_replica._launcher.progress import _describe
+from trio_replica._launcher.status import NodeStatus
+
+# SIGUSR1 finishes its work.
+WORKS = shell("trap 'exit 0' USR1; echo RANK $RANK of attempt $TORCHELASTIC_RESTART_COUNT")
+HEALTH = "--health-addr=127.0.0.1:0"
+
+
+async def two_nodes_and_a_spare(lab, *args):
+    """All have the same line. They start one after another, so that we know which is which."""
+    nodes = []
+    for words in "waiting for workers", r"up \d+\n", "standing by as a spare":
+        nodes.append(await lab.node("auto", 2, *args))
+        await nodes[-1].says(words)
+    return nodes
+
+
+@pytest.mark.slow
+async def test_a_spare_shows_as_one_and_takes_a_lost_nodes_rank(lab):
+    leader, worker, spare = await two_nodes_and_a_spare(lab, "--max-restarts=1", HEALTH, *WORKS)
+    status = await spare.status()
+    assert (status["state"], status["rank"], status["children"]) == ("spare", None, [])
+    assert await spare.get("/livez") == (200, "ok\n")
+    assert await spare.get("/readyz") == (503, "spare\n")
+    _, metrics = await spare.get("/metrics")
+    assert 'trio_replica_state{state="spare"} 1' in metrics
+    assert "\ntrio_replica_rank " not in metrics
+    assert (await leader.status())["spares"] == [{"host": socket.gethostname(), "pid": spare.pid}]
+    assert "\ntrio_replica_spares 1" in (await leader.get("/metrics"))[1]
+
+    table, as_json = [await lab.cli("status", lab.addr, *flags) for flags in ([], ["--json"])]
+    assert await exit_codes([table, as_json]) == [0, 0]
+    assert "2 of 2 nodes, attempt 0, 1 spare" in table.out
+    row = table.out.splitlines()[-1].split()
+    assert row[:4] == ["-", socket.gethostname(), str(spare.pid), "spare"]
+    assert [each["pid"] for each in json.loads(as_json.out)["spares"]] == [spare.pid]
+    assert spare.out == ""
+
+    await worker.kill()
+    await spare.says("RANK 1 of attempt 1")
+    children = [await leader.child(2), await spare.child()]
+    assert (await spare.status())["rank"] == 1
+    assert (await leader.status())["spares"] == []
+    for child in children:
+        os.kill(child, signal.SIGUSR1)
+    assert await exit_codes([leader, spare]) == [0, 0]
+    assert "never be used" not in leader.err + spare.err
+
+
+@pytest.mark.slow
+async def test_a_spare_that_is_stopped_or_not_needed_exits_with_0(lab):
+    leader, worker, stopped = await two_nodes_and_a_spare(lab, HEALTH, *WORKS)
+    for node in leader, stopped:
+        await node.says("warning: a spare will never be used")
+    stopped.signal(signal.SIGTERM)
+    assert await stopped.exit_code() == 0
+    assert stopped.err.endswith("got SIGTERM; this spare is leaving\n")
+
+    async def it_is_forgotten():
+        return (await leader.status())["spares"] == []
+
+    await eventually(it_is_forgotten)
+    spare = await lab.node("auto", 2, *WORKS)
+    await spare.says("standing by")
+    for node in leader, worker:
+        os.kill(await node.child(), signal.SIGUSR1)
+    assert await exit_codes([leader, worker, spare]) == [0, 0, 0]
+    assert spare.err.endswith("this spare was not needed\n")
+
+
+@pytest.mark.slow
+async def test_a_slow_survivor_keeps_its_seat_and_the_spare_ends_with_the_job(lab):
+    # Node 1's child outlasts its grace. Meanwhile the spare is already dialling for a seat.
+    command = shell("trap 'exit 7' USR1; [ $RANK$TORCHELASTIC_RESTART_COUNT = 10 ] && trap '' TERM")
+    nodes = await two_nodes_and_a_spare(lab, "--max-restarts=1", "--grace=0.5", *command)
+    leader, worker, spare = nodes
+    os.kill(await leader.child(), signal.SIGUSR1)
+    await worker.child(2)
+    await spare.says("standing by as a spare", 2)
+    os.kill(await leader.child(2), signal.SIGUSR1)
+    assert await exit_codes(nodes) == [7, 7, 7]
+    assert spare.last_words() == leader.last_words()
+    assert spare.out == ""
+
+
+def test_progress_counts_nodes_that_have_no_rank_yet():
+    status = NodeStatus(None, 4)
+    assert _describe(status, "a:1") == "dialling the leader at a:1"
+    for event in Listening("", 1), Arrived("b", 1), Arrived("c", 1):
+        status.observe(event)
+    assert _describe(status, "a:1").endswith("] 3 of 4 nodes")
+    status.observe(Waiting(2, 4, (3,)))
+    assert _describe(status, "a:1").endswith("] 3 of 4 nodes; missing 3")
+    status.observe(Departed("b", 1, "left", ""))
+    assert (status.rank, status.nodes_missing) == (0, 2)
+
+
+def test_a_node_forgets_a_rank_that_it_no_longer_has():
+    me = socket.gethostname(), os.getpid()
+    status = NodeStatus(None, 2)
+    ranks = []
+    for event in Listening("", 1), Arrived(*me), Joined(1, *me), StandingBy(*me):
+        status.observe(event)
+        ranks.append(status.rank)
+    assert ranks == [0, None, 1, None]
+    status.observe(Dropped(0, "a", 1, "silent", ""))
+    assert (status.state, status.missing) == ("spare", {0})
