@@ -112,6 +112,26 @@ async def test_a_node_that_returns_too_late_is_a_spare_and_its_old_rank_is_gone(
         assert (spare.ranks, nodes[1].ranks) == ([1, 1], [1, 2])
 
 
+async def test_a_spare_that_prefers_a_survivors_rank_does_not_get_it(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim, serve, cleaning_up_for(20), serve)
+        spares = [await add_spare(sim, host, preferred_rank=1) for host in "xy"]
+        nodes[2].node.crash()
+        await trio.sleep(25)
+        assert [nodes[1].ranks, spares[0].ranks, spares[1].ranks] == [[1, 1], [2], []]
+
+
+async def test_replacements_that_prefer_the_lost_ranks_need_not_wait(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim)
+        nodes[1].node.crash()
+        nodes[2].node.crash()
+        await trio.sleep(1)
+        new = [Auto(sim, "x", preferred_rank=2), Auto(sim, "y", preferred_rank=1)]
+        await trio.sleep(1)
+        assert [node.ranks for node in new] == [[2], [1]]
+
+
 async def test_a_late_fixed_rank_is_a_spare_and_wins_its_seat_at_the_next_assembly(autojump_clock):
     async with open_simulation(3) as sim:
         nodes = await start(sim)

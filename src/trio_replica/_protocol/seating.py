@@ -47,25 +47,31 @@ def plan_seats(
         plan[rank] = peer
         return True
 
-    # Survivors first, then those who would like a certain rank, and then the rest in order.
     left = sorted(rankless, key=lambda peer: _natural_order(rankless[peer]))
     left = [peer for peer in left if not seat(peer, _rank_in(last, rankless[peer]))]
-    left = [peer for peer in left if not seat(peer, rankless[peer].prefers)]
-    if last is not None and not overdue:
+    # A new process that prefers a rank is the scheduler's replacement for that rank's last holder.
+    left = [peer for peer in left if not seat(peer, _replaces(rankless[peer]))]
+    if last is not None and not overdue:  # The other seats wait for their survivors.
         empty &= _freed_after(last, everybody, leader.nnodes)
+    left = [peer for peer in left if not seat(peer, rankless[peer].prefers)]
     return plan | dict(zip(sorted(empty), left, strict=False))
 
 
 def _last_assembly(leader: wire.Join, everybody: Iterable[wire.Join]) -> str | None:
     """Its id. A process that was cut off for a while may know only of an earlier one."""
-    if leader.previous is not None:
-        return leader.previous.id
-    known = Counter((past.attempt, past.id) for join in everybody if (past := join.previous))
-    return max(known, key=lambda each: (each[0], known[each], each[1]))[1] if known else None
+    witnesses = Counter((past.attempt, past.id) for join in everybody if (past := join.previous))
+    leaders = leader.previous.id if leader.previous else None
+    # A caller need not count its attempts, so there may be a tie. Then the leader knows best.
+    ranking = [(attempt, id == leaders, count, id) for (attempt, id), count in witnesses.items()]
+    return max(ranking)[-1] if ranking else None
 
 
 def _rank_in(assembly: str | None, join: wire.Join) -> int | None:
     return join.previous.rank if join.previous and join.previous.id == assembly else None
+
+
+def _replaces(join: wire.Join) -> int | None:
+    return join.prefers if join.previous is None else None
 
 
 def _freed_after(assembly: str, everybody: Iterable[wire.Join], nnodes: int) -> set[int]:
