@@ -13,7 +13,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Self, TypeVar, final
+from typing import Any, Literal, Self, TypeVar, final
 
 import trio
 
@@ -21,7 +21,7 @@ import trio_replica
 from trio_replica import Event, Member, RankLost
 
 from ._adapters.calls import Call, Inbox
-from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
+from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
 from ._adapters.thread import BlockThread
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]
@@ -39,7 +39,7 @@ _COUNT_MAY_BE_STALE = sys.version_info < (3, 13)
 def open_replica(
     addr: str | None = None,
     *,
-    rank: int | None = None,
+    rank: int | Literal["auto"] | None = None,
     nnodes: int | None = None,
     timeout: float | None = 300,
     silence_timeout: float = 10,
@@ -47,9 +47,12 @@ def open_replica(
     attempt: int = 0,
     config: Mapping[str, Any] | None = None,
     secret: str | bytes | None = None,
-    tls: ssl.SSLContext | None = None,
+    tls: ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext] | None = None,
     bind: str | None = None,
     on_event: Callable[[Event], object] | None = None,
+    preferred_rank: int | None = None,
+    previous: "Replica | None" = None,
+    seat_timeout: float | None = None,
 ) -> AbstractAsyncContextManager["Replica"]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
@@ -154,7 +157,7 @@ class Message(BaseMessage):
 
 class _Block:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self.thread = BlockThread(self, arguments)
+        self.thread = BlockThread(self, unwrap_previous(arguments))
         self._used = False
         self._inside = False
         self._cancelled_body = False

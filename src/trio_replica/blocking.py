@@ -17,7 +17,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Self, TypeVar, final
+from typing import Any, Literal, Self, TypeVar, final
 
 import trio
 
@@ -26,7 +26,7 @@ from trio_replica import Event, LossReason, Member, RankLost
 
 from ._adapters.calls import Call, Inbox, Latch, has_started
 from ._adapters.last_resort import end_process
-from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
+from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
 from ._adapters.thread import LOGGER, BlockThread
 from ._util.callbacks import check_callback
 from ._util.logs import log
@@ -45,7 +45,7 @@ _HURRIED_SECONDS = 1
 def open_replica(
     addr: str | None = None,
     *,
-    rank: int | None = None,
+    rank: int | Literal["auto"] | None = None,
     nnodes: int | None = None,
     timeout: float | None = 300,
     silence_timeout: float = 10,
@@ -53,9 +53,12 @@ def open_replica(
     attempt: int = 0,
     config: Mapping[str, Any] | None = None,
     secret: str | bytes | None = None,
-    tls: ssl.SSLContext | None = None,
+    tls: ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext] | None = None,
     bind: str | None = None,
     on_event: Callable[[Event], object] | None = None,
+    preferred_rank: int | None = None,
+    previous: "Replica | None" = None,
+    seat_timeout: float | None = None,
     on_loss: Callable[[RankLost], object] | None = None,
     exit_after: float = 30,
 ) -> AbstractContextManager["Replica"]:
@@ -186,7 +189,7 @@ class _Block:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._on_loss = check_callback("on_loss", arguments.pop("on_loss"))
         self._exit_after = _check_seconds("exit_after", arguments.pop("exit_after"))
-        self.thread = BlockThread(self, arguments)
+        self.thread = BlockThread(self, unwrap_previous(arguments))
         self._body_thread: threading.Thread | None = None
         self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._helpers: list[threading.Thread] = []

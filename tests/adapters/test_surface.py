@@ -16,7 +16,9 @@ CLASSES = ["Replica", "Channel", "Message"]
 
 def parameters(function, *, without=()):
     listed = inspect.signature(function).parameters.values()
-    return [(p.name, p.kind, p.default, p.annotation) for p in listed if p.name not in without]
+    kept = [p for p in listed if p.name not in without]
+    # Each module has its own `Replica`, so the type of `previous` differs.
+    return [(p.name, p.kind, p.default, p.name == "previous" or p.annotation) for p in kept]
 
 
 def test_the_arguments_are_those_of_the_trio_block():

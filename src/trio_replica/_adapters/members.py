@@ -74,6 +74,10 @@ class BaseReplica:
         """Wake `stop_requested` on every rank. Any thread or signal handler may call this."""
         self._thread.run_sync(partial(self._replica.request_stop, reason), _ANSWER_SECONDS)
 
+    def give_notice(self) -> None:
+        """Say that this rank will not come back. Any thread or signal handler may call this."""
+        self._thread.run_sync(self._replica.give_notice, _ANSWER_SECONDS)
+
     def shutdown(self, reason: str = "") -> None:
         """Cut every rank's block short, on purpose and with no exception.
 
@@ -125,6 +129,16 @@ class BaseMessage:
     def wants_reply(self) -> bool:
         """Whether this came from `ask`, and has had no reply yet."""
         return self._message.wants_reply
+
+
+def unwrap_previous(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The trio block takes only its own kind of `Replica`, and says so of anything else."""
+    previous = arguments["previous"]
+    return (
+        arguments | {"previous": previous._replica}
+        if isinstance(previous, BaseReplica)
+        else arguments
+    )
 
 
 def copy_ranks(to: int | Iterable[int] | None) -> int | Iterable[int] | None:

@@ -119,7 +119,9 @@ class BlockThread:
         async with trio.open_nursery() as self._nursery:
             try:
                 with self._around_block:
-                    async with open_replica(**self._arguments) as replica:
+                    block = open_replica(**self._arguments)
+                    del self._arguments  # Or `previous` would keep all earlier blocks alive.
+                    async with block as replica:
                         await self._stand_in(replica)
             except BaseException as error:
                 self.block_error = error
