@@ -1,4 +1,4 @@
-from .._errors import AssemblyTimeout, BindError, JoinRefused, RankLost
+from .._errors import AssemblyTimeout, BindError, JoinRefused, NotNeeded, RankLost
 from .._util.groups import leaves
 
 
@@ -14,7 +14,8 @@ def is_ordinary(error: BaseException) -> bool:
     """Whether a process may end with this, unseen, and leave the test passing.
 
     A loss and a timeout are what faults lead to. A refusal and a taken port are what a test asks
-    for when it starts a misfit, which never got into the replica. Any other error is a bug.
+    for when it starts a misfit, which never got into the replica. A spare that was not needed
+    has done its job. Any other error is a bug.
     """
-    ordinary = RankLost | AssemblyTimeout | JoinRefused | BindError
+    ordinary = RankLost | AssemblyTimeout | JoinRefused | BindError | NotNeeded
     return all(isinstance(leaf, ordinary) for leaf in leaves(error))

@@ -24,14 +24,23 @@ def census(nodes: Sequence[_Runner], nnodes: int, test: Task | None = None) -> s
             # The tasks of a blocked node have run ahead, so where they wait would mislead.
             waits = node._blocking_calls() + ([] if node._debt.sleep else waits)
             state = " is frozen" if node._frozen else ""
+            if not state and isinstance(node, Node) and node._is_spare and node.rank is not None:
+                state = " is a spare"  # Its seat was given away before it came.
             lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits)) or 'in library code'}")
         elif node._frozen:
             lines.append(f"{node} is frozen, and has yet to run")
         elif isinstance(node, Node) and not node._replaced:
             lines.append(f"{node} {printable(node._outcome())}")
-    idle = sorted(set(range(nnodes)) - {node.rank for node in nodes if isinstance(node, Node)})
-    lines += [f"rank {rank} was never started" for rank in idle]
+    lines += _never_started([node for node in nodes if isinstance(node, Node)], nnodes)
     return "\n".join(f"  {line}" for line in lines)
+
+
+def _never_started(nodes: Sequence[Node[object]], nnodes: int) -> list[str]:
+    fixed = {node.rank for node in nodes if not node._automatic}
+    if not (automatic := sum(node._automatic for node in nodes)):
+        return [f"rank {rank} was never started" for rank in range(nnodes) if rank not in fixed]
+    started = len(fixed) + automatic
+    return [f"only {started} of {nnodes} nodes were started"] if started < nnodes else []
 
 
 def failure_of(

@@ -2,16 +2,18 @@
 
 import contextvars
 import os
-from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Generic, Literal, TypeVar
 
 import trio
 
-from .._events import Assembled, Ended, Event
+from .._events import Assembled, Ended, Event, Joined, Listening, StandingBy
 from ._child import _Parent
 from ._errors import NodeCrashed
 from ._freezer import Freezer
 from ._kernel.process import Process
+from ._trace import NodeNews
 
 T = TypeVar("T", covariant=True)
 
@@ -23,30 +25,38 @@ class Node(_Parent, Generic[T]):
 
     def __init__(
         self,
-        rank: int,
+        rank: int | Literal["auto"],
         process: Process,
         freezer: Freezer,
         *,
+        on_its_host: list["Node[object]"],
         on_entry: Callable[["Node[object]", str], None],
         abort: Callable[[BaseException], None],
     ) -> None:
         super().__init__(process, {**os.environ, **process.environ}, freezer, abort)
-        self._rank = rank
+        self._automatic = rank == "auto"
+        self._rank = None if rank == "auto" else rank
+        self._offered_rank: int | None = None  # It counts only if the assembly completes.
+        self._is_spare = False
+        self._on_its_host = on_its_host  # itself included, until it is replaced
         self._on_entry = on_entry
         process.on_event = self._observe
-        self._replaced = False  # a later node has started on its machine
+        self._replaced = False  # since its end, a later node has started on its machine
         self._inside: str | None = None  # the id of the assembly whose block is running
         self._watcher: Callable[[Event | None], None] = lambda _: None  # `None` is the exit.
 
     @property
-    def rank(self) -> int:
+    def rank(self) -> int | None:
+        """With `"auto"`, that of its latest assembly: `None` before the first, and as a spare."""
         return self._rank
 
     def __repr__(self) -> str:
         return f"<Node: {self}>"
 
     def __str__(self) -> str:
-        return f"rank {self.rank} ({self.host}, pid {self.pid})"
+        without_one = "a spare" if self._is_spare else "a node with no rank"
+        name = without_one if self.rank is None else f"rank {self.rank}"
+        return f"{name} ({self.host}, pid {self.pid})"
 
     async def wait(self) -> T:
         """Return the function's result or raise its exception; `NodeCrashed` if it was killed."""
@@ -71,9 +81,10 @@ class Node(_Parent, Generic[T]):
         if host.powered and not self._replaced:
             self._record("power off")
             self._cluster.set_power(host, False)
-        if self.running:
-            self._error_seen = True
-            self._kill("lost power")
+        for node in self._on_its_host if not self._replaced else ():
+            if node.running:
+                node._error_seen = True
+                node._kill("lost power")
 
     def _launch(
         self, nursery: trio.Nursery, context: contextvars.Context, run: Callable[[], Awaitable[T]]
@@ -81,7 +92,7 @@ class Node(_Parent, Generic[T]):
         async def main() -> None:
             self._result = await run()
 
-        self._record("start", f"rank {self.rank}, pid {self.pid}")
+        self._record("start", f"rank {'auto' if self._automatic else self.rank}, pid {self.pid}")
         self._start(nursery, context, main)
 
     def _exit(self) -> None:
@@ -90,9 +101,36 @@ class Node(_Parent, Generic[T]):
         self._watcher(None)
 
     def _observe(self, event: Event) -> None:
-        if isinstance(event, Assembled):
-            self._inside = event.id
-            self._on_entry(self, event.id)
-        elif isinstance(event, Ended):
-            self._inside = None
+        match event:
+            case Listening():
+                self._offered_rank = 0
+            case Joined(pid=self.pid):
+                self._offered_rank = event.rank
+            case StandingBy(pid=self.pid):
+                self._is_spare = True
+                if self._automatic:
+                    self._rank = None
+            case Assembled():
+                self._inside, self._is_spare = event.id, False
+                self._take_rank(self._offered_rank or 0)  # A single node does not even listen.
+                self._on_entry(self, event.id)
+            case Ended():
+                self._inside = None
         self._watcher(event)
+
+    def _take_rank(self, rank: int) -> None:
+        if self._automatic and rank != self._rank:
+            self._rank = rank
+            self._record("seated", f"as rank {rank}")
+
+    def _record(self, kind: str, text: str = "") -> None:
+        news = NodeNews(text)
+        news.pid = self.pid
+        news.shares_its_host = len(self._on_its_host) > 1 and kind != "power off"
+        super()._record(kind, news)
+
+
+def is_whole(nodes: Iterable[Node[object]], nnodes: int) -> bool:
+    """Whether `nnodes` of these are inside their blocks, in one and the same assembly."""
+    inside = Counter(node._inside for node in nodes if node._inside is not None)
+    return max(inside.values(), default=0) >= nnodes

@@ -7,7 +7,7 @@ import os
 import random
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import TypeVar, TypeVarTuple
+from typing import Literal, TypeVar, TypeVarTuple
 
 import trio
 from trio.testing import MockClock
@@ -28,7 +28,7 @@ from ._freezer import Freezer
 from ._guard import real_world_guarded
 from ._kernel.cluster import Cluster, Host, Latency, Path
 from ._kernel.process import Process
-from ._node import Node
+from ._node import Node, is_whole
 from ._output import output_recorded, when_reached
 from ._own_sockets.network_hooks import networking_simulated
 from ._programs import Programs
@@ -65,8 +65,8 @@ async def open_simulation(
         max_time: virtual seconds after which the simulation fails, saying who waits for what.
 
     Leaving stops the remaining nodes, and raises any exception of a node that nobody waited
-    for, except a loss, an assembly timeout, `JoinRefused` or `BindError`. A failure carries a
-    note with the seed, the first cause, who waited for what, and an excerpt of the trace.
+    for, except a loss, an assembly timeout, `JoinRefused`, `BindError` or `NotNeeded`. A failure
+    carries a note with the seed, the first cause, who waited for what, and some of the trace.
     """
     if not isinstance(nnodes, int) or nnodes < 1:
         raise ValueError(f"nnodes must be a whole number from 1 up, not {nnodes!r}")
@@ -105,7 +105,11 @@ async def open_simulation(
 
 
 class Simulation:
-    """A simulated cluster, from `open_simulation`. Rank N's machine is called `nodeN`."""
+    """A simulated cluster, from `open_simulation`. Its machines are `node0`, `node1` and so on.
+
+    Where a verb takes a rank for a machine, N means `nodeN`. But if a node that was started with
+    `"auto"` was the last to have rank N, it means that node's machine.
+    """
 
     def __init__(
         self,
@@ -125,7 +129,8 @@ class Simulation:
         self._programs = Programs(nursery)
         self._checks = Checks(self._abort)
         self._nodes: list[Node[object]] = []
-        self._latest: dict[Host, Node[object]] = {}
+        self._current: dict[Host, list[Node[object]]] = {}  # all but those that were replaced
+        self._given_ranks: dict[int | None, Host] = {}  # where the automatic ranks are
         self._entrants: dict[str, list[Node[object]]] = {}
         self._next_assembly = trio.Event()
         self._body_scope = trio.CancelScope()
@@ -181,35 +186,50 @@ class Simulation:
 
     def start(
         self,
-        rank: int,
+        rank: int | Literal["auto"],
         async_fn: Callable[[*Args], Awaitable[T]],
         *args: *Args,
         host: str | None = None,
     ) -> Node[T]:
         """Run `async_fn(*args)` as this rank; again after its end, a restart.
 
-        With `host` it runs on a further machine of that name: a spare, or a second claimant.
+        Args:
+            rank: with `"auto"` the node has none, and is given one at assembly or is a spare.
+            host: the name of its machine. By default that is `nodeN` for rank N, and for `"auto"`
+                the first of `node0`, `node1` and so on where nothing runs.
         """
         self._check_open()
-        self._check_rank(rank)
+        if rank != "auto":
+            self._check_rank(rank, '; or it may be "auto"')
         if not callable(async_fn):
             raise TypeError("pass an async function and its arguments: sim.start(rank, fn, *args)")
-        machine = self._host(rank if host is None else host)
-        if (holder := self._latest.get(machine)) and holder.running:
-            raise SimulationError(
-                f"{holder} is still running: wait for it or crash it first, or start a second "
-                'claimant on another machine with host="spare"'
-            )
+        if host is None:
+            host = self._first_idle_host() if rank == "auto" else f"node{rank:d}"
+        machine = self._host(host)
+        current = self._current.setdefault(machine, [])
+        for holder in current if rank != "auto" else ():
+            if holder.running and not holder._automatic:
+                raise SimulationError(
+                    f"{holder} is still running: wait for it or crash it first, or start a second "
+                    'claimant on another machine with host="spare"'
+                )
         environ = {
             "TRIO_REPLICA_ADDR": f"{_LEADER}:{_PORT}",
             "TRIO_REPLICA_RANK": str(rank),
             "TRIO_REPLICA_NNODES": str(self._nnodes),
         }
-        if holder:
-            holder._replaced = True
+        for earlier in current:
+            earlier._replaced = not earlier.running
         process = Process(self._cluster, machine, environ)
-        node = Node[T](rank, process, self._freezer, on_entry=self._entered, abort=self._abort)
-        self._latest[machine] = node
+        node = Node[T](
+            rank,
+            process,
+            self._freezer,
+            on_its_host=current,
+            on_entry=self._entered,
+            abort=self._abort,
+        )
+        current[:] = [*(other for other in current if other.running), node]
         self._nodes.append(node)
         context = self._programs.context_for(node, contextvars.copy_context())
         node._launch(self._nursery, context, lambda: async_fn(*args))
@@ -227,9 +247,8 @@ class Simulation:
     async def assembled(self) -> None:
         """Return when every rank is inside its block, in one and the same assembly."""
         self._check_open()
-        for id in {node._inside for node in self._latest.values()} - {None}:
-            if sum(node._inside == id for node in self._latest.values()) >= self._nnodes:
-                return await trio.lowlevel.checkpoint()
+        if is_whole(itertools.chain(*self._current.values()), self._nnodes):
+            return await trio.lowlevel.checkpoint()
         await self._next_assembly.wait()
 
     def partition(
@@ -310,21 +329,22 @@ class Simulation:
         """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal all.
 
         Dead nodes are replaced, as a scheduler would. A node's exception comes out at once,
-        unless it is a `RankLost` or an `AssemblyTimeout`.
+        unless it is a `RankLost`, an `AssemblyTimeout` or `NotNeeded`.
 
         Args:
             faults: which of `crash`, `power_off`, `freeze`, `partition`, `slow`, `dns`,
                 `kill_child` and `sigterm` may happen. By default, all but `sigterm`.
+            spares: how many nodes to run beyond `nnodes`. With any, no node is given a rank.
             timescale: the launcher's `silence_timeout`. Faults last from far less to far more.
             recovery: seconds after the healing within which the replica must be whole, and each
                 node that got SIGTERM must have ended. With `None`, return at the healing.
             on_step: called with each `ChaosStep` just after it was taken.
         """
         self._check_open()
-        check_spares(spares)
+        check_spares(spares, self._nnodes)
         settings = Settings(async_fn, args, seconds, timescale, recovery, on_step)
         kinds, latency = kinds_of(faults, self._nnodes), self._cluster._usual_latency[1]
-        plan = draw_plan(self._seed, self._nnodes, kinds, seconds, timescale, latency)
+        plan = draw_plan(self._seed, self._nnodes + spares, kinds, seconds, timescale, latency)
         return await run_chaos(self, settings, plan, Caller.of(sys._getframe(1)))
 
     async def connect(
@@ -343,14 +363,18 @@ class Simulation:
         if self._stopped:
             raise trio.ClosedResourceError("the simulation has ended")
 
-    def _check_rank(self, rank: object) -> None:
+    def _check_rank(self, rank: object, or_else: str = "") -> None:
         if not isinstance(rank, int) or not 0 <= rank < self._nnodes:
-            raise ValueError(f"rank must be from 0 to {self._nnodes - 1}, not {rank!r}")
+            raise ValueError(f"rank must be from 0 to {self._nnodes - 1}, not {rank!r}{or_else}")
+
+    def _first_idle_host(self) -> str:
+        busy = {node.host for nodes in self._current.values() for node in nodes if node.running}
+        return next(name for n in itertools.count() if (name := f"node{n}") not in busy)
 
     def _host(self, which: int | str) -> Host:
         if not isinstance(which, str):
             self._check_rank(which)
-            return self._cluster.host(f"node{which}")
+            return self._given_ranks.get(which) or self._cluster.host(f"node{which}")
         if not is_host_name(which):
             raise ValueError(f"{which!r} is no name for a simulated host: try 'spare'")
         return self._cluster.host(which)
@@ -374,6 +398,11 @@ class Simulation:
         # Counted as they enter, since a short block may end before the last rank's begins.
         entrants = self._entrants.setdefault(id, [])
         entrants.append(node)
+        if id == next(reversed(self._entrants)):  # A node that was frozen may enter an old one.
+            if node._automatic:
+                self._given_ranks[node.rank] = node._process.host
+            else:
+                self._given_ranks.pop(node.rank, None)
         if len(entrants) == self._nnodes and not any(node._fate for node in entrants):
             self._next_assembly.set()
             self._next_assembly = trio.Event()

@@ -90,6 +90,13 @@ class Naming:
         return f"{self.name} {answer}" + (f", after {self.delay:g} s" if self.delay else "")
 
 
+class NodeNews(str):
+    """The text of what happened to a node. It says which node, since a machine may have several."""
+
+    pid: int
+    shares_its_host: bool
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class ChildNews:
     name: str
@@ -188,6 +195,8 @@ def texts(what: object) -> list[str]:
             return lines
         case Event():
             return [_describe(what)]
+        case NodeNews(shares_its_host=True) if not what.endswith(f"pid {what.pid}"):
+            return [f"{what} (pid {what.pid})".lstrip()]
         case _:
             return [str(what)]
 

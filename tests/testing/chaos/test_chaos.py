@@ -232,7 +232,7 @@ async def test_silence_that_the_test_itself_causes_is_no_finding(autojump_clock)
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
-        ({"spares": 1}, ValueError, "spares need nodes with no rank"),
+        ({"spares": 1}, ValueError, "spares need a replica of two nodes or more"),
         ({"spares": -1}, ValueError, "spares must be a whole number"),
         ({"faults": "crash"}, TypeError, r"such as \['crash'\]"),
         ({"faults": ["fire"]}, ValueError, "no fault 'fire': choose among crash, power_off"),

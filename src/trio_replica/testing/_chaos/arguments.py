@@ -34,13 +34,13 @@ def _check_positive(name: str, seconds: float) -> None:
         raise ValueError(f"{name} must be more than 0 seconds")
 
 
-def check_spares(spares: object) -> None:
+def check_spares(spares: object, nnodes: int) -> None:
     if not isinstance(spares, int) or isinstance(spares, bool) or spares < 0:
         raise ValueError(f"spares must be a whole number from 0 up, not {spares!r}")
-    if spares:
+    if spares and nnodes == 1:
         raise ValueError(
-            "spares need nodes with no rank, which this release does not have. Leave spares at 0: "
-            "chaos then replaces each dead node on its own machine"
+            "spares need a replica of two nodes or more. A single node is its own leader, and a "
+            "spare cannot replace the leader"
         )
 
 

@@ -5,7 +5,7 @@ Each finding comes with lines that make the same demand of a plain test, and fai
 
 import dataclasses
 
-from ..._errors import AssemblyTimeout, RankLost
+from ..._errors import AssemblyTimeout, NotNeeded, RankLost
 from ..._util.groups import leaves
 from .._node import Node
 from .._trace import Trace
@@ -32,12 +32,18 @@ def is_loss_or_timeout(error: BaseException) -> bool:
     )
 
 
+def is_a_good_end(error: BaseException) -> bool:
+    if isinstance(error, SystemExit):
+        return not error.code
+    return all(isinstance(leaf, NotNeeded) for leaf in leaves(error))
+
+
 def excuses_silence(trace: Trace) -> bool:
     return any(entry.kind in _EXCUSES_FOR_SILENCE for entry in trace)
 
 
 def raised(node: Node[object], error: BaseException) -> Finding:
-    return Finding(error, (f"await nodes[{node.rank}].wait()",), waits=True)
+    return Finding(error, (f"await {in_a_script(node.host)}.wait()",), waits=True)
 
 
 def went_silent(rank: int) -> Finding:
@@ -48,8 +54,10 @@ def went_silent(rank: int) -> Finding:
     return dataclasses.replace(finding, at_a_deadline=False)
 
 
-def ignored_sigterm(rank: int) -> Finding:
-    return _assertion(f"not nodes[{rank}].running", f"rank {rank} still runs long after SIGTERM")
+def ignored_sigterm(node: Node[object]) -> Finding:
+    who = node.host if node._automatic else f"rank {node.rank}"
+    message = f"{who} still runs long after SIGTERM"
+    return _assertion(f"not {in_a_script(node.host)}.running", message)
 
 
 def never_formed(patience: float) -> Finding:
@@ -59,6 +67,11 @@ def never_formed(patience: float) -> Finding:
         f"with trio.move_on_after({patience:g}) as waiting:",
         "    await {sim}.assembled()",
     )
+
+
+def in_a_script(host: str) -> str:
+    """How the printed lines spell the latest node on this machine."""
+    return f"nodes[{host.removeprefix('node')}]"
 
 
 def _assertion(condition: str, message: str, *before: str) -> Finding:

@@ -3,6 +3,9 @@
 All is done by the caller's own task, which only sleeps and calls public verbs. When a node does
 something that calls for an answer, the answer is put on the agenda for a later microsecond. So a
 plain test that makes the same calls at the same times gets the very same run.
+
+The plan names its victims by rank. With spares, ranks move about, so there rank N stands for the
+machine `nodeN`, and the verbs are given the machine's name.
 """
 
 import collections
@@ -11,12 +14,12 @@ import itertools
 import signal
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import trio
 
-from ..._events import Assembled, Ended, EndingKind, Event
-from .._node import Node
+from ..._events import Arrived, Assembled, Ended, EndingKind, Event, Joined
+from .._node import Node, is_whole
 from .._trace import Trace
 from . import checks
 from .arguments import Settings
@@ -42,18 +45,24 @@ class Verbs(Protocol):
     @property
     def trace(self) -> Trace: ...
     def start(
-        self, rank: int, async_fn: Callable[..., Awaitable[object]], *args: Any
+        self,
+        rank: int | Literal["auto"],
+        async_fn: Callable[..., Awaitable[object]],
+        *args: Any,
+        host: str,
     ) -> Node[object]: ...
-    def partition(self, a: Iterable[int], b: Iterable[int], /, *, one_way: bool) -> None: ...
+    def partition(
+        self, a: Iterable[int | str], b: Iterable[int | str], /, *, one_way: bool
+    ) -> None: ...
     def slow(
         self,
-        a: Iterable[int],
-        b: Iterable[int],
+        a: Iterable[int | str],
+        b: Iterable[int | str],
         *,
         latency: float | None,
         bytes_per_second: float | None,
     ) -> None: ...
-    def dns(self, name: str, host: int | None, *, delay: float = 0) -> None: ...
+    def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None: ...
     def heal(self) -> None: ...
 
 
@@ -65,6 +74,8 @@ class Driver:
         self._sim = sim
         self._settings = settings
         self._plan = plan
+        self._ranks = range(len(plan.starts))
+        self._has_spares = len(self._ranks) > sim.nnodes
         self._began = trio.current_time()
         self._agenda: list[tuple[float, int, partial[None]]] = []
         self._order = itertools.count()
@@ -120,8 +131,17 @@ class Driver:
         heapq.heappush(self._agenda, (when, next(self._order), partial(action, *args)))
         self._alarm.deadline = min(self._alarm.deadline, when)
 
-    def _did(self, kind: str, rank: int | None = None, **details: Any) -> None:
-        step = ChaosStep(time=trio.current_time(), kind=kind, rank=rank, **details)
+    def _machine(self, rank: int) -> int | str:
+        return f"node{rank}" if self._has_spares else rank
+
+    def _did_to(self, node: Node[object], kind: str, **details: Any) -> None:
+        self._did(kind, rank=node.rank, host=node.host, node=node, **details)
+
+    def _did_to_name(self, rank: int, kind: str, **details: Any) -> None:
+        self._did(kind, rank=None if self._has_spares else rank, host=f"node{rank}", **details)
+
+    def _did(self, kind: str, **details: Any) -> None:
+        step = ChaosStep(time=trio.current_time(), kind=kind, **details)
         self.steps.append(step)
         if self._settings.on_step is not None:
             self._settings.on_step(step)
@@ -136,22 +156,23 @@ class Driver:
     def _start(self, rank: int) -> None:
         if rank in self._finished or (rank in self._nodes and self._nodes[rank].running):
             return
-        node = self._sim.start(rank, self._settings.async_fn, *self._settings.args)
-        node._watcher = partial(self._watch, node)
+        async_fn, args, host = self._settings.async_fn, self._settings.args, f"node{rank}"
+        node = self._sim.start("auto" if self._has_spares else rank, async_fn, *args, host=host)
+        node._watcher = partial(self._watch, rank, node)
         self._nodes[rank] = node
-        self._did("start", rank, node=node)
+        self._did_to(node, "start")
 
-    def _watch(self, node: Node[object], event: Event | None) -> None:
+    def _watch(self, rank: int, node: Node[object], event: Event | None) -> None:
         if self._done:
             return
         if event is None:
-            self._exited(node)
+            self._exited(rank, node)
         else:
             self._observe(node, event)
 
-    def _exited(self, node: Node[object]) -> None:
+    def _exited(self, rank: int, node: Node[object]) -> None:
         error = node._error if node._fate is None else None
-        if isinstance(error, SystemExit) and not error.code:
+        if error is not None and checks.is_a_good_end(error):
             error = None
         if error is not None and not checks.is_loss_or_timeout(error):
             return self._fail(checks.raised(node, error))
@@ -159,25 +180,26 @@ class Driver:
             node._error_seen = True
         # A job that returns has finished, unless it only made way because it was told to.
         if error is None and node._fate is None and not self._terminated:
-            self._finished.add(node.rank)
+            self._finished.add(rank)
         else:
-            delay = self._outages.get(node) or next(self._delays[node.rank])
+            delay = self._outages.get(node) or next(self._delays[rank])
             if self._calm:
                 delay = min(delay, 0.1 * self._settings.timescale)
-            self._after(delay, self._replace, node)
+            self._after(delay, self._replace, rank, node)
         if self._calm:
             self._after(0, self._end_if_recovered)
 
-    def _replace(self, node: Node[object]) -> None:
-        if self._nodes[node.rank] is node:
-            self._start(node.rank)
+    def _replace(self, rank: int, node: Node[object]) -> None:
+        if self._nodes[rank] is node:
+            self._start(rank)
 
     def _observe(self, node: Node[object], event: Event) -> None:
         self._uses_replicas = True
         elapsed = trio.current_time() - self._began
+        cue = Joined if isinstance(event, Arrived) else type(event)  # as one with no rank joins
         for index in sorted(self._awaiting_cue):
             fault = self._plan.faults[index]
-            if fault.cue is type(event) and fault.at <= elapsed:
+            if fault.cue is cue and fault.at <= elapsed:
                 self._cue(index)
         if isinstance(event, Ended) and event.ending.kind is EndingKind.SILENT:
             # The trace also has what the test itself did to the nodes.
@@ -187,7 +209,7 @@ class Driver:
         elif isinstance(event, Assembled) and self._calm and not self._stopping():
             entrants = self._entrants.setdefault(event.id, set())
             entrants.add(node)
-            if entrants == set(self._nodes.values()):
+            if len(entrants.intersection(self._nodes.values())) == self._sim.nnodes:
                 self._formed = True
                 self._after(0, self._end_if_recovered)
 
@@ -213,7 +235,7 @@ class Driver:
             self._silence_is_excused |= fault.kind in ("freeze", "partition", "slow", "power_off")
 
     def _hit(self, node: Node[object], fault: Fault) -> None:
-        did = partial(self._did, fault.kind, node.rank, node=node)
+        did = partial(self._did_to, node, fault.kind)
         match fault.kind:
             case "crash" | "power_off":
                 self._outages[node] = fault.seconds
@@ -232,7 +254,8 @@ class Driver:
                 did()
 
     def _break_links(self, fault: Fault) -> None:
-        sides = fault.side, tuple(r for r in range(self._sim.nnodes) if r not in fault.side)
+        others = [rank for rank in self._ranks if rank not in fault.side]
+        sides = tuple(map(self._machine, fault.side)), tuple(map(self._machine, others))
         if fault.kind == "partition":
             self._sim.partition(*sides, one_way=fault.one_way)
             self._did("partition", sides=sides, one_way=fault.one_way)
@@ -255,8 +278,8 @@ class Driver:
 
     def _break_name(self, fault: Fault) -> None:
         rank, delay = fault.rank, fault.latency or 0
-        self._sim.dns(f"node{rank}", rank if fault.answers else None, delay=delay)
-        self._did("dns", rank, latency=delay, answers=fault.answers)
+        self._sim.dns(f"node{rank}", self._machine(rank) if fault.answers else None, delay=delay)
+        self._did_to_name(rank, "dns", latency=delay, answers=fault.answers)
         self._bad_names[rank] += 1
         self._after(fault.seconds, self._mend_name, rank)
 
@@ -266,8 +289,8 @@ class Driver:
             self._restore_name(rank)
 
     def _restore_name(self, rank: int) -> None:
-        self._sim.dns(f"node{rank}", rank)
-        self._did("restore_dns", rank)
+        self._sim.dns(f"node{rank}", self._machine(rank))
+        self._did_to_name(rank, "restore_dns")
 
     # Recovering
 
@@ -276,10 +299,10 @@ class Driver:
         self._heal()
         for rank in sorted(+self._bad_names):
             self._restore_name(rank)
-        for rank in range(self._sim.nnodes):
+        for rank in self._ranks:
             if (node := self._nodes.get(rank)) and node._frozen:
                 node.thaw()
-                self._did("thaw", rank, node=node)
+                self._did_to(node, "thaw")
             self._start(rank)
         if (recovery := self._settings.recovery) is None:
             self._done = True
@@ -293,8 +316,7 @@ class Driver:
         return [node for node in self._terminated if node.running]
 
     def _accept_survivors(self) -> None:
-        assemblies = {node._inside for node in self._nodes.values()}
-        if len(assemblies) == 1 and None not in assemblies and not self._stopping():
+        if is_whole(self._nodes.values(), self._sim.nnodes) and not self._stopping():
             self._formed = True
         self._end_if_recovered()
 
@@ -305,7 +327,7 @@ class Driver:
     def _give_up(self) -> None:
         self._accept_survivors()  # An assembly that straddled the healing may have been slow.
         if stopping := self._stopping():
-            self._fail(checks.ignored_sigterm(stopping[0].rank))
+            self._fail(checks.ignored_sigterm(stopping[0]))
         elif self._uses_replicas:
             self._fail(checks.never_formed(self._settings.timescale))
         self._done = True

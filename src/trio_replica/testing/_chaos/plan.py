@@ -31,7 +31,7 @@ class Fault:
     """It lands `delay` after the time `at`, or after the first `cue` from then on, on any node."""
 
     kind: str
-    rank: int
+    rank: int  # Here a rank is the N of the machine `nodeN`. With spares, a node's own may differ.
     at: float
     cue: type[Event] | None = None
     delay: float = 0

@@ -4,13 +4,14 @@ import ast
 import dataclasses
 import dis
 import itertools
+import json
 import linecache
 import math
 from collections.abc import Awaitable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from .checks import Finding
+from .checks import Finding, in_a_script
 from .steps import ChaosStep
 
 FILENAME = "<shrunk chaos>"
@@ -92,9 +93,12 @@ def _number(value: float | None) -> str:
 
 
 def _line(step: ChaosStep, names: Names) -> str:
-    sim, node = names.sim, f"nodes[{step.rank}]"
-    sides = ", ".join(str(list(side)) for side in step.sides)
+    sim, node = names.sim, in_a_script(step.host or "")
+    sides = ", ".join(json.dumps(side) for side in step.sides)
+    machine = json.dumps(step.host if step.rank is None else step.rank)
     match step.kind:
+        case "start" if step.rank is None:
+            return f'{node} = {sim}.start("auto", {names.call}, host={machine})'
         case "start":
             return f"{node} = {sim}.start({step.rank}, {names.call})"
         case "crash" | "power_off" | "thaw":
@@ -112,10 +116,10 @@ def _line(step: ChaosStep, names: Names) -> str:
             given = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value)
             return f"{sim}.slow({sides}, {given})"
         case "dns":
-            host = step.rank if step.answers else None
-            return f'{sim}.dns("node{step.rank}", {host}, delay={step.latency!r})'
+            host = machine if step.answers else None
+            return f'{sim}.dns("{step.host}", {host}, delay={step.latency!r})'
         case "restore_dns":
-            return f'{sim}.dns("node{step.rank}", {step.rank})'
+            return f'{sim}.dns("{step.host}", {machine})'
         case _:
             return f"{sim}.heal()"
 

@@ -15,15 +15,18 @@ class ChaosStep:
     kind: str
     """A kind of fault, or else `start`, `thaw`, `heal` or `restore_dns`."""
     rank: int | None = None
+    """With spares, the node's rank at that moment, if it had one."""
+    host: str | None = None
+    """The node's machine, or the name whose lookups were changed."""
     node: Node[object] | None = None
     """The node that was started or hit."""
     seconds: float | None = None
     """How long a freeze is to last."""
-    sides: tuple[tuple[int, ...], ...] = ()
-    """The two groups of ranks of a partition or a slow link."""
+    sides: tuple[tuple[int | str, ...], ...] = ()
+    """The two groups of a partition or a slow link: ranks, or with spares host names."""
     one_way: bool = False
     latency: float | None = None
-    """Of a slow link, or of each lookup of the rank's name."""
+    """Of a slow link, or of each lookup of the name."""
     bytes_per_second: float | None = None
     answers: bool | None = None
     """Whether those lookups succeed."""
@@ -36,7 +39,7 @@ class ChaosResult:
     """What `Simulation.chaos` returns."""
 
     nodes: tuple[Node[object], ...]
-    """Each rank's latest node, by rank. It is running, unless the job has finished."""
+    """Each machine's latest node, from `node0` up. It is running, unless the job has finished."""
     steps: tuple[ChaosStep, ...]
     """All that chaos did, in order."""
 

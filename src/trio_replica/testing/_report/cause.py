@@ -4,19 +4,21 @@ The very first fault would be a poor answer, since a long run recovers from many
 cut into episodes. One begins with a crash, a request to stop, a verdict or an exception, and ends
 when every rank has assembled again. The cause is what began the last episode. If that is only a
 symptom, such as a verdict of silence, the cause is the fault that was in force at the time.
+Losing a spare ends nothing, so that begins no episode.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ..._events import Assembled, Ended, Ending, EndingKind, Refused
-from .._trace import ChildNews, Record
+from ..._events import Assembled, Ended, Ending, EndingKind, Joined, Listening, Refused, StandingBy
+from .._trace import ChildNews, NodeNews, Record
 from .spans import Span, find_spans
 
 # A node notices a stall only when it wakes, so a fault may be just over when its symptom shows.
 _AFTERMATH_SECONDS = 1.0
 _MOST_HARMFUL_FIRST = ("freeze", "partition", "dns", "slow")
 _TURNED_AWAY = ("raised JoinRefused", "raised BindError")
+_GOOD_ENDS = ("returned", "returned 0", "raised SystemExit: 0")
 
 
 def first_cause(landmarks: Sequence[Record], nnodes: int) -> Record | None:
@@ -27,8 +29,21 @@ def first_cause(landmarks: Sequence[Record], nnodes: int) -> Record | None:
     began = lesser = None
     whole = False
     stopping: set[int] = set()  # children whose parents have told them to go
+    spares: set[int] = set()
+    hosts: dict[int, str] = {}  # by rank
+    hosts_then: dict[int, str] = {}  # when the episode began
     for record in landmarks:
         match record.what:
+            case StandingBy(pid=pid):
+                spares.add(pid)
+            case Joined(rank, host, pid):
+                spares.discard(pid)
+                hosts[rank] = host
+            case Listening() if record.host:
+                hosts[0] = record.host
+            case NodeNews(pid=pid) as text if pid in spares and not text.startswith("raised"):
+                lesser = record if is_fault(record) else lesser
+                continue
             case Assembled(id=id):
                 entrants[id] += 1
                 whole = whole or entrants[id] == nnodes
@@ -42,16 +57,16 @@ def first_cause(landmarks: Sequence[Record], nnodes: int) -> Record | None:
                 continue  # A replica that is running loses nothing by a misfit.
         if _is_blow(record) or is_symptom(record):
             if began is None or whole:
-                began, whole = record, False
+                began, whole, hosts_then = record, False, dict(hosts)
         elif is_fault(record) or isinstance(record.what, Refused):
             lesser = record
 
     spans = [span for span in find_spans(landmarks) if span.kind in _MOST_HARMFUL_FIRST]
-    if whole and (fault := _in_force(spans, landmarks[-1])):
+    if whole and (fault := _in_force(spans, landmarks[-1], hosts)):
         return fault
     if began is not None and is_symptom(began) and not _is_own_exception(began):
-        return _in_force(spans, began) or began
-    return began or _in_force(spans, landmarks[-1]) or lesser
+        return _in_force(spans, began, hosts_then) or began
+    return began or _in_force(spans, landmarks[-1], hosts) or lesser
 
 
 def is_fault(record: Record) -> bool:
@@ -67,7 +82,7 @@ def is_symptom(record: Record) -> bool:
         case "event", Ended(ending):
             return ending.kind not in (EndingKind.FINISHED, EndingKind.SHUTDOWN)
         case ("exit", str(text)) | ("child", ChildNews(kind="exit", text=text)):
-            return text not in ("returned", "returned 0", "raised SystemExit: 0")
+            return text not in _GOOD_ENDS and not text.startswith("raised NotNeeded")
     return False
 
 
@@ -89,11 +104,11 @@ def _is_own_exception(record: Record) -> bool:
     return not any(name in str(record.what) for name in ("Timeout", "TooSlow", "Unreachable"))
 
 
-def _in_force(spans: list[Span], moment: Record) -> Record | None:
+def _in_force(spans: list[Span], moment: Record, hosts: Mapping[int, str]) -> Record | None:
     """The likeliest of the faults that held at that moment: best, one on a host that it names."""
     suspects = {moment.host}
     if isinstance(moment.what, Ended):
-        suspects = {f"node{moment.what.ending.rank}"}
+        suspects = {hosts.get(moment.what.ending.rank)}
     holding = [
         span
         for span in spans

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from ..._events import Assembled, Ended
-from .._trace import ChildNews, Links, Naming, Record
+from ..._events import Assembled, Ended, StandingBy
+from .._trace import ChildNews, Links, Naming, NodeNews, Record
 
 FAULTS = ("freeze", "partition", "slow", "dns", "power off")
 
@@ -13,7 +13,7 @@ FAULTS = ("freeze", "partition", "slow", "dns", "power off")
 @dataclasses.dataclass(slots=True)
 class Span:
     kind: str
-    """`process`, `child`, `block`, or one of `FAULTS`."""
+    """`process`, `child`, `block`, `spare`, or one of `FAULTS`."""
     hosts: tuple[str, ...]
     start: Record
     end: Record | None = None
@@ -36,33 +36,37 @@ def find_spans(landmarks: Iterable[Record]) -> list[Span]:
 
     for record in landmarks:
         here = unfinished.setdefault(record.host, {})
+        node = record.what.pid if isinstance(record.what, NodeNews) else None
         match record.kind, record.what:
             case "start", _:
                 end(("power off", None))
-                begin("process")
+                begin("process", node)
             case "exit" | "crash", _:
-                end(*[key for key in here if key[0] != "child"])  # Its children have yet to die.
+                end(*[key for key in here if key[1] == node])
             case "power off", _:
                 end(*here)
                 begin("power off")
             case "freeze", _:
-                begin("freeze")
-            case "block", str(text) if record.host:  # A blocking call says how long it will take.
-                if length := re.match(r"for (\S+) s", text):
+                begin("freeze", node)
+            case "blocked", str(text) if record.host:  # A blocking call says how long it will take.
+                if length := re.match(r"for (\d\S*) s", text):
                     until = record._replace(time=record.time + float(length[1]))
                     spans.append(Span("freeze", (record.host,), record, until))
                 else:
-                    begin("freeze", "for ever")
+                    begin("freeze", node)
             case "thaw", _:
-                end(("freeze", None))
+                end(("freeze", node))
             case "event", Assembled():
+                end(("spare", record.actor))
                 begin("block", record.actor)
+            case "event", StandingBy(pid=record.actor):
+                begin("spare", record.actor)
             case "event", Ended():
                 end(("block", record.actor))
             case "child", ChildNews(kind="start", pid=pid):
                 begin("child", pid)
             case "child", ChildNews(kind="exit", pid=pid):
-                end(("child", pid), ("block", pid))
+                end(("child", pid), ("block", pid), ("spare", pid))
             case "partition" | "slow", Links() as links:
                 begin(record.kind, links, min(links.b, links.a, key=len))
             case "heal", _:

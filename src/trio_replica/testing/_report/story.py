@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
-from ..._events import Joined, Listening, Waiting
+from ..._events import Arrived, Joined, Listening, Waiting
 from .._trace import Record, Recorder, entries, fold, shorten
 from .cause import first_cause, is_symptom
 from .words import sentence
@@ -105,7 +105,7 @@ class Story:
                 record
                 for record in self.before_end(self.recorder.landmarks())
                 if record.number >= cause.number
-                and not isinstance(record.what, Joined | Listening | Waiting)
+                and not isinstance(record.what, Arrived | Joined | Listening | Waiting)
             ]
             yield "The trace from the first cause on, without messages:"
             yield from (show(entry) for entry in entries(since[:_HEAD_LINES]) if entry not in tail)

@@ -24,6 +24,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _LEGEND = {
     "process": "process",
     "block": "in the block",
+    "spare": "spare",
     "child": "child",
     "freeze": "frozen",
     "partition": "cut off",

@@ -10,7 +10,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 
-from ..._events import Assembled, Joined, Listening, Waiting
+from ..._events import Arrived, Assembled, Joined, Listening, Waiting
 from ..._util.text import printable
 from .._trace import WIRE_KINDS, ChildNews, Links, Record, texts
 from .cause import is_fault, is_symptom
@@ -26,10 +26,10 @@ _LAST_RECORDS = 30  # These matter most, so they start afresh, whatever has repe
 
 _TYPE = re.compile(r'\{"type":"(\w{1,32})"')
 _SUBJECT = re.compile(r'"(?:op|channel|kind)":"([^"\\]{1,40})"')
-_PROCESS = re.compile(r"\(pid \d+\) ?|:? ?rank \d+, pid \d+")
+_PROCESS = re.compile(r"\(pid \d+\) ?|:? ?rank \w+, pid \d+|(?<=^seated) as rank \d+")
 _NUMBER = re.compile(r"\d+")
 _HEARTBEATS = ("beat", "ping", "pong")
-_HANDSHAKE = ("hello", "challenge", "proof", "join", "seated")
+_HANDSHAKE = ("hello", "challenge", "proof", "join", "seated", "standby")
 
 
 @dataclasses.dataclass(slots=True)
@@ -102,7 +102,7 @@ class _Folder:
         if record.kind in WIRE_KINDS:
             for text in texts(record.what):
                 self._add_message(record, text)
-        elif isinstance(record.what, Joined | Listening):
+        elif isinstance(record.what, Arrived | Joined | Listening):
             pass  # The handshake's arrows show it.
         elif record.kind in ("log", "print", "note") or isinstance(record.what, Waiting):
             self._add_line(record)

@@ -1,6 +1,16 @@
 """A record in plain words, for the failure's first cause and for the timeline."""
 
-from ..._events import Assembled, Dropped, Ended, EndingKind, Refused, Restarting, Waiting
+from ..._events import (
+    Assembled,
+    Departed,
+    Dropped,
+    Ended,
+    EndingKind,
+    Refused,
+    Restarting,
+    StandingBy,
+    Waiting,
+)
 from ..._util.text import describe_exception, name_ranks, printable
 from .._trace import ChildNews, Links, Record, texts
 
@@ -10,7 +20,6 @@ _VERBS = {
     "crash": "crashed",
     "power off": "lost power",
     "freeze": "froze",
-    "block": "blocked",
     "thaw": "thawed",
     "signal": "got",
     "slow": "slow link between",
@@ -44,6 +53,12 @@ def _sentence(record: Record) -> str:
             return f"waiting for {name_ranks(missing)}"
         case Dropped(rank=rank, reason=reason, detail=detail):
             return f"dropped rank {rank} before assembly ({reason}): {detail}"
+        case StandingBy(pid=record.actor):
+            return "is a spare"
+        case StandingBy(host, pid):
+            return f"holds {host} (pid {pid}) as a spare"
+        case Departed(host, pid, reason, detail):
+            return f"lost {host} (pid {pid}), which had no seat ({reason}): {detail}"
         case Refused(host=host, reason=reason, detail=detail):
             return f"refused {host} ({reason}): {detail}"
         case Restarting() as event:

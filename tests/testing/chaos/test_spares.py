@@ -1,0 +1,57 @@
+"""Chaos with spares: nodes have no rank, and faults are aimed at machines."""
+
+import pytest
+import trio
+
+from tests.testing.chaos.test_chaos import launcher, run_chaos
+from trio_replica import open_replica, run_replica, testing
+from trio_replica.testing import open_simulation
+from trio_replica.testing._chaos import journal
+from trio_replica.testing._chaos.plan import KINDS
+
+
+@pytest.mark.slow
+def test_faults_hit_spares_too_and_the_lines_give_the_same_run():
+    hit_a_spare, kinds, moved = set(), set(), False
+    for seed in range(20):
+        result, trace = run_chaos(seed, launcher, spares=2, faults=KINDS)
+        assert [node.host for node in result.nodes] == [f"node{n}" for n in range(5)]
+        inside = [node for node in result.nodes if node.rank is not None]
+        assert {node.rank for node in inside} == {0, 1, 2}
+        moved |= any(node.host != f"node{node.rank}" for node in inside)
+        kinds |= {step.kind for step in result.faults}
+        hit_a_spare |= {step.kind for step in result.faults if step.node and step.rank is None}
+        with journal.substituting(0, journal.latest.story):
+            assert run_chaos(seed, launcher, spares=2, faults=KINDS)[1] == trace
+    assert moved and kinds == set(KINDS)
+    assert hit_a_spare >= {"crash", "power_off", "freeze", "sigterm"}
+
+
+async def test_a_spare_that_was_not_needed_is_not_replaced(autojump_clock):
+    async def work(replica):
+        await trio.sleep(10)
+
+    async with open_simulation(2) as sim:
+        result = await sim.chaos(run_replica, work, faults=[], seconds=60, spares=1)
+    assert [step.kind for step in result.steps] == ["start"] * 3 + ["heal"]
+    assert not any(node.running for node in result.nodes)
+
+
+@pytest.mark.slow
+def test_a_mistake_that_needs_a_spare_is_found_and_shrunk():
+    async def shard_by_host_name():
+        async with open_replica(timeout=30) as replica:
+            members = await replica.members()
+            assert members[1].host != "node2", "no shard here"
+            await trio.sleep_forever()
+
+    async def story():
+        async with open_simulation(2) as sim:
+            await sim.chaos(shard_by_host_name, seconds=60, spares=1, faults=["crash", "dns"])
+
+    with pytest.raises(AssertionError, match="no shard here") as caught:
+        for seed in range(20):
+            testing.run(story, seed=seed, shrink=60)
+    shrunk = caught.value.__notes__[-1]
+    assert 'nodes[2] = sim.start("auto", shard_by_host_name, host="node2")' in shrunk
+    assert shrunk.endswith("].wait()")
