@@ -127,7 +127,7 @@ def test_what_is_not_a_launch_is_a_single_node(environ):
         (INDEXED_JOB, "addr or nnodes"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "addr"),
         ({"PMI_RANK": "1", "PMI_SIZE": "6"}, "addr"),
-        (SLURM | OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, "addr"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3", "PBS_NODEFILE": "/absent"}, "addr"),
     ],
 )
 def test_what_a_scheduler_does_not_know_comes_from_the_user(environ, missing):

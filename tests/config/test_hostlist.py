@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trio_replica._config.hostlist import first_host
+from trio_replica._config.hostlist import first_host, has_host
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -58,6 +58,23 @@ def entries(draw):
 def test_the_first_host_is_that_of_the_full_expansion(hostlist):
     expansion = [host for _, hosts in hostlist for host in hosts]
     assert first_host(",".join(text for text, _ in hostlist)) == expansion[0]
+
+
+@seeded
+@given(st.lists(entries(), min_size=1, max_size=3), entries())
+def test_a_list_has_just_the_hosts_of_its_full_expansion(hostlist, other):
+    text = ",".join(text for text, _ in hostlist)
+    expansion = {host for _, hosts in hostlist for host in hosts}
+    first = min(expansion)
+    for host in [first, max(expansion), first + "0", first[:-1], other[1][0]]:
+        assert has_host(text, host) == (host in expansion)
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"), [("n08", True), ("n10", True), ("n8", False), ("n010", False)]
+)
+def test_a_range_keeps_its_padding(host, expected):
+    assert has_host("a,n[01-99999999999999]", host) == expected
 
 
 @settings(seeded, max_examples=200)

@@ -1,106 +1,20 @@
-"""What each scheduler's variables say about rank, size, leader and name.
+"""What each scheduler's variables say about rank, size, leader and name."""
 
-Every field is read on demand, so a malformed variable does no harm once an argument overrides it.
-"""
-
-import re
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Literal, TypeVar
+from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 
 from .._util.address import (
-    DEFAULT_PORT,
-    MAX_PORT,
-    Address,
+    MAX_HOST_LENGTH,
+    is_loopback,
     parse_address,
     parse_host,
     parse_port,
     quoted,
 )
-from .hostlist import first_host
-
-T = TypeVar("T")
-
-# MASTER_PORT belongs to the engine's own store. Its usual 29500 gives DEFAULT_PORT.
-_MASTER_PORT_OFFSET = 100
-# Below torch's 29500, Kubernetes' node ports and the kernel's ephemeral range.
-_SLURM_PORTS = range(20000, 29000)
-# Slurm numbers its batch, extern and interactive steps from the top of 32 bits.
-_SLURM_LAST_NORMAL_STEP = 0xFFFFFFF0
-
-
-def parse_integer(text: str) -> int:
-    if not re.fullmatch(r"[+-]?[0-9]{1,18}", text.strip()):
-        raise ValueError("expected a whole number")
-    return int(text)
-
-
-def port_beside(master_port: int) -> int:
-    """The rendezvous port that goes with a MASTER_PORT: 100 above, or below if there is no room."""
-    above = master_port + _MASTER_PORT_OFFSET
-    return above if above <= MAX_PORT else master_port - _MASTER_PORT_OFFSET
-
-
-class Source:
-    """One system's variables. A field that it does not give is `None`."""
-
-    label: str
-    rank_variable: str
-    size_variable = ""
-    leader_variable = ""
-    name_variable = ""
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
-
-    def text(self, variable: str) -> str:
-        return self._environ.get(variable, "").strip() if variable else ""
-
-    def read(self, variable: str, parse: Callable[[str], T]) -> T | None:
-        if not (text := self.text(variable)):
-            return None
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise ValueError(f"{variable}={quoted(self._environ[variable])}: {error}") from None
-
-    def variable_for(self, field: str) -> str:
-        return {
-            "rank": self.rank_variable,
-            "nnodes": self.size_variable,
-            "addr": self.leader_variable,
-        }.get(field, "")
-
-    def is_present(self) -> bool:
-        return bool(self.text(self.rank_variable))
-
-    def rank(self) -> int | Literal["auto"] | None:
-        return self.read(self.rank_variable, parse_integer)
-
-    def nnodes(self) -> int | None:
-        return self.read(self.size_variable, parse_integer)
-
-    def name(self) -> str | None:
-        return self.text(self.name_variable) or None
-
-    def addr(self) -> str | None:
-        host = self.host()
-        return None if host is None else str(Address(host, self.port()))
-
-    def host(self) -> str | None:
-        return self.read(self.leader_variable, parse_host)
-
-    def port(self) -> int:
-        master_port = self.master_port()
-        return port_beside(master_port) if master_port else self.default_port()
-
-    def master_port(self) -> int | None:
-        return self.read("MASTER_PORT", parse_port)
-
-    def default_port(self) -> int:
-        return DEFAULT_PORT
+from .slurm import Slurm, parse_first_host
+from .source import Source, parse_integer
 
 
 class OwnVariables(Source):
@@ -135,6 +49,14 @@ class Torchrun(Source):
         run_id = super().name()
         return None if run_id == "none" else run_id  # What torchrun says without --rdzv-id.
 
+    def spans_hosts(self) -> bool | None:
+        if is_loopback(self.host() or "localhost"):
+            return None
+        if local_size := self.read("LOCAL_WORLD_SIZE", parse_integer):
+            return local_size != self.nnodes()
+        # An operator gives each pod a RANK. Elsewhere, a script may have started them all here.
+        return self.nnodes() != 1 if self.text("KUBERNETES_SERVICE_HOST") else None
+
 
 class _Mpi(Source):
     leader_variable = "MASTER_ADDR"  # MPI names no leader, but its users often export one.
@@ -143,8 +65,18 @@ class _Mpi(Source):
     def host(self) -> str | None:
         if exported := super().host():
             return exported
+        if self.spans_hosts() is False:
+            return "127.0.0.1"
+        # Unless it is told otherwise, mpirun starts rank 0 on the allocation's first host.
+        return (
+            self.read("SLURM_JOB_NODELIST", parse_first_host)
+            or self.read("LSB_MCPU_HOSTS", lambda text: parse_host(text.split()[0]))
+            or self.read("PBS_NODEFILE", _read_first_host)
+        )
+
+    def spans_hosts(self) -> bool | None:
         local_size = self.read(self.local_size_variable, parse_integer)
-        return "127.0.0.1" if local_size and local_size == self.nnodes() else None
+        return local_size != self.nnodes() if local_size else None
 
 
 class OpenMpi(_Mpi):
@@ -170,36 +102,6 @@ class Mpich(_Mpi):
             and not self.text(self.local_size_variable)
         )
         return super().is_present() and not started_by_srun
-
-
-class Slurm(Source):
-    label = "Slurm"
-    rank_variable = "SLURM_PROCID"
-    size_variable = "SLURM_STEP_NUM_TASKS"
-    leader_variable = "SLURM_STEP_NODELIST"
-
-    def is_present(self) -> bool:
-        # A batch script or salloc's shell has SLURM_PROCID=0, but no other task runs beside it.
-        if not (super().is_present() and self.text(self.size_variable)):
-            return False
-        return 0 <= self._step() <= _SLURM_LAST_NORMAL_STEP
-
-    def host(self) -> str | None:
-        return self.read(self.leader_variable, lambda text: parse_host(first_host(text)))
-
-    def name(self) -> str | None:
-        if not (job := self.text("SLURM_JOB_ID")):
-            return None
-        # Ranks that each have an srun of their own share the job, but not the step.
-        return job if self.text(self.size_variable) == "1" else f"{job}.{self._step()}"
-
-    def default_port(self) -> int:
-        # The hash scatters jobs. Steps are spaced out, to leave room for ports next to this one.
-        job = self.read("SLURM_JOB_ID", parse_integer) or 0
-        return _SLURM_PORTS[(zlib.crc32(b"%d" % job) + 7 * self._step()) % len(_SLURM_PORTS)]
-
-    def _step(self) -> int:
-        return self.read("SLURM_STEP_ID", parse_integer) or 0
 
 
 class Kubeflow(Source):
@@ -309,6 +211,15 @@ def find_sources(environ: Mapping[str, str]) -> list[Source]:
         if (source := scheduler(environ)).is_present():
             return [OwnVariables(environ), source]
     return [OwnVariables(environ)]
+
+
+def _read_first_host(path: str) -> str | None:
+    try:
+        with open(path, encoding="ascii", errors="replace") as file:
+            words = file.readline(2 * MAX_HOST_LENGTH).split()
+    except OSError:
+        return None  # Some sites write the file on the first host only.
+    return parse_host(words[0]) if words else None
 
 
 def _parse_fixed_range(text: str) -> int:

@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar
 from .._net.seam import simulated_network
 from .._util.address import DEFAULT_PORT, parse_address, quoted
 from .._util.logs import log
-from .environment import Source, find_sources, parse_integer
+from .environment import find_sources
+from .source import Source, parse_integer
 
 T = TypeVar("T")
 
@@ -152,6 +153,8 @@ def resolve(
     else:
         rank = lookup.fill("rank", rank, lambda source: source.rank())
         addr = lookup.fill("addr", addr, lambda source: source.addr())
+        if (origin := lookup.origins.get("rank")) and origin is lookup.origins.get("addr"):
+            rank = origin.rank_at_own_address()
         if nnodes is None and not addr and (rank is None or addr == ""):
             nnodes, addr = 1, ""
         if rank is None and addr == "":
@@ -163,6 +166,9 @@ def resolve(
         rendezvous = Rendezvous(addr, rank, nnodes, DEFAULT_TIMEOUT if timeout is None else timeout)
     except ValueError as error:
         raise ValueError(f"{error}{lookup.variables()}") from None
+    if origin := lookup.origins.get("name"):
+        open_to_any = rendezvous.rank == "auto" and origin is not lookup.origins.get("addr")
+        name = origin.shared_name(rendezvous.nnodes, open_to_any=open_to_any) or ""
     if lookup.origins:
         log(
             logger,
