@@ -1,19 +1,35 @@
-"""Where the launchers meet: from flags and variables to an address, a rank and a size."""
+"""How a command line and a scheduler's variables become a rendezvous.
 
+The library takes each setting from its argument, or else from the variables. A line that was
+written for torchrun needs more, because torchrun has defaults of its own: it is one node unless
+told otherwise, it listens on all interfaces, and under c10d it gives out the ranks itself.
+"""
+
+import logging
 import os
 import re
+import socket
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Literal
 
 from trio_replica import Rendezvous
-from trio_replica._config.environment import port_beside
-from trio_replica._config.rendezvous import DEFAULT_TIMEOUT, IncompleteRendezvous
+from trio_replica._config.rendezvous import DEFAULT_TIMEOUT, IncompleteRendezvous, resolve
+from trio_replica._config.source import port_beside
 from trio_replica._launcher.placement import USUAL_MASTER_PORT
-from trio_replica._util.address import MAX_PORT, Address
+from trio_replica._util.address import MAX_PORT, Address, is_loopback
+from trio_replica._util.logs import log
 
+from .listening import listen_as_torchrun, warn_of_loopback
 from .options import parse_addr
+from .outer_job import OuterJob, find_outer_job
+from .rdzv_conf import read_rdzv_conf
 from .run_options import RunOptions
+
+logger = logging.getLogger("trio_replica.run")
+
+_C10D_PORT = 29400
+
+_Rank = int | Literal["auto"] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,79 +41,54 @@ class Meeting:
     preferred_rank: int | None = None
 
 
+@dataclass(frozen=True)
+class _Master:
+    """The children's store, as torchrun's flags give it."""
+
+    host: str | None
+    port: int | None
+    is_private: bool = False  # The endpoint's port is 0, so no other node could know it.
+
+
 def find_meeting(given: RunOptions) -> Meeting:
     """Raises `ValueError`, with advice, if the settings are incomplete or contradict each other."""
     if given.rdzv_backend not in (None, "static", "c10d"):
         raise ValueError(
             f"--rdzv-backend {given.rdzv_backend!a} is not supported, since the leader is the "
-            "rendezvous; give its host as --master-addr, and each node its --node-rank"
+            "rendezvous; use --rdzv-backend c10d, with the leader's host as --rdzv-endpoint (or "
+            "--master-addr)"
         )
-    rendezvous, master_port = _find_rendezvous(given)
     if given.bind:
         parse_addr("--bind", given.bind)
+    conf = read_rdzv_conf(given.rdzv_conf, c10d=given.rdzv_backend == "c10d")
+    timeout = given.timeout or conf.timeout or DEFAULT_TIMEOUT
+    nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
+    master = _find_master(given)
+    if given.local or given.standalone:
+        rendezvous, name = _on_this_machine(given, nnodes, timeout), given.name or given.rdzv_id
+        return Meeting(rendezvous=rendezvous, master_port=master.port, name=name, bind=given.bind)
+
+    outer = find_outer_job()
+    rank: _Rank
+    if _runs_alone(given, nnodes, master, outer):
+        nnodes, rank, preferred = 1, 0, None
+    else:
+        rank, preferred = _choose_rank(given, nnodes, master, outer, conf.is_host)
+    rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
+    bind = given.bind
+    if not (bind or given.addr) and master.host is not None:
+        bind = listen_as_torchrun(rendezvous, outer)
+    warn_of_loopback(rendezvous, outer, bind)
     return Meeting(
         rendezvous=rendezvous,
-        master_port=master_port,
-        name=given.name or given.rdzv_id,
-        bind=given.bind,
+        master_port=master.port,
+        name=name,
+        bind=bind,
+        preferred_rank=preferred if rendezvous.rank == "auto" else None,
     )
 
 
-def _timeout(given: RunOptions) -> float:
-    return DEFAULT_TIMEOUT if given.timeout is None else given.timeout
-
-
-def _find_rendezvous(given: RunOptions) -> tuple[Rendezvous, int | None]:
-    """Return the rendezvous, and the children's MASTER_PORT if the user chose one."""
-    nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
-    host, master_port = _find_master(given)
-    if given.local or given.standalone:
-        return _on_this_machine(given, nnodes), master_port
-
-    addr = given.addr
-    rank: Any = given.rank
-    if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
-        if not text.isdecimal():
-            raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
-        rank = int(text)
-    if addr is None and host is not None:
-        addr = str(Address(host, port_beside(master_port or USUAL_MASTER_PORT)))
-    if rank is None and nnodes != 1:
-        _refuse_tasks_sharing_a_node()
-    environ = {**os.environ, "MASTER_PORT": str(master_port or "")}
-
-    resolve = partial(Rendezvous.from_env, environ, rank=rank, timeout=_timeout(given))
-    try:
-        return resolve(addr=addr, nnodes=nnodes), master_port
-    except IncompleteRendezvous as error:
-        # torchrun's flags bring torchrun's defaults: one node, and loopback.
-        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and rank == 0)
-        if alone and host is not None:
-            return resolve(addr=addr, nnodes=1), master_port
-        if error.missing == ("addr",) and given.master_port:
-            loopback = str(Address("127.0.0.1", port_beside(given.master_port)))
-            return resolve(addr=loopback, nnodes=nnodes), master_port
-        raise ValueError(
-            f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes and a "
-            "--node-rank of its own. To run them all here, add --local"
-        ) from None
-
-
-def _on_this_machine(given: RunOptions, nnodes: int | None) -> Rendezvous:
-    if given.local and given.rank is not None:
-        raise ValueError("--local runs every rank; leave out --rank")
-    if given.local and nnodes is None:
-        raise ValueError("--local needs --nnodes, as in --local --nnodes 4")
-    if not given.local and given.nnodes and nnodes != 1:
-        raise ValueError("--standalone is a single node; for several on this machine, use --local")
-    size = (nnodes or 1) if given.local else 1
-    return Rendezvous(given.addr or "127.0.0.1:0", 0, size, _timeout(given))
-
-
-def _pet_unless_ours(theirs: str, ours: str) -> str | None:
-    if os.environ.get(f"TRIO_REPLICA_{ours}", "").strip():
-        return None
-    return os.environ.get(f"PET_{theirs}", "").strip() or None
+# The size
 
 
 def _parse_nnodes(text: str | None) -> int | None:
@@ -108,16 +99,141 @@ def _parse_nnodes(text: str | None) -> int | None:
     least, most = int(match[1]), int(match[2] or match[1])
     if least != most:
         raise ValueError(
-            f"a range of sizes ({least}:{most}) is not supported, since a replica needs every "
-            f"rank; use --nnodes {most}, with --max-restarts to let a lost node be replaced"
+            f"a range of sizes ({least}:{most}) is not supported, since a replica has a fixed "
+            f"size; use --nnodes {most}, with --max-restarts to let a lost node be replaced. Or "
+            f"use --nnodes {max(least, 1)}: under --rdzv-backend c10d or --rank auto, further "
+            "nodes wait as spares"
         )
     if least == 0:
         raise ValueError("--nnodes counts the leader, so it is at least 1")
     return least
 
 
-def _find_master(given: RunOptions) -> tuple[str | None, int | None]:
-    """The host and port of the children's store. As in torchrun, an endpoint wins."""
+def _on_this_machine(given: RunOptions, nnodes: int | None, timeout: float) -> Rendezvous:
+    if given.local and given.rank is not None:
+        raise ValueError("--local runs every rank; leave out --rank")
+    if given.local and nnodes is None:
+        raise ValueError("--local needs --nnodes, as in --local --nnodes 4")
+    if not given.local and given.nnodes and nnodes != 1:
+        raise ValueError("--standalone is a single node; for several on this machine, use --local")
+    size = (nnodes or 1) if given.local else 1
+    return Rendezvous(given.addr or "127.0.0.1:0", 0, size, timeout)
+
+
+def _runs_alone(given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob) -> bool:
+    """Choose between the scheduler's size and torchrun's default of one node, and say which.
+
+    The same line on every node needs the scheduler's size, and we cannot see whether the other
+    nodes run it. So that size is taken, unless the nodes could not meet anyway.
+    """
+    if given.nnodes or given.addr or (_own("NNODES") and not outer.is_ours):
+        return False
+    if nnodes is not None and not master.is_private:
+        return False
+    if not outer.label and nnodes is None:  # Nothing but the line itself suggests other nodes.
+        return _is_torchruns(given) and not (_own("ADDR") or _own("RANK") or _needs_peers(given))
+    size = nnodes or outer.size
+    if size == 1 or _needs_peers(given):
+        return False
+    if reason := _why_alone(given, master, outer):
+        text = (
+            f"running as one node, as torchrun would, since {reason}. If that is meant, add "
+            "--standalone. For several, run this once on each node, with --nnodes and an address "
+            "that all of them can reach"
+        )
+        log(logger, logging.WARNING, text)
+        return True
+    if size and _is_torchruns(given):
+        text = (
+            f"no --nnodes was given, so the job has {size} nodes, as {outer.label} says, and all "
+            "must run this command. For torchrun's default of one node, add --standalone"
+        )
+        log(logger, logging.INFO, text)
+    return False
+
+
+def _why_alone(given: RunOptions, master: _Master, outer: OuterJob) -> str | None:
+    if master.is_private:
+        return "no other node can find an endpoint with port 0"
+    if _own("ADDR") and not outer.is_ours:
+        return None
+    if outer.is_interactive:
+        return "only this task runs what is typed under srun --pty"
+    if not _is_torchruns(given):
+        return None
+    if outer.crowding and given.rank is None and not _own("RANK"):
+        return outer.crowding
+    is_local = master.host is not None and is_loopback(master.host)
+    if is_local and outer.spans_hosts and not given.bind:
+        return f"no other host can reach this one as {master.host}"
+    if not outer.gives_size and master.host in (None, socket.gethostname()):
+        return f"there is no --nnodes, and no size from {outer.label}"
+    return None
+
+
+def _is_torchruns(given: RunOptions) -> bool:
+    """Whether the line may have been written for torchrun, which has no --addr or --serve."""
+    if given.addr or given.serve:
+        return False
+    runs_python = given.command[0].endswith(".py") or given.module
+    flags = given.master_addr, given.master_port, given.rdzv_endpoint, given.rdzv_backend
+    return runs_python or given.no_python or given.nproc_per_node not in (None, "1") or any(flags)
+
+
+def _needs_peers(given: RunOptions) -> bool:
+    """Whether this node was told that it is a worker. Under c10d, that is only a wish."""
+    return given.rdzv_backend != "c10d" and given.rank not in (None, 0, "auto")
+
+
+# The rank
+
+
+def _choose_rank(
+    given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob, is_host: bool | None
+) -> tuple[_Rank, int | None]:
+    """Return the rank, or `None` to leave it to the variables, and the one that "auto" prefers."""
+    own = _own("RANK") or ""
+    if given.rank == "auto" or (given.rank is None and own.lower() == "auto"):
+        return "auto", 0 if is_host else None
+    rank = given.rank
+    if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
+        if not text.isdecimal():
+            raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
+        rank = int(text)
+    if rank is None and own and not own.isdecimal():
+        return None, None  # The library says what is wrong with it.
+    is_schedulers = given.rank is None and not own
+    if is_schedulers and nnodes == 1:
+        return 0, None
+    if is_schedulers and rank is None:
+        _refuse_crowding(nnodes, outer)
+    hint = rank if rank is not None else int(own) if own else outer.rank
+
+    if given.rdzv_backend == "c10d":
+        if is_host is not None and not hint:
+            hint = 0 if is_host else None
+        return "auto", hint
+    if is_schedulers and hint is not None and nnodes and max(hint + 1, outer.size or 0) > nnodes:
+        # There are spares. With fixed ranks, one on the leader's host could take its port first.
+        return "auto", hint
+    if hint is None and master.host is not None and not outer.label and not given.addr:
+        return "auto", 0  # torchrun's --node-rank is 0 by default, but every node may lack one.
+    return rank, None
+
+
+def _refuse_crowding(nnodes: int | None, outer: OuterJob) -> None:
+    if outer.crowding and not outer.is_interactive and (nnodes is None or nnodes != outer.size):
+        raise ValueError(
+            f"{outer.crowding}, but a node needs one launcher; give srun --ntasks-per-node=1, and "
+            "start several children with --nproc-per-node"
+        )
+
+
+# The address
+
+
+def _find_master(given: RunOptions) -> _Master:
+    """As in torchrun, an endpoint wins."""
     port = given.master_port
     if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
         if not (text.isdecimal() and int(text) <= MAX_PORT):
@@ -128,20 +244,59 @@ def _find_master(given: RunOptions) -> tuple[str | None, int | None]:
         endpoint = _pet_unless_ours("RDZV_ENDPOINT", "ADDR")
         host = _pet_unless_ours("MASTER_ADDR", "ADDR")
     if endpoint:
-        parsed = Rendezvous(endpoint, 0, 1)
-        has_port = re.search(r":\s*[0-9]+\s*$", endpoint)
-        return parsed.host, (parsed.port if has_port else port) or None
+        parsed = parse_addr("--rdzv-endpoint", endpoint)
+        if re.search(r":\s*[0-9]+\s*$", endpoint):
+            return _Master(parsed.host, parsed.port or None, is_private=parsed.port == 0)
+        return _Master(parsed.host, port or _default_port(given))
     if host and host.count(":") == 1:
         raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
-    return host and host.strip().strip("[]"), port or None
+    return _Master(host and host.strip().strip("[]"), port or None)
 
 
-def _refuse_tasks_sharing_a_node() -> None:
-    if os.environ.get("TRIO_REPLICA_RANK", "").strip():
-        return
-    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{what}", "") for what in ("TASKS", "NODES"))
-    if tasks.isdecimal() and nodes.isdecimal() and int(tasks) > int(nodes):
+def _resolve(
+    given: RunOptions,
+    master: _Master,
+    outer: OuterJob,
+    rank: _Rank,
+    nnodes: int | None,
+    timeout: float,
+) -> tuple[Rendezvous, str, _Master]:
+    """Let the variables give the rest. Return the rendezvous, its name, and the store."""
+    environ = {**os.environ, "MASTER_PORT": str(master.port or "")}
+    name = given.name or given.rdzv_id
+
+    def at(master: _Master, size: int | None) -> tuple[Rendezvous, str, _Master]:
+        port = port_beside(master.port or USUAL_MASTER_PORT)
+        addr = given.addr or (None if master.host is None else str(Address(master.host, port)))
+        found = resolve(environ, addr=addr, rank=rank, nnodes=size, timeout=timeout, name=name)
+        return *found, master
+
+    try:
+        return at(master, nnodes)
+    except IncompleteRendezvous as error:
+        # torchrun's flags bring torchrun's defaults: one node, and loopback.
+        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and rank == 0)
+        if alone and master.host is not None:
+            return at(master, 1)
+        may_be_local = _is_torchruns(given) and not outer.spans_hosts
+        if error.missing == ("addr",) and (given.master_port or may_be_local):
+            return at(_Master("127.0.0.1", master.port or _default_port(given)), nnodes)
         raise ValueError(
-            f"Slurm started {tasks} tasks on {nodes} nodes, but a node needs one launcher; give "
-            "srun --ntasks-per-node=1, and start several children with --nproc-per-node"
-        )
+            f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes, and either "
+            "--rank auto or a --node-rank of its own. To run them all here, add --local"
+        ) from None
+
+
+def _default_port(given: RunOptions) -> int | None:
+    return _C10D_PORT if given.rdzv_backend == "c10d" else None
+
+
+# Variables
+
+
+def _own(setting: str) -> str | None:
+    return os.environ.get(f"TRIO_REPLICA_{setting}", "").strip() or None
+
+
+def _pet_unless_ours(theirs: str, ours: str) -> str | None:
+    return None if _own(ours) else os.environ.get(f"PET_{theirs}", "").strip() or None
