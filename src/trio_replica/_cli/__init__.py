@@ -1,6 +1,8 @@
 """The `trio-replica` command. Each subcommand is the `command` of the module named after it."""
 
 import importlib
+import signal
+import sys
 
 import click
 
@@ -38,5 +40,11 @@ class _LazyGroup(click.Group):
 @click.version_option(
     package_name="trio-replica", prog_name="trio-replica", message="%(prog)s %(version)s"
 )
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Assemble processes on many machines into one replica that lives and fails as a whole."""
+    # `_trio_replica_command` has held signals back. `run` lets them in once it has handlers.
+    if context.invoked_subcommand != "run" and sys.platform != "win32":
+        if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())

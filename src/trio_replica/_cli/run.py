@@ -1,5 +1,6 @@
 """`trio-replica run`: options in, a checked `Job` out, then the supervisor."""
 
+import faulthandler
 import gc
 import logging
 import math
@@ -14,9 +15,11 @@ import click
 from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, ProbeSettings
 from trio_replica._launcher.placement import PLACEHOLDER
-from trio_replica._launcher.supervisor import Supervisor, signals_to_handle
+from trio_replica._launcher.signals import DRAINING, signals_to_catch
+from trio_replica._launcher.supervisor import Supervisor
 from trio_replica._launcher.wording import reword_record
 from trio_replica._util.address import Address
+from trio_replica._util.signals import fatal_signals
 
 from . import program, torchrun, torchrun_values
 from .devices import count_processes
@@ -32,7 +35,7 @@ from .options import (
 )
 from .output import configure_logging, log_format_option
 from .run_options import RunOptions
-from .signals import run_and_exit
+from .signals import exiting_on, run_and_exit
 
 
 def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[[Command], Command]:
@@ -150,8 +153,10 @@ def command(**values: Any) -> None:
     given = RunOptions(**values)
     _open_standard_descriptors()
     configure_logging(given.log_format).addFilter(reword_record)
+    ending = [number for number in fatal_signals() if number in DRAINING or not given.serve]
     try:
-        job = _build_job(given)
+        with exiting_on(ending, cleanly=given.serve):
+            job = _build_job(given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     _launch(job, given.log_format)
@@ -164,7 +169,9 @@ def _launch(job: Job, log_format: str) -> NoReturn:
     handler.addFilter(lambda record: _is_worth_a_line(record, job, console))
     handler.addFilter(reword_record)
     gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
-    run_and_exit(Supervisor(job, console).run, signals_to_handle())
+    faulthandler.enable(2)  # SIGSEGV and its kind cannot be survived, but need not be silent.
+    supervisor = Supervisor(job, console)
+    run_and_exit(supervisor.run, signals_to_catch(job), supervisor.clock)
 
 
 def _is_worth_a_line(record: logging.LogRecord, job: Job, console: Console) -> bool:

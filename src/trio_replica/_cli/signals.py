@@ -1,15 +1,44 @@
 """Running a command that gives signals a meaning of its own."""
 
+import logging
+import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import trio
 
+from trio_replica._util.logs import log
+from trio_replica._util.signals import signal_name
+
+logger = logging.getLogger("trio_replica.run")
+
+
+@contextmanager
+def exiting_on(numbers: Collection[int], *, cleanly: bool) -> Iterator[None]:
+    """Let these end the launcher at once, while it does something slow such as counting GPUs."""
+
+    def leave(number: int, _frame: object) -> None:
+        level = logging.INFO if cleanly else logging.ERROR
+        log(logger, level, f"got {signal_name(number)} before the replica had assembled")
+        os._exit(0 if cleanly else 128 + number)  # An exception could be caught where it lands.
+
+    handlers = {number: signal.signal(number, leave) for number in numbers}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
 
 def run_and_exit(
-    main: Callable[[AsyncIterator[int]], Awaitable[int]], numbers: Collection[int]
+    main: Callable[[AsyncIterator[int]], Awaitable[int]],
+    numbers: Collection[int],
+    clock: trio.abc.Clock | None = None,
 ) -> NoReturn:
     """Exit with what `main(signals)` returns.
 
@@ -19,6 +48,8 @@ def run_and_exit(
     early: list[int] = []
     for number in numbers:
         signal.signal(number, lambda number, _frame: early.append(number))
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # They were held during our imports.
 
     async def receive() -> int:
         with trio.open_signal_receiver(*numbers) as signals:
@@ -26,7 +57,7 @@ def run_and_exit(
                 signal.raise_signal(number)
             return await main(signals)
 
-    exit_code = trio.run(receive)
+    exit_code = trio.run(receive, clock=clock)
     for number in numbers:
         signal.signal(number, signal.SIG_IGN)  # Python drops its own handlers as it exits.
     sys.exit(exit_code)

@@ -18,13 +18,13 @@ from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
 from .console import Console, Sink
+from .forwarding import forward, is_a_shell
 from .job import Job
 from .placement import Placement
 from .relay import Relay
 
 logger = logging.getLogger("trio_replica.run")
 
-_SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
 _SHELL_SECONDS = 1
 
 
@@ -228,25 +228,14 @@ class Children:
             await self.gone.wait()
         for child in self._children:
             ignored_it = self._stop_signal == signal.SIGTERM and child.returncode is None
-            if child.process and ignored_it and _is_a_shell(child):
+            if child.process and ignored_it and is_a_shell(child.process.pid, child.program):
                 child.process.send_signal(signal.SIGTERM, group=True)
 
 
-def _is_a_shell(child: ChildRecord) -> bool:
-    try:  # A script may have a name of its own, and may have gone on to `exec` something else.
-        program = os.readlink(f"/proc/{child.pid}/exe")
-    except OSError:
-        program = child.program
-    return os.path.basename(program) in _SHELLS
-
-
 def _send(process: Child, number: int) -> None:
-    """Signal the whole group, as a terminal would, since a wrapper script passes nothing on.
-
-    SIGTERM is left to `process.stop`, which spares a child's helpers while the child saves.
-    """
+    """SIGTERM is left to `process.stop`, which signals a child's helpers once it has exited."""
     if number != signal.SIGTERM:
-        process.send_signal(number, group=True)
+        forward(process, number)
 
 
 @asynccontextmanager

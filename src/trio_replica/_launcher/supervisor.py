@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import signal
 from collections.abc import AsyncIterator
 
 import trio
@@ -13,14 +12,16 @@ from trio_replica._util.logs import log
 from trio_replica._util.open_files import make_room_for
 
 from .console import Console
+from .error_file import write_error_file
 from .failure import Failure, log_own_children
 from .job import Job
 from .node import LauncherNode
 from .progress import show_progress
+from .signals import SignalRouter
+from .terminal import PausingClock
 
 logger = logging.getLogger("trio_replica.run")
 
-_HURRIED_FLUSH_SECONDS = 0.5
 _LEAST_FILES_PER_NODE = 4  # Both ends of its connection, and a child's two pipes.
 
 
@@ -30,20 +31,22 @@ class Supervisor:
         self._job = job
         self._console = console
         self._nodes = [LauncherNode(job, console, rank) for rank in ranks]
-        self._flushing = trio.CancelScope()
+        self.clock = PausingClock()
+        self._signals = SignalRouter(job, console, self._nodes, self.clock)
 
     async def run(self, signals: AsyncIterator[int]) -> int:
         """Return the exit code."""
         async with self._console.writing(), trio.open_nursery() as nursery:
-            nursery.start_soon(self._handle_signals, signals)
+            nursery.start_soon(self._signals.run, signals)
             failure = (
                 self._check_open_files()
                 or await self._serve_health(nursery)
                 or await self._run_nodes()
             )
             if failure:
+                await write_error_file(failure)
                 self._log_last_words(failure)
-            with self._flushing:
+            with self._signals.flushing:
                 await self._console.flush()
             nursery.cancel_scope.cancel()
         return failure.exit_code if failure else 0
@@ -102,25 +105,3 @@ class Supervisor:
             text = f"giving up: all of --max-restarts {self._job.max_restarts} are spent"
             log(logger, logging.ERROR, text)
         failure.log("first failure: " if failure.rank is not None else "")
-
-    async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
-        interrupted = False
-        async for number in signals:
-            if number == signal.SIGINT and interrupted:
-                self._flushing.relative_deadline = _HURRIED_FLUSH_SECONDS
-                for node in self._nodes:
-                    node.kill()
-            else:
-                interrupted |= number == signal.SIGINT
-                for node in self._nodes:
-                    node.handle_signal(number)
-
-
-def signals_to_handle() -> list[int]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [
-        signal.SIGTERM,
-        signal.SIGINT,
-        signal.SIGUSR1,
-        *([] if under_nohup else [signal.SIGHUP]),
-    ]

@@ -30,8 +30,9 @@ SIGNAL_CHILD, SIGNAL_GROUP, BEGIN_STOPPING = range(3)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_MILLISECONDS = 50  # for what the kernel does not tell us, such as a grandchild's exit
-# A scheduler may send these to every process of a job. What they mean is up to the owner.
-_SURVIVED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# A scheduler may send any signal to every process of a job. What it means is up to the owner.
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_SURVIVED = signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Plan:
