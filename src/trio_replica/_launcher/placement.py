@@ -18,6 +18,7 @@ from trio_replica import Replica
 from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address, is_loopback
 from trio_replica._util.logs import log
 
+from .interface import interface_variables
 from .job import Job
 
 logger = logging.getLogger("trio_replica.run")
@@ -54,6 +55,7 @@ class Placement:
     master_addr: str
     master_port: int
     inner_addr: str  # for children that call `open_replica()`
+    interfaces: dict[str, str]  # Variables that keep the children's traffic off loopback.
     name: str
     replica_id: str
     attempt: int
@@ -103,6 +105,7 @@ class Placement:
             "TRIO_REPLICA_NNODES": self.world_size,
             "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
         }
+        ours |= self.interfaces
         if job.visible_devices:
             ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
         if job.secret is not None:
@@ -126,6 +129,8 @@ async def agree_on_placement(
     run_started: int | None = None,
 ) -> Placement:
     """One round with every node. Raises `ValueError` if a peer's part makes no sense."""
+    # This may take a lookup, so it comes before the round, after which all start together.
+    interfaces = {} if job.local else await interface_variables(replica, job.local_addr)
     ports = _choose_ports(job) if replica.is_leader else None
     offer = _Offer(job.nproc, restarts_spent, ports, run_started or time.time_ns() // 1000)
     if replica.is_leader and job.local_addr:
@@ -148,6 +153,7 @@ async def agree_on_placement(
         master_addr=_choose_master_addr(replica, offers[0]),
         master_port=master_port,
         inner_addr=str(Address(inner_host, inner_port)),
+        interfaces=interfaces,
         name=replica.name,
         replica_id=replica.id,
         attempt=replica.attempt,
