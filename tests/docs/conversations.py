@@ -12,7 +12,7 @@ from functools import partial
 
 import trio
 
-from trio_replica import ReplicaError, open_replica, query_status, testing
+from trio_replica import ReplicaError, open_replica, query_status, run_replica, testing
 
 
 async def idle(replica):
@@ -120,6 +120,22 @@ async def query(sim):
     await sim.start(2, query_status, "node0:29600", host="observer").wait()
 
 
+async def automatic(sim):
+    await start_all(sim, *[rank_that(rank="auto")] * 2)
+
+
+async def takeover(sim):
+    async def node():
+        await run_replica(idle, rank="auto")
+
+    _, worker = await start_all(sim, node, node)
+    sim.start(1, node, host="spare")
+    await trio.sleep(0.3)
+    worker.crash()
+    await trio.sleep(0.1)
+    await sim.assembled()
+
+
 def _trace(story, nnodes, seed):
     async def told():
         async with testing.open_simulation(nnodes, latency=0.001) as sim:
@@ -186,6 +202,8 @@ CONVERSATIONS = {
     "deadline": partial(transcript, deadline, 3),
     "asking": partial(transcript, asking, 2, since=0.5),
     "query": partial(transcript, query, 3, between=("node0", "observer")),
+    "automatic": partial(transcript, automatic, 2),
+    "takeover": partial(transcript, takeover, 2, between=("node0", "spare")),
     "assembly": partial(diagram, assembly, 3),
     "duplicate": partial(diagram, duplicate, 3),
     "silence": partial(diagram, silence, 3, assembled=True),

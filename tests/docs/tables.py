@@ -10,9 +10,9 @@ from trio_replica._protocol import messages as wire
 
 _SENDERS = {
     "dialler": "hello query",
-    "worker": "join give_up call leave who post",
-    "leader": "challenge seated wait retry refused report roll timed_out assembled result "
-    "call_failed end members delivery",
+    "worker": "join give_up call leave notice who post",
+    "leader": "challenge seated wait standby retry refused report roll timed_out assembled "
+    "result call_failed end seat spare members delivery",
     "both": "proof stop credit part beat ping pong hush",
 }
 _SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
@@ -23,6 +23,8 @@ _NAMED_TYPES = {
 }
 _LIMITS = {
     "MAX_RANK": "The highest rank",
+    "MAX_SPARES": "Spares that a leader holds",
+    "MAX_FREE_RANGES": "Ranges in `free` or `leaving`",
     "MAX_SECONDS": "Any number of seconds",
     "MAX_NESTING": "Arrays and objects within each other, in a `value`, `data` or `config`",
     "MAX_NAME_CHARS": "Characters in a Name",
@@ -32,11 +34,12 @@ _LIMITS = {
     "MAX_FAILURE_DATA_BYTES": "The `data` of a `leave` or an `end`",
     "MAX_CHANNELS": "Channels that one rank sends on",
     "MAX_ADDRESSEE_BYTES": "The `to` of a `post`, if its `value` is of the largest size",
-    "MAX_HANDSHAKE_LINE": "A line, up to and including `seated` or `wait`",
+    "MAX_HANDSHAKE_LINE": "A line, up to and including `seated`, `wait` or `standby`",
     "MAX_LINE": "A line after that",
     "MAX_REPORT_LINE": "The line of a `report`",
 }
 MESSAGES = {kind.__struct_config__.tag: kind for kind in typing.get_args(wire.AnyMessage)}
+OBJECTS = (wire.Previous, wire.RankReport, wire.SpareReport)
 
 
 def _table(*rows):
@@ -49,6 +52,8 @@ def _type_name(kind):
         if kind == alias:
             return name
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:  # The table of limits has the bound.
+        return _type_name(arguments[0])
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_type_name, arguments))
     if origin is typing.Literal:
@@ -60,7 +65,7 @@ def _type_name(kind):
     if origin is dict and arguments[1] is not typing.Any:
         return f"object of {_type_name(arguments[1])}"
     plain = {int: "integer", dict: "object", types.NoneType: "null", bytes: "base64"}
-    plain |= {typing.Any: "any JSON", msgspec.Raw: "any JSON"}
+    plain |= {bool: "boolean", typing.Any: "any JSON", msgspec.Raw: "any JSON"}
     return plain.get(origin or kind) or kind.__name__
 
 
@@ -100,7 +105,7 @@ def type_table():
     return _table(
         ("Type", "Values"),
         *((name, _values(kind)) for name, kind in _NAMED_TYPES.items()),
-        ("RankReport", "an object with<br>" + _fields(wire.RankReport)),
+        *((kind.__name__, "an object with<br>" + _fields(kind)) for kind in OBJECTS),
     )
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from tests.docs import conversations, generate, pages, tables
 from trio_replica import EndingKind, RefusalReason
-from trio_replica._protocol.messages import RankReport
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,7 @@ def test_no_conversation_depends_on_the_seed(name):
 
 def test_the_specification_explains_every_word_on_the_wire():
     written = generate.MARKED.sub("", (pages.ROOT / "docs/protocol.md").read_text())
-    structs = [*tables.MESSAGES.values(), RankReport]
+    structs = [*tables.MESSAGES.values(), *tables.OBJECTS]
     fields = [field.encode_name for struct in structs for field in msgspec.structs.fields(struct)]
     words = {*tables.MESSAGES, *fields, *EndingKind, *RefusalReason} - {RefusalReason.OTHER}
     assert {word for word in words if f"`{word}`" not in written} == set()

@@ -16,7 +16,7 @@ DIVIDER = "----"
 LATENCY = 0.001
 BLOCK_SECONDS = 0.1
 
-_NARRATED_EVENTS = ("Dropped(", "Refused(")
+_NARRATED_EVENTS = ("Dropped(", "Refused(", "Departed(")
 
 
 def replay(text, *, seed=0):
@@ -53,6 +53,7 @@ class Stage:
         self._began = trio.current_time()
         self._nodes = {}
         self._orders = {}
+        self._replicas = {}
         self._remarks = []
         self._shown = 0
         self._beats = False
@@ -124,6 +125,9 @@ class Stage:
 
     def _start(self, host, settings):
         rank = settings["rank"] if "rank" in settings else int(host.removeprefix("node"))
+        rank = 0 if rank == "auto" else rank  # Only for the environment, which `rank=` overrides.
+        if settings.get("previous"):
+            settings["previous"] = self._replicas[host]
         self._orders[host], orders = trio.open_memory_channel(math.inf)
         self._nodes[host] = self._sim.start(rank, self._rank, host, settings, orders, host=host)
 
@@ -131,7 +135,9 @@ class Stage:
         node = self._nodes[host]
         try:
             async with open_replica(**settings) as replica:
-                self._remark(host, f"enters its block, with attempt={replica.attempt}")
+                self._replicas[host] = replica
+                seat = f" as rank {replica.rank}" if settings.get("rank") == "auto" else ""
+                self._remark(host, f"enters its block{seat}, with attempt={replica.attempt}")
                 try:
                     while (order := await orders.receive()) != "return":
                         await self._obey(host, replica, order)

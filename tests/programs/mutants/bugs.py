@@ -30,7 +30,7 @@ MUTANTS = (
     Mutant(
         "the leader assembles with a seat empty",
         _LEADER,
-        "len(self.seats) == self.me.nnodes",
+        "not self.empty_seats and len(self.seats) + len(self._planned()) == self.me.nnodes",
         "len(self.seats) >= max(self.me.nnodes - 1, 2)",
         caught_by="assembly",
     ),
@@ -51,7 +51,7 @@ MUTANTS = (
     Mutant(
         "the verdict reaches only the leader",
         _LEADER,
-        "self._tell_all(self.verdict)",
+        "Tell((*self.connected(), LOCAL), self.verdict)",
         "Tell((LOCAL,), self.verdict)",
         caught_by="assembly",
     ),
