@@ -30,8 +30,8 @@ MUTANTS = (
     Mutant(
         "the leader assembles with a seat empty",
         _LEADER,
-        "not self.empty_seats and len(self.seats) + len(self._planned()) == self.me.nnodes",
-        "len(self.seats) >= max(self.me.nnodes - 1, 2)",
+        "        if self.empty_seats:",
+        "        if len(self.seats) > 1:\n            return True\n        if self.empty_seats:",
         caught_by="assembly",
     ),
     Mutant(

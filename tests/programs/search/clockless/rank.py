@@ -54,7 +54,7 @@ class ClocklessRank(Rank):
         if self.member.me.rank:
             self.endpoint.last_failure = self.endpoint.leader_host = ""
         else:
-            self.endpoint.state._notes.clear()
+            self.endpoint.state._absences._notes.clear()
             self.endpoint._next_roll_call = self.endpoint._deadline = math.inf
 
     def connect(self, now, connection):
