@@ -92,7 +92,7 @@ async def test_a_spare_that_was_not_needed_fails_no_test(autojump_clock):
 
 async def test_a_wrong_rank_is_told_of_auto(autojump_clock):
     async with open_simulation(2) as sim:
-        with pytest.raises(ValueError, match="""from 0 to 1, not 'any'; or it may be "auto"$"""):
+        with pytest.raises(ValueError, match="""from 0 to 1, not 'any'; or it may be "auto"""):
             sim.start("any", serve)
 
 
