@@ -114,6 +114,7 @@ class Host(Namespace):
     def __init__(self, cleanup, folder, ip):
         super().__init__(cleanup)
         self.name, self.ip, self._folder = folder.name, ip, folder
+        self._boot = ["unshare", "--uts", "sh", "-ec", _BOOT, "boot", folder]
         folder.mkdir()
         (folder / "nsswitch.conf").write_text("hosts: files dns\n")
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")  # its own, where none runs
@@ -123,8 +124,12 @@ class Host(Namespace):
         (self._folder / "hosts").write_text("".join(lines))
 
     def python(self, *args):
-        boot = ["unshare", "--uts", "sh", "-ec", _BOOT, "boot", self._folder]
-        return self.spawn(*boot, sys.executable, *args)
+        return self.spawn(*self._boot, sys.executable, *args)
+
+    def launcher(self, *args):
+        """The command line of `trio-replica run` on this host, for `lab.spawn`."""
+        inside = ["ip", "netns", "exec", self.id, *self._boot]
+        return [*inside, sys.executable, "-m", "trio_replica", "run", *args]
 
     def rank(self, rank, nnodes, addr="node0", **options):
         """Start `network_rank`, with these arguments for `open_replica`."""

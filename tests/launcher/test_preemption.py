@@ -64,7 +64,7 @@ async def test_several_leave_and_no_restart_is_spent_though_a_survivors_child_fa
         nodes[rank].signal(signal.SIGTERM)
         await nodes[rank].says("saving")
     os.kill(children[1], signal.SIGUSR2)
-    await nodes[1].says("preempted nodes 0, 2, .* must start at the leader's address")
+    await nodes[1].says("preempted nodes 0, 2; .* must start at the leader's address")
     for rank in 0, 2:
         assert alive(children[rank])  # The loss has not cut its grace short.
         os.kill(children[rank], signal.SIGUSR1)

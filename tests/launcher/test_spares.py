@@ -6,6 +6,7 @@ import signal
 import socket
 
 import pytest
+import trustme
 
 from tests.launcher.harness import eventually, exit_codes, shell
 from trio_replica import Arrived, Departed, Dropped, Joined, Listening, StandingBy, Waiting
@@ -63,6 +64,7 @@ async def test_a_spare_that_is_stopped_or_not_needed_exits_with_0(lab):
     leader, worker, stopped = await two_nodes_and_a_spare(lab, HEALTH, *WORKS)
     for node in leader, stopped:
         await node.says("warning: a spare will never be used")
+    stopped.signal(signal.SIGUSR1)  # This asks children to save, and it has none.
     stopped.signal(signal.SIGTERM)
     assert await stopped.exit_code() == 0
     assert stopped.err.endswith("got SIGTERM; this spare is leaving\n")
@@ -116,3 +118,16 @@ def test_a_node_forgets_a_rank_that_it_no_longer_has():
     assert ranks == [0, None, 1, None]
     status.observe(Dropped(0, "a", 1, "silent", ""))
     assert (status.state, status.missing) == ("spare", {0})
+
+
+@pytest.mark.slow
+async def test_one_certificate_serves_whichever_role_a_node_gets(lab, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+    line = ["--tls-ca=ca.pem", "--tls-cert=cert.pem", "--tls-key=key.pem", "echo", "{node_rank}"]
+    nodes = [await lab.node("auto", 2, *line, cwd=tmp_path) for _ in range(2)]
+    assert await exit_codes(nodes) == [0, 0]
+    assert sorted(node.out for node in nodes) == ["0\n", "1\n"]

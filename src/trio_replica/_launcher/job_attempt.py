@@ -9,7 +9,18 @@ from trio_replica._util.signals import signal_name
 
 from .attempt import Attempt
 from .children import ChildRecord
+from .job import Job
 from .status import State
+
+
+def ends_the_job(job: Job, number: int) -> bool:
+    return number in (signal.SIGTERM, signal.SIGINT, *job.signals)
+
+
+def is_a_warning(job: Job, number: int) -> bool:
+    """Schedulers announce a preemption with these. They must not rule out the replacement."""
+    may_warn = job.replace_preempted and not job.serve and not ends_the_job(job, number)
+    return may_warn and number in (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class JobAttempt(Attempt):
@@ -46,14 +57,11 @@ class JobAttempt(Attempt):
 
     def handle_signal(self, number: int) -> None:
         got = f"the launcher got {signal_name(number)}"
-        is_final = number in (signal.SIGTERM, signal.SIGINT, *self._job.signals)
-        # A scheduler may warn of a preemption with one of these. The job must outlive that.
-        is_warning = self._job.replace_preempted and number in (signal.SIGUSR1, signal.SIGUSR2)
-        if is_final or not is_warning:
+        if not is_a_warning(self._job, number):
             # If this signal ends our child, children on other nodes may fail first. Tell those
             # nodes now that no restart should follow.
             self._request_stop(got)
-        if is_final:
+        if ends_the_job(self._job, number):
             self._fail(got, 128 + number)
             self._children.ask_to_stop(number)
         else:

@@ -2,29 +2,23 @@
 
 import logging
 import signal
-import socket
 from contextlib import suppress
 from typing import Any
 
 import trio
 
 from trio_replica import (
-    ChildStuck,
     Ended,
     Ending,
     EndingKind,
     Event,
     Listening,
-    NotNeeded,
     RankLost,
     Replica,
-    ReplicaError,
     Restarting,
     StandingBy,
-    printable,
     run_replica,
 )
-from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
@@ -34,12 +28,12 @@ from .console import Console
 from .failure import Failure, log_own_children
 from .forwarded import may_be_forwarded_here, try_to_lead
 from .job import Job
-from .job_attempt import JobAttempt
+from .job_attempt import JobAttempt, ends_the_job, is_a_warning
 from .joining import Rank, replica_options
+from .outcome import explain, log_restart
 from .placement import agree_on_placement
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
-from .wording import name_nodes, reword
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -72,7 +66,7 @@ class LauncherNode:
                 if self.status.replica is None and not self._job.serve:
                     return Failure("the job was stopped before this node could join it")
         except Exception as error:
-            return self._explain(error)
+            return explain(error, self._job, self.status, self._attempt)
         finally:
             self.status.state = State.stopping
         return self._failure
@@ -89,35 +83,6 @@ class LauncherNode:
             await run_as(self._rank)
         elif not await try_to_lead(job, self.status, lambda bind: run_as(0, bind=bind)):
             await run_as("auto")
-
-    def _explain(self, error: Exception) -> Failure | None:
-        """`None` means that this node has ended well. An error that is a bug of ours is raised."""
-        match leaves(error)[0]:
-            case NotNeeded():
-                log(logger, logging.INFO, "the job has ended, and this spare was not needed")
-                return None
-            case RankLost() as lost:
-                return self._explain_loss(Failure.from_loss(lost))
-            case ChildStuck() as stuck:
-                return Failure(f"node {self.status.rank} on {socket.gethostname()}: {stuck}")
-            case ReplicaError() as cause:
-                return Failure(reword(str(cause)))
-            case ValueError() as cause:
-                is_usage = self.status.replica is None  # The library refused a setting.
-                return Failure(printable(str(cause)), 2 if is_usage else 1)
-            case OSError() as cause:
-                return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
-        raise error
-
-    def _explain_loss(self, failure: Failure) -> Failure | None:
-        attempt = self._attempt
-        if self._job.serve:
-            return None if failure.orderly else failure
-        if attempt is not None and attempt.was_preempted and not attempt.requested_stop:
-            # Whichever loss came first, it is the signal that keeps this node from re-forming.
-            message = f"node {self.status.rank} was preempted, and has left the job"
-            return Failure(message, 128 + signal.SIGTERM)
-        return failure
 
     @property
     def spent_its_restarts(self) -> bool:
@@ -213,9 +178,8 @@ class LauncherNode:
         return is_ours and self._attempt is not None and self._attempt.requested_stop
 
     def _warn_of_idle_spares(self) -> None:
-        if not (
-            self._job.max_restarts or self._job.replace_preempted or self._warned_of_idle_spares
-        ):
+        can_re_form = self._job.max_restarts > 0 or self._job.replace_preempted
+        if not can_re_form and not self._warned_of_idle_spares:
             self._warned_of_idle_spares = True
             text = (
                 "a spare will never be used, since this job does not re-form; "
@@ -243,29 +207,30 @@ class LauncherNode:
         if self._pending_signals:
             self._leave_for(self._pending_signals[0], "re-formed")
         elif self._speaks:
-            text = f"restart {event.restart} of {event.max_restarts}"
-            facts = {"attempt": event.attempt, "preempted": leaving}
-            log(logger, logging.WARNING, _describe_replacing(leaving) if leaving else text, facts)
+            log_restart(event, leaving)
 
     # Signals
 
     def handle_signal(self, number: int) -> None:
-        status, attempt = self.status, self._attempt
-        if status.state == State.spare:
-            if not self._scope.cancel_called:
+        job, status, attempt = self._job, self.status, self._attempt
+        if attempt is not None and attempt.is_live:
+            if number == signal.SIGTERM and job.replace_preempted:
+                attempt.preempt()
+            else:
+                attempt.handle_signal(number)
+        elif is_a_warning(job, number):
+            pass  # There is no child to warn.
+        elif status.state == State.spare:
+            # A signal that asks every node to save is no reason to give up a spare.
+            if (job.serve or ends_the_job(job, number)) and not self._scope.cancel_called:
                 log(logger, logging.INFO, f"got {signal_name(number)}; this spare is leaving")
-            self.leave()
+                self.leave()
         elif status.state == State.assembling:
             self._leave_for(number, "re-formed" if status.attempt else "assembled")
-        elif attempt is None or not attempt.is_live:
+        elif number not in self._pending_signals:
             # It waits for the attempt that is beginning, or for the restart after the one that is
             # ending. If no restart is due, we are about to end anyway, as the other nodes do.
-            if number not in self._pending_signals:
-                self._pending_signals.append(number)
-        elif number == signal.SIGTERM and self._job.replace_preempted:
-            attempt.preempt()
-        else:
-            attempt.handle_signal(number)
+            self._pending_signals.append(number)
 
     def _leave_for(self, number: int, verb: str) -> None:
         """End this launcher alone. The others wait for a replacement."""
@@ -285,10 +250,3 @@ class LauncherNode:
     def leave(self) -> None:
         """End as soon as the children are stopped."""
         self._scope.cancel("this node is leaving")
-
-
-def _describe_replacing(leaving: tuple[int, ...]) -> str:
-    text = f"re-forming to replace the preempted {name_nodes(leaving)}, which costs no restart"
-    if 0 in leaving:
-        text += "; a spare cannot lead, so a new launcher must start at the leader's address"
-    return text

@@ -15,6 +15,7 @@ from .console import Console
 from .error_file import write_error_file
 from .failure import Failure, log_own_children
 from .job import Job
+from .loopback import explain_loopback
 from .node import LauncherNode
 from .progress import show_progress
 from .signals import SignalRouter
@@ -92,6 +93,8 @@ class Supervisor:
         async with trio.open_nursery() as nodes, trio.open_nursery() as helpers:
             nodes.start_soon(run_node, first, rendezvous.addr)
             helpers.start_soon(start_local_workers)
+            if not self._job.local:
+                helpers.start_soon(explain_loopback, first, rendezvous.host)
             if self._console.animated:
                 helpers.start_soon(show_progress, first.status, rendezvous.addr, self._console)
         # The first node to end made the others leave, so it has the cause. But a node's own

@@ -1,0 +1,57 @@
+"""What a node makes of an attempt that has ended: its exit, or the lines before a restart."""
+
+import logging
+import signal
+import socket
+
+from trio_replica import ChildStuck, NotNeeded, RankLost, ReplicaError, Restarting, printable
+from trio_replica._util.groups import leaves
+from trio_replica._util.logs import log
+
+from .attempt import Attempt
+from .failure import Failure
+from .job import Job
+from .status import NodeStatus
+from .wording import name_nodes, reword
+
+logger = logging.getLogger("trio_replica.run")
+
+
+def explain(
+    error: Exception, job: Job, status: NodeStatus, attempt: Attempt | None
+) -> Failure | None:
+    """`None` means that the node has ended well. An error that is a bug of ours is raised."""
+    match leaves(error)[0]:
+        case NotNeeded():
+            log(logger, logging.INFO, "the job has ended, and this spare was not needed")
+            return None
+        case RankLost() as lost if job.serve:
+            failure = Failure.from_loss(lost)
+            return None if failure.orderly else failure  # An orderly one follows a full drain.
+        case RankLost() if attempt and attempt.was_preempted and not attempt.requested_stop:
+            # Whichever loss came first, it is the signal that keeps this node from re-forming.
+            message = f"node {status.rank} was preempted, and has left the job"
+            return Failure(message, 128 + signal.SIGTERM)
+        case RankLost() as lost:
+            return Failure.from_loss(lost)
+        case ChildStuck() as stuck:
+            return Failure(f"node {status.rank} on {socket.gethostname()}: {stuck}")
+        case ReplicaError() as cause:
+            return Failure(reword(str(cause)))
+        case ValueError() as cause:
+            is_usage = status.replica is None  # The library refused a setting.
+            return Failure(printable(str(cause)), 2 if is_usage else 1)
+        case OSError() as cause:
+            return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
+    raise error
+
+
+def log_restart(event: Restarting, preempted: tuple[int, ...]) -> None:
+    text = f"restart {event.restart} of {event.max_restarts}"
+    if preempted:
+        text = (
+            f"re-forming to replace the preempted {name_nodes(preempted)}, which costs no restart"
+        )
+    if 0 in preempted:
+        text += ". A spare cannot lead, so a new launcher must start at the leader's address"
+    log(logger, logging.WARNING, text, {"attempt": event.attempt, "preempted": preempted})

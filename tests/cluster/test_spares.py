@@ -1,0 +1,97 @@
+"""One c10d line on every host: who leads, and a spare that takes a lost host's place."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.launcher.harness import alive, eventually, exit_codes
+
+pytestmark = pytest.mark.cluster
+
+TRAINING = Path(__file__).with_name("gloo_checkpoints.py")
+SAYS_RANK = ["--no-python", "sh", "-c", "echo RANK $RANK"]
+C10D = ["--rdzv-backend=c10d", "--rdzv-id=job"]
+
+# As a Service does, this passes each connection on to node0.
+FORWARDER = """
+import contextlib, trio
+async def copy(source, sink):
+    async for data in source:
+        await sink.send_all(data)
+    await sink.send_eof()
+async def forward(near):
+    with contextlib.suppress(Exception):
+        async with await trio.open_tcp_stream("node0", 29500) as far, trio.open_nursery() as both:
+            both.start_soon(copy, near, far)
+            both.start_soon(copy, far, near)
+trio.run(trio.serve_tcp, forward, 29500)
+"""
+
+
+async def train_up_to_the_gate(lab, hosts, folder):
+    """Return the launchers in order of rank, with the spare last, and each one's host."""
+    folder.mkdir()
+    line = ["--nnodes=4", *C10D, "--rdzv-endpoint=node2:29400", "--max-restarts=1"]
+    line += ["--silence-timeout=5", TRAINING, folder]
+    host_of = {await lab.spawn(host.launcher(*line)): host for host in hosts}
+    places = {node: await node.says(r"as RANK (\d)|standing by as a spare") for node in host_of}
+    assert sorted(places.values()) == ["", "0", "1", "2", "3"]
+    nodes = sorted(places, key=lambda node: places[node] or "spare")
+    assert host_of[nodes[0]].name == "node2"
+    for node in nodes[:4]:
+        await node.says("at the gate")
+    return nodes, host_of
+
+
+async def weights_of(nodes):
+    return [json.loads(await node.says(r"weights (.*)\n")) for node in nodes]
+
+
+async def test_a_spare_takes_the_rank_of_a_host_that_is_cut_off(network, lab, tmp_path):
+    hosts = network.add_hosts(5)
+    nodes, _ = await train_up_to_the_gate(lab, hosts, tmp_path / "undisturbed")
+    (tmp_path / "undisturbed" / "gate").touch()
+    assert await exit_codes(nodes) == [0] * 5
+    undisturbed = await weights_of(nodes[:4])
+    assert undisturbed[0] == pytest.approx([0, 1, 2, 3], abs=0.1)
+
+    nodes, host_of = await train_up_to_the_gate(lab, hosts, tmp_path / "disturbed")
+    lost, spare = nodes[1], nodes.pop()
+    network.unplug(host_of[lost])
+    (tmp_path / "disturbed" / "gate").touch()  # Every RANK now hangs in its next all_reduce.
+    nodes[1] = spare
+    assert await exit_codes(nodes) == [0] * 4
+    for rank, node in enumerate(nodes):
+        assert f"RANK {rank} begins at step 10 " in node.out
+    assert await weights_of(nodes) == undisturbed
+    assert f"first failure: node 1 ({host_of[lost].name}, " in nodes[0].err
+    assert "went silent" in nodes[0].err
+
+    # On its own side of the cut, that node has stopped its child and is looking for the leader.
+    await lost.says("restart 1 of 1")
+    child = int(await lost.says(r"as pid (\d+)"))
+    await eventually(lambda: not alive(child))
+
+
+async def test_with_rank_0_on_every_node_the_endpoints_host_leads(network, lab):
+    line = ["--nnodes=3", *C10D, "--rdzv-endpoint=node1:29400", "--node-rank=0", *SAYS_RANK]
+    first, endpoint, last = network.add_hosts(3)
+    early = [await lab.spawn(host.launcher(*line)) for host in (first, last)]
+    for node in early:
+        await node.says("waiting for workers")
+    nodes = [await lab.spawn(endpoint.launcher(*line)), *early]
+    assert await exit_codes(nodes) == [0, 0, 0]
+    assert [node.out for node in nodes] == ["RANK 0\n", "RANK 1\n", "RANK 2\n"]
+
+
+async def test_rank_0_leads_behind_a_forwarded_name(network, lab):
+    hosts = network.add_hosts(2)
+    network.add_host("service").python("-c", FORWARDER)
+    line = ["--nnodes=2", *C10D, "--rdzv-endpoint=service:29400"]
+    nodes = [
+        await lab.spawn(host.launcher(*line, f"--node-rank={rank}", *SAYS_RANK))
+        for rank, host in enumerate(hosts)
+    ]
+    assert await exit_codes(nodes) == [0, 0]
+    assert [node.out for node in nodes] == ["RANK 0\n", "RANK 1\n"]
