@@ -5,16 +5,24 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, shell
+from tests.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
 
 pytestmark = pytest.mark.slow
 
 FLAG = "--replace-preempted"
 HEALTH = "--health-addr=127.0.0.1:0"
-# Signals from the test end it: SIGUSR1 with 0, and SIGUSR2 with 3.
-_OBEYS = "trap 'exit 0' USR1; trap 'exit 3' USR2; echo RANK $RANK"
-SAVES = shell(f"{_OBEYS}; trap 'echo saving' TERM")
-WORKS = shell(_OBEYS)
+# The test ends these: with SIGUSR1 for exit code 0, and with SIGUSR2 for 3.
+_CHILD = """
+import os, signal, sys
+heeded = [signal.SIGUSR1, signal.SIGUSR2, *{saves_on}]
+signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
+print("RANK", os.environ["RANK"], "is up", os.getpid())
+while (number := signal.sigwait(heeded)) == signal.SIGTERM:
+    print("saving")
+sys.exit(0 if number == signal.SIGUSR1 else 3)
+"""
+SAVES = python(_CHILD.format(saves_on="[signal.SIGTERM]"))
+WORKS = python(_CHILD.format(saves_on="[]"))
 
 
 async def in_state(node, state):

@@ -31,7 +31,7 @@ def explain(
         case RankLost() if attempt and attempt.was_preempted and not attempt.requested_stop:
             # Whichever loss came first, it is the signal that keeps this node from re-forming.
             message = f"node {status.rank} was preempted, and has left the job"
-            return Failure(message, 128 + signal.SIGTERM)
+            return Failure(message, 128 + signal.SIGTERM, orderly=True)
         case RankLost() as lost:
             return Failure.from_loss(lost)
         case ChildStuck() as stuck:
@@ -49,9 +49,7 @@ def explain(
 def log_restart(event: Restarting, preempted: tuple[int, ...]) -> None:
     text = f"restart {event.restart} of {event.max_restarts}"
     if preempted:
-        text = (
-            f"re-forming to replace the preempted {name_nodes(preempted)}, which costs no restart"
-        )
+        text = f"re-forming to replace the preempted {name_nodes(preempted)}; no restart is spent"
     if 0 in preempted:
         text += ". A spare cannot lead, so a new launcher must start at the leader's address"
     log(logger, logging.WARNING, text, {"attempt": event.attempt, "preempted": preempted})
