@@ -142,6 +142,14 @@ def test_otherwise_the_schedulers_size_is_taken_and_named(job, caplog, line, env
     assert "--standalone" not in caplog.text
 
 
+@pytest.mark.parametrize("line", ["--standalone", "--nnodes 1", "--local --nnodes 2"])
+def test_a_job_within_a_child_leaves_the_outer_jobs_port_alone(job, line):
+    child = OUR_CHILD | {"MASTER_PORT": "7000", "TORCHELASTIC_RUN_ID": "none"}
+    assert job(line, child).master_port is None
+    assert job(f"{line} --master-port 7000", child).master_port == 7000
+    assert job(line, {"MASTER_PORT": "7000"}).master_port == 7000
+
+
 @pytest.mark.parametrize(("typed", "nnodes"), [(True, 1), (False, 2)])
 def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nnodes):
     monkeypatch.setattr(os, "getpgrp", lambda: os.getsid(0) + typed)

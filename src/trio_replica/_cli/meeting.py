@@ -66,7 +66,8 @@ def find_meeting(given: RunOptions) -> Meeting:
     master = _find_master(given)
     if given.local or given.standalone:
         rendezvous, name = _on_this_machine(given, nnodes, timeout), given.name or given.rdzv_id
-        return Meeting(rendezvous=rendezvous, master_port=master.port, name=name, bind=given.bind)
+        port = _port_on_this_machine(given, master)
+        return Meeting(rendezvous=rendezvous, master_port=port, name=name, bind=given.bind)
 
     outer = find_outer_job()
     rank: _Rank
@@ -81,7 +82,7 @@ def find_meeting(given: RunOptions) -> Meeting:
     warn_of_loopback(rendezvous, outer, bind)
     return Meeting(
         rendezvous=rendezvous,
-        master_port=master.port,
+        master_port=master.port if rendezvous.multi else _port_on_this_machine(given, master),
         name=name,
         bind=bind,
         preferred_rank=preferred if rendezvous.rank == "auto" else None,
@@ -175,7 +176,7 @@ def _is_torchruns(given: RunOptions) -> bool:
     """Whether the line may have been written for torchrun, which has no --addr or --serve."""
     if given.addr or given.serve:
         return False
-    runs_python = given.command[0].endswith(".py") or given.module
+    runs_python = given.command[0].endswith(".py") or given.module or given.run_path
     flags = given.master_addr, given.master_port, given.rdzv_endpoint, given.rdzv_backend
     return runs_python or given.no_python or given.nproc_per_node not in (None, "1") or any(flags)
 
@@ -285,6 +286,13 @@ def _resolve(
             f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes, and either "
             "--rank auto or a --node-rank of its own. To run them all here, add --local"
         ) from None
+
+
+def _port_on_this_machine(given: RunOptions, master: _Master) -> int | None:
+    """Another launcher's child inherits a MASTER_PORT, at which the outer job's store listens."""
+    is_child = os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK")
+    is_inherited = not given.master_port and str(master.port) == os.environ.get("MASTER_PORT")
+    return None if is_child and is_inherited else master.port
 
 
 def _default_port(given: RunOptions) -> int | None:
