@@ -64,6 +64,76 @@ async def test_a_torchrun_line_with_c10d_takes_its_ranks_from_slurm(slurm):
     assert sorted(job.out.splitlines()) == ["0 29500", "1 29500"]
 
 
+@pytest.fixture
+def placements(slurm, tmp_path):
+    """Run a script in which `$run` is the launcher, and each `say.sh LABEL` tells where it is."""
+    (tmp_path / "say.sh").write_text('echo "$1 $(hostname):$RANK/$WORLD_SIZE@$MASTER_ADDR"\n')
+
+    async def run_script(script):
+        job = await slurm(f"run='trio-replica run --timeout 40'\n{script}")
+        assert await job.exit_code() == 0, job
+        found = {}
+        for label, place in sorted(re.findall(r"(\w+) (gpu\d:\d/\d@[\d.]+)", job.out)):
+            found.setdefault(label, []).append(place)
+        return found, job.out + job.err
+
+    return run_script
+
+
+def led_by(leader, **ranks):
+    address = f"192.0.2.{int(leader[-1]) + 1}"
+    return [f"{host}:{rank}/{len(ranks)}@{address}" for host, rank in ranks.items()]
+
+
+async def test_task_0_need_not_be_on_the_first_host(placements):
+    found, log = await placements("""
+        srun -w gpu3 $run sh say.sh parts : -w gpu1,gpu2 $run sh say.sh parts
+        srun -m arbitrary -w gpu3,gpu2,gpu1 -n3 $run sh say.sh arbitrary
+    """)
+    assert found["parts"] == led_by("gpu3", gpu1=1, gpu2=2, gpu3=0)
+    assert found["arbitrary"] == led_by("gpu1", gpu1=0, gpu2=1, gpu3=2)
+    assert log.count("To keep Slurm's numbers, set TRIO_REPLICA_ADDR=gpu3") == 1
+
+
+async def test_steps_and_mpirun_within_an_allocation(placements, tmp_path):
+    (tmp_path / "job.sh").write_text("""
+        run="$1 --addr gpu3 --nnodes 3"
+        srun -N1 -w gpu3 $run --rank 0 sh say.sh steps &
+        srun -N2 -w gpu1,gpu2 sh -c "$run --rank \\$((SLURM_PROCID + 1)) sh say.sh steps"
+        wait $!
+        mpirun --allow-run-as-root -N 1 $1 sh say.sh mpirun
+    """)
+    found, _ = await placements('salloc -N3 bash -e job.sh "$run"')
+    assert found["steps"] == led_by("gpu3", gpu1=1, gpu2=2, gpu3=0)
+    assert found["mpirun"] == led_by("gpu1", gpu1=0, gpu2=1, gpu3=2)
+
+
+async def test_under_c10d_the_endpoints_host_leads(placements):
+    found, _ = await placements("""
+        run="$run --rdzv_backend c10d --no_python"
+        srun -N3 $run --nnodes 3 --node_rank 0 --rdzv_endpoint gpu2:29500 sh say.sh zeros
+        srun -N3 $run --nnodes 3 --rdzv_endpoint 192.0.2.4 sh say.sh elsewhere
+        # The job lasts until the spare has come.
+        wait='until grep -q "standing by" log; do sleep 0.05; done'
+        srun -N3 -e log $run --nnodes 2 --rdzv_endpoint gpu1 sh -c "$wait; sh say.sh spare"
+    """)
+    assert found["zeros"] == led_by("gpu2", gpu1=1, gpu2=0, gpu3=2)
+    assert found["elsewhere"] == led_by("gpu3", gpu1=2, gpu2=1, gpu3=0)
+    # A seat is not kept for a node that may never come, so either of the others may get it.
+    assert found["spare"] in (led_by("gpu1", gpu1=0, gpu2=1), led_by("gpu1", gpu1=0, gpu3=1))
+
+
+async def test_under_srun_pty_only_a_typed_line_is_one_node(placements):
+    found, log = await placements("""
+        line="$run --nproc_per_node 2 --no_python sh say.sh"
+        echo "$line typed; exit" | script -qec 'srun -N2 --pty bash --norc' /dev/null
+        script -qec "srun -N2 --pty bash -c '$line everywhere; exit'" /dev/null
+    """)
+    assert found["typed"] == ["gpu1:0/2@127.0.0.1", "gpu1:1/2@127.0.0.1"]
+    assert found["everywhere"] == ["gpu1:0/4@192.0.2.2", "gpu1:1/4@192.0.2.2"]
+    assert "running as one node" in log and "the job has 2 nodes, as Slurm says" in log
+
+
 async def test_the_sbatch_example_serves_and_drains_on_usr1(slurm, tmp_path):
     script = (DEPLOY / "vllm.sbatch").read_text()
     (tmp_path / "job.sbatch").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))

@@ -32,8 +32,13 @@ async def interface_variables(replica: Replica, local_addr: str | None = None) -
 
     `local_addr` is this node's address if the user named it. No other node need call this.
     """
-    unset = [variable for variable in _VARIABLES if not os.environ.get(variable)]
-    if not unset or not (met_at := await _address_among_hosts(replica)):
+    if not (met_at := await _address_among_hosts(replica)):
+        return {}
+    for variable in (*_VARIABLES, "NCCL_SOCKET_IFNAME"):
+        if os.environ.get(variable, "").removeprefix("=") in ("lo", "lo0") and replica.attempt == 0:
+            text = "names loopback, but the job's other hosts cannot reach that; unset it"
+            log(logger, logging.WARNING, f"{variable} {text}")
+    if not (unset := [variable for variable in _VARIABLES if not os.environ.get(variable)]):
         return {}
     host = socket.gethostname()
     default = next(iter(await own_addresses(host)), None)

@@ -20,9 +20,9 @@ async def explain_loopback(node: LauncherNode, leader_host: str) -> None:
     """Say so once, if the first assembly is slow and loopback may be the cause."""
     await trio.sleep(_PATIENCE_SECONDS)
     status = node.status
-    if status.state != State.assembling or status.failures:
+    if status.state != State.assembling or status.attempt:
         return
-    if node.listening is not None:
+    if status.rank == 0 and node.listening is not None:
         if is_loopback(node.listening.host):
             text = (
                 f"listening only on {node.listening.addr}, which no other host can reach. If there "
