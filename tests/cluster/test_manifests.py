@@ -11,6 +11,8 @@ import pytest
 
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
+from trio_replica._cli import run, torchrun_values
+from trio_replica._cli.run_options import RunOptions
 
 pytestmark = pytest.mark.cluster
 
@@ -48,6 +50,20 @@ def test_schemas(name):
             template = resource["spec"]["leaderWorkerTemplate"]["workerTemplate"]
             resource = {"apiVersion": "v1", "kind": "PodTemplate", "template": template}
         validate(resource, "1.33", strict=True)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in DEPLOY.glob("*.yaml")))
+def test_the_kubelet_waits_for_longer_than_a_stop_can_take(name):
+    manifest = load(name)
+    if "Job" in manifest:
+        pod = manifest["Job"]["spec"]["template"]["spec"]
+    else:
+        pod = manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
+    (container,) = pod["containers"]
+    _, _, *words = container["command"] + container["args"]
+    given = RunOptions(**run.command.make_context("run", words).params)
+    longest_stop = torchrun_values.grace(given) + (given.drain_timeout if given.serve else 0)
+    assert pod["terminationGracePeriodSeconds"] > longest_stop
 
 
 def start_pod(host, pod, injected, image):

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from tests.docs.pages import ROOT
-from tests.launcher.harness import IDLE, eventually, parent, python, shell
+from tests.launcher.harness import IDLE, eventually, exit_codes, parent, python, shell
 
 pytestmark = pytest.mark.slow
 
@@ -162,3 +162,14 @@ sp.run(["sh", "-c", "trap 'echo prepared' USR2; echo up $$; while :; do sleep .2
     node.signal(signal.SIGUSR2)
     assert await node.says("saved.*\n") == "saved the last batch\n"
     await node.says("prepared\n")
+
+
+async def test_a_long_save_has_the_time_that_torchrun_would_give_it(lab):
+    saver = shell("trap 'sleep 13; echo saved; exit' TERM")
+    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+    nodes = [await lab.run(*saver, env=env) for env in ({}, {variable: "60"}, {variable: "1"})]
+    for node in nodes:
+        await node.child()
+        node.signal(signal.SIGTERM)
+    assert await exit_codes(nodes) == [143] * 3
+    assert ["saved" in node.out for node in nodes] == [True, True, False]
