@@ -6,13 +6,13 @@ import re
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
 from trio_replica._cli import run, torchrun_values
-from trio_replica._cli.run_options import RunOptions
 
 pytestmark = pytest.mark.cluster
 
@@ -61,7 +61,7 @@ def test_the_kubelet_waits_for_longer_than_a_stop_can_take(name):
         pod = manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
     (container,) = pod["containers"]
     _, _, *words = container["command"] + container["args"]
-    given = RunOptions(**run.command.make_context("run", words).params)
+    given = SimpleNamespace(**run.command.make_context("run", words).params)
     longest_stop = torchrun_values.grace(given) + (given.drain_timeout if given.serve else 0)
     assert pod["terminationGracePeriodSeconds"] > longest_stop
 

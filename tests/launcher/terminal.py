@@ -24,10 +24,10 @@ class Terminal:
     async def type(self, keys):
         await self._stream.send_all(keys.encode())
 
-    async def run(self, *args, before=()):
+    async def run(self, *args, before=(), after=""):
         """Type a launcher's command line."""
         words = [*before, sys.executable, "-m", "trio_replica", "run", *map(str, args)]
-        await self.type(shlex.join(words) + "\n")
+        await self.type(f"{shlex.join(words)} {after}\n")
 
     async def shows(self, pattern):
         """Wait for a match that follows the previous one, and return it."""

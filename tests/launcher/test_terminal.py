@@ -7,6 +7,7 @@ import trio
 
 from tests.launcher.harness import IDLE, alive, eventually, parent, python, shell, stat
 from tests.launcher.terminal import CTRL_BACKSLASH, CTRL_C, CTRL_Z, open_terminal
+from tests.launcher.test_any_signal import MODULE
 
 pytestmark = pytest.mark.slow
 
@@ -117,3 +118,27 @@ async def test_children_hear_of_a_new_window_size_and_of_ctrl_backslash(terminal
     await terminal.type(CTRL_BACKSLASH)
     await terminal.shows(f"{child} quit")
     assert await terminal.exit_code() == 128 + signal.SIGQUIT
+
+
+async def test_a_background_job_that_may_not_write_waits_for_fg(terminal):
+    await terminal.type("stty tostop; set -b\n")
+    await terminal.run("sh", "-c", "echo up $$ >&2; sleep 0.5", after="&")
+    await terminal.shows("Stopped")
+    await terminal.type("fg\n")
+    await child_of(terminal)
+    assert await terminal.exit_code() == 0
+
+
+async def test_with_no_shell_to_resume_us_we_do_not_stay_suspended(lab):
+    command = shell("trap 'echo resumed' CONT")
+    node = await lab.spawn(["env", "--default-signal", "setsid", *MODULE, "run", *command])
+    await node.child()
+    node.signal(signal.SIGTSTP)
+    await node.says("resumed")
+
+
+async def test_opening_dev_tty_fails_at_once_but_the_terminal_has_other_names(terminal):
+    await terminal.run("sh", "-c", 'cat /dev/tty; read -r word <"$(tty)"; echo got $word')
+    await terminal.shows("No such device")
+    await terminal.type("this\n")
+    await terminal.shows("got this")
