@@ -129,12 +129,24 @@ async def test_a_background_job_that_may_not_write_waits_for_fg(terminal):
     assert await terminal.exit_code() == 0
 
 
-async def test_with_no_shell_to_resume_us_we_do_not_stay_suspended(lab):
-    command = shell("trap 'echo resumed' CONT")
+async def test_with_no_shell_to_resume_us_nothing_is_suspended(lab):
+    command = shell("trap 'echo suspended' TSTP; trap 'echo running' WINCH")
     node = await lab.spawn(["env", "--default-signal", "setsid", *MODULE, "run", *command])
     await node.child()
     node.signal(signal.SIGTSTP)
-    await node.says("resumed")
+    node.signal(signal.SIGWINCH)
+    await node.says("running")
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 143
+    assert "suspended" not in node.out
+
+
+async def test_closing_the_terminal_ends_the_job(lab):
+    async with open_terminal(lab) as terminal:
+        await terminal.run("--max-restarts=3", *IDLE)
+        child = await child_of(terminal)
+        launcher = parent(parent(child))
+    await eventually(lambda: not alive(child) and not alive(launcher))
 
 
 async def test_opening_dev_tty_fails_at_once_but_the_terminal_has_other_names(terminal):

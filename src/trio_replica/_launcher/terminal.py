@@ -62,6 +62,8 @@ class JobControl:
         self._signal_children(signal.SIGWINCH)
 
     def begin_suspending(self, number: int, nursery: trio.Nursery) -> None:
+        if os.getpgrp() == os.getsid(0):
+            return  # No shell made us a job, so none could resume us. The kernel would drop it too.
         # SIGTTOU repeats for as long as a write is retried, so one may be left over after `fg`.
         is_stale = number != signal.SIGTSTP and _is_in_the_foreground()
         if self._suspending is None and not is_stale:
