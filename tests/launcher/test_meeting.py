@@ -128,6 +128,7 @@ def test_nodes_that_could_not_meet_run_alone_and_say_why(job, caplog, line, env,
         ("--nproc_per_node 2", SKYPILOT, "SkyPilot"),
         ("--nproc_per_node 2", OUR_CHILD, "the launcher that started this one"),
         ("--master-addr localhost", LOCAL_MPI, "Open MPI"),
+        ("--rdzv-endpoint localhost:0", LOCAL_MPI, "Open MPI"),
         ("--master-addr localhost", BY_HAND, "torchrun"),
         ("--master-addr localhost --bind 0.0.0.0", TASK_0, "Slurm"),
     ],
@@ -173,6 +174,10 @@ def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nn
 )
 def test_what_is_still_refused(invoke, line, env, advice):  # noqa: F811
     assert advice in invoke(f"{line} train.py", env)
+
+
+def test_node_rank_0_with_no_size_anywhere_is_one_node(job):
+    assert job(f"{C10D} --node-rank 0", INDEXED).rendezvous.nnodes == 1
 
 
 def test_tasks_may_share_a_node_if_nnodes_counts_them(job):

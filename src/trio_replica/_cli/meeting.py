@@ -154,7 +154,7 @@ def _runs_alone(given: RunOptions, nnodes: int | None, master: _Master, outer: O
 
 
 def _why_alone(given: RunOptions, master: _Master, outer: OuterJob) -> str | None:
-    if master.is_private:
+    if master.is_private and outer.spans_hosts is not False:  # On one host, they meet at 29600.
         return "no other node can find an endpoint with port 0"
     if _own("ADDR") and not outer.is_ours:
         return None
@@ -276,7 +276,8 @@ def _resolve(
         return at(master, nnodes)
     except IncompleteRendezvous as error:
         # torchrun's flags bring torchrun's defaults: one node, and loopback.
-        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and rank == 0)
+        is_first = 0 in (rank, given.rank)
+        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and is_first)
         if alone and master.host is not None:
             return at(master, 1)
         may_be_local = _is_torchruns(given) and not outer.spans_hosts
