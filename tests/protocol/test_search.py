@@ -3,10 +3,14 @@ import pytest
 from tests.programs.search.__main__ import QUICK, main
 from tests.programs.search.clockless.bounds import Bounds
 from tests.programs.search.explore import Counterexample, explore
+from tests.programs.search.seating import bounds as seating
 from tests.programs.search.timed.bounds import FAILING, TimedBounds
+from trio_replica._protocol import messages as wire
+from trio_replica._protocol.bench import Bench
 from trio_replica._protocol.channels import Mailbox
 from trio_replica._protocol.leader import LeaderState
 from trio_replica._protocol.leader_endpoint import LeaderEndpoint
+from trio_replica._protocol.member import MOVES, MemberPhase, MemberState
 from trio_replica._protocol.pacing import Pacer
 from trio_replica._protocol.worker_endpoint import WorkerEndpoint
 
@@ -70,6 +74,24 @@ def test_the_tiny_limits_make_every_kind_of_wait_occur(monkeypatch):
         if bounds.name in ("credit", "messages and finish"):
             explore(bounds)
     assert seen == {Mailbox, Pacer, LeaderEndpoint}
+
+
+def test_the_seating_searches_take_every_move_of_a_worker_without_a_seat(monkeypatch):
+    seen, move = set(), MemberState._move
+    monkeypatch.setattr(MemberState, "_move", lambda it, m: seen.add((it.phase, m)) or move(it, m))
+    for bounds in seating.QUICK:
+        explore(bounds)
+    phases = MemberPhase.STANDING_BY, MemberPhase.SPARE
+    crossings = {(MemberPhase.GIVING_UP, wire.Seat), (MemberPhase.GIVING_UP, wire.Spare)}
+    assert (
+        {(phase, move) for phase in phases for move in MOVES[phase]} | crossings
+    ) - seen == set()
+
+
+def test_a_spare_that_dials_for_ever_is_found(monkeypatch):
+    monkeypatch.setattr(Bench, "has_room_for", lambda bench, join, seated: seated < 2)
+    with pytest.raises(Counterexample, match=r"stuck: pid \d is still dialling"):
+        explore(seating.SeatingBounds("no room", nnodes=2, nodes=seating.THREE))
 
 
 def test_a_rank_that_dials_for_ever_is_found(monkeypatch):

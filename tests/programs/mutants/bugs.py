@@ -24,6 +24,7 @@ _LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protoc
 _LEADERS_END, _WORKER = "_protocol/leader_endpoint.py", "_protocol/worker_endpoint.py"
 _LINK, _SILENCE = "_protocol/link.py", "_protocol/allowed_silence.py"
 _CHANNELS, _PACING = "_protocol/channels.py", "_protocol/pacing.py"
+_SEATING, _BENCH = "_protocol/seating.py", "_protocol/bench.py"
 
 MUTANTS = (
     # In the decisions
@@ -325,6 +326,135 @@ MUTANTS = (
         " and self._silence.peer_is_excused:",
         " and False:",
         caught_by="silence and bulk",
+    ),
+    # In the seating
+    Mutant(
+        "a survivor is seated like a newcomer",
+        _SEATING,
+        "_rank_in(last, rankless[peer])",
+        "None",
+        caught_by="survivor",
+    ),
+    Mutant(
+        "a seat does not wait for its survivor",
+        _SEATING,
+        "if last is not None and not overdue:",
+        "if False:",
+        caught_by="survivor",
+    ),
+    Mutant(
+        "a survivor of an earlier assembly keeps its rank",
+        _SEATING,
+        "if join.previous and join.previous.id == assembly else",
+        "if join.previous else",
+        caught_by="survivor",
+    ),
+    Mutant(
+        "a spare's wish takes a seat that waits",
+        _SEATING,
+        "join.prefers if join.previous is None else None",
+        "join.prefers",
+        caught_by="survivor",
+    ),
+    Mutant(
+        "the leader believes only its own `previous`",
+        _SEATING,
+        "(attempt, id == leaders, count, id)",
+        "(id == leaders, attempt, count, id)",
+        caught_by="stale leader",
+    ),
+    Mutant(
+        "the seat of a rank that raised is free",
+        _SEATING,
+        "(EndingKind.RAISED, EndingKind.FINISHED,",
+        "(EndingKind.FINISHED,",
+        caught_by="notice",
+    ),
+    Mutant(
+        "a leader never gives way",
+        _SEATING,
+        "_claim_to_lead(newcomer) > _claim_to_lead(leader)",
+        "False",
+        caught_by="stepping down",
+    ),
+    Mutant(
+        "overdue seats are left out of the plan",
+        _BENCH,
+        "self.overdue = True\n        self.forget_plan()",
+        "self.overdue = True",
+        caught_by="survivor",
+    ),
+    Mutant(
+        "a process that dials again is counted twice",
+        _BENCH,
+        "self._by_ticket[join.ticket] = peer",
+        "pass",
+        caught_by="no ranks",
+    ),
+    Mutant(
+        "a fixed rank that comes late is refused",
+        _LEADER,
+        "(is_late and wire.SEATS in join.features)",
+        "False",
+        caught_by="fixed and automatic",
+    ),
+    Mutant(
+        "a spare's loss ends the replica",
+        _LEADER,
+        "        if peer in self.bench.joins:\n",
+        "        if peer in self.bench.joins and self.assembled:\n"
+        "            return self._end(reason, 0, detail)\n"
+        "        if peer in self.bench.joins:\n",
+        caught_by="takeover",
+    ),
+    Mutant(
+        "the verdict does not reach the spares",
+        _LEADER,
+        "Tell((*self.connected(), LOCAL), self.verdict)",
+        "self._tell_all(self.verdict)",
+        caught_by="spare and ending",
+    ),
+    Mutant(
+        "notice is forgotten",
+        _LEADER,
+        "self._leaving.add(rank)",
+        "pass",
+        caught_by="notice",
+    ),
+    Mutant(
+        "a `seat` that crosses `give_up` starts the body",
+        _MEMBER,
+        "wire.Seat: MemberPhase.GIVING_UP,",
+        "wire.Seat: MemberPhase.SEATED,",
+        caught_by="no ranks",
+    ),
+    Mutant(
+        "a spare dials again after a shutdown",
+        _MEMBER,
+        "in (EndingKind.FINISHED, EndingKind.SHUTDOWN):",
+        "== EndingKind.FINISHED:",
+        caught_by="spare and ending",
+    ),
+    Mutant(
+        "a spare forgets which seats are free",
+        _MEMBER,
+        "self.previous = replace(self.previous, free=seats_freed_by(verdict))",
+        "pass",
+        caught_by="takeover",
+    ),
+    Mutant(
+        "a spare without a leader has no deadline",
+        _WORKER,
+        "self._suspend_deadline(False) + self._remind(now)",
+        "self._remind(now)",
+        caught_by="takeover",
+    ),
+    Mutant(
+        "a spare's deadline runs in the next assembly",
+        _WORKER,
+        "self._has_been_a_spare |= ",
+        "self._has_been_a_spare = ",
+        caught_by="takeover",
     ),
     # In the tasks, which the search does not run
     Mutant(

@@ -9,10 +9,11 @@ import sys
 
 from .clockless import bounds as clockless
 from .explore import Counterexample, explore
+from .seating import bounds as seating
 from .timed import bounds as timed
 
-QUICK = clockless.QUICK + timed.QUICK
-FULL = clockless.FULL + timed.FULL
+QUICK = clockless.QUICK + timed.QUICK + seating.QUICK
+FULL = clockless.FULL + timed.FULL + seating.FULL
 
 
 def main(arguments=None):

@@ -31,11 +31,13 @@ def join_of(rank, nnodes, pid, silence_timeout, attempt=0):
 
 
 class Rank:
+    LEADER_WITNESS, WORKER_WITNESS = LeaderWitness, Witness
+
     def __init__(self, me, secret, now, talk):
         kind = WorkerEndpoint if me.rank else LeaderEndpoint
         self.endpoint = kind(me, secret, partial(hex_of, me.pid), now)
         self.member = self.endpoint.member
-        self.witness = (Witness if me.rank else LeaderWitness)(me)
+        self.witness = (self.WORKER_WITNESS if me.rank else self.LEADER_WITNESS)(me)
         self.talker = talk and Talker(talk, self.endpoint, self.witness.record)
         self.stage = Stage.WAITING
         self.outbox = []  # What the model network has yet to perform.

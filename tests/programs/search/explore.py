@@ -9,6 +9,8 @@ from .clockless import world as clockless
 from .memo import forget
 from .moves import SYSTEM
 from .record import Violation
+from .seating import world as seating
+from .seating.bounds import SeatingBounds
 from .timed import world as timed
 from .timed.bounds import TimedBounds
 
@@ -41,7 +43,7 @@ def explore(bounds):
 class _Search:
     def __init__(self, bounds):
         self.bounds = bounds
-        self.model = timed if isinstance(bounds, TimedBounds) else clockless
+        self.model = {TimedBounds: timed, SeatingBounds: seating}.get(type(bounds), clockless)
         self.worlds = [self.model.first_world(bounds)]
         self.parents = array("i", [0])
         self.owing = {}  # for each world with something undone: where the system's steps lead

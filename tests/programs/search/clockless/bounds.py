@@ -6,6 +6,7 @@ from ..channels import Letter, Talk
 
 FAULTS = ("crash", "power cut", "reset", "false silence", "deadline", "cancel")
 CALLS = ("barrier", "broadcast", "all_gather", "finish")
+ACTS = ("fail", "shutdown", "request_stop", "roll")
 GATHER_OR_FINISH = ("all_gather", "finish")
 
 
@@ -20,7 +21,8 @@ class Bounds:
     returns: bool = True  # whether a body may return, at any moment
     calls: int = 0  # by each rank
     call_kinds: tuple[str, ...] = CALLS
-    acts: int = 0  # fail(), shutdown(), request_stop() and the leader's roll call, in all
+    acts: int = 0  # in all
+    act_kinds: tuple[str, ...] = ACTS
     talk: Talk | None = None  # what the ranks do on channels
 
 

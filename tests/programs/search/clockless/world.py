@@ -39,7 +39,7 @@ class Network:
         self.queues = dict(queues)
 
 
-_network = memo(Network)
+network_of = memo(Network)
 
 
 def _append(queues, end, item):
@@ -49,7 +49,7 @@ def _append(queues, end, item):
 
 
 @memo
-def _changed(network, change, sent=(), connection=None):
+def changed(network, change, sent=(), connection=None):
     """The network after `change` and the effects `sent`. A worker also gives its `connection`."""
     queues = dict(network.queues)
     match change:
@@ -73,7 +73,7 @@ def _changed(network, change, sent=(), connection=None):
             _append(queues, end, CLOSED)
         if kind is effects.Close:
             queues.pop(-end, None)
-    return _network(tuple(sorted(queues.items())))
+    return network_of(tuple(sorted(queues.items())))
 
 
 class World(NamedTuple):
@@ -95,7 +95,7 @@ class Move(NamedTuple):
 
 def first_world(bounds):
     processes = tuple(_started(rank, rank, 0, bounds.talk) for rank in range(NNODES))
-    world = World(processes, _network(()), bounds.faults, bounds.acts, False)
+    world = World(processes, network_of(()), bounds.faults, bounds.acts, False)
     while bounds.assembled and not world.processes[0].record.seated:
         # The highest rank joins first, so that the order of joining is not that of the ranks.
         steps = [move for move in moves(world, bounds) if move.kind == SYSTEM]
@@ -114,12 +114,12 @@ def after(world, move, bounds):
         process, duplicated = _started(rank, pid, 1, bounds.talk), duplicated or is_duplicate
     elif method is None:
         process = processes[pid] if change[0] == "reset" else dead(processes[pid])
-        network = _changed(network, change)
+        network = changed(network, change)
     else:
         connection = args[0] if method == "connect" else processes[pid].live.connection
         process, sent = step(processes[pid], 0, method, args)
         if connection or not process.rank:  # Otherwise it has only cancelled a dial.
-            network = _changed(network, change, sent, connection)
+            network = changed(network, change, sent, connection)
     earlier, later = processes[:pid], processes[pid + 1 :]
     if kind == START or process.frozen_record is not processes[pid].frozen_record:
         invariants.check_safety((*earlier, process, *later), duplicated)
@@ -145,7 +145,7 @@ def moves(world, bounds):
         for process in processes:
             if process.live and process.live.witness.dials:
                 found.append(_dial(process.pid, network))
-    if len(processes) < NNODES + bounds.starts:
+    if bounds.starts and len(processes) < NNODES + bounds.starts:
         taken = {process.rank for process in processes if process.live}
         for rank in range(NNODES):
             if rank not in taken or (rank and bounds.duplicates):
@@ -166,6 +166,10 @@ def _own_moves(process, bounds, may_fault, may_act):
         if may_fault and name in bounds.fault_kinds:
             offer(FAULT, *move, **change)
 
+    def act(name, *move):
+        if may_act and name in bounds.act_kinds:
+            offer(ACT, f"calls {name}()", *move)
+
     who = pid if process.rank else None
     fault("crash", "crashes", None, change=("die", who, RESET))
     fault("power cut", "loses power", None, change=("die", who, SILENCE))
@@ -180,7 +184,9 @@ def _own_moves(process, bounds, may_fault, may_act):
             fault("deadline", "reaches its deadline", "give_up")
     if process.rank == 0 and rank.endpoint.ready:
         offer(SYSTEM, "assembles the replica", "enter")
-    elif process.rank == 0 and phase is MemberPhase.SEATED and may_act:
+    elif (
+        process.rank == 0 and phase is MemberPhase.SEATED and may_act and "roll" in bounds.act_kinds
+    ):
         offer(ACT, "calls the roll", "call_the_roll")
     if phase is MemberPhase.RUNNING:
         # All but a further call can happen during a call: from another task, or on cancelling it.
@@ -191,11 +197,10 @@ def _own_moves(process, bounds, may_fault, may_act):
                 offer(BODY, f"calls {op}()", "call", op)
         for story, deed in rank.talker.choices() if rank.talker else ():
             offer(BODY, story, "talk", *deed)
-        if may_act:
-            offer(ACT, "calls fail()", "leave", "raised")
-            offer(ACT, "calls shutdown()", "leave", "shutdown")
-            if not record.asked_to_stop and not bounds.talk:  # It has no bearing on a message.
-                offer(ACT, "calls request_stop()", "request_stop")
+        act("fail", "leave", "raised")
+        act("shutdown", "leave", "shutdown")
+        if not record.asked_to_stop and not bounds.talk:  # It has no bearing on a message.
+            act("request_stop", "request_stop")
     return found
 
 
@@ -236,7 +241,7 @@ def _ping_moves(leader, network, bounds, may_fault):
 @memo
 def _dial(pid, network):
     ours = range(pid * _PEERS_PER_PID, (pid + 1) * _PEERS_PER_PID)
-    peer = min({*ours} - {*map(abs, network.queues)})
+    peer = min({*ours} - {effects.LOCAL, *map(abs, network.queues)})
     return Move(SYSTEM, f"dials connection {peer}", pid, "connect", (peer,), ("connect", peer))
 
 

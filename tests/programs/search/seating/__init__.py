@@ -1,0 +1,1 @@
+"""The searches of automatic ranks and spares. They add to those without a clock."""

@@ -1,0 +1,80 @@
+"""The seating rule of docs/protocol.md, as promises about a plan.
+
+It makes no plan and imports nothing from `seating.py`, so the rule cannot vouch for itself.
+"""
+
+from trio_replica._util.text import from_ranges
+
+from ..record import require
+
+
+def seats_freed_by(verdict, leaving):
+    holder_stays = verdict.kind in ("raised", "finished", "shutdown")
+    return {*from_ranges(leaving), *([] if holder_stays else [verdict.rank])}
+
+
+def has_better_claim_to_lead(worker, leader):
+    def claim(join):
+        return 2 * bool(join.previous and join.previous.rank == 0) + (join.prefers == 0)
+
+    return leader.automatic and worker.can_lead and claim(worker) > claim(leader)
+
+
+class Claims:
+    """Who is entitled to what. `fixed` has the leader as rank 0, and `rankless` is a list."""
+
+    def __init__(self, fixed, rankless, *, overdue):
+        leader = fixed[0]
+        self.rankless = rankless
+        self.open = set(range(leader.nnodes)) - fixed.keys()
+        pasts = [join.previous for join in (*fixed.values(), *rankless) if join.previous]
+        ids, leaders = [past.id for past in pasts], leader.previous and leader.previous.id
+        pasts.sort(key=lambda it: (it.attempt, it.id == leaders, ids.count(it.id), it.id))
+        last = pasts[-1].id if pasts else None
+        self.survivors = {
+            past.rank: join
+            for join in rankless
+            if (past := join.previous) and past.id == last and past.rank in self.open
+        }
+        free = {rank for past in pasts if past.id == last for rank in from_ranges(past.free)}
+        self.for_anybody = self.open if overdue or last is None else self.open & free
+
+    def may_take(self, join, rank):
+        if rank in self.survivors or join in self.survivors.values():
+            return self.survivors.get(rank) == join
+        replaces_its_holder = join.previous is None and join.prefers == rank
+        return rank in self.for_anybody or (rank in self.open and replaces_its_holder)
+
+    @property
+    def fill_every_seat(self):
+        wanted = all(any(self.may_take(join, rank) for join in self.rankless) for rank in self.open)
+        return wanted and len(self.rankless) >= len(self.open)
+
+    def judge(self, plan):
+        """`plan` has a `join` by rank, and may leave seats empty."""
+        require(plan.keys() <= self.open, "a fixed rank wins its seat")
+        require(len({join.pid for join in plan.values()}) == len(plan), "no process has two ranks")
+        for rank, join in self.survivors.items():
+            require(plan.get(rank) == join, "a survivor keeps its rank")
+        for rank, join in plan.items():
+            require(self.may_take(join, rank), "a newcomer takes only a free or overdue seat")
+        unseated = [join for join in self.rankless if join not in plan.values()]
+        for rank in self.open - plan.keys():
+            is_wanted = any(self.may_take(join, rank) for join in unseated)
+            require(not is_wanted, "no seat stays empty that somebody may take")
+        for join in self.rankless:
+            if self.may_take(join, wish := join.prefers):
+                granted = wish in plan and plan[wish].prefers == wish
+                require(granted or wish in self.survivors, "a wish gives way only to another")
+        the_rest = [
+            join
+            for rank, join in sorted(plan.items())
+            if rank not in self.survivors and rank != join.prefers
+        ]
+        order = [_number_of(join) for join in the_rest] + sorted(map(_number_of, unseated))
+        require(order == sorted(order), "the rest are seated in natural order of host")
+
+
+def _number_of(join):
+    """Every host here is `gpu` and a number."""
+    return int(join.host.removeprefix("gpu")), join.pid
