@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from tests.docs.pages import ROOT
-from tests.launcher.harness import IDLE, eventually, exit_codes, parent, python, shell
+from tests.launcher.harness import IDLE, exit_codes, parent, python, shell
 
 pytestmark = pytest.mark.slow
 
@@ -76,13 +76,10 @@ async def test_other_commands_get_their_signals_back(lab, tmp_path):
 
 
 async def test_a_signal_ends_a_launcher_that_is_stuck_reading_its_options(lab, tmp_path):
-    (tmp_path / "python").write_text(
-        "#!/bin/sh\ntouch asked\nwhile kill -0 $PPID; do sleep .1; done"
-    )
-    (tmp_path / "python").chmod(0o755)
-    env = {"PYTHON_EXEC": str(tmp_path / "python")}
-    node = await lab.run("--nproc-per-node=gpu", *IDLE, env=env, cwd=tmp_path)
-    await eventually((tmp_path / "asked").exists)
+    os.mkfifo(secret := tmp_path / "secret")
+    node = await lab.run("--secret-file", secret, *IDLE)
+    writer = await lab.spawn(["sh", "-c", 'exec 3>"$0"; echo opened; exec sleep 600', secret])
+    await writer.says("opened")
     node.signal(signal.SIGTERM)
     assert await node.exit_code() == 143
     assert "got SIGTERM" in node.err

@@ -1,6 +1,7 @@
 """`trio-replica run`: options in, a checked `Job` out, then the supervisor."""
 
 import faulthandler
+import functools
 import gc
 import logging
 import math
@@ -40,6 +41,21 @@ from .signals import exiting_on, run_and_exit
 
 def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[[Command], Command]:
     return option(name, type=Seconds(**allowed), default=default, show_default=True, help=help)
+
+
+def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., None]:
+    """These come first, since even reading --secret-file can hang."""
+
+    @functools.wraps(command)
+    def prepared(**values: Any) -> None:
+        _open_standard_descriptors()
+        configure_logging(values["log_format"]).addFilter(reword_record)
+        serve = values["serve"]
+        ending = [number for number in fatal_signals() if number in DRAINING or not serve]
+        with exiting_on(ending, cleanly=serve):
+            command(**values)
+
+    return prepared
 
 
 @click.command(
@@ -135,6 +151,7 @@ def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[
 @_seconds("--startup-timeout", math.inf, "Time for the probe's first 2xx.", forever=True)
 @option("--health-addr", metavar="[HOST]:PORT", help="Serve /livez, /readyz, /metrics, /status.")
 @log_format_option
+@_with_logging_and_signals
 @security_options
 @torchrun.options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -151,12 +168,8 @@ def command(**values: Any) -> None:
       trio-replica run --local --nnodes 2 echo 'I am {node_rank} of {nnodes}'
     """
     given = RunOptions(**values)
-    _open_standard_descriptors()
-    configure_logging(given.log_format).addFilter(reword_record)
-    ending = [number for number in fatal_signals() if number in DRAINING or not given.serve]
     try:
-        with exiting_on(ending, cleanly=given.serve):
-            job = _build_job(given)
+        job = _build_job(given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     _launch(job, given.log_format)

@@ -18,7 +18,7 @@ logger = logging.getLogger("trio_replica.run")
 
 @contextmanager
 def exiting_on(numbers: Collection[int], *, cleanly: bool) -> Iterator[None]:
-    """Let these end the launcher at once, while it does something slow such as counting GPUs."""
+    """Let these end the launcher at once, until `run_and_exit` takes them over."""
 
     def leave(number: int, _frame: object) -> None:
         level = logging.INFO if cleanly else logging.ERROR
@@ -32,7 +32,8 @@ def exiting_on(numbers: Collection[int], *, cleanly: bool) -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            if signal.getsignal(number) is leave:
+                signal.signal(number, handler)
 
 
 def run_and_exit(
