@@ -23,9 +23,8 @@ from tests.launcher.harness import (
     shell,
 )
 from tests.process.programs import held_at_exit, kill
-from trio_replica._launcher.console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
 from trio_replica._launcher.placement import Placement
-from trio_replica._launcher.relay import TAIL_LINES, Relay
+from trio_replica._launcher.sink import CHUNK_BYTES
 
 
 async def test_children_get_torchruns_variables_on_nodes_of_unequal_size(lab, tmp_path):
@@ -137,7 +136,7 @@ async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab):
     node = await lab.run("--log-dir=/dev/null/logs", "echo", "fine")
     assert await node.exit_code() == 0
     assert node.out == "fine\n"
-    assert "cannot write /dev/null/logs/attempt_0/rank_0/stdout.log" in node.err
+    assert "warning: cannot write /dev/null/logs/" in node.err
 
 
 async def test_a_child_gets_sigpipe_when_our_reader_leaves(lab):
@@ -175,44 +174,6 @@ while True:
 
 def unread_bytes(fd):
     return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
-
-
-async def test_our_exit_waits_only_so_long_for_a_reader(autojump_clock):
-    sink = Sink(-1)  # Never run, as if stuck in a write.
-    sink.write(b"last words\n")
-    await sink.flush()
-    assert trio.current_time() == PATIENCE_SECONDS
-
-
-async def test_lines_that_cannot_wait_are_dropped_and_counted(nursery, caplog, tmp_path):
-    with open(tmp_path / "out", "wb") as file:  # noqa: ASYNC230
-        sink = Sink(file.fileno())
-        for _ in range(38):
-            sink.write(bytes(2**20))
-        nursery.start_soon(sink.run)
-        await sink.flush()
-    assert (tmp_path / "out").stat().st_size == 32 * 2**20
-    assert f"dropped {6 * 2**20} bytes" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("written", "lines"),
-    [
-        (b"", []),
-        (b"a\r\n\n  \nb", ["a", "b"]),
-        (b"caf\xe9\n", ["caf\\xe9"]),
-        (b"x\n" * 5000, ["x"] * TAIL_LINES),
-        (b"a" * 999 + b"z", ["a" * 250 + " ... " + "a" * 249 + "z"]),
-    ],
-    ids=["nothing", "blank lines", "not UTF-8", "many lines", "a long line"],
-)
-async def test_last_lines(written, lines):
-    read_end, write_end = os.pipe()
-    os.write(write_end, written)
-    os.close(write_end)
-    relay = Relay(read_end, Sink(-1))
-    await relay.finish()
-    assert relay.last_lines() == lines
 
 
 async def test_a_terminal_shows_who_is_missing_and_is_then_tidied(lab):

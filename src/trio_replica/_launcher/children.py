@@ -6,10 +6,8 @@ import math
 import os
 import signal
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import BinaryIO
 
 import trio
 
@@ -17,11 +15,12 @@ from trio_replica import Child, ChildStuck, open_child
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
-from .console import Console, Sink
+from .console import Console
 from .forwarding import forward, is_a_shell
 from .job import Job
 from .placement import Placement
-from .relay import Relay
+from .routing import ChildOutput, Router
+from .tail import Tail
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -32,9 +31,8 @@ _SHELL_SECONDS = 1
 class ChildRecord:
     """One child, from before its start until the last words about it."""
 
-    stdout: Relay | None  # Without a prefix or a log, the child writes straight to ours.
-    stderr: Relay
-    write_ends: dict[str, BinaryIO]  # of the pipes that those two read
+    stderr: Tail = field(default_factory=Tail)
+    output: ChildOutput = field(default_factory=ChildOutput)
     rank: int = 0
     program: str = ""
     name: str = ""  # For the log: its script or module, if `program` is an interpreter.
@@ -47,10 +45,6 @@ class ChildRecord:
     start_settled: trio.Event = field(default_factory=trio.Event)
     gone: bool = False  # Its block has ended.
     stuck: ChildStuck | None = None
-
-    @property
-    def relays(self) -> dict[str, Relay]:
-        return {"stderr": self.stderr} | ({"stdout": self.stdout} if self.stdout else {})
 
     @property
     def exit_code(self) -> int:
@@ -71,18 +65,23 @@ class ChildRecord:
             how += f" after we sent {signal_name(self.signals[0])}"
         elif self.signals:
             how += ", which we sent"
+        if self.output.error:
+            how += f"; we had closed its output: {self.output.error}"
         return f"{self.name} (RANK {self.rank}, pid {self.pid}) {how}"
 
 
 class Children:
     """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
-    def __init__(self, job: Job, nursery: trio.Nursery, children: list[ChildRecord]) -> None:
+    def __init__(
+        self, job: Job, nursery: trio.Nursery, children: list[ChildRecord], router: Router
+    ) -> None:
         self.started = trio.Event()
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self._job = job
         self._nursery = nursery
         self._children = children
+        self._router = router
         self._opened = False  # whether `start` got as far as the blocks
         self._killed = False
         self._trouble: OSError | None = None
@@ -96,14 +95,17 @@ class Children:
     async def start(self, placement: Placement) -> None:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
         argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
+        await self._router.prepare(placement)
         for local_rank, child in enumerate(self._children):
             child.rank, child.program = placement.first_rank + local_rank, argvs[local_rank][0]
             child.name = self._job.script
-            await self._start_relays(child, placement.attempt)
+            child.output = await self._router.connect(local_rank, child.rank, child.stderr)
+            for relay in child.output.relays:
+                self._nursery.start_soon(relay.run)
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
         self._opened = True
         for local_rank, child in enumerate(self._children):
-            environ = placement.environ(self._job, local_rank)
+            environ = child.output.environ | placement.environ(self._job, local_rank)
             self._nursery.start_soon(self._keep, child, argvs[local_rank], environ)
         for child in self._children:
             await child.start_settled.wait()
@@ -111,15 +113,6 @@ class Children:
                 raise self._trouble
         if all(child.pid for child in self._children):
             self.started.set()
-
-    async def _start_relays(self, child: ChildRecord, attempt: int) -> None:
-        for name, relay in child.relays.items():
-            if self._job.prefix_output:
-                relay.prefix = b"[%d] " % child.rank
-            if self._job.log_dir:
-                folder = Path(self._job.log_dir, f"attempt_{attempt}", f"rank_{child.rank}")
-                await self._nursery.start(relay.copy_to_file, folder / f"{name}.log")
-            self._nursery.start_soon(relay.run)
 
     async def _keep(self, child: ChildRecord, argv: list[str], environ: dict[str, str]) -> None:
         """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
@@ -130,14 +123,14 @@ class Children:
                 async with open_child(
                     argv,
                     env=environ,
-                    stdout=child.write_ends.get("stdout"),
-                    stderr=child.write_ends["stderr"],
+                    stdout=child.output.stdout,
+                    stderr=child.output.stderr,
                     ignore_signals=ignored,
                     grace=0,
                 ) as process:
                     child.process, child.pid = process, process.pid
-                    for write_end in child.write_ends.values():
-                        write_end.close()
+                    for relay in child.output.relays:
+                        relay.write_end.close()
                     for number in child.signals:  # These came while it was starting.
                         _send(process, number)
                     child.start_settled.set()
@@ -172,12 +165,20 @@ class Children:
         if child.returncode is not None:
             return
         child.returncode = returncode
-        for relay in child.relays.values():
+        for relay in child.output.relays:
             relay.catch_up()
+            if returncode:
+                relay.show_all()  # Its last words should come before our report of them.
         if child.process and child.process.lost_guardian:
             self._send_ending.close()
         with suppress(trio.ClosedResourceError):
             self._send_ending.send_nowait(child)
+
+    def resize(self) -> None:
+        """Give the children's terminals the size that ours has now."""
+        for child in self._children:
+            for relay in child.output.relays:
+                relay.copy_size()
 
     def forward(self, number: int) -> None:
         """Children that are yet to be started are spared. They have nothing to save or reload."""
@@ -217,10 +218,6 @@ class Children:
         self.kill()
         if self._opened:
             await self.gone.wait()
-        async with trio.open_nursery() as nursery:
-            for child in self._children:
-                for relay in child.relays.values():
-                    nursery.start_soon(relay.finish)
 
     async def _go_past_shells(self) -> None:
         """A shell runs a trap only once its command has exited, so it cannot pass SIGTERM on."""
@@ -241,25 +238,11 @@ def _send(process: Child, number: int) -> None:
 @asynccontextmanager
 async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
     """Leaving the block kills whatever `stop` has not ended, and raises `ChildStuck` if need be."""
-    with ExitStack() as pipes:
-
-        def relay_to(sink: Sink, *, breaks_with_sink: bool = False) -> tuple[Relay, BinaryIO]:
-            read_end, write_end = os.pipe()
-            relay = Relay(read_end, sink, breaks_with_sink=breaks_with_sink)
-            pipes.callback(relay.close)
-            return relay, pipes.enter_context(open(write_end, "wb", buffering=0))
-
-        def prepare_child() -> ChildRecord:
-            stderr, stderr_end = relay_to(console.stderr)
-            if not (job.prefix_output or job.log_dir):
-                return ChildRecord(None, stderr, {"stderr": stderr_end})
-            stdout, stdout_end = relay_to(console.stdout, breaks_with_sink=True)
-            return ChildRecord(stdout, stderr, {"stdout": stdout_end, "stderr": stderr_end})
-
-        prepared = [prepare_child() for _ in range(job.nproc)]
+    prepared = [ChildRecord() for _ in range(job.nproc)]
+    with closing(Router(job, console)) as router:
         try:
             async with trio.open_nursery() as nursery:
-                yield Children(job, nursery, prepared)
+                yield Children(job, nursery, prepared, router)
                 nursery.cancel_scope.cancel()
         finally:
             if stuck := [child.stuck for child in prepared if child.stuck]:

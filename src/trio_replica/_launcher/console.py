@@ -1,8 +1,8 @@
-"""Our own standard output and error, written so that a stalled reader stalls nothing else."""
+"""Our own standard output and error, and the log files: all that must be written before we exit."""
 
 import logging
+import math
 import os
-import select
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -10,108 +10,63 @@ import trio
 
 from trio_replica._util.logs import log
 
+from .sink import PATIENCE_SECONDS, Sink
+
 logger = logging.getLogger("trio_replica.run")
 
-CHUNK_BYTES = 64 * 1024
-# Past this, children wait for the reader, as they would without us.
-_PAUSE_BYTES = 2 * CHUNK_BYTES
-# Our log and a dead child's last words cannot wait. Past this, they are dropped.
-_DROP_BYTES = 32 * 1024 * 1024
-# How long our exit waits for a reader that takes nothing.
-PATIENCE_SECONDS = 5
-
 _ERASE_LINE = b"\r\x1b[K"
-
-
-class Sink:
-    """A bounded queue in front of a descriptor.
-
-    A thread does the writing. Making the descriptor non-blocking instead would change it for
-    every process that shares it, and does nothing for a file on a hung mount.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self.error: OSError | None = None
-        self.mid_line = False
-        self._fd = fd
-        self._pending = bytearray()
-        self._dropped = 0
-        self._changed = trio.lowlevel.ParkingLot()
-
-    def write(self, data: bytes) -> None:
-        if self.error or not data:
-            return
-        if len(self._pending) >= _DROP_BYTES:
-            self._dropped += len(data)
-            return
-        self._pending += data
-        self.mid_line = not data.endswith((b"\n", _ERASE_LINE))
-        self._changed.unpark_all()
-
-    async def wait_for_room(self) -> None:
-        while len(self._pending) >= _PAUSE_BYTES:
-            await self._changed.park()
-
-    async def flush(self) -> None:
-        """Wait until all is written, or until the reader seems to have stopped."""
-        with trio.move_on_after(PATIENCE_SECONDS) as patience:
-            while self._pending:
-                await self._changed.park()
-                patience.relative_deadline = PATIENCE_SECONDS
-
-    async def run(self) -> None:
-        """Write until cancelled, or until the descriptor fails."""
-        own_thread = trio.CapacityLimiter(1)
-        while not self.error:
-            while not self._pending:
-                await self._changed.park()
-            # Whole lines, where possible, since other processes may write between our writes.
-            end = self._pending.rfind(b"\n", 0, CHUNK_BYTES) + 1 or CHUNK_BYTES
-            try:
-                written = await trio.to_thread.run_sync(
-                    self._write, self._pending[:end], abandon_on_cancel=True, limiter=own_thread
-                )
-            except OSError as error:
-                self.error, written = error, len(self._pending)
-            del self._pending[:written]
-            self._changed.unpark_all()
-            if self._dropped and len(self._pending) < _PAUSE_BYTES:
-                text = f"dropped {self._dropped} bytes of output that nobody was reading"
-                log(logger, logging.WARNING, text)
-                self._dropped = 0
-
-    def _write(self, data: bytearray) -> int:
-        while True:
-            try:
-                return os.write(self._fd, data)
-            except BlockingIOError:  # Someone who shares it has made it non-blocking.
-                select.select([], [self._fd], [])
+_LAST_WORD_SECONDS = 1
 
 
 class Console:
     def __init__(self, *, animated: bool) -> None:
         self.animated = animated
-        self.stderr = Sink(2)
         # One queue for one destination, so that lines stay whole and in order.
-        self.stdout = self.stderr if os.path.sameopenfile(1, 2) else Sink(1)
+        together = os.path.sameopenfile(1, 2)
+        self.stderr = Sink(2, "standard output and error" if together else "standard error")
+        self.stdout = self.stderr if together else Sink(1, "standard output")
+        self.is_finishing = False
+        self._sinks = list(dict.fromkeys([self.stdout, self.stderr]))
+        self._loss: str | None = None
         self._status = b""
+        self._finishing = trio.CancelScope()
+        self._hurry_seconds = math.inf
+        self._nursery: trio.Nursery | None = None
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
-        async with trio.open_nursery() as nursery:
-            for sink in {self.stdout, self.stderr}:
-                nursery.start_soon(sink.run)
+        async with trio.open_nursery() as self._nursery:
+            for sink in self._sinks:
+                self._nursery.start_soon(sink.run)
             yield
-            nursery.cancel_scope.cancel()
+            self._nursery.cancel_scope.cancel()
 
-    async def flush(self) -> None:
-        async with trio.open_nursery() as nursery:
-            for sink in {self.stdout, self.stderr}:
-                nursery.start_soon(sink.flush)
+    def add_file(self, fd: int, name: str) -> Sink:
+        """The file outlives its attempt, so that a slow disk delays no stop and no restart."""
+
+        async def write_until_closed() -> None:
+            await sink.run()
+            self._sinks.remove(sink)
+            self._loss = self._loss or sink.loss
+
+        assert self._nursery is not None
+        sink = Sink(fd, name)
+        self._sinks.append(sink)
+        self._nursery.start_soon(write_until_closed)
+        return sink
+
+    def report_loss(self, text: str) -> None:
+        """Say that some of the children's output will be missing. `finish` remembers it."""
+        log(logger, logging.ERROR, text)
+        self._loss = self._loss or text
+
+    # Our own lines
 
     def log(self, lines: str) -> None:
-        start = _ERASE_LINE if self._status else b"\n" if self.stderr.mid_line else b""
-        self.stderr.write(start + lines.encode(errors="backslashreplace") + self._status)
+        data = lines.encode(errors="backslashreplace")
+        self.stderr.write_own(_ERASE_LINE + data + self._status if self._status else data)
+        if self.stderr.error and self.stdout is not self.stderr:
+            self.stdout.write_own(data)  # There is nowhere else to say that stderr has failed.
 
     def show_status(self, text: str) -> None:
         """Keep one line below the log up to date on a terminal. `""` removes it."""
@@ -122,4 +77,42 @@ class Console:
         except OSError:
             width = 80
         self._status = text[: width - 1].encode()
-        self.stderr.write(_ERASE_LINE + self._status)
+        self.stderr.write_own(_ERASE_LINE + self._status)
+
+    # Exiting
+
+    def hurry(self, seconds: float = PATIENCE_SECONDS) -> None:
+        """We were told to stop, so `finish` may take no more than this, whenever it is called."""
+        if seconds < self._hurry_seconds:
+            self._hurry_seconds = self._finishing.relative_deadline = seconds
+
+    async def finish(self, *, succeeded: bool) -> bool:
+        """Write what is left, and return whether all of the children's output was delivered.
+
+        A command that succeeds would have waited for its reader, however long `less` shows one
+        page. So do we, until `hurry` is called. After a failure we wait only while it reads.
+        """
+        self.is_finishing = True
+        with self._finishing:
+            async with trio.open_nursery() as nursery:
+                for sink in self._sinks:
+                    nursery.start_soon(self._flush, sink, succeeded)
+        stuck = [sink for sink in self._sinks if sink.owes_output]
+        for sink in stuck:
+            sink.error = f"gave up waiting for {sink.name} to take the end of the output"
+            self.report_loss(sink.error)
+        loss = self._loss or next((sink.loss for sink in self._sinks if sink.loss), None)
+        if loss and succeeded and not stuck:  # The first report may be hours back in the log.
+            log(logger, logging.ERROR, f"the job succeeded, but its output is incomplete: {loss}")
+        if loss:
+            with trio.move_on_after(_LAST_WORD_SECONDS):
+                await (self.stdout if self.stderr.error else self.stderr).flush()
+        return loss is None
+
+    async def _flush(self, sink: Sink, patient: bool) -> None:
+        await sink.flush()
+        if patient and sink.owes_output:
+            text = f"waiting for {sink.name} to take the end of the output; a signal ends the wait"
+            log(logger, logging.INFO, text)
+            while sink.owes_output:
+                await sink.flush()

@@ -75,14 +75,6 @@ class Job:
     probe: ProbeSettings | None
     health_addr: Address | None
 
-    @property
-    def prefix_output(self) -> bool:
-        return self.local or any(self.output.tee)
-
-    @property
-    def log_dir(self) -> str | None:
-        return self.output.log_dir
-
     def speaks(self, rank: int) -> bool:
         """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
         return rank == 0 or not self.local

@@ -82,8 +82,6 @@ class Placement:
         unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
         if job.nproc > 1:
             unless_set["OMP_NUM_THREADS"] = "1"
-        if job.prefix_output or job.log_dir:
-            unless_set["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
         ours = {
             "RANK": rank,
             "LOCAL_RANK": local_rank,

@@ -1,66 +1,84 @@
-"""One output stream of one child, on its way to the console and perhaps a log file."""
+"""One output stream of one child, on its way to the console, to files, or to both."""
 
+import errno
 import logging
+import math
 import os
-from pathlib import Path
+from collections.abc import Sequence
 
 import trio
 
 from trio_replica._util.logs import log
 
-from .console import CHUNK_BYTES, PATIENCE_SECONDS, Sink
+from .lines import MatchingLines, PrefixedLines
+from .pseudo_terminal import PseudoTerminal
+from .sink import CHUNK_BYTES, Sink
+from .tail import Tail
 
 logger = logging.getLogger("trio_replica.run")
 
-TAIL_LINES = 12
-TAIL_LINE_LENGTH = 500
-_TAIL_BYTES = 16 * 1024
 _LARGEST_PIPE_BYTES = 1024 * 1024
 
 
 class Relay:
-    def __init__(self, fd: int, sink: Sink, *, breaks_with_sink: bool = False) -> None:
-        os.set_blocking(fd, False)
-        self.prefix = b""
-        self._fd: int | None = fd
-        self._sink = sink
-        self._breaks_with_sink = breaks_with_sink
-        self._log: Sink | None = None
-        self._tail = b""
-        self._unfinished_line = b""
+    """The child writes to `write_end`, which is a terminal if `console` is one."""
+
+    def __init__(
+        self,
+        console: Sink | None,
+        prefix: bytes = b"",
+        files: Sequence[Sink] = (),
+        matching: MatchingLines | None = None,
+        tail: Tail | None = None,
+    ) -> None:
+        self.error: str | None = None  # Why we stopped reading, if the child is not to blame.
+        self._console = console
+        self._lines = PrefixedLines(console, prefix) if console and prefix else None
+        self._files = files
+        self._matching = matching
+        self._tail = tail
+        # A log file matters that much only if the stream goes nowhere else.
+        self._vital = console or (files[0] if files else None)
+        self._failed_writes = self._vital.failed_writes if self._vital else 0
+        self._terminal = _stand_in_for(console, len(prefix)) if console else None
+        if tail:
+            tail.from_terminal = self._terminal is not None
+        if self._terminal:
+            read_end, write_end = self._terminal.read_end, self._terminal.write_end
+        else:
+            read_end, write_end = os.pipe()
+        os.set_blocking(read_end, False)
+        self._fd: int | None = read_end
+        self.write_end = os.fdopen(write_end, "wb", buffering=0)
 
     async def run(self) -> None:
         while self._fd is not None:
-            try:
-                await trio.lowlevel.wait_readable(self._fd)
-            except trio.ClosedResourceError:
-                return
-            if self._log:
-                await self._log.wait_for_room()
-            await self._sink.wait_for_room()  # Last, since other children compete for that room.
-            self._read()
-            if self._breaks_with_sink and self._sink.error:
-                self.close()  # As in `| head`: the child gets the SIGPIPE that is meant for it.
+            with trio.move_on_at(self._lines.deadline if self._lines else math.inf):
+                try:
+                    await trio.lowlevel.wait_readable(self._fd)
+                except trio.ClosedResourceError:
+                    break
+            await self._wait_for_room()
+            if not self._read() and self._lines:
+                self._lines.on_pause()
+            if self._vital and self._vital.failed_writes > self._failed_writes:
+                # Without us, the child's own write would have failed. Now its next one does.
+                self.error = self._vital.error
+                self.catch_up()
+                self.stop_reading()
+        while self._lines and self._lines.deadline < math.inf:
+            await trio.sleep_until(self._lines.deadline)
+            self._lines.on_pause()
 
-    async def copy_to_file(
-        self, path: Path, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-    ) -> None:
-        """Trouble with the file is worth a warning, but not the job."""
-        try:
-            with trio.fail_after(PATIENCE_SECONDS):
-                fd = await trio.to_thread.run_sync(_open_log, path, abandon_on_cancel=True)
-        except (OSError, trio.TooSlowError) as error:
-            text = f"cannot write {path}: {getattr(error, 'strerror', 'it hangs')}"
-            log(logger, logging.WARNING, text)
-            task_status.started()
-            return
-        try:
-            self._log = Sink(fd)
-            task_status.started()
-            await self._log.run()
-            log(logger, logging.WARNING, f"stopped writing {path}: {self._log.error}")
-        finally:
-            os.close(fd)
+    async def _wait_for_room(self) -> None:
+        for file in self._files:
+            await file.wait_for_room()
+        if self._matching:
+            await self._matching.sink.wait_for_room()
+        if self._lines:
+            await self._lines.wait_for_room()
+        if self._console:
+            await self._console.wait_for_room()  # Last, since other children compete for it.
 
     def catch_up(self) -> None:
         """Take what is in the pipe now, whether or not our reader has room for it."""
@@ -68,57 +86,76 @@ class Relay:
         while taken < _LARGEST_PIPE_BYTES and (size := self._read()):
             taken += size
 
-    async def finish(self) -> None:
-        self.catch_up()
-        self.close()
-        if self._log:
-            await self._log.flush()
+    def show_all(self) -> None:
+        """Hold nothing back for the sake of whole lines."""
+        if self._lines:
+            self._lines.cut_in()
 
-    def close(self) -> None:
-        if self._fd is not None:
-            trio.lowlevel.notify_closing(self._fd)
-            os.close(self._fd)
-            self._fd = None
-            if self._unfinished_line:
-                self._forward_lines(b"\n")
+    def copy_size(self) -> None:
+        if self._terminal and self._fd is not None:
+            self._terminal.copy_size()
 
-    def last_lines(self) -> list[str]:
-        lines = self._tail.decode(errors="backslashreplace").split("\n")
-        return [_shorten(line.rstrip()) for line in lines if line.strip()][-TAIL_LINES:]
+    def stop_reading(self) -> None:
+        if self._fd is None:
+            return
+        trio.lowlevel.notify_closing(self._fd)
+        os.close(self._fd)
+        self._fd = None
+        if self._lines:
+            self._lines.end()
+        if self._matching:
+            self._matching.end()
 
     def _read(self) -> int:
+        """Pass on a chunk at most, and return its size."""
         if self._fd is None:
             return 0
-        try:
-            data = os.read(self._fd, CHUNK_BYTES)
-        except BlockingIOError:
-            return 0
-        if not data:
-            self.close()
-            return 0
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        if self._log:
-            self._log.write(data)
-        if self.prefix:
-            self._forward_lines(data)
-        else:
-            self._sink.write(data)
+        data, has_ended = _read_available(self._fd)
+        if self._terminal:
+            self._terminal.copy_modes()
+        if data:
+            self._pass_on(data)
+        if has_ended:
+            self.stop_reading()
         return len(data)
 
-    def _forward_lines(self, data: bytes) -> None:
-        lines = (self._unfinished_line + data).splitlines(keepends=True)
-        self._unfinished_line = b"" if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
-        if len(self._unfinished_line) > CHUNK_BYTES:
-            lines.append(self._unfinished_line + b"\n")
-            self._unfinished_line = b""
-        self._sink.write(self.prefix.join([b"", *lines]))
+    def _pass_on(self, data: bytes) -> None:
+        if self._tail:
+            self._tail.write(data)
+        for file in self._files:
+            file.write(data, self)
+        if self._matching:
+            self._matching.write(data)
+        if self._lines:
+            self._lines.write(data)
+        elif self._console:
+            self._console.write(data, self)
 
 
-def _open_log(path: Path) -> int:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+def _stand_in_for(console: Sink, margin: int) -> PseudoTerminal | None:
+    if not console.is_terminal:
+        return None
+    try:
+        return PseudoTerminal(console.fd, margin)
+    except OSError as error:
+        text = f"a child gets a pipe for its output, since no terminal is free: {error.strerror}"
+        log(logger, logging.WARNING, text)
+        return None
 
 
-def _shorten(line: str) -> str:
-    half = TAIL_LINE_LENGTH // 2
-    return line if len(line) <= TAIL_LINE_LENGTH else f"{line[:half]} ... {line[-half:]}"
+def _read_available(fd: int) -> tuple[bytes, bool]:
+    """Up to a chunk, and whether the stream has ended. A terminal gives only 4 KB at a time."""
+    data = b""
+    while len(data) < CHUNK_BYTES:
+        try:
+            more = os.read(fd, CHUNK_BYTES - len(data))
+        except BlockingIOError:
+            break
+        except OSError as error:
+            if error.errno != errno.EIO:  # This is how a terminal says that its writers have gone.
+                raise
+            more = b""
+        if not more:
+            return data, True
+        data += more
+    return data, False

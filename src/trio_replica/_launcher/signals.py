@@ -16,6 +16,7 @@ from trio_replica._util.signals import fatal_signals, signal_name
 
 from .console import Console
 from .job import Job
+from .job_attempt import ends_the_job
 from .node import LauncherNode
 from .terminal import SUSPENDING, JobControl, PausingClock
 
@@ -41,7 +42,6 @@ class SignalRouter:
     def __init__(
         self, job: Job, console: Console, nodes: Sequence[LauncherNode], clock: PausingClock
     ) -> None:
-        self.flushing = trio.CancelScope()
         self._job = job
         self._console = console
         self._nodes = nodes
@@ -66,11 +66,14 @@ class SignalRouter:
 
     def _tell_nodes(self, number: int) -> None:
         self._interrupted |= number == signal.SIGINT
+        # A job may outlive another signal, and its output should not pay for that hours later.
+        if ends_the_job(self._job, number) or self._console.is_finishing:
+            self._console.hurry()
         for node in self._nodes:
             node.handle_signal(number)
 
     def _kill(self) -> None:
-        self.flushing.relative_deadline = _HURRIED_FLUSH_SECONDS
+        self._console.hurry(_HURRIED_FLUSH_SECONDS)
         for node in self._nodes:
             node.kill()
 

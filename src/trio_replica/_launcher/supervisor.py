@@ -47,10 +47,13 @@ class Supervisor:
             if failure:
                 await write_error_file(failure)
                 self._log_last_words(failure)
-            with self._signals.flushing:
-                await self._console.flush()
+            if self._job.serve:
+                self._console.hurry()  # A server ends because some node was told to stop.
+            delivered = await self._console.finish(succeeded=failure is None)
             nursery.cancel_scope.cancel()
-        return failure.exit_code if failure else 0
+        if failure:
+            return failure.exit_code
+        return 0 if delivered else 1
 
     def _check_open_files(self) -> Failure | None:
         """Local nodes that lack descriptors for their sockets would wait for each other in vain."""

@@ -59,6 +59,9 @@ class JobControl:
 
     async def resize(self) -> None:
         await self._let_children_start()
+        for node in self._nodes:
+            if node.children:
+                node.children.resize()
         self._signal_children(signal.SIGWINCH)
 
     def begin_suspending(self, number: int, nursery: trio.Nursery) -> None:

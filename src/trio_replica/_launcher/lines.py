@@ -1,0 +1,145 @@
+"""Treating a child's stream as lines: giving each a prefix, and picking some out.
+
+Whole lines are easy. The trouble is a line that has not ended. If it is a prompt, it must be shown,
+or nobody will answer it. If it is half of a line, showing it invites another child to cut in.
+
+So we hold an unfinished line until its child pauses, and then show it. From then on that child owns
+the sink's current line, and other children hold their output until the line ends. If that takes too
+long, they start a new line, and the rest of the interrupted one gets a prefix of its own.
+"""
+
+import codecs
+import math
+
+import trio
+
+from .sink import Sink
+
+PAUSE_SECONDS = 0.1  # An unfinished line that is this old may be a prompt.
+TURN_SECONDS = 5  # How long to wait for another child's line to end. On a terminal, nobody waits.
+HELD_BYTES = 1024 * 1024
+_RETRY_SECONDS = PAUSE_SECONDS / 2  # So that we get in before the owner's next unfinished line.
+_STDIO_BUFFER_BYTES = 4096
+
+
+class PrefixedLines:
+    """The caller calls `on_pause` whenever the child has nothing more to say at `deadline`."""
+
+    def __init__(self, sink: Sink, prefix: bytes) -> None:
+        self._sink = sink
+        self._prefix = prefix
+        self._held = bytearray()
+        self._show_unfinished_at = math.inf
+        self._cut_in_at = math.inf  # Finite while we wait for another child's line to end.
+        self._after_return = False  # The last byte that we passed on was "\r".
+
+    @property
+    def deadline(self) -> float:
+        if self._cut_in_at < math.inf:
+            return trio.current_time() + _RETRY_SECONDS
+        return self._show_unfinished_at
+
+    def write(self, data: bytes) -> None:
+        self._held += data
+        if len(data) % _STDIO_BUFFER_BYTES == 0:
+            # A buffer filled up in the middle of a line, and the rest may be a long time coming.
+            self._show_unfinished_at = math.inf
+        elif self._show_unfinished_at == math.inf or _end_of_last_line(data):
+            self._show_unfinished_at = trio.current_time() + PAUSE_SECONDS
+        self._release()
+
+    def on_pause(self) -> None:
+        self._release(unfinished=trio.current_time() >= self._show_unfinished_at)
+
+    async def wait_for_room(self) -> None:
+        while len(self._held) >= HELD_BYTES:
+            await trio.sleep(_RETRY_SECONDS)
+            self._release()
+
+    def end(self) -> None:
+        """The stream has ended, and so does its last line."""
+        if _end_of_last_line(self._held) < len(self._held) or (self._owns_line and not self._held):
+            self._held += b"\n"
+        self._release()
+
+    def cut_in(self) -> None:
+        """Pass on all that we hold, without waiting for our turn."""
+        self._cut_in_at = -math.inf
+        self._release(unfinished=True)
+
+    @property
+    def _owns_line(self) -> bool:
+        return self._sink.line_owner is self and not self._after_return
+
+    def _release(self, *, unfinished: bool = False) -> None:
+        end = _end_of_last_line(self._held)
+        if unfinished or (not end and (self._owns_line or len(self._held) >= HELD_BYTES)):
+            end = _end_of_last_character(self._held)
+        if end and not self._is_our_turn():
+            return
+        self._cut_in_at = math.inf
+        self._pass_on(bytes(self._held[:end]))
+        del self._held[:end]
+        if unfinished or not self._held:
+            self._show_unfinished_at = math.inf
+
+    def _is_our_turn(self) -> bool:
+        if self._sink.is_terminal or not self._line_is_taken():
+            return True
+        self._cut_in_at = min(self._cut_in_at, trio.current_time() + TURN_SECONDS)
+        return trio.current_time() >= self._cut_in_at
+
+    def _line_is_taken(self) -> bool:
+        owner = self._sink.line_owner
+        if isinstance(owner, PrefixedLines):
+            return owner is not self and owner._owns_line
+        return owner is not None
+
+    def _pass_on(self, data: bytes) -> None:
+        if not data:
+            return
+        # A "\r" ends a line too, so that a progress bar is redrawn with its prefix.
+        text = self._prefix.join(data.splitlines(keepends=True))
+        if self._line_is_taken():
+            text = b"\n" + self._prefix + text
+        elif not (self._owns_line or (self._sink.line_owner is self and data.startswith(b"\n"))):
+            text = self._prefix + text
+        self._sink.write(text, self)
+        self._after_return = data.endswith(b"\r")
+
+
+class MatchingLines:
+    """Copies the lines that contain any of `texts`. A very long line is judged in pieces."""
+
+    def __init__(self, sink: Sink, prefix: bytes, texts: list[bytes]) -> None:
+        self.sink = sink
+        self._prefix = prefix
+        self._texts = texts
+        self._held = bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._held += data
+        if end := _end_of_last_line(self._held):
+            self._copy(end)
+        elif len(self._held) >= HELD_BYTES:
+            self._copy(_end_of_last_character(self._held))
+
+    def end(self) -> None:
+        self._copy(len(self._held))
+
+    def _copy(self, end: int) -> None:
+        lines = self._held[:end].splitlines()
+        del self._held[:end]
+        matching = (line for line in lines if any(text in line for text in self._texts))
+        self.sink.write(b"".join(self._prefix + line + b"\n" for line in matching), self)
+
+
+def _end_of_last_line(data: bytes | bytearray) -> int:
+    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+
+
+def _end_of_last_character(data: bytearray) -> int:
+    """The length of `data`, less a UTF-8 character of which only the start has come."""
+    last = data[-3:]
+    _, decoded = codecs.utf_8_decode(last, "ignore", False)
+    return len(data) - len(last) + decoded
