@@ -72,8 +72,9 @@ def placements(slurm, tmp_path):
     async def run_script(script):
         job = await slurm(f"run='trio-replica run --timeout 40'\n{script}")
         assert await job.exit_code() == 0, job
+        out = job.out.replace("\x1b[K", "")  # On a terminal, that erases the progress line.
         found = {}
-        for label, place in sorted(re.findall(r"(\w+) (gpu\d:\d/\d@[\d.]+)", job.out)):
+        for label, place in sorted(re.findall(r"(\w+) (gpu\d:\d/\d@[\d.]+)", out)):
             found.setdefault(label, []).append(place)
         return found, job.out + job.err
 
