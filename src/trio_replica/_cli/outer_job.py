@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from trio_replica._config.environment import Torchrun, find_sources
 from trio_replica._config.slurm import Slurm
-from trio_replica._config.source import parse_integer
 
 T = TypeVar("T")
 
@@ -27,12 +26,16 @@ class OuterJob:
 
 
 def find_outer_job() -> OuterJob:
+    tasks, nodes = _slurm_counts()
     own, *schedulers = find_sources(os.environ)
     if not schedulers:
         return OuterJob()
     [source] = schedulers
     is_ours = isinstance(source, Torchrun) and (own.name() or "").startswith("run-")
     rank, size = _unless_malformed(source.rank), _unless_malformed(source.nnodes)
+    # With another size than the step's, something within the step started us, such as mpirun.
+    is_crowded = nodes < tasks == size
+    crowding = f"Slurm started {tasks} tasks on {nodes} node{'' if nodes == 1 else 's'}"
     return OuterJob(
         label="the launcher that started this one" if is_ours else source.label,
         rank=rank if isinstance(rank, int) else None,
@@ -41,7 +44,7 @@ def find_outer_job() -> OuterJob:
         spans_hosts=_unless_malformed(source.spans_hosts),
         is_ours=is_ours,
         is_interactive=isinstance(source, Slurm) and rank == 0 and _typed_at_slurms_terminal(),
-        crowding=_crowding(size),
+        crowding=crowding if is_crowded else None,
     )
 
 
@@ -59,11 +62,7 @@ def _typed_at_slurms_terminal() -> bool:
     return bool(os.environ.get("SLURM_PTY_PORT")) and os.getpgrp() != os.getsid(0)
 
 
-def _crowding(size: int | None) -> str | None:
-    slurm = Slurm(os.environ)
-    tasks = _unless_malformed(slurm.nnodes)
-    nodes = _unless_malformed(lambda: slurm.read("SLURM_STEP_NUM_NODES", parse_integer))
-    # With another size, we were started by something within the step, such as mpirun.
-    if tasks and nodes and nodes < tasks == size:
-        return f"Slurm started {tasks} tasks on {nodes} node{'' if nodes == 1 else 's'}"
-    return None
+def _slurm_counts() -> tuple[int, int]:
+    """The tasks and nodes of the step that we are in, or zeros."""
+    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{what}", "") for what in ("TASKS", "NODES"))
+    return (int(tasks), int(nodes)) if tasks.isdecimal() and nodes.isdecimal() else (0, 0)
