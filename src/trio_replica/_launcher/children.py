@@ -105,7 +105,7 @@ class Children:
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
         self._opened = True
         for local_rank, child in enumerate(self._children):
-            environ = child.output.environ | placement.environ(self._job, local_rank)
+            environ = placement.environ(self._job, local_rank) | child.output.environ
             self._nursery.start_soon(self._keep, child, argvs[local_rank], environ)
         for child in self._children:
             await child.start_settled.wait()

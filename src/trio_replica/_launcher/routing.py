@@ -23,7 +23,7 @@ class ChildOutput:
 
     stdout: BinaryIO | None = None  # `None` is our own, with nothing in between.
     stderr: BinaryIO | None = None
-    environ: dict[str, str] = field(default_factory=dict)  # unless the user has set them
+    environ: dict[str, str] = field(default_factory=dict)
     relays: list[Relay] = field(default_factory=list)
 
     @property
@@ -74,7 +74,7 @@ class Router:
             self._relays.append(relay := out.relay())
             child.stdout = relay.write_end
             child.relays.append(relay)
-        if out.prefix or out.files:
+        if (out.prefix or out.files) and "PYTHONUNBUFFERED" not in os.environ:
             child.environ["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
         folder = self._files.folder
         error_file = rank_folder(folder, rank) / "error.json" if folder else ""
