@@ -1,0 +1,247 @@
+"""What torchrun's flags and variables come to, apart from those that find the leader."""
+
+import json
+import signal
+import socket
+import sys
+
+import pytest
+import trio
+from click.testing import CliRunner
+
+from tests.launcher.harness import exit_codes
+from tests.launcher.test_options import invoke as invoke
+from trio_replica._cli import main, program
+from trio_replica._launcher.error_file import write_error_file
+from trio_replica._launcher.failure import Failure
+from trio_replica._launcher.placement import _fill_local_rank
+
+NONE, OUT, ERR, BOTH = set(), {"stdout"}, {"stderr"}, {"stdout", "stderr"}
+TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--nnode=1 --nproc 2 -t 3 --ro x",
+        "--nn 1 --nproc_per=2 -t3 --rol=x",
+        "--stand --np 2 -t=3 --role x",
+        "--nproc-per_node 2 --t 3 --role x --",  # Our own --timeout and --tls-ca start with t too.
+    ],
+)
+def test_abbreviations_mean_what_they_do_in_torchrun(invoke, line):
+    job = invoke(f"{line} echo --nproc 3 -t=1")
+    assert (job.nproc, job.output.tee, job.role) == (2, (BOTH, BOTH), "x")
+    assert job.command == ["echo", "--nproc", "3", "-t=1"]
+
+
+def test_our_own_flags_do_not_make_an_abbreviation_ambiguous(invoke, tmp_path):
+    job = invoke("--log_ logs --si SIGUSR1 --re 1 --local --nnodes 2 true")
+    assert (job.output.log_dir, job.output.redirects, job.local) == ("logs", (OUT,), True)
+    assert signal.SIGUSR1 in job.signals
+
+
+def test_a_value_is_not_taken_for_a_flag(invoke):
+    job = invoke("--worker-args --nproc --leader-args=--no_p=1 --role -t=3 true")
+    assert (job.worker_args, job.leader_args, job.role) == (["--nproc"], ["--no_p=1"], "-t=3")
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "advice"),
+    [
+        ("--master a", {}, "could be --master-addr or --master-port"),
+        ("--ser", {}, "--serve"),
+        ("--stand=1", {}, "does not take a value"),
+        ("--shutdown-timeout -1", {}, "--shutdown-timeout: give a number of seconds"),
+        ("--shutdown-timeout 5 --grace 6", {}, "keep one"),
+        ("--signals-to-handle SIGKILL", {}, "as in SIGTERM,SIGUSR1"),
+        ("--numa-binding near", {}, "node, socket, exclusive, core-complex"),
+        ("--numa-binding node", {"PYTHON_EXEC": "false"}, "with numactl"),
+        ("--virtual-local-rank --nproc 2", {"CUDA_VISIBLE_DEVICES": "3"}, "lower --nproc"),
+        ("--nproc-per-node xpu", {"PYTHON_EXEC": "absent"}, "could not count 'xpu'"),
+        ("--nproc-per-node all", {}, "auto, cpu or gpu"),
+    ],
+)
+def test_usage_errors_say_what_to_do(invoke, line, env, advice):
+    assert advice in invoke(f"{line} true", env)
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "named"),
+    [
+        ("--monitor_interval 5", {}, "--monitor-interval"),
+        ("", {"PET_START_METHOD": "fork"}, "PET_START_METHOD"),
+        ("--event-log-handler console", {}, "use --log-format json"),
+        ("--logs-specs mine", {}, "use --log-dir"),
+        ("", {"TORCHELASTIC_HEALTH_CHECK_PORT": "80"}, "use --health-addr"),
+        ("", {"TORCHELASTIC_ENABLE_FILE_TIMER": "1"}, "use --probe"),
+        # Release 0.1.0 ran all of the following, whatever their values.
+        ("--tee yes", {}, "'yes': taking 3"),
+        ("--redirects 0:4", {}, "'0:4': taking 0"),
+        ("--local-ranks-filter first", {}, "as in 0,1"),
+        ("--local-addr 'a b'", {}, "this node's IP address"),
+        ("--local-addr 0.0.0.0", {}, "other nodes can dial"),
+        (f"{TWO_NODES} --local-addr 127.0.0.2", {}, "only under --rdzv-backend c10d"),
+        ("", {"PET_SHUTDOWN_TIMEOUT": "soon"}, "PET_SHUTDOWN_TIMEOUT: give a number"),
+        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "inf"}, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT: give"),
+        ("", {"PET_SIGNALS_TO_HANDLE": "SIGNOPE"}, "PET_SIGNALS_TO_HANDLE"),
+        ("", {"PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGSTOP"}, "'SIGSTOP'"),
+        ("", {"PET_NUMA_BINDING": "node", "PYTHON_EXEC": "false"}, "PET_NUMA_BINDING"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": ""}, "need a GPU each"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "maybe"}, "expected 1 or 0"),
+        ("", {"PET_RUN_PATH": "1"}, "pass --run-path"),
+    ],
+)
+def test_what_has_no_effect_is_named_and_the_job_runs(invoke, caplog, line, env, named):
+    job = invoke(f"{line} true", env)
+    assert (job.command, job.grace, job.local_addr) == (["true"], 30, None)
+    assert (job.visible_devices, job.bound_cpus) == (None, None)
+    assert named in caplog.text
+
+
+def test_asking_for_what_we_do_anyway_is_no_warning(invoke, caplog):
+    env = {"LOGLEVEL": "INFO", "PET_RUN_PATH": "0", "PET_VIRTUAL_LOCAL_RANK": "0"}
+    assert invoke("--start-method spawn --event-log-handler null -r 0 true", env).nproc == 1
+    assert "ignoring" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "grace"),
+    [
+        ("", {}, 30),
+        ("--serve", {}, 10),
+        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60"}, 60),
+        ("--serve", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60"}, 60),
+        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60", "PET_SHUTDOWN_TIMEOUT": "0"}, 0),
+        ("--shutdown_timeout 0", {"PET_SHUTDOWN_TIMEOUT": "60"}, 0),
+        ("--grace 0", {"PET_SHUTDOWN_TIMEOUT": "60"}, 0),
+        ("--grace 5 --shutdown-timeout 5", {}, 5),
+    ],
+)
+def test_the_grace(invoke, line, env, grace):
+    assert invoke(f"{line} true", env).grace == grace
+
+
+def test_signals_are_named_in_any_usual_way(invoke):
+    job = invoke("--signals-to-handle 'SIGTERM, usr2,SIGTERM,' true")
+    assert job.signals == (signal.SIGTERM, signal.SIGUSR2)
+
+
+@pytest.mark.parametrize(
+    ("line", "tee", "redirects", "prefix_all"),
+    [
+        ("", (NONE, NONE), (NONE, NONE), False),
+        ("-t 1 -r 3", (OUT, OUT), (ERR, ERR), True),
+        ("-t 1:2,12:3 -r 0:1", (NONE, ERR), (OUT, NONE), False),
+        ("-t yes", (BOTH, BOTH), (NONE, NONE), True),
+    ],
+)
+def test_which_streams_go_where(invoke, line, tee, redirects, prefix_all):
+    output = invoke(f"--nproc 2 {line} true").output
+    assert (output.tee, output.redirects, output.prefix_all) == (tee, redirects, prefix_all)
+
+
+def test_filters(invoke):
+    env = {"PET_DUPLICATE_STDERR_FILTERS": "a,,b,,,c", "PET_LOCAL_RANKS_FILTER": "0, 2"}
+    output = invoke("--duplicate_stdout_filters 'loss, lr' true", env).output
+    assert output.duplicate_stdout_filters == ("loss", " lr")
+    assert output.duplicate_stderr_filters == ("a,b,", "c")
+    assert output.local_ranks_filter == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("line", "env"),
+    [("--run-path --no-python -m train", {}), ("--no-py x.py", {"PET_RUN_PATH": "1"})],
+)
+def test_run_path_runs_a_script_under_python(invoke, line, env):
+    assert invoke(line, env).command == [sys.executable, "-u", line.split()[-1]]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("train.py --lr 1", "train.py"),
+        ("/venv/bin/python3.12 -u -X faulthandler a/train.py x", "a/train.py"),
+        ("python -um pkg.train", "pkg.train"),
+        ("python -mpkg.train x", "pkg.train"),
+        ("/venv/bin/python -I -c pass", "python"),
+        ("python", "python"),
+        ("bash -euo pipefail run.sh x", "run.sh"),
+        ("/bin/sh -ec true", "sh"),
+        ("vllm serve model", "vllm"),
+    ],
+)
+def test_a_command_is_called_by_its_script(command, name):
+    assert program.script_name(tuple(command.split())) == name
+
+
+@pytest.mark.parametrize(
+    ("argument", "filled"),
+    [
+        ("--local_rank=${local_rank}", "--local_rank=7"),
+        ("local_rank=${local_rank}", "local_rank=7"),
+        ("gpu$local_rank.log", "gpu7.log"),
+        ("echo $$ $local_ranks ${LOCAL_RANK} {local_rank}", None),
+        ("local_rank=$RANK; echo ${local_rank}", None),
+        ("for local_rank in 1 2; do echo $local_rank; done", None),
+    ],
+)
+def test_the_local_rank_macro(argument, filled):
+    assert _fill_local_rank(argument, 7) == (filled or argument)
+
+
+def test_common_options_come_first_in_the_help():
+    text = CliRunner().invoke(main, ["run", "--hel"]).output
+    first_section = text.split("Common options:\n")[1].split("\n\n")[0]
+    assert "--nproc-per-node" in first_section
+    assert text.index("Common options:") < text.index("--timeout")
+
+
+async def test_an_error_file_that_cannot_be_written_is_named(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "absent" / "error.json"))
+    await write_error_file(Failure("it broke"))
+    assert "error.json': No such file or directory" in caplog.text
+
+
+@pytest.mark.slow
+async def test_the_launcher_writes_its_own_error_file(lab, tmp_path):
+    env = {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "error.json")}
+    node = await lab.run("sh", "-c", "echo no GPU >&2; exit 3", env=env)
+    assert await node.exit_code() == 3
+    error = json.loads(await trio.Path(tmp_path, "error.json").read_text())["message"]
+    assert "exited with code 3" in error["message"]
+    assert (error["errorCode"], error["extraInfo"]["py_callstack"]) == (3, "no GPU")
+
+
+@pytest.mark.slow
+async def test_with_a_virtual_local_rank_each_child_has_one_gpu_as_number_0(lab):
+    script = "echo ${local_rank} $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES"
+    env = {"CUDA_VISIBLE_DEVICES": "5, GPU-ab,7"}
+    node = await lab.run("--virtual_local_rank", "--nproc", 2, "sh", "-c", script, env=env)
+    assert await node.exit_code() == 0
+    assert sorted(node.out.splitlines()) == ["0 0 0 5", "1 1 0 GPU-ab"]
+
+
+@pytest.mark.slow
+async def test_the_leaders_local_addr_is_every_childs_master_addr(lab):
+    line = ["--rdzv-backend=c10d", "sh", "-c", "echo $MASTER_ADDR"]
+    nodes = [await lab.node(rank, 2, f"--local-addr=127.0.0.{2 + rank}", *line) for rank in (0, 1)]
+    assert await exit_codes(nodes) == [0, 0]
+    assert [node.out for node in nodes] == ["127.0.0.2\n"] * 2
+
+
+def test_a_local_addr_is_the_names_most_useful_address(invoke, monkeypatch):
+    found = [(0, 0, 0, "", (ip, 0)) for ip in ("127.0.1.1", "fe80::1%eth0", "fd00::1", "10.0.0.1")]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: found)
+    assert invoke("--local-addr node0 true").local_addr == "10.0.0.1"
+
+
+@pytest.mark.slow
+async def test_a_save_gets_the_time_that_torchruns_variable_allows(lab):
+    """The variable is small here, so that its effect shows without a long wait."""
+    script = "trap '' TERM; echo up $$; sleep 600"
+    node = await lab.run("sh", "-c", script, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"})
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 128 + signal.SIGTERM
+    assert "after --grace 1;" in node.err
