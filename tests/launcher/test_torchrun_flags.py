@@ -4,9 +4,11 @@ import json
 import signal
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 import trio
+import trustme
 from click.testing import CliRunner
 
 from tests.launcher.harness import exit_codes
@@ -14,7 +16,7 @@ from tests.launcher.test_options import invoke as invoke
 from trio_replica._cli import main, program
 from trio_replica._launcher.error_file import write_error_file
 from trio_replica._launcher.failure import Failure
-from trio_replica._launcher.placement import _fill_local_rank
+from trio_replica._launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 
 NONE, OUT, ERR, BOTH = set(), {"stdout"}, {"stderr"}, {"stdout", "stderr"}
 TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
@@ -245,3 +247,20 @@ async def test_a_save_gets_the_time_that_torchruns_variable_allows(lab):
     node.signal(signal.SIGTERM)
     assert await node.exit_code() == 128 + signal.SIGTERM
     assert "after --grace 1;" in node.err
+
+
+def test_a_loopback_local_addr_is_not_used_on_another_host(caplog):
+    worker = SimpleNamespace(is_leader=False, leader_host="10.0.0.1")
+    offer = _Offer(1, 0, (1, 2), local_addr=(127, 0, 1, 1))
+    assert _choose_master_addr(worker, offer) == "10.0.0.1"
+    assert "means 127.0.1.1, which other hosts cannot reach" in caplog.text
+
+
+def test_a_node_with_no_rank_can_lead_under_tls_only_with_a_certificate(invoke, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("a").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cert")
+    line = "--addr 127.0.0.1:7000 --nnodes 2 --rank auto --tls-ca ca"
+    either, worker = invoke(f"{line} --tls-cert cert true"), invoke(f"{line} true")
+    assert either.leader_tls and either.worker_tls and worker.worker_tls
+    assert worker.leader_tls is None
