@@ -1,9 +1,11 @@
 """What torchrun's flags and variables come to, apart from those that find the leader."""
 
 import json
+import os
 import signal
 import socket
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -197,6 +199,18 @@ def test_common_options_come_first_in_the_help():
     first_section = text.split("Common options:\n")[1].split("\n\n")[0]
     assert "--nproc-per-node" in first_section
     assert text.index("Common options:") < text.index("--timeout")
+
+
+@pytest.mark.parametrize(("age", "kept"), [(0, True), (10**6, False)])
+async def test_a_childs_error_file_is_kept_but_not_an_earlier_runs(
+    monkeypatch, tmp_path, age, kept
+):
+    file = trio.Path(tmp_path, "error.json")
+    await file.write_text("a traceback")
+    os.utime(file, (time.time() - age,) * 2)
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(file))
+    await write_error_file(Failure("it broke"))
+    assert ("a traceback" if kept else "it broke") in await file.read_text()
 
 
 async def test_an_error_file_that_cannot_be_written_is_named(monkeypatch, tmp_path, caplog):

@@ -109,7 +109,7 @@ def options(command: Command) -> Command:
         option("--virtual-local-rank", is_flag=True, help="Show each child one GPU, as number 0."),
         option("--numa-binding", metavar="MODE", help="Keep each child on CPUs near its GPU."),
         option("--shutdown-timeout", metavar="SECONDS", help="The same as --grace."),
-        option("--signals-to-handle", metavar="NAME,...", help="More signals that end the job."),
+        option("--signals-to-handle", metavar="NAME,...", help="The signals that end the job."),
         _pet(
             "--log-dir",
             type=click.Path(file_okay=False, writable=True),

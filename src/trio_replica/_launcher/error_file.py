@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import time
+from contextlib import suppress
 
 import trio
 
@@ -13,6 +14,7 @@ from .failure import Failure
 
 logger = logging.getLogger("trio_replica.run")
 
+_LAUNCHED_AT = time.time()
 _PATIENCE_SECONDS = 5  # The file may be on a shared file system that has stopped answering.
 
 
@@ -24,6 +26,10 @@ async def write_error_file(failure: Failure) -> None:
     error = {"message": failure.message, "extraInfo": extra, "errorCode": failure.exit_code}
 
     def write() -> None:
+        # The children inherit the variable, and what `@record` wrote says more than we could.
+        with suppress(FileNotFoundError):
+            if (found := os.stat(path)).st_size and found.st_mtime >= _LAUNCHED_AT:
+                return
         with open(path, "w") as file:
             json.dump({"message": error}, file)
 
