@@ -83,7 +83,10 @@ def test_which_rank_a_node_asks_for(job, line, env, rank, preferred):
         ("--rdzv-endpoint a", "a:29500", 29400),
         ("--rdzv-endpoint [fd00::1]", "[fd00::1]:29500", 29400),
         ("--rdzv-endpoint a --master-port 7000", "a:7100", 7000),
-        ("", "127.0.0.1:29500", 29400),
+        # These two worked in 0.1.0, at the usual ports.
+        ("--rdzv-endpoint a --node-rank 1", "a:29600", None),
+        ("--rdzv-endpoint a --nnodes 1", "a:29600", None),
+        ("", "127.0.0.1:29600", None),
     ],
 )
 def test_the_endpoints_port_is_29400_under_c10d(job, line, addr, master_port):

@@ -83,7 +83,8 @@ async def test_a_seat_waits_for_a_rank_that_raised(autojump_clock):
 
 
 @pytest.mark.parametrize(
-    ("settings", "seconds"), [({}, 60), ({"timeout": 30}, 15), ({"seat_timeout": 100}, 100)]
+    ("settings", "seconds"),
+    [({}, 60), ({"seat_timeout": 0.5}, 0.5), ({"timeout": 30}, 15), ({"seat_timeout": 100}, 100)],
 )
 async def test_a_seat_goes_to_a_spare_once_its_holder_is_overdue(autojump_clock, settings, seconds):
     async with open_simulation(3) as sim:
@@ -195,6 +196,22 @@ async def test_spares_raise_the_last_failure_as_soon_as_the_leader_gives_up(auto
             assert isinstance(spare.error, RankLost) and str(spare.error) == str(nodes[0].error)
             assert "attempt 1" in str(spare.error)
             assert spare.left_at == pytest.approx(nodes[0].left_at, abs=0.5)
+
+
+async def test_a_leader_that_gives_up_tells_only_its_spares_and_quietly(autojump_clock, caplog):
+    async with open_simulation(2) as sim:
+        nodes = await start(sim, cleaning_up_for(3), max_restarts=0)
+        spares = [await add_spare(sim, host, max_restarts=0) for host in "xy"]
+        spares[1].node.freeze(4)  # So that the newcomer is there before it.
+        nodes[1].node.crash()
+        newcomer = Auto(sim, "y2", max_restarts=0, timeout=30)
+        await trio.sleep(2.9)
+        caplog.clear()
+        await trio.sleep(3)
+        assert [type(spare.error) for spare in spares] == [RankLost, RankLost]
+        assert not [record for record in caplog.records if record.rank == 0]
+        # It may belong to the next run of the job, and it must not take this one for a success.
+        await newcomer.raises(LeaderUnreachable)
 
 
 async def test_a_dead_spare_does_not_keep_a_leader_that_gives_up(autojump_clock):

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trio_replica import Rendezvous
@@ -75,6 +75,10 @@ def find_meeting(given: RunOptions) -> Meeting:
         nnodes, rank, preferred = 1, 0, None
     else:
         rank, preferred = _choose_rank(given, nnodes, master, outer, conf.is_host)
+    # With a known rank this line worked in 0.1.0, at the usual ports, which a firewall may allow.
+    is_rankless = rank == "auto" and preferred is None and nnodes != 1
+    if given.rdzv_backend == "c10d" and is_rankless and master.host is not None:
+        master = replace(master, port=master.port or _C10D_PORT)
     rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
     bind = given.bind
     if not (bind or given.addr) and master.host is not None:
@@ -248,7 +252,7 @@ def _find_master(given: RunOptions) -> _Master:
         parsed = parse_addr("--rdzv-endpoint", endpoint)
         if re.search(r":\s*[0-9]+\s*$", endpoint):
             return _Master(parsed.host, parsed.port or None, is_private=parsed.port == 0)
-        return _Master(parsed.host, port or _default_port(given))
+        return _Master(parsed.host, port or None)
     if host and host.count(":") == 1:
         raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
     return _Master(host and host.strip().strip("[]"), port or None)
@@ -282,7 +286,7 @@ def _resolve(
             return at(master, 1)
         may_be_local = _is_torchruns(given) and not outer.spans_hosts
         if error.missing == ("addr",) and (given.master_port or may_be_local):
-            return at(_Master("127.0.0.1", master.port or _default_port(given)), nnodes)
+            return at(_Master("127.0.0.1", master.port), nnodes)
         raise ValueError(
             f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes, and either "
             "--rank auto or a --node-rank of its own. To run them all here, add --local"
@@ -294,10 +298,6 @@ def _port_on_this_machine(given: RunOptions, master: _Master) -> int | None:
     is_child = os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK")
     is_inherited = not given.master_port and str(master.port) == os.environ.get("MASTER_PORT")
     return None if is_child and is_inherited else master.port
-
-
-def _default_port(given: RunOptions) -> int | None:
-    return _C10D_PORT if given.rdzv_backend == "c10d" else None
 
 
 # Variables

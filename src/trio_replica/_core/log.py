@@ -20,6 +20,7 @@ from .._events import (
     Waiting,
 )
 from .._protocol.messages import NO_RANK
+from .._protocol.terms import STOPPED_KEY
 from .._util.logs import log
 from .._util.text import name_process, name_ranks, printable
 
@@ -38,7 +39,8 @@ class Log:
         self._bursts: dict[str, tuple[float, int]] = {}
 
     def _write(self, level: int, event: str, text: str, **facts: object) -> None:
-        if LOGGER.isEnabledFor(level):
+        # A block that only passes on a stop would read as if the replica were re-forming.
+        if LOGGER.isEnabledFor(level) and STOPPED_KEY not in self._me.config:
             extra: dict[str, object] = {"event": event, "rank": self._rank}
             extra["nnodes"] = self._me.nnodes
             extra |= {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}

@@ -39,7 +39,7 @@ from .losses import ProtocolError
 from .member import blame_leader
 from .roster import Roster, who_lacks
 from .seating import should_give_way
-from .terms import disagreement
+from .terms import disagreement, is_for_the_next_leader
 
 _STILL_BUSY = "it is still in an earlier assembly of the replica"
 _RANGES_IN_A_ROLL = 32
@@ -109,7 +109,7 @@ class LeaderState:
 
     def join(self, peer: Peer, join: wire.Join, *, peer_closed: bool = False) -> list[Decision]:
         """`peer_closed` says that the end of the stream was right behind the `join`."""
-        if self.phase is LeaderPhase.ENDED:
+        if self.phase is LeaderPhase.ENDED or is_for_the_next_leader(self.me, join):
             # Even a misfit: the next leader on this port may be the one that it wants.
             return self._retry((peer,))
         if problem := disagreement(self.me, join):

@@ -71,14 +71,14 @@ class LeaderEndpoint(Endpoint):
         self.member.receive(self.state.welcome(wire.Seated))
         self._links: dict[Peer, Link] = {}
         self._next_roll_call = now + FIRST_REMINDER_SECONDS
+        # If we are stalled when this runs out, survivors may be waiting for us to accept them.
+        self._seats_held = Timer(now + seat_timeout, grace=me.silence_timeout / 2)
         # Kept, and not worked out when asked for, since that would mean looking at every link.
-        self._deadline = self._next_roll_call
+        self._deadline = min(self._next_roll_call, self._seats_held.deadline)
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
         self._lobby = Lobby()
         self._delivering: set[Peer] = set()  # Those whose `finished` is behind their messages.
         self._headcount = Headcount(me.silence_timeout)
-        # If we are stalled when this runs out, survivors may be waiting for us to accept them.
-        self._seats_held = Timer(now + seat_timeout, grace=me.silence_timeout / 2)
 
     # The network
 

@@ -13,7 +13,15 @@ from .values import json_text, same_json
 # A rank with this key in its config has come only to say that the job was asked to stop. That is
 # how `run_replica` passes on a request which came too late for the last assembly to hear of it.
 STOPPED_KEY = "trio_replica.stopped"
+# With this as that key's value, a leader has given up, and has come only to tell its spares.
+FOR_SPARES = "for spares"
 _SHOWN_KEYS = 5
+
+
+def is_for_the_next_leader(leader: Join, worker: Join) -> bool:
+    """Whether `worker` should dial again, because this leader has nothing to say to it."""
+    was_a_spare = worker.previous is not None and worker.previous.rank is None
+    return leader.config.get(STOPPED_KEY) == FOR_SPARES and not was_a_spare
 
 
 def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None:

@@ -15,7 +15,7 @@ verdict, but not that it was the last.
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import trio
@@ -23,7 +23,7 @@ import trio
 from .._core.block import open_replica
 from .._errors import JoinRefused, ReplicaError
 from .._events import Ending, EndingKind, Event, RefusalReason, Refused
-from .._protocol.terms import STOPPED_KEY
+from .._protocol.terms import FOR_SPARES, STOPPED_KEY
 
 # How long to wait for ranks that are still cleaning up after the last attempt.
 _TELLING_SECONDS = 30
@@ -51,34 +51,35 @@ def ranks_to_tell(rank: int, nnodes: int, last_ending: Ending | None) -> set[int
     return ranks
 
 
-async def tell(ranks: set[int], spares: int, own_rank: int, options: Mapping[str, Any]) -> None:
-    """Return once `ranks` and so many spares have heard, or cannot be told.
+async def tell(
+    ranks: set[int], spare_hosts: Iterable[str], own_rank: int, options: Mapping[str, Any]
+) -> None:
+    """Return once `ranks` and the spares have heard, or cannot be told.
 
     `options` are `open_replica`'s.
     """
-    waiting_for, telling = set(ranks), trio.CancelScope()
-    spares_are_due = trio.current_time() + _SPARES_SECONDS
-
-    def on_event(event: Event) -> None:
-        nonlocal spares
-        if isinstance(event, Refused) and event.reason == RefusalReason.STOPPED:
-            if event.rank in waiting_for:
-                waiting_for.remove(event.rank)
-            else:
-                spares -= 1
-        if not waiting_for:
-            telling.deadline = spares_are_due if spares > 0 else -math.inf
-
+    ranks, spares = set(ranks), list(spare_hosts)
     if not ranks and not spares:
         return
+    telling, spares_are_due = trio.CancelScope(), trio.current_time() + _SPARES_SECONDS
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Refused) and event.reason == RefusalReason.STOPPED:
+            if event.rank in ranks:
+                ranks.remove(event.rank)
+            elif event.host in spares:
+                spares.remove(event.host)
+        if not ranks:
+            telling.deadline = spares_are_due if spares else -math.inf
+
     ours = {
         "rank": own_rank,
         "preferred_rank": None,
-        "config": {STOPPED_KEY: True},
+        "config": {STOPPED_KEY: True if ranks else FOR_SPARES},
         "timeout": _TELLING_SECONDS,
         "on_event": on_event,
     }
-    # Every join is refused, so this block is never entered. On a worker, the refusal ends it.
+    # Nobody gets a seat, so this block is never entered. On a worker, the refusal ends it.
     with contextlib.suppress(ReplicaError), telling:
         async with open_replica(**{**options, **ours}):
             pass

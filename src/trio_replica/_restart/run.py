@@ -100,7 +100,7 @@ class _Attempt:
         self.waiting = trio.CancelScope()  # Cancelled only before assembly.
         self.replica: Replica | None = None
         self.heard_of_stop: set[int] = set()  # On the leader: workers that came to tell it.
-        self.spares = 0  # On the leader: how many it holds.
+        self.spares: list[str] = []  # On the leader: the host of each spare that it holds.
         self.began = self.ended = math.inf
 
     @property
@@ -114,9 +114,9 @@ class _Attempt:
         elif isinstance(event, Ended):
             self.ended = trio.current_time()
         elif isinstance(event, StandingBy):
-            self.spares += 1
-        elif isinstance(event, Departed) and self.spares:
-            self.spares -= 1
+            self.spares.append(event.host)
+        elif isinstance(event, Departed) and event.host in self.spares:
+            self.spares.remove(event.host)
         elif (rank := late_stop.rank_that_heard(event)) is not None and self.began == math.inf:
             self.heard_of_stop.add(rank)
             self.waiting.cancel(f"rank {rank} says that the job was asked to stop")
@@ -142,7 +142,7 @@ class _Runner(Generic[T]):
         self._options = {**options, "config": config, "on_event": self._observe}
         self._attempt = _Attempt()
         self._last_ending: Ending | None = None
-        self._last_spares = 0
+        self._last_spares: list[str] = []
         self._last_error: Exception | None = None
 
     async def run(self) -> T | None:
@@ -207,7 +207,7 @@ class _Runner(Generic[T]):
         stable_after = self._stable_after
         if stable_after() if callable(stable_after) else attempt.seconds >= stable_after:
             self._budget.restore(replica.attempt)
-        spares = attempt.spares if replica.is_leader else 0
+        spares = attempt.spares if replica.is_leader else []
         is_spent = self._budget.is_spent and not _restart_is_free(replica)
         if is_spent or replica._member.stop_was_announced:
             await late_stop.tell(set(), spares, replica.rank, self._options)
