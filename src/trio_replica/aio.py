@@ -53,6 +53,7 @@ def open_replica(
     preferred_rank: int | None = None,
     previous: "Replica | None" = None,
     seat_timeout: float | None = None,
+    restart_timeout: float | None = None,
 ) -> AbstractAsyncContextManager["Replica"]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 

@@ -59,6 +59,7 @@ def open_replica(
     preferred_rank: int | None = None,
     previous: "Replica | None" = None,
     seat_timeout: float | None = None,
+    restart_timeout: float | None = None,
     on_loss: Callable[[RankLost], object] | None = None,
     exit_after: float = 30,
 ) -> AbstractContextManager["Replica"]:

@@ -66,7 +66,7 @@ def test_with_an_address_every_task_keeps_its_number():
     ("arguments", "name"),
     [
         ({"addr": "gpu1", "rank": 2, "nnodes": 3}, "10"),
-        ({"addr": "gpu1", "rank": "auto", "nnodes": 2}, "10"),
+        ({"addr": "gpu1", "rank": "auto", "nnodes": 2}, "10.1"),
         ({"addr": "gpu1", "rank": 1, "nnodes": 2}, "10.1"),
         ({"rank": "auto"}, "10.1"),
         ({"addr": "gpu1", "rank": 2, "nnodes": 3, "name": "mine"}, "mine"),

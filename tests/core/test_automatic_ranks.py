@@ -52,15 +52,19 @@ async def test_the_host_of_the_address_leads_and_the_rest_are_in_natural_order(a
 async def test_an_automatic_rank_works_like_any_other(autojump_clock):
     async def body(replica):
         await replica.channel("c").send(replica.rank)
-        heard = {(await replica.channel("c").receive()).value for _ in range(2)}
+        await replica.barrier()
+        heard = []
+        with trio.move_on_after(1):
+            async for message in replica.channel("c"):
+                heard.append(message.value)
         hosts = [member.host for member in await replica.members()]
         gathered = await replica.all_gather(replica.rank)
         await replica.finish()
-        return heard, hosts, gathered
+        return sorted(heard), hosts, gathered
 
     async with simulate(3) as sim:
         nodes = [auto(sim, host, body, secret="s") for host in ("node0", "b", "a")]
-        assert await nodes[1].returns() == ({0, 1}, ["node0", "a", "b"], [0, 1, 2])
+        assert await nodes[1].returns() == ([0, 1], ["node0", "a", "b"], [0, 1, 2])
 
 
 async def test_fixed_ranks_come_first_and_then_preferred_ones(autojump_clock):
@@ -180,6 +184,26 @@ async def test_a_frozen_spare_delays_neither_a_silence_nor_a_collective(autojump
         await trio.sleep(1)
         spare.node.freeze()
         assert await leader.returns() < 3.2
+
+
+@pytest.mark.parametrize(
+    "words", [[("seated", {})], [("standby", {}), ("seat", {"rank": 2})]], ids=["seated", "seat"]
+)
+async def test_a_leader_that_gives_no_valid_rank_is_left_for_the_next(autojump_clock, words):
+    async def bad_leader():
+        [listener, *_] = await trio.open_tcp_listeners(29600, host="0.0.0.0")
+        wire = Wire(await listener.accept())
+        await wire.expect("join")
+        for word, fields in words:
+            await wire.send(word, version=1, host="bad", pid=1, silence_timeout=10, **fields)
+        await trio.sleep(1)
+
+    async with simulate(2) as sim:
+        bad, worker = sim.start(0, bad_leader), auto(sim, "a")
+        await bad.wait()
+        auto(sim, "node0")
+        await trio.sleep(15)
+        assert worker.replica.rank == 1
 
 
 async def test_the_next_job_on_the_port_is_not_told_that_it_is_not_needed(autojump_clock):

@@ -94,9 +94,9 @@ def test_the_endpoints_port_is_29400_under_c10d(job, line, addr, master_port):
     assert (found.rendezvous.addr, found.master_port) == (addr, master_port)
 
 
-def test_a_spare_from_another_srun_has_the_jobs_name(job):
-    later = TASK_0 | {"SLURM_STEP_ID": "3", "SLURM_STEP_NUM_TASKS": "1"}
-    assert job(f"{C10D} --nnodes 2", SLURM).name == job(f"{C10D} --nnodes 2", later).name == "7"
+def test_fixed_and_automatic_ranks_of_one_step_have_one_name(job):
+    names = {job(f"--addr a --nnodes 2 --rank {rank}", SLURM).name for rank in (0, "auto")}
+    assert len(names) == 1 and names.pop().startswith("7.")
     assert job("", SLURM).name == "7.0"
 
 

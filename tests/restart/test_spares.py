@@ -155,6 +155,41 @@ async def test_a_new_leader_learns_the_seating_from_the_others(autojump_clock, s
         assert spare.ranks == []
 
 
+async def test_a_late_leader_frees_a_seat_before_the_survivors_give_up(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim)
+        spare = await add_spare(sim)
+        nodes[0].node.crash()
+        nodes[2].node.crash()
+        await trio.sleep(280)
+        Auto(sim, "node0")
+        await trio.sleep(25)
+        assert (nodes[1].ranks, spare.ranks) == ([1, 1], [2])
+
+
+async def test_a_spare_waits_for_the_next_leader_as_long_as_the_ranks_do(autojump_clock):
+    async with open_simulation(2) as sim:
+        times = {"timeout": 30, "restart_timeout": 600}
+        leader, worker = await start(sim, **times)
+        spare = await add_spare(sim, **times)
+        leader.node.crash()
+        for node in worker, spare:
+            await node.raises(LeaderUnreachable)
+        assert spare.left_at == pytest.approx(worker.left_at, abs=1)
+
+
+async def test_a_stop_that_crosses_a_crash_gives_spares_the_failure_too(autojump_clock):
+    async with open_simulation(4) as sim:
+        nodes = await start(sim, serve, cleaning_up_for(5), preempted_after(1000), serve)
+        spare = await add_spare(sim)
+        await trio.sleep(2)
+        nodes[3].node.crash()
+        await trio.sleep(1)
+        nodes[1].stop.set()
+        await trio.sleep(6)  # Nobody waits for rank 2, which gave notice.
+        assert [node.error.rank for node in (*nodes[:3], spare)] == [3] * 4
+
+
 async def test_no_worker_or_spare_binds_even_if_the_name_moves_to_its_host(autojump_clock):
     async with open_simulation(2) as sim:
         sim.dns("head", "node0")

@@ -167,8 +167,7 @@ def resolve(
     except ValueError as error:
         raise ValueError(f"{error}{lookup.variables()}") from None
     if origin := lookup.origins.get("name"):
-        open_to_any = rendezvous.rank == "auto" and origin is not lookup.origins.get("addr")
-        name = origin.shared_name(rendezvous.nnodes, open_to_any=open_to_any) or ""
+        name = origin.shared_name(rendezvous.nnodes) or ""
     if lookup.origins:
         log(
             logger,

@@ -37,13 +37,13 @@ class Credentials:
 @dataclass(frozen=True)
 class Settings:
     rendezvous: Rendezvous
-    me: Join
+    me: Join  # What this process claims. The rank that it has got is in `MemberState.me`.
     credentials: Credentials
     bind: Address
     on_event: Callable[[Event], object] | None
     network: Network
     seat_timeout: float
-    spare_timeout: float  # How long a spare dials for the next assembly.
+    restart_timeout: float  # How long a spare dials for the next assembly.
     may_lead: bool  # Whether a process without a rank tries to bind the leader's port.
 
     @property
@@ -74,6 +74,7 @@ def check_settings(
     preferred_rank: int | None,
     previous: Previous | None,
     seat_timeout: float | None,
+    restart_timeout: float | None,
 ) -> Settings:
     for what, text in ("name", name), ("bind", bind):
         if not isinstance(text, str | None):
@@ -114,7 +115,7 @@ def check_settings(
         on_event,
         network,
         seat_timeout=_check_seat_timeout(seat_timeout, rendezvous),
-        spare_timeout=rendezvous.timeout + (seat_timeout or 0),
+        restart_timeout=_check_restart_timeout(restart_timeout) or rendezvous.timeout,
         may_lead=me.automatic and can_listen and (previous is None or previous.rank == 0),
     )
 
@@ -130,13 +131,23 @@ def _check_preferred_rank(preferred: int | None, rendezvous: Rendezvous) -> int 
 
 
 def _check_seat_timeout(seconds: float | None, rendezvous: Rendezvous) -> float:
-    if seconds is None:  # Early enough for the other ranks, whose deadlines began before ours.
+    if seconds is None:
         return min(rendezvous.timeout / 2, _LONGEST_DEFAULT_SEAT_TIMEOUT)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"seat_timeout must be a number of seconds, not {seconds!r}")
     if not seconds >= 0:
         raise ValueError(f"seat_timeout must be 0 or more, or math.inf for no limit, not {seconds}")
     return float(seconds)
+
+
+def _check_restart_timeout(seconds: float | None) -> float | None:
+    if not isinstance(seconds, int | float | None):
+        raise TypeError(f"restart_timeout must be a number of seconds, not {seconds!r}")
+    if seconds is not None and not seconds > 0:
+        raise ValueError(
+            f"restart_timeout must be above zero, or math.inf for no limit, not {seconds}"
+        )
+    return seconds
 
 
 def check_seconds(what: str, seconds: float) -> float:

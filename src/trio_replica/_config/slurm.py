@@ -67,10 +67,10 @@ class Slurm(Source):
         # Ranks that each have an srun of their own share the job, but not the step.
         return job if self.text(self.size_variable) == "1" else f"{job}.{self._step()}"
 
-    def shared_name(self, nnodes: int, *, open_to_any: bool) -> str | None:
+    def shared_name(self, nnodes: int) -> str | None:
         tasks = self.text(self.size_variable)
         needs_other_steps = tasks.isdecimal() and nnodes > int(tasks)
-        return self.text("SLURM_JOB_ID") if open_to_any or needs_other_steps else self.name()
+        return self.text("SLURM_JOB_ID") if needs_other_steps else self.name()
 
     def default_port(self) -> int:
         # The hash scatters jobs. Steps are spaced out, to leave room for ports next to this one.

@@ -69,7 +69,7 @@ class Source:
     def name(self) -> str | None:
         return self.text(self.name_variable) or None
 
-    def shared_name(self, nnodes: int, *, open_to_any: bool) -> str | None:
+    def shared_name(self, nnodes: int) -> str | None:
         """The name, once it is known whether processes that were started apart may belong."""
         return self.name()
 

@@ -53,6 +53,7 @@ async def open_replica(
     preferred_rank: int | None = None,
     previous: Replica | None = None,
     seat_timeout: float | None = None,
+    restart_timeout: float | None = None,
 ) -> AsyncIterator[Replica]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
@@ -76,6 +77,7 @@ async def open_replica(
         previous: This process's last replica, so that the survivors keep their ranks.
         seat_timeout: Seconds for which a seat waits for its last holder, before a spare may
             take it. Defaults to half of `timeout`, and at most 60.
+        restart_timeout: Seconds for which a spare dials, after a failure. Defaults to `timeout`.
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused: The body never ran.
@@ -85,7 +87,7 @@ async def open_replica(
     settings = check_settings(
         addr, rank, nnodes, timeout, silence_timeout, name,
         attempt, config, secret, tls, bind, on_event,
-        preferred_rank, as_previous(previous), seat_timeout,
+        preferred_rank, as_previous(previous), seat_timeout, restart_timeout,
     )  # fmt: skip
     del previous  # Or each block would keep alive all those before it.
     # No exception may enter the nursery, which would wrap it in a group. It waits here instead.
@@ -176,10 +178,10 @@ async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
     name = leader.host_to_dial
     with scope, _Supervised(session):
         try:
-            # Without a rank, try to be the leader first. If that works, it cancels `scope`.
-            if session.may_lead and await network.is_own(name) and not scope.cancel_called:
-                session.start_listening()
-                await trio.lowlevel.checkpoint_if_cancelled()
+            # A process without a rank, on the leader's host, first tries to be the leader itself.
+            could_lead = session.may_lead and await network.is_own(name)
+            if could_lead and not scope.cancel_called and session.try_to_lead():
+                return
             connection = await network.dial(name, leader.port)
         except OSError as error:
             if not scope.cancel_called:

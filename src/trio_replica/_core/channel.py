@@ -120,7 +120,7 @@ class Channel:
             raise StopAsyncIteration from None
 
     def _addressees(self, to: int | Iterable[int] | None) -> list[int]:
-        me = self._session.settings.me
+        me = self._session.member.me
         if to is None:
             return [rank for rank in range(me.nnodes) if rank != me.rank]
         ranks = list(to) if isinstance(to, Iterable) and not isinstance(to, str | bytes) else [to]

@@ -45,6 +45,7 @@ class Session:
         listen: ListenTask,
         dial: DialTask,
     ) -> None:
+        self._assembly = assembly
         self._take_role(settings)
         self.outcome = outcome
         self.body_scope = trio.CancelScope()
@@ -56,7 +57,6 @@ class Session:
         self.transports: dict[Peer, Transport] = {}
         # The scope in which `keep_time` sleeps. Its deadline follows the endpoint's.
         self.alarm: trio.CancelScope | None = None
-        self._assembly = assembly
         self._nursery = nursery
         self._listen = listen
         self._dial = dial
@@ -73,7 +73,7 @@ class Session:
         if me.rank == 0:
             self.endpoint = LeaderEndpoint(me, secret, random_hex, now, settings.seat_timeout)
         else:
-            self.endpoint = WorkerEndpoint(me, secret, random_hex, now)
+            self.endpoint = WorkerEndpoint(me, secret, random_hex, now, self._assembly.deadline)
         self.member = self.endpoint.member
         self.log = Log(settings)
 
@@ -122,8 +122,9 @@ class Session:
             case effects.FailAssembly():
                 self.abort(assembly_error(self.settings, self.endpoint, effect.message))
             case effects.SuspendDeadline():
-                seconds = math.inf if effect.suspended else self.settings.spare_timeout
-                self._assembly.deadline = trio.current_time() + seconds
+                self._assembly.deadline = math.inf
+            case effects.RestartDeadline():
+                self._assembly.deadline = trio.current_time() + self.settings.restart_timeout
             case effects.StepDown():
                 self._step_down()
             case effects.LogStranger():
@@ -243,39 +244,22 @@ class Session:
     # The steps of the block
 
     def start_listening(self) -> None:
-        """Raises `BindError`. A process without a rank stays a worker if the port is taken."""
-        settings = self.settings
-        bind, credentials = settings.bind, settings.credentials
+        self._listen_on(self._bind())
+
+    def _bind(self) -> Listener:
+        bind, nnodes = self.settings.bind, self.settings.me.nnodes
         try:
-            listener = settings.network.listen(
-                interface_for(bind.host), bind.port, settings.me.nnodes
-            )
+            return self.settings.network.listen(interface_for(bind.host), bind.port, nnodes)
         except OSError as error:
-            if isinstance(self.endpoint, WorkerEndpoint) and error.errno == errno.EADDRINUSE:
-                self.endpoint.can_lead = True
-                return
             raise _errors.bind_error(bind, error) from error
-        self.listener = listener
-        if isinstance(self.endpoint, WorkerEndpoint):
-            self.perform(self.endpoint.close(trio.current_time()))
-            self._take_role(settings.as_leader())
+
+    def _listen_on(self, listener: Listener) -> None:
+        self.listener, credentials = listener, self.settings.credentials
         listening = Listening(listener.host, listener.port)
         if not (is_loopback(listener.host) or credentials.secret or credentials.server_tls):
             self.log.unprotected(listening.addr)
         self._nursery.start_soon(self._listen, self, listener, self._nursery)
         self.perform([listening])
-
-    @property
-    def may_lead(self) -> bool:
-        """Once it has met a leader it may not, or a failure could split the replica in two."""
-        return self.settings.may_lead and self.member.leader is None
-
-    def _step_down(self) -> None:
-        self.log.stepping_down()
-        self._stop_listening()
-        self.perform(self.endpoint.close(trio.current_time()))
-        self._take_role(self.settings.as_worker())
-        self.start_dialling()
 
     def start_dialling(self) -> None:
         assert isinstance(self.endpoint, WorkerEndpoint)
@@ -334,3 +318,32 @@ class Session:
             while self.transports:
                 self.transports.popitem()[1].close()
             self._wake()
+
+    # Changing role, which only a process without a rank does
+
+    @property
+    def may_lead(self) -> bool:
+        """Once it has met a leader it may not, or a failure could split the replica in two."""
+        return self.settings.may_lead and self.member.leader is None
+
+    def try_to_lead(self) -> bool:
+        """Bind the port and become the leader, unless another process has the port."""
+        assert isinstance(self.endpoint, WorkerEndpoint)
+        try:
+            listener = self._bind()
+        except _errors.BindError as error:
+            if getattr(error.__cause__, "errno", None) != errno.EADDRINUSE:
+                raise
+            self.endpoint.found_port_taken = True
+            return False
+        self.perform(self.endpoint.close(trio.current_time()))
+        self._take_role(self.settings.as_leader())
+        self._listen_on(listener)
+        return True
+
+    def _step_down(self) -> None:
+        self.log.stepping_down()
+        self._stop_listening()
+        self.perform(self.endpoint.close(trio.current_time()))
+        self._take_role(self.settings.as_worker())
+        self.start_dialling()

@@ -82,9 +82,11 @@ class FailAssembly(Struct):
 
 
 class SuspendDeadline(Struct):
-    """A spare has no deadline while a leader holds it. When none does, the deadline starts anew."""
+    """A spare has no deadline while a leader holds it."""
 
-    suspended: bool
+
+class RestartDeadline(Struct):
+    """No leader holds this spare any more, so it has only so long to find one."""
 
 
 class StepDown(Struct):
@@ -109,7 +111,8 @@ class LogNoLeader(Struct):
 
 Effect = (
     (Dial | Send | SendEof | Close | WatchHost)
-    | (CancelBody | Answer | Wake | FailAssembly | SuspendDeadline | StepDown)
+    | (CancelBody | Answer | Wake | FailAssembly)
+    | (SuspendDeadline | RestartDeadline | StepDown)
     | (LogStranger | LogNoLeader | Event)
 )
 

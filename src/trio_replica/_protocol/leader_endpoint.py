@@ -37,6 +37,7 @@ from .link import Goodbye, HandshakeWait, Link, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
 from .report import report_on
+from .terms import disagreement
 from .timers import (
     FIRST_REMINDER_SECONDS,
     GRACE_SECONDS,
@@ -48,6 +49,7 @@ from .timers import (
 _FEWEST_ACCEPTS, _MOST_ACCEPTS = 64, 1024
 _ID_BYTES = 8
 _ON_TIME_SECONDS = 0.01
+_BEFORE_GIVING_UP_SECONDS = 5.0
 
 
 class _Contest(Struct):
@@ -150,6 +152,7 @@ class LeaderEndpoint(Endpoint):
     ) -> list[Effect]:
         if isinstance(request, wire.Join):
             link.start_liveness(self.me, request.silence_timeout, now)
+            self._hurry_for(request, now)
             join = request if request.address else replace(request, address=link.host)
             decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
             effects = self._carry_out(decisions, now)
@@ -257,6 +260,13 @@ class LeaderEndpoint(Endpoint):
         if self._headcount.unanswered:
             self._schedule(self._headcount.deadline)
         return [*effects, Wake()] if self.ready else effects
+
+    def _hurry_for(self, join: wire.Join, now: float) -> None:
+        """Waiting for one survivor is no use if another gives up meanwhile."""
+        if join.time_left is not None and disagreement(self.me, join) is None:
+            latest = now + max(join.time_left / 2, join.time_left - _BEFORE_GIVING_UP_SECONDS)
+            if latest < self._seats_held.deadline:
+                self._seats_held.reset(latest)
 
     def _release_overdue_seats(self, now: float) -> None:
         bench = self.state.bench

@@ -160,7 +160,7 @@ class MemberState:
         self.gave_notice = False
         # The last assembly that this process knows of. A spare may see several come and go.
         self.previous = me.previous
-        self.verdict_as_spare: wire.End | None = None  # Until a leader holds it again.
+        self.verdict_as_spare: wire.End | None = None  # How that one failed.
         self.mailbox = Mailbox(me)
         self.roster = RosterCopy(me.nnodes)
         self._entered = False
@@ -206,6 +206,7 @@ class MemberState:
         if self.phase is MemberPhase.SPARE and isinstance(message, wire.End):
             return self._hear_verdict_as_spare(_understood(message))
         me, was_waiting = self.me, self.phase in _WAITING_WITH_A_LEADER
+        self._check_rank(message)
         if not self._move(type(message)):
             raise ProtocolError(f"an unexpected {wire.tag(message)!r} while {self.phase}")
         match message:
@@ -221,21 +222,17 @@ class MemberState:
             case wire.End():
                 return self._accept_verdict(_understood(message))
             case wire.Welcome():
-                self.leader, self.verdict_as_spare = message, None
-                if isinstance(message, wire.Seated) and me.automatic and me.rank:
-                    raise ProtocolError("a 'seated' for a worker that claimed no rank")
+                self.leader = message
                 if me.rank and isinstance(message, wire.Seated):
                     return [Joined(me.rank, me.host, me.pid)]
                 if isinstance(message, wire.Standby):
                     return [Arrived(me.host, me.pid)]
             case wire.Seat() if was_waiting:
-                if not (me.automatic and 0 < message.rank < me.nnodes):
-                    raise ProtocolError(f"a seat for rank {message.rank} of {me.nnodes}")
                 self.me = replace(me, rank=message.rank)
-                self.mailbox = Mailbox(self.me)
                 return [Joined(message.rank, me.host, me.pid)]
             case wire.Spare() if was_waiting:
                 self.previous = wire.Previous(message.id, message.attempt)
+                self.verdict_as_spare = None
                 return [StandingBy(me.host, me.pid)]
             case wire.Refused():
                 return [FailAssembly(message)]
@@ -255,6 +252,13 @@ class MemberState:
                     self.stop_reason = message.detail
                     return [Wake()]
         return []
+
+    def _check_rank(self, message: wire.Message) -> None:
+        me = self.me
+        if type(message) is wire.Seated and me.automatic and me.rank != 0:
+            raise ProtocolError("a 'seated' for a worker that claimed no rank")
+        if type(message) is wire.Seat and not (me.automatic and 0 < message.rank < me.nnodes):
+            raise ProtocolError(f"a 'seat' for rank {message.rank} of {me.nnodes}")
 
     def _accept_verdict(self, verdict: wire.End) -> list[MemberEffect]:
         if verdict.kind == EndingKind.FINISHED and self.stop_reason is None:

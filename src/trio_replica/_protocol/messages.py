@@ -94,7 +94,8 @@ class Join(Message, frozen=True):
     ticket: Name = ""
     prefers: Rank | None = None
     previous: Previous | None = None
-    can_lead: bool = False
+    found_port_taken: bool = False
+    time_left: Seconds | None = None
 
     @property
     def automatic(self) -> bool:

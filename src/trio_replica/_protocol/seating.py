@@ -15,10 +15,10 @@ made afresh when somebody comes or goes. So no race between two processes needs 
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from .._events import EndingKind
-from .._util.text import to_ranges
+from .._util.text import from_ranges, to_ranges
 from . import messages as wire
 from .effects import Peer
 from .limits import MAX_FREE_RANGES
@@ -40,20 +40,23 @@ def plan_seats(
     empty = set(range(leader.nnodes)) - fixed.keys()
     plan: dict[int, Peer] = {}
 
-    def seat(peer: Peer, rank: int | None) -> bool:
-        if rank is None or rank not in empty:
-            return False
-        empty.remove(rank)
-        plan[rank] = peer
-        return True
+    def grant(peers: Iterable[Peer], claim: Callable[[wire.Join], int | None]) -> list[Peer]:
+        """Give each the rank that it claims, if that is empty. Return those who are left."""
+        left = []
+        for peer in peers:
+            if (rank := claim(rankless[peer])) is not None and rank in empty:
+                empty.remove(rank)
+                plan[rank] = peer
+            else:
+                left.append(peer)
+        return left
 
-    left = sorted(rankless, key=lambda peer: _natural_order(rankless[peer]))
-    left = [peer for peer in left if not seat(peer, _rank_in(last, rankless[peer]))]
-    # A new process that prefers a rank is the scheduler's replacement for that rank's last holder.
-    left = [peer for peer in left if not seat(peer, _replaces(rankless[peer]))]
+    left = grant(rankless, lambda join: _rank_in(last, join))
+    left.sort(key=lambda peer: _natural_order(rankless[peer]))
+    left = grant(left, _rank_to_replace)
     if last is not None and not overdue:  # The other seats wait for their survivors.
-        empty &= _freed_after(last, everybody, leader.nnodes)
-    left = [peer for peer in left if not seat(peer, rankless[peer].prefers)]
+        empty &= _freed_after(last, everybody)
+    left = grant(left, _wish)
     return plan | dict(zip(sorted(empty), left, strict=False))
 
 
@@ -70,14 +73,19 @@ def _rank_in(assembly: str | None, join: wire.Join) -> int | None:
     return join.previous.rank if join.previous and join.previous.id == assembly else None
 
 
-def _replaces(join: wire.Join) -> int | None:
+def _rank_to_replace(join: wire.Join) -> int | None:
+    """A new process that prefers a rank is the scheduler's replacement for its last holder."""
     return join.prefers if join.previous is None else None
 
 
-def _freed_after(assembly: str, everybody: Iterable[wire.Join], nnodes: int) -> set[int]:
+def _wish(join: wire.Join) -> int | None:
+    """One that has missed an assembly would still like the rank that it had before."""
+    return join.previous.rank if join.previous and join.prefers is None else join.prefers
+
+
+def _freed_after(assembly: str, everybody: Iterable[wire.Join]) -> set[int]:
     pasts = [past for join in everybody if (past := join.previous) and past.id == assembly]
-    ranges = {each for past in pasts for each in past.free}
-    return {rank for first, last in ranges for rank in range(first, min(last + 1, nnodes))}
+    return set(from_ranges({each for past in pasts for each in past.free}))
 
 
 def _natural_order(join: wire.Join) -> tuple[list[str | int], str, int]:
@@ -100,7 +108,7 @@ def should_give_way(leader: wire.Join, newcomer: wire.Join) -> bool:
     Between two attempts the port is free for a moment. Without this rule, a process that starts
     on the leader's host just then would take rank 0 from the process that has held it all along.
     """
-    if not (leader.automatic and newcomer.can_lead):
+    if not (leader.automatic and newcomer.found_port_taken):
         return False
     return _claim_to_lead(newcomer) > _claim_to_lead(leader)
 

@@ -34,12 +34,14 @@ from .effects import (
     LogNoLeader,
     MemberEffect,
     Peer,
+    RestartDeadline,
     SuspendDeadline,
     TellLeader,
     Wake,
 )
 from .endpoint import Endpoint
 from .handshake import DiallerHandshake, RandomHex
+from .limits import MAX_SECONDS
 from .link import Goodbye, HandshakeWait, Link
 from .losses import PeerLost, ProtocolError, Refusal
 from .member import MemberPhase
@@ -53,13 +55,19 @@ _STUCK_AFTER_SECONDS = 1.0
 
 class WorkerEndpoint(Endpoint):
     def __init__(
-        self, me: wire.Join, secret: bytes | None, random_hex: RandomHex, now: float
+        self,
+        me: wire.Join,
+        secret: bytes | None,
+        random_hex: RandomHex,
+        now: float,
+        gives_up_at: float = math.inf,
     ) -> None:
         super().__init__(me, secret, random_hex)
         # Why there is no leader yet, for the log and for `LeaderUnreachable`.
         self.last_failure: str | Exception = ""
         # Whether this process would be the leader, if another had not bound the port first.
-        self.can_lead = False
+        self.found_port_taken = False
+        self._gives_up_at = gives_up_at
         self._link: Link | None = None
         self._has_been_a_spare = False
         self._deadline_is_suspended = False
@@ -93,14 +101,22 @@ class WorkerEndpoint(Endpoint):
 
     def connected(self, peer: Peer, host: str, local_host: str, now: float) -> list[Effect]:
         self._dials.remove(peer)
-        can_lead = self.can_lead and self.member.leader is None
-        join = replace(
-            self.me, address=local_host, previous=self.member.previous, can_lead=can_lead
-        )
-        handshake = DiallerHandshake(join, self._secret, self._random_hex)
+        handshake = DiallerHandshake(self._join(local_host, now), self._secret, self._random_hex)
         wait = HandshakeWait(now, self._answer_seconds, self._answer_seconds)
         self._link = link = Link(peer, host, local_host, handshake, wait)
         return self._cancel_dials() + link.send(handshake.last_sent, now)
+
+    def _join(self, address: str, now: float) -> wire.Join:
+        previous, time_left = self.member.previous, max(self._gives_up_at - now, 0)
+        # A leader that came late must not keep a seat waiting until the survivors give up.
+        must_hurry = previous is not None and previous.rank is not None and time_left < MAX_SECONDS
+        return replace(
+            self.me,
+            address=address,
+            previous=previous,
+            found_port_taken=self.found_port_taken and self.member.leader is None,
+            time_left=round(time_left, 3) if must_hurry else None,
+        )
 
     def _dial_again(self, failure: str | Exception, now: float) -> list[Effect]:
         self.last_failure = failure
@@ -108,7 +124,7 @@ class WorkerEndpoint(Endpoint):
             return []
         self._next_dial = now + self._pause
         self._pause = min(self._pause * timers.PAUSE_GROWTH, timers.LONGEST_PAUSE_SECONDS)
-        return self._suspend_deadline(False) + self._remind(now)
+        return self._restart_deadline() + self._remind(now)
 
     def _remind(self, now: float) -> list[Effect]:
         if now < self._next_reminder:
@@ -167,16 +183,15 @@ class WorkerEndpoint(Endpoint):
             link.start_liveness(self.me, message.silence_timeout, now)
             self.address, self.leader_host = link.local_host, link.host
             self._next_dial = math.inf
-        if self.member.assembled is None:
-            self._has_been_a_spare |= self.member.phase is MemberPhase.SPARE
-            effects += self._suspend_deadline(self._has_been_a_spare)
+        self._has_been_a_spare |= self.member.phase is MemberPhase.SPARE
+        if self._has_been_a_spare and not (self._deadline_is_suspended or self.member.over):
+            self._deadline_is_suspended = True
+            effects.append(SuspendDeadline())
         return effects
 
-    def _suspend_deadline(self, suspend: bool) -> list[Effect]:
-        if suspend == self._deadline_is_suspended or self.member.over or self.member.assembled:
-            return []
-        self._deadline_is_suspended = suspend
-        return [SuspendDeadline(suspend)]
+    def _restart_deadline(self) -> list[Effect]:
+        was_suspended, self._deadline_is_suspended = self._deadline_is_suspended, False
+        return [RestartDeadline()] if was_suspended else []
 
     def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
         effects: list[Effect] = []

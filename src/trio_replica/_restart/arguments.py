@@ -15,7 +15,6 @@ def check_arguments(
     max_restarts: object,
     stable_after: object,
     stop: object,
-    restart_timeout: object,
     options: Mapping[str, Any],
 ) -> None:
     """`open_replica` checks the rest, but it sees only our versions of `config` and `on_event`."""
@@ -36,12 +35,6 @@ def check_arguments(
             )
     if not isinstance(stop, trio.Event | None):
         raise TypeError(f"stop must be a trio.Event, not {stop!r}")
-    if not isinstance(restart_timeout, int | float | None):
-        raise TypeError(f"restart_timeout must be a number of seconds, not {restart_timeout!r}")
-    if restart_timeout is not None and not restart_timeout > 0:
-        raise ValueError(
-            f"restart_timeout must be above zero, or math.inf for no limit, not {restart_timeout}"
-        )
     check_callback("on_event", options.get("on_event"))
     if not isinstance(config := options.get("config"), Mapping | None):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")

@@ -22,8 +22,10 @@ import trio
 
 from .._core.block import open_replica
 from .._errors import JoinRefused, ReplicaError
-from .._events import Ending, EndingKind, Event, RefusalReason, Refused
+from .._events import EndingKind, Event, RefusalReason, Refused
+from .._protocol.messages import End
 from .._protocol.terms import FOR_SPARES, STOPPED_KEY
+from .._util.text import from_ranges
 
 # How long to wait for ranks that are still cleaning up after the last attempt.
 _TELLING_SECONDS = 30
@@ -43,12 +45,12 @@ def is_from_the_leader(error: Exception) -> bool:
     return isinstance(error, JoinRefused) and error.reason == RefusalReason.STOPPED
 
 
-def ranks_to_tell(rank: int, nnodes: int, last_ending: Ending | None) -> set[int]:
+def ranks_to_tell(rank: int, nnodes: int, verdict: End | None) -> set[int]:
     """Those that `rank` can reach, and that can be expected to come back."""
     ranks = {0} if rank else set(range(1, nnodes))
-    if last_ending is not None and last_ending.kind in _PROCESS_IS_GONE:
-        ranks.discard(last_ending.rank)
-    return ranks
+    if verdict is not None and verdict.kind in _PROCESS_IS_GONE:
+        ranks.discard(verdict.rank)
+    return ranks.difference(from_ranges(verdict.leaving if verdict else ()))
 
 
 async def tell(

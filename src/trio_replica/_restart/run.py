@@ -21,7 +21,6 @@ from .._events import (
     Assembled,
     Departed,
     Ended,
-    Ending,
     EndingKind,
     Event,
     Listening,
@@ -30,6 +29,7 @@ from .._events import (
 )
 from .._net.tcp import current_network
 from .._process.child import ChildStuck
+from .._protocol.messages import End
 from .._util.groups import leaves
 from .._util.logs import log
 from .._util.text import describe_exception, printable
@@ -80,14 +80,13 @@ async def run_replica(
             "trio_replica.run_replica() runs under trio. Under asyncio, enter "
             "`trio_replica.aio.open_replica(...)` in a loop of your own."
         )
-    check_arguments(body, max_restarts, stable_after, stop, restart_timeout, options)
+    check_arguments(body, max_restarts, stable_after, stop, options)
     runner = _Runner(
         body,
-        {**options, "addr": addr},
+        {**options, "addr": addr, "restart_timeout": restart_timeout},
         Budget(max_restarts),
         stable_after,
         trio.Event() if stop is None else stop,
-        restart_timeout,
     )
     async with _when_set(runner.stop, runner.stop_now):
         return await runner.run()
@@ -130,18 +129,16 @@ class _Runner(Generic[T]):
         budget: Budget,
         stable_after: float | Callable[[], bool],
         stop: trio.Event,
-        restart_timeout: float | None,
     ) -> None:
         self.stop = stop
         self._body = body
         self._budget = budget
         self._stable_after = stable_after
-        self._restart_timeout = restart_timeout
         self._on_event: Callable[[Event], object] | None = options.get("on_event")
         config = {**(options.get("config") or {}), MAX_RESTARTS_KEY: budget.max_restarts}
         self._options = {**options, "config": config, "on_event": self._observe}
         self._attempt = _Attempt()
-        self._last_ending: Ending | None = None
+        self._last_verdict: End | None = None
         self._last_spares: list[str] = []
         self._last_error: Exception | None = None
 
@@ -199,7 +196,7 @@ class _Runner(Generic[T]):
     # Restarting
 
     async def _should_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> bool:
-        """If a stop that the others have not heard of is the reason not to, this tells them."""
+        """If not, this first tells those who could not know: spares, or after a late stop, all."""
         if replica.ending is not None and replica.ending.kind in _ENDED_ON_PURPOSE:
             return False
         if trio.current_effective_deadline() == -math.inf:
@@ -214,7 +211,7 @@ class _Runner(Generic[T]):
             return False
         # From here on, the other ranks are going to restart.
         if self.stop.is_set() or replica._member.stop_was_requested:
-            ranks = late_stop.ranks_to_tell(replica.rank, replica.nnodes, replica.ending)
+            ranks = late_stop.ranks_to_tell(replica.rank, replica.nnodes, replica._member.end)
             await late_stop.tell(ranks, spares, replica.rank, self._options)
             return False
         is_stuck = any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
@@ -226,11 +223,11 @@ class _Runner(Generic[T]):
         # The time spent unwinding counts towards the pause, so that the ranks come back together.
         pause = budget.excuse() if _restart_is_free(replica) else budget.spend()
         pause = max(pause - max(trio.current_time() - attempt.ended, 0), 0)
-        self._last_ending, self._last_error = replica.ending, error
+        self._last_verdict, self._last_error = replica._member.end, error
         self._last_spares = attempt.spares
         self._options |= {"attempt": replica.attempt + 1, "previous": replica}
-        if self._restart_timeout is not None:
-            self._options["timeout"] = self._restart_timeout
+        if (timeout := self._options["restart_timeout"]) is not None:
+            self._options["timeout"] = timeout
         event = Restarting(replica.attempt + 1, budget.spent, budget.max_restarts, pause, error)
         current_network().observe(event)
         _log_restart(replica, event)
@@ -252,7 +249,7 @@ class _Runner(Generic[T]):
         if attempt.heard_of_stop:
             given = {name: self._options.get(name) for name in ("addr", "rank", "nnodes")}
             ranks = late_stop.ranks_to_tell(
-                0, Rendezvous.from_env(**given).nnodes, self._last_ending
+                0, Rendezvous.from_env(**given).nnodes, self._last_verdict
             )
             await late_stop.tell(ranks - attempt.heard_of_stop, self._last_spares, 0, self._options)
         if self._last_error is not None:

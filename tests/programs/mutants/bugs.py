@@ -331,8 +331,8 @@ MUTANTS = (
     Mutant(
         "a survivor is seated like a newcomer",
         _SEATING,
-        "_rank_in(last, rankless[peer])",
-        "None",
+        "_rank_in(last, join))",
+        "None)",
         caught_by="survivor",
     ),
     Mutant(
@@ -445,7 +445,7 @@ MUTANTS = (
     Mutant(
         "a spare without a leader has no deadline",
         _WORKER,
-        "self._suspend_deadline(False) + self._remind(now)",
+        "self._restart_deadline() + self._remind(now)",
         "self._remind(now)",
         caught_by="takeover",
     ),

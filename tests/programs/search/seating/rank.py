@@ -19,7 +19,7 @@ class SeatingRank(ClocklessRank):
 
     def connect(self, now, connection):
         if self.may_lead:  # It has tried to bind, and found the port taken.
-            self.endpoint.can_lead = True
+            self.endpoint.found_port_taken = True
         super().connect(now, connection)
 
     def give_notice(self, now):

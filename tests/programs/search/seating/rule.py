@@ -17,7 +17,7 @@ def has_better_claim_to_lead(worker, leader):
     def claim(join):
         return 2 * bool(join.previous and join.previous.rank == 0) + (join.prefers == 0)
 
-    return leader.automatic and worker.can_lead and claim(worker) > claim(leader)
+    return leader.automatic and worker.found_port_taken and claim(worker) > claim(leader)
 
 
 class Claims:
@@ -63,16 +63,20 @@ class Claims:
             is_wanted = any(self.may_take(join, rank) for join in unseated)
             require(not is_wanted, "no seat stays empty that somebody may take")
         for join in self.rankless:
-            if self.may_take(join, wish := join.prefers):
-                granted = wish in plan and plan[wish].prefers == wish
+            if self.may_take(join, wish := _wish_of(join)):
+                granted = wish in plan and _wish_of(plan[wish]) == wish
                 require(granted or wish in self.survivors, "a wish gives way only to another")
         the_rest = [
             join
             for rank, join in sorted(plan.items())
-            if rank not in self.survivors and rank != join.prefers
+            if rank not in self.survivors and rank != _wish_of(join)
         ]
         order = [_number_of(join) for join in the_rest] + sorted(map(_number_of, unseated))
         require(order == sorted(order), "the rest are seated in natural order of host")
+
+
+def _wish_of(join):
+    return join.prefers if join.prefers is not None else join.previous and join.previous.rank
 
 
 def _number_of(join):

@@ -94,13 +94,14 @@ class WorkerWitness(_AnyWitness):
         if isinstance(message, wire.Join):
             require(message.rank == self.claim, "a rank that was only given is never claimed")
             require(_meaning(message.previous) == self.knows, "a `join` tells of the last assembly")
-            may_not_lead = message.can_lead and self.has_met_a_leader
+            may_not_lead = message.found_port_taken and self.has_met_a_leader
             require(not may_not_lead, "a process that has met a leader does not offer to lead")
 
     def sees(self, effect):
         super().sees(effect)
         match effect:
-            case effects.SuspendDeadline(suspended):
+            case effects.SuspendDeadline() | effects.RestartDeadline():
+                suspended = isinstance(effect, effects.SuspendDeadline)
                 require(suspended != self.deadline_is_suspended, "no redial prolongs a deadline")
                 self.deadline_is_suspended = suspended
             case effects.FailAssembly(wire.End()):
