@@ -37,6 +37,24 @@ def test_workers_behind_one_thin_link_all_hear_of_the_shutdown(network):
     print(f"the leader's goodbye took {ends[0] - began:.1f} s")
 
 
+def test_so_does_one_whose_packets_are_lost_while_anothers_get_through(network):
+    hosts = network.add_hosts(3)
+    hosts[0].limit_sending("2mbit")
+    leader, _, unlucky = ranks = entered([host.rank(n, 3) for n, host in enumerate(hosts)])
+    hosts[2].drop_incoming("meta length > 1000")  # As a full queue does.
+    for rank in ranks:
+        rank.tell("broadcast", 700_000, 0)
+    leader.expect("broadcast")
+    leader.tell("shutdown")
+    time.sleep(1.1)
+    unlucky.tell("members")  # Like a beat, this would reset a connection that the leader closed.
+    assert hosts[2].dropped_packets()
+    hosts[2].run("nft", "flush", "ruleset")
+    for rank in ranks:
+        assert rank.expect("Ended")["ending"]["kind"] == "shutdown"
+        rank.expect("finished")
+
+
 def test_a_shutdown_waits_for_a_leader_that_announced_its_silence(network):
     leader, worker = entered([host.rank(n, 2) for n, host in enumerate(network.add_hosts(2))])
     leader.tell("block", 60)

@@ -33,7 +33,7 @@ from .endpoint import Endpoint
 from .handshake import LeaderHandshake, RandomHex
 from .headcount import Headcount
 from .leader import LeaderPhase, LeaderState
-from .link import Goodbye, HandshakeWait, Link, SentPing
+from .link import Goodbye, HandshakeWait, Link, Progress, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
 from .report import report_on
@@ -80,6 +80,7 @@ class LeaderEndpoint(Endpoint):
         self._contests: dict[Peer, _Contest] = {}  # By claimant.
         self._lobby = Lobby()
         self._delivering: set[Peer] = set()  # Those whose `finished` is behind their messages.
+        self._progress = Progress()  # Shared by the workers' goodbyes.
         self._headcount = Headcount(me.silence_timeout)
 
     # The network
@@ -131,8 +132,11 @@ class LeaderEndpoint(Endpoint):
         except PeerLost as violation:
             loss = violation
         if loss is not None:
+            if link.goodbye is not None:
+                link.goodbye.count(now, unsent=0)  # It took the rest since our last count.
             effects += self._lose(link, loss, now)
         elif peer in self._delivering:
+            self._progress.at = now  # Its pongs show that its messages are getting through.
             effects += self._hang_up(link, now)
         else:
             self._schedule(link.deadline)
@@ -231,7 +235,7 @@ class LeaderEndpoint(Endpoint):
             self._delivering.add(link.peer)  # We try again whenever it has said something.
         else:
             self._delivering.discard(link.peer)
-            effects = link.hang_up(now, Goodbye(now, longest=self.me.silence_timeout))
+            effects = link.hang_up(now, Goodbye(now, self.me.silence_timeout, self._progress))
         self._contests.pop(link.peer, None)
         self._schedule(link.deadline)
         return effects

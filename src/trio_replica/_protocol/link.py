@@ -10,7 +10,7 @@ blame us. Two rules prevent that, one on each side:
 
 - The side that is leaving does not close at once. It waits for the peer to close, for as long as
   the peer makes progress with what is on its way. A stuck peer must not hold up the teardown, so
-  it gets less than a second. See `Goodbye`.
+  it adds less than a second. See `Goodbye` and `Progress`.
 - A side that wakes from a stall may find a long line half delivered. The peer may have closed
   meanwhile. So this side sends nothing, not even a beat, until it has read the rest. Only a
   failure of its own and the announcement of a silence cannot wait. See `CatchUp`.
@@ -49,10 +49,24 @@ class HandshakeWait:
         self.deadline = min(now + self._later, self._latest)
 
 
-class Goodbye:
-    """The wait for a peer after our last words: short, but renewed whenever it makes progress."""
+class Progress:
+    """When bytes last got through to any of the peers that share this.
 
-    def __init__(self, start: float, longest: float) -> None:
+    The leader's connections share its link. When that is full it drops packets, and TCP pauses
+    the unlucky connections, often for over a second, while the others go on. A paused connection
+    looks just like one whose peer has lost power. So no worker is taken for stuck while another
+    makes progress. That costs nothing, since the leader is waiting for the other one anyway.
+    """
+
+    def __init__(self) -> None:
+        self.at = -math.inf
+
+
+class Goodbye:
+    """The wait for a peer after our last words: short, but renewed by progress."""
+
+    def __init__(self, start: float, longest: float, progress: Progress | None = None) -> None:
+        self._progress = progress or Progress()
         self._timer = Timer(start + GOODBYE_SECONDS, GRACE_SECONDS)
         self._latest = start + longest
         self._next_check = start + PROGRESS_CHECK_SECONDS
@@ -66,16 +80,20 @@ class Goodbye:
         if (deadline := min(now + GOODBYE_SECONDS, self._latest)) > self._timer.deadline:
             self._timer.reset(deadline)
 
-    def tick(self, now: float, unsent: int) -> None:
-        """`unsent` is how many bytes have yet to reach the peer. Raises `Silent` to give up."""
-        # The kernel wakes nobody when it has delivered a little, so we have to keep looking.
+    def count(self, now: float, unsent: int) -> None:
+        """`unsent` is how many bytes have yet to reach the peer."""
         if unsent <= self._unsent - _PROGRESS_BYTES:
-            self.renew(now)
-            self._unsent = unsent
+            self._progress.at, self._unsent = now, unsent
         elif not self._unsent and unsent >= _PROGRESS_BYTES:
             # This is the first count. If we are late with it, leave time for a second.
             self.renew(now - PROGRESS_CHECK_SECONDS)
         self._unsent = max(self._unsent, unsent)
+
+    def tick(self, now: float, unsent: int) -> None:
+        """Raises `Silent` to give up."""
+        self.count(now, unsent)
+        self.renew(self._progress.at)
+        # The kernel wakes nobody when it has delivered a little, so we have to keep looking.
         self._next_check = now + PROGRESS_CHECK_SECONDS if unsent >= _PROGRESS_BYTES else math.inf
         if self._timer.expired(now):
             raise Silent(f"it did not answer within {GOODBYE_SECONDS} s")
