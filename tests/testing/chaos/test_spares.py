@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.testing.chaos.test_chaos import launcher, run_chaos
+from tests.testing.chaos.test_chaos import idle, launcher, run_chaos
 from trio_replica import open_replica, run_replica, testing
 from trio_replica.testing import open_simulation
 from trio_replica.testing._chaos import journal
@@ -55,3 +55,20 @@ def test_a_mistake_that_needs_a_spare_is_found_and_shrunk():
     shrunk = caught.value.__notes__[-1]
     assert 'nodes[2] = sim.start("auto", shard_by_host_name, host="node2")' in shrunk
     assert shrunk.endswith("].wait()")
+
+
+async def test_faults_are_aimed_at_machines_if_the_test_adds_nodes_with_no_rank(autojump_clock):
+    async def with_any_rank():
+        await run_replica(idle, rank="auto", max_restarts=100)
+
+    async with open_simulation(2, seed=0) as sim:
+        # These two assemble first, so ranks 0 and 1 are both on node0.
+        for _ in range(2):
+            sim.start("auto", with_any_rank, host="node0")
+        await sim.assembled()
+        result = await sim.chaos(with_any_rank, faults=["partition"], seconds=30, recovery=None)
+    assert {step.sides for step in result.faults} <= {
+        (("node0",), ("node1",)),
+        (("node1",), ("node0",)),
+    }
+    assert result.faults

@@ -19,6 +19,7 @@ from typing import Any, Literal, Protocol
 import trio
 
 from ..._events import Arrived, Assembled, Ended, EndingKind, Event, Joined
+from .._kernel.cluster import Host
 from .._node import Node, is_whole
 from .._trace import Trace
 from . import checks
@@ -37,6 +38,8 @@ _ODD_MOMENT = 0.000037
 
 class Verbs(Protocol):
     """What chaos uses of a `Simulation`."""
+
+    _given_ranks: dict[int | None, Host]
 
     @property
     def nnodes(self) -> int: ...
@@ -132,13 +135,15 @@ class Driver:
         self._alarm.deadline = min(self._alarm.deadline, when)
 
     def _machine(self, rank: int) -> int | str:
-        return f"node{rank}" if self._has_spares else rank
+        # Even without spares, the test itself may have started nodes with no rank.
+        return f"node{rank}" if self._has_spares or self._sim._given_ranks else rank
 
     def _did_to(self, node: Node[object], kind: str, **details: Any) -> None:
         self._did(kind, rank=node.rank, host=node.host, node=node, **details)
 
     def _did_to_name(self, rank: int, kind: str, **details: Any) -> None:
-        self._did(kind, rank=None if self._has_spares else rank, host=f"node{rank}", **details)
+        by_rank = self._machine(rank) == rank
+        self._did(kind, rank=rank if by_rank else None, host=f"node{rank}", **details)
 
     def _did(self, kind: str, **details: Any) -> None:
         step = ChaosStep(time=trio.current_time(), kind=kind, **details)
