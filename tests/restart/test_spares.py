@@ -271,6 +271,18 @@ async def test_too_few_spares_share_the_timeout_of_the_assembly(autojump_clock):
             assert "only 2 of 3 workers" in str(node.error)
 
 
+async def test_a_stalled_leader_does_not_wait_for_a_spare_that_it_has_no_use_for(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start(sim, serve, failing(1, after=5), cleaning_up_for(5))
+        spare = await add_spare(sim)
+        await trio.sleep_until(6)  # The leader holds the spare again, and waits for rank 2.
+        nodes[0].node.freeze(8)
+        await trio.sleep(7)
+        spare.node.freeze()
+        await trio.sleep(2)
+        assert nodes[0].ranks == [0, 0]
+
+
 async def test_losing_a_spare_ends_nothing(autojump_clock):
     async with open_simulation(2) as sim:
         nodes = await start(sim)

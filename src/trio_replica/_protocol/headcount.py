@@ -32,7 +32,7 @@ class Headcount:
         effects: list[Effect] = []
         if self.leader_was_stalled and self.rounds < _MOST_ROUNDS:
             self.rounds, self.deadline = self.rounds + 1, now + self._timeout
-            self.unanswered = [links[peer].ping(now, effects) for peer in state.connected()]
+            self.unanswered = [links[peer].ping(now, effects) for peer in state.about_to_start()]
         self.leader_was_stalled = False
         if now >= self.deadline:  # A worker's beats are then accepted in place of its pong.
             self.unanswered.clear()

@@ -103,6 +103,10 @@ class LeaderState:
         """The workers, and those on the bench."""
         return (*self.workers(), *self.bench.joins)
 
+    def about_to_start(self) -> tuple[Peer, ...]:
+        """The workers, and those on the bench who would get a seat now."""
+        return (*self.workers(), *self.bench.plan(self._seated).values())
+
     def welcome(self, kind: type[wire.Welcome]) -> wire.Welcome:
         me = self.me
         return kind(wire.VERSION, me.host, me.pid, me.silence_timeout, me.features)
