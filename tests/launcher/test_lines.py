@@ -10,6 +10,7 @@ from trio_replica._launcher.lines import (
     PAUSE_SECONDS,
     TURN_SECONDS,
     MatchingLines,
+    PlainLines,
     PrefixedLines,
 )
 from trio_replica._launcher.relay import Relay
@@ -181,3 +182,26 @@ def test_last_lines(written, lines):
     tail.from_terminal = True
     tail.write(written)
     assert tail.last_lines() == lines
+
+
+async def test_a_read_that_ends_inside_a_line_lets_nobody_cut_in(autojump_clock, screen):
+    line = b"x" * 99 + b"\n"
+    first, second = PlainLines(screen), PlainLines(screen)
+    first.write(line * 30 + line[:50])
+    second.write(b"other\n")
+    first.write(line[50:])
+    assert screen.shown == line * 30 + b"other\n" + line
+
+
+async def test_with_no_prefix_a_prompt_shows_and_nothing_is_added(autojump_clock, screen, nursery):
+    relay = Relay(screen)
+    nursery.start_soon(relay.run)
+    with relay.write_end as child:
+        await say(child, b"name? ", then_wait=PAUSE_SECONDS / 10)
+        assert screen.shown == b"name? "
+        page = b"text\n" * 1000 + b"more? "
+        await say(child, page)
+        assert screen.shown == b"name? " + page
+        child.write(page)
+    relay.catch_up()
+    assert screen.shown == b"name? " + page * 2

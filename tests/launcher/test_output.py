@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import termios
+from collections import Counter
 
 import pytest
 import trio
@@ -146,6 +147,16 @@ async def test_long_lines_stay_whole_under_their_prefixes(lab, tmp_path):
     assert await node.exit_code() == 0
     lines = (tmp_path / "out").read_bytes().decode().splitlines()
     assert sorted(lines) == [f"[{rank}] {'€' * 100_000}" for rank in (0, 1)]
+
+
+async def test_busy_children_do_not_cut_into_each_others_lines(lab):
+    script = python("""
+import os
+for _ in range(20_000): os.write(1, os.environb[b"RANK"] * 99 + b"\\n")
+""")
+    node = await lab.run("--nproc-per-node=2", *script, stderr=subprocess.STDOUT)
+    assert await node.exit_code() == 0
+    assert Counter(childrens_lines(node.out)) == {"0" * 99: 20_000, "1" * 99: 20_000}
 
 
 @pytest.mark.parametrize(("options", "prefix"), [([], ""), (["--tee=3"], "[0] ")])

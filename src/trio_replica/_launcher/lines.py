@@ -1,4 +1,4 @@
-"""Treating a child's stream as lines: giving each a prefix, and picking some out.
+"""Treating a child's stream as lines: keeping them whole, prefixing them, and picking some out.
 
 Whole lines are easy. The trouble is a line that has not ended. If it is a prompt, it must be shown,
 or nobody will answer it. If it is half of a line, showing it invites another child to cut in.
@@ -20,6 +20,41 @@ TURN_SECONDS = 5  # How long to wait for another child's line to end. On a termi
 HELD_BYTES = 1024 * 1024
 _RETRY_SECONDS = PAUSE_SECONDS / 2  # So that we get in before the owner's next unfinished line.
 _STDIO_BUFFER_BYTES = 4096
+_BACKLOG_BYTES = 2048  # A full pipe or terminal holds more than this, and a prompt is less.
+
+
+class PlainLines:
+    """Passes every byte on unchanged, with the methods of `PrefixedLines`.
+
+    Without us, the kernel would keep each short write whole, though several children share the
+    destination. When we are behind, our read may end in the middle of such a write. So after a
+    large read we hold its unfinished line until the rest comes, or the child pauses.
+    """
+
+    def __init__(self, sink: Sink) -> None:
+        self.deadline = math.inf
+        self._sink = sink
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        end = _end_of_last_line(data) if len(data) >= _BACKLOG_BYTES else 0
+        end = end or len(data)
+        self._sink.write(self._held + data[:end], self)
+        self._held = data[end:]
+        self.deadline = trio.current_time() + PAUSE_SECONDS if self._held else math.inf
+
+    def on_pause(self) -> None:
+        if trio.current_time() >= self.deadline:
+            self.cut_in()
+
+    async def wait_for_room(self) -> None:
+        await self._sink.wait_for_room()
+
+    def end(self) -> None:
+        self.cut_in()
+
+    def cut_in(self) -> None:
+        self.write(b"")
 
 
 class PrefixedLines:
@@ -55,6 +90,7 @@ class PrefixedLines:
         while len(self._held) >= HELD_BYTES:
             await trio.sleep(_RETRY_SECONDS)
             self._release()
+        await self._sink.wait_for_room()
 
     def end(self) -> None:
         """The stream has ended, and so does its last line."""

@@ -10,7 +10,7 @@ import trio
 
 from trio_replica._util.logs import log
 
-from .lines import MatchingLines, PrefixedLines
+from .lines import MatchingLines, PlainLines, PrefixedLines
 from .pseudo_terminal import PseudoTerminal
 from .sink import CHUNK_BYTES, Sink
 from .tail import Tail
@@ -32,12 +32,14 @@ class Relay:
         tail: Tail | None = None,
     ) -> None:
         self.error: str | None = None  # Why we stopped reading, if the child is not to blame.
-        self._console = console
-        self._lines = PrefixedLines(console, prefix) if console and prefix else None
+        self._lines: PrefixedLines | PlainLines | None = None
+        if console:
+            self._lines = PrefixedLines(console, prefix) if prefix else PlainLines(console)
         self._files = files
         self._matching = matching
         self._tail = tail
-        # A log file matters that much only if the stream goes nowhere else.
+        # If writes to this one fail, so do the child's. That is a log file only if the stream
+        # goes nowhere else.
         self._vital = console or (files[0] if files else None)
         self._failed_writes = self._vital.failed_writes if self._vital else 0
         self._terminal = _stand_in_for(console, len(prefix)) if console else None
@@ -76,9 +78,7 @@ class Relay:
         if self._matching:
             await self._matching.sink.wait_for_room()
         if self._lines:
-            await self._lines.wait_for_room()
-        if self._console:
-            await self._console.wait_for_room()  # Last, since other children compete for it.
+            await self._lines.wait_for_room()  # Last, since other children compete for the console.
 
     def catch_up(self) -> None:
         """Take what is in the pipe now, whether or not our reader has room for it."""
@@ -128,8 +128,6 @@ class Relay:
             self._matching.write(data)
         if self._lines:
             self._lines.write(data)
-        elif self._console:
-            self._console.write(data, self)
 
 
 def _stand_in_for(console: Sink, margin: int) -> PseudoTerminal | None:
