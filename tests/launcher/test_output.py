@@ -137,6 +137,14 @@ print("got", curses.wrapper(lambda screen: (screen.addstr("press"), screen.getke
     assert termios.tcgetattr(terminal.theirs) == before
 
 
+async def test_a_long_help_text_does_not_wait_in_a_pager(lab, terminal):
+    script = [sys.executable, "-c", "help(str); print('on we go')"]
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal.theirs)
+    node = await lab.run(*script, env={"TERM": "vt100", "PAGER": "more"}, **streams)
+    await terminal.until(b"on we go")
+    assert await node.exit_code() == 0
+
+
 # Lines and their order
 
 

@@ -76,6 +76,9 @@ class Router:
             child.relays.append(relay)
         if (out.prefix or out.files) and "PYTHONUNBUFFERED" not in os.environ:
             child.environ["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
+        if err.console and err.console.is_terminal:
+            # With no /dev/tty, a pager waits for keys on standard error. None can come there.
+            child.environ["PAGER"] = "cat"
         folder = self._files.folder
         error_file = rank_folder(folder, rank) / "error.json" if folder else ""
         child.environ["TORCHELASTIC_ERROR_FILE"] = str(error_file)
