@@ -219,7 +219,9 @@ async def test_a_signal_ends_the_wait_for_a_reader_and_the_loss_is_named(lab, pi
     await node.says("waiting for standard output")
     node.signal(signal.SIGTERM)
     assert await node.exit_code() == 1
-    assert "error: gave up waiting for standard output" in node.err
+    lost = await node.says(r"error: gave up waiting for standard output; (\d+) bytes are lost")
+    delivered = await pipe.stream.receive_some(2**20)
+    assert len(delivered) + int(lost) == sum(len(f"[0] {n}\n") for n in range(1, 15001))
 
 
 async def test_a_job_that_failed_does_not_wait_for_a_stuck_reader(lab, pipe):

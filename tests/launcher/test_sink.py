@@ -5,6 +5,7 @@ import os
 
 import trio
 
+from trio_replica._launcher.console import STALLED_SECONDS, Console
 from trio_replica._launcher.sink import PATIENCE_SECONDS, Sink
 
 
@@ -13,7 +14,7 @@ async def test_a_flush_waits_only_so_long_for_a_stuck_reader(autojump_clock):
     sink.write(b"last words\n", "a child")
     await sink.flush()
     assert trio.current_time() == PATIENCE_SECONDS
-    assert sink.owes_output
+    assert sink.owed_bytes == 11
 
 
 async def test_a_flush_waits_for_a_slow_reader_as_long_as_it_reads(mock_clock, nursery):
@@ -25,7 +26,7 @@ async def test_a_flush_waits_for_a_slow_reader_as_long_as_it_reads(mock_clock, n
 
     async def flush_and_close():
         await sink.flush()
-        assert not sink.owes_output
+        assert not sink.owed_bytes
         sink.close()
 
     nursery.start_soon(flush_and_close)
@@ -40,6 +41,24 @@ async def test_a_flush_waits_for_a_slow_reader_as_long_as_it_reads(mock_clock, n
                 await trio.lowlevel.checkpoint()
             mock_clock.jump(1)
     assert received == lines
+
+
+async def test_after_a_success_a_reader_may_pause_for_minutes_but_not_for_ever(
+    autojump_clock, nursery, caplog
+):
+    console = Console(animated=False)  # Never run, so only `read_now_and_then` makes progress.
+    console.stdout.write(bytes(1000), "a child")
+    pause = STALLED_SECONDS - 1
+
+    async def read_now_and_then():
+        for _ in range(3):
+            await trio.sleep(pause)
+            console.stdout._written += 100
+
+    nursery.start_soon(read_now_and_then)
+    assert not await console.finish(succeeded=True)
+    assert 0 <= trio.current_time() - 3 * pause - STALLED_SECONDS <= 3 * PATIENCE_SECONDS
+    assert caplog.messages[-1].endswith("; 700 bytes are lost")
 
 
 async def test_output_that_cannot_wait_is_dropped_and_counted(nursery, caplog, tmp_path):

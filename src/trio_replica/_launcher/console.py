@@ -16,6 +16,8 @@ logger = logging.getLogger("trio_replica.run")
 
 _ERASE_LINE = b"\r\x1b[K"
 _LAST_WORD_SECONDS = 1
+# After a success, a reader that takes nothing for this long is given up.
+STALLED_SECONDS = 300
 
 
 class Console:
@@ -89,17 +91,17 @@ class Console:
     async def finish(self, *, succeeded: bool) -> bool:
         """Write what is left, and return whether all of the children's output was delivered.
 
-        A command that succeeds would have waited for its reader, however long `less` shows one
-        page. So do we, until `hurry` is called. After a failure we wait only while it reads.
+        We wait while the reader reads, or until `hurry` says otherwise. After a failure it may
+        pause for seconds. After a success it may pause for minutes, as a person with `less` does.
         """
         self.is_finishing = True
         with self._finishing:
             async with trio.open_nursery() as nursery:
                 for sink in self._sinks:
                     nursery.start_soon(self._flush, sink, succeeded)
-        stuck = [sink for sink in self._sinks if sink.owes_output]
+        stuck = [sink for sink in self._sinks if sink.owed_bytes]
         for sink in stuck:
-            sink.error = f"gave up waiting for {sink.name} to take the end of the output"
+            sink.error = f"gave up waiting for {sink.name}; {sink.owed_bytes} bytes are lost"
             self.report_loss(sink.error)
         loss = self._loss or next((sink.loss for sink in self._sinks if sink.loss), None)
         if loss and succeeded and not stuck:  # The first report may be hours back in the log.
@@ -111,8 +113,12 @@ class Console:
 
     async def _flush(self, sink: Sink, patient: bool) -> None:
         await sink.flush()
-        if patient and sink.owes_output:
-            text = f"waiting for {sink.name} to take the end of the output; a signal ends the wait"
-            log(logger, logging.INFO, text)
-            while sink.owes_output:
-                await sink.flush()
+        if not (patient and sink.owed_bytes):
+            return
+        text = f"waiting for {sink.name} to take the end of the output; a signal ends the wait"
+        log(logger, logging.INFO, text)
+        deadline = trio.current_time() + STALLED_SECONDS
+        while (owed := sink.owed_bytes) and trio.current_time() < deadline:
+            await sink.flush()
+            if sink.owed_bytes < owed:
+                deadline = trio.current_time() + STALLED_SECONDS

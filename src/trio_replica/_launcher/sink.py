@@ -41,6 +41,7 @@ class Sink:
         self._pending = bytearray()
         self._owed = 0  # How much of `_pending` it takes to reach the children's last byte.
         self._written = 0  # The thread counts here, so that progress shows within a chunk.
+        self._chunk_start = 0  # What `_written` was before the chunk that is being written.
         self._dropped = 0
         self._closing = False
         self._changed = trio.lowlevel.ParkingLot()
@@ -69,9 +70,9 @@ class Sink:
         return True
 
     @property
-    def owes_output(self) -> bool:
-        """Whether any of the children's output is still waiting to be written."""
-        return self._owed > 0
+    def owed_bytes(self) -> int:
+        """How much is still to be written, up to the children's last byte."""
+        return max(self._owed - (self._written - self._chunk_start), 0)
 
     async def wait_for_room(self) -> None:
         while len(self._pending) >= _PAUSE_BYTES:
@@ -109,20 +110,20 @@ class Sink:
 
     async def _write_some(self, own_thread: trio.CapacityLimiter) -> None:
         chunk = self._pending[: _end_of_lines(self._pending, 0, CHUNK_BYTES)]
-        before = self._written
         try:
             await trio.to_thread.run_sync(
                 self._write_all, chunk, abandon_on_cancel=True, limiter=own_thread
             )
             done = len(chunk)
         except OSError as error:
-            if self._owed > self._written - before:
+            if self.owed_bytes:
                 self._record_failure(error)
                 done = len(self._pending)
             else:
                 done = len(chunk)
         del self._pending[:done]
         self._owed = max(self._owed - done, 0)
+        self._chunk_start = self._written
         self._changed.unpark_all()
         if self._dropped and len(self._pending) < _PAUSE_BYTES:
             dropped, self._dropped = self._dropped, 0
