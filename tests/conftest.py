@@ -1,4 +1,6 @@
 import compileall
+import os
+import tempfile
 
 import pytest
 
@@ -13,6 +15,19 @@ def pytest_configure(config):
     # Hundreds of child processes import the package, and may be told not to cache its bytecode.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(config.rootpath / "src", quiet=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_folder_for_subprocesses():
+    """A launcher that gets SIGKILL, as many do here, cannot remove its temporary folder."""
+    # pytest's own folders have paths that are too long for Unix sockets, and are private.
+    with (
+        tempfile.TemporaryDirectory(prefix="tests-", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        os.chmod(folder, 0o1777)
+        patch.setenv("TMPDIR", folder)
+        yield
 
 
 def pytest_collection_modifyitems(config, items):
