@@ -2,8 +2,10 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
+import trio
 
 from tests.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
 
@@ -30,6 +32,10 @@ async def in_state(node, state):
         return (await node.status())["state"] == state
 
     await eventually(is_there)
+
+
+async def child_has_exited(node):
+    return (await node.status())["children"][0]["returncode"] is not None
 
 
 async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
@@ -64,18 +70,25 @@ async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
     assert "error" not in leader.err and "never be used" not in leader.err
 
 
-async def test_several_leave_and_no_restart_is_spent_though_a_survivors_child_fails_first(lab):
+@pytest.mark.parametrize("last", [0, 2])
+async def test_neither_a_survivors_failure_nor_a_quicker_save_cuts_a_save_short(lab, last):
     options = [FLAG, "--max-restarts=1", HEALTH]
     nodes = [await lab.node(rank, 3, *options, *(SAVES, WORKS, SAVES)[rank]) for rank in range(3)]
     children = [await node.child() for node in nodes]
     for rank in 0, 2:
         nodes[rank].signal(signal.SIGTERM)
         await nodes[rank].says("saving")
-    os.kill(children[1], signal.SIGUSR2)
+    for rank, number in (1, signal.SIGUSR2), (2 - last, signal.SIGUSR1):
+        os.kill(children[rank], number)
+        await eventually(partial(child_has_exited, nodes[rank]))
+    await trio.sleep(0.3)  # Time for either of them to end the attempt, which neither may do.
+    assert "stopping:" not in nodes[1].err
+
+    os.kill(children[last], signal.SIGUSR1)
+    await nodes[1].says(f"stopping: node {last} on .*: it was preempted")
+    await nodes[1].says("RANK 1, .* exited with code 3")
     await nodes[1].says("preempted nodes 0, 2; .* must start at the leader's address")
     for rank in 0, 2:
-        assert alive(children[rank])  # The loss has not cut its grace short.
-        os.kill(children[rank], signal.SIGUSR1)
         assert await nodes[rank].exit_code() == 143
         nodes[rank] = await lab.node(rank, 3, *options, *WORKS)
     await nodes[1].child(2)
@@ -83,6 +96,12 @@ async def test_several_leave_and_no_restart_is_spent_though_a_survivors_child_fa
         await in_state(node, "running")
         status = await node.status()
         assert (status["attempt"], status["restarts_left"]) == (1, 1)
+
+
+async def test_a_failure_with_nobody_saving_is_not_held_back(lab):
+    nodes = await lab.nodes(2, FLAG, "--grace=600", *WORKS)
+    os.kill(await nodes[1].child(), signal.SIGUSR2)
+    assert await exit_codes(nodes) == [3, 3]
 
 
 async def test_when_every_node_is_signalled_none_waits_for_a_replacement(lab):

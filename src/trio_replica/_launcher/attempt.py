@@ -78,9 +78,8 @@ class Attempt(abc.ABC):
         return self._preempted.is_set()
 
     async def run(self, placement: Placement) -> None:
-        await (
-            trio.lowlevel.checkpoint_if_cancelled()
-        )  # Start no child for a replica that has ended.
+        # Start no child for a replica that has ended.
+        await trio.lowlevel.checkpoint_if_cancelled()
         self._has_begun = True
         try:
             await self._children.start(placement)

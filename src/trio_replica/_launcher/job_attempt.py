@@ -10,6 +10,7 @@ from trio_replica._util.signals import signal_name
 from .attempt import Attempt
 from .children import ChildRecord
 from .job import Job
+from .saving import announce_save, keep_track_of_saves, wait_for_saves
 from .status import State
 
 
@@ -39,20 +40,34 @@ class JobAttempt(Attempt):
         if self.was_preempted:
             return  # Its siblings may still be saving, along with the other nodes' children.
         if child.exit_code:
-            self._fail_for(child, child.exit_code)
+            exit_code = child.exit_code
         elif trio.current_time() <= self._signal_expiry:
-            self._fail_for(child, 128 + self._recent_signal)
+            exit_code = 128 + self._recent_signal
+        else:
+            return
+        if self._job.replace_preempted:
+            await wait_for_saves(self._replica, trio.current_time() + self._job.grace)
+        self._fail_for(child, exit_code)
 
     async def _watch_preemption(self) -> None:
+        async with trio.open_nursery() as nursery:
+            if self._job.replace_preempted and self._replica.is_leader:
+                nursery.start_soon(keep_track_of_saves, self._replica)
+            await self._preempted.wait()
+            await self._save_and_leave()
+
+    async def _save_and_leave(self) -> None:
         """The replica goes on while our children save, since a save may need every RANK."""
-        await self._preempted.wait()
+        deadline = trio.current_time() + self._job.grace
         self._probing.cancel()
         if self._status.state == State.done:
-            await trio.sleep(self._job.grace)  # The job may yet finish, and need no replacement.
+            await trio.sleep_until(deadline)  # The job may yet finish, and need no replacement.
         else:
             self._status.state = State.stopping
+            await announce_save(self._replica)
             self._may_stop.set()
             await self._children.gone.wait()
+            await wait_for_saves(self._replica, deadline)
         self._end_for_preemption("it was preempted")
 
     def handle_signal(self, number: int) -> None:
