@@ -77,6 +77,14 @@ def test_which_rank_a_node_asks_for(job, line, env, rank, preferred):
     assert (found.rendezvous.rank, found.preferred_rank) == (rank, preferred)
 
 
+@pytest.mark.parametrize(("env", "port"), [({}, 29500), (TASK_0, 29600)])
+@pytest.mark.parametrize("is_host", ["true", "false"])
+def test_is_host_does_not_move_the_port_at_which_the_nodes_meet(job, env, port, is_host):
+    line = "--rdzv-backend c10d --rdzv-endpoint a --nnodes 2"
+    assert job(line, env).rendezvous.port == port
+    assert job(f"{line} --rdzv-conf is_host={is_host}", env).rendezvous.port == port
+
+
 @pytest.mark.parametrize(
     ("line", "addr", "master_port"),
     [

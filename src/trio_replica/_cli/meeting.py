@@ -74,11 +74,14 @@ def find_meeting(given: RunOptions) -> Meeting:
     if _runs_alone(given, nnodes, master, outer):
         nnodes, rank, preferred = 1, 0, None
     else:
-        rank, preferred = _choose_rank(given, nnodes, master, outer, conf.is_host)
+        rank, preferred = _choose_rank(given, nnodes, master, outer)
     # With a known rank this line worked in 0.1.0, at the usual ports, which a firewall may allow.
     is_rankless = rank == "auto" and preferred is None and nnodes != 1
     if given.rdzv_backend == "c10d" and is_rankless and master.host is not None:
         master = replace(master, port=master.port or _C10D_PORT)
+    # This differs between the nodes of one job, so it must have no bearing on the port.
+    if conf.is_host is not None and not preferred:
+        preferred = 0 if conf.is_host else None
     rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
     bind = given.bind
     if not (bind or given.addr) and master.host is not None:
@@ -194,12 +197,12 @@ def _needs_peers(given: RunOptions) -> bool:
 
 
 def _choose_rank(
-    given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob, is_host: bool | None
+    given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob
 ) -> tuple[_Rank, int | None]:
     """Return the rank, or `None` to leave it to the variables, and the one that "auto" prefers."""
     own = _own("RANK") or ""
     if given.rank == "auto" or (given.rank is None and own.lower() == "auto"):
-        return "auto", 0 if is_host else None
+        return "auto", None
     rank = given.rank
     if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
         if not text.isdecimal():
@@ -215,8 +218,6 @@ def _choose_rank(
     hint = rank if rank is not None else int(own) if own else outer.rank
 
     if given.rdzv_backend == "c10d":
-        if is_host is not None and not hint:
-            hint = 0 if is_host else None
         return "auto", hint
     if is_schedulers and hint is not None and nnodes and max(hint + 1, outer.size or 0) > nnodes:
         # There are spares. With fixed ranks, one on the leader's host could take its port first.
