@@ -9,7 +9,16 @@ import pytest
 import trustme
 
 from tests.launcher.harness import eventually, exit_codes, shell
-from trio_replica import Arrived, Departed, Dropped, Joined, Listening, StandingBy, Waiting
+from trio_replica import (
+    Arrived,
+    Assembled,
+    Departed,
+    Dropped,
+    Joined,
+    Listening,
+    StandingBy,
+    Waiting,
+)
 from trio_replica._launcher.progress import _describe
 from trio_replica._launcher.status import NodeStatus
 
@@ -118,6 +127,15 @@ def test_a_node_forgets_a_rank_that_it_no_longer_has():
     assert ranks == [0, None, 1, None]
     status.observe(Dropped(0, "a", 1, "silent", ""))
     assert (status.state, status.missing) == ("spare", {0})
+
+
+def test_a_leader_does_not_take_a_spare_with_its_own_host_and_pid_for_itself():
+    """Two containers on the host's network have its name, and each launcher is process 1."""
+    twin = socket.gethostname(), os.getpid()
+    status = NodeStatus(None, 2)
+    for event in Listening("", 1), Assembled("id", 0), Arrived(*twin), StandingBy(*twin):
+        status.observe(event)
+    assert (status.rank, status.state, status.spares.total()) == (0, "starting", 1)
 
 
 @pytest.mark.slow

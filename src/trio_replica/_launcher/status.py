@@ -92,6 +92,8 @@ class NodeStatus:
                 self.missing -= {0, rank}
             case Arrived(host, pid) if self.rank == 0 and not is_this_process(host, pid):
                 self._newcomers += 1
+            case Arrived() if self.state != State.assembling and self.rank == 0:
+                pass  # A spare with our host name and pid, in another container.
             case Arrived():
                 if self.rank == 0:  # We have left the port to another process on this host.
                     self.stand_down()
