@@ -2,6 +2,7 @@
 
 import errno
 import re
+import signal
 
 import pytest
 
@@ -48,6 +49,16 @@ async def test_joins_refusals_and_a_timeout_speak_of_nodes(lab):
     await leader.says(r"a worker joined: node 1 \(")
     assert await worker.exit_code() == 1
     assert "missing node 2." in worker.err and "raise --timeout" in worker.err
+
+
+@pytest.mark.slow
+async def test_a_spare_that_leaves_is_a_node_whose_launcher_was_stopped(lab):
+    leader, _ = await lab.nodes(2, *IDLE)
+    await leader.child()
+    spare = await lab.node("auto", 2, *IDLE)
+    await spare.says("standing by")
+    spare.signal(signal.SIGTERM)
+    await leader.says("a node without a seat .* has gone: its launcher was stopped\n")
 
 
 @pytest.mark.slow

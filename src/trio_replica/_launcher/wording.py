@@ -39,6 +39,12 @@ _PHRASES = {
     "one node rank 0": "one node --rank 0",
     'rank="auto"': "--rank auto",
     "A process without a rank": "A node without a rank",
+    "a process without a seat": "a node without a seat",
+    "this process had": "this node had",
+    "another process on this host": "another launcher on this host",
+    "a scope around its block was cancelled": "its launcher was stopped",
+    "its block ended": "its launcher ended",
+    "(raised, at": "(a failure, at",
     "`addr`": "--addr",
     "`bind`": "--bind",
 }
