@@ -39,11 +39,18 @@ async def test_maps_choose_for_each_stream_of_each_local_rank(lab, tmp_path):
 @pytest.mark.slow
 async def test_a_plain_tee_prefixes_both_streams_and_leaves_no_file(lab, tmp_path):
     script = f'{BOTH[2]}; echo {{}} >"$TORCHELASTIC_ERROR_FILE"'
-    env = {"TMPDIR": str(tmp_path), "TORCHELASTIC_ERROR_FILE": str(tmp_path / "the launcher's")}
-    node = await lab.run("--tee=1", "sh", "-c", script, env=env)
+    node = await lab.run("--tee=1", "sh", "-c", script, env={"TMPDIR": str(tmp_path)})
     assert await node.exit_code() == 0
     assert shown(node) == ["[0] err 0", "[0] out 0"]
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+async def test_what_a_child_records_reaches_the_error_file_that_the_user_named(lab, tmp_path):
+    script = 'echo a traceback >"$TORCHELASTIC_ERROR_FILE"; exit 3'
+    node = await lab.run("sh", "-c", script, env={"TORCHELASTIC_ERROR_FILE": str(tmp_path / "e")})
+    assert await node.exit_code() == 3
+    assert (tmp_path / "e").read_text() == "a traceback\n"
 
 
 @pytest.mark.slow

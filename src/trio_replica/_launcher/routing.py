@@ -79,9 +79,10 @@ class Router:
         if err.console and err.console.is_terminal:
             # With no /dev/tty, a pager waits for keys on standard error. None can come there.
             child.environ["PAGER"] = "cat"
-        folder = self._files.folder
-        error_file = rank_folder(folder, rank) / "error.json" if folder else ""
-        child.environ["TORCHELASTIC_ERROR_FILE"] = str(error_file)
+        if not os.environ.get("TORCHELASTIC_ERROR_FILE"):  # Whoever set it will look there.
+            folder = self._files.folder
+            error_file = rank_folder(folder, rank) / "error.json" if folder else ""
+            child.environ["TORCHELASTIC_ERROR_FILE"] = str(error_file)
         return child
 
     async def _route(self, stream: str, console: Sink, local_rank: int, rank: int) -> _Route:
