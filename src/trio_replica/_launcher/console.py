@@ -84,7 +84,7 @@ class Console:
     # Exiting
 
     def hurry(self, seconds: float = PATIENCE_SECONDS) -> None:
-        """We were told to stop, so `finish` may take no more than this, whenever it is called."""
+        """Limit `finish` to `seconds`, counted from its start, or from now if it has begun."""
         if seconds < self._hurry_seconds:
             self._hurry_seconds = self._finishing.relative_deadline = seconds
 

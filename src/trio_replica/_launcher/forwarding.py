@@ -47,7 +47,7 @@ def is_a_shell(pid: int, program: str = "") -> bool:
 def _should_spare(pid: int, group: dict[int, _Member]) -> bool:
     if group[pid].is_prepared:
         return False
-    for _ in group:
+    for _ in group:  # A bound on the climb: /proc is no snapshot, so parents may form a circle.
         if (pid := group[pid].parent) not in group:
             break
         # A shell does not count, since it runs a trap only once its command has exited.

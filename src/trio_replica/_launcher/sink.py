@@ -35,8 +35,8 @@ class Sink:
         self.name = name
         self.is_terminal = os.isatty(fd)
         self.line_owner: object | None = None  # Who wrote last, if their line is unfinished.
-        self.failed_writes = 0  # Those that held a child's output.
-        self.error: str | None = None  # Why the last of those failed, unless the reader just left.
+        self.failed_writes = 0  # It counts only writes with a child's output in or behind them.
+        self.error: str | None = None  # Why the last of those failed, unless the reader has left.
         self.loss: str | None = None  # The first time that a child's output was lost, in words.
         self._pending = bytearray()
         self._owed = 0  # How much of `_pending` it takes to reach the children's last byte.
