@@ -1,6 +1,5 @@
 """The launcher's own TORCHELASTIC_ERROR_FILE, from which whoever started it reads why it failed."""
 
-import json
 import logging
 import os
 import time
@@ -22,6 +21,8 @@ async def write_error_file(failure: Failure) -> None:
     """Write it in the form that torchrun does, if the variable is set."""
     if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return
+    import json
+
     extra = {"py_callstack": "\n".join(failure.stderr), "timestamp": str(int(time.time()))}
     error = {"message": failure.message, "extraInfo": extra, "errorCode": failure.exit_code}
 

@@ -1,0 +1,14 @@
+"""Every node pays for the launcher's start, so it loads only what its command line needs."""
+
+import re
+
+import pytest
+
+
+@pytest.mark.slow
+async def test_a_plain_job_imports_no_library_that_only_a_flag_needs(lab):
+    node = await lab.run("true", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert await node.exit_code() == 0
+    modules = set(re.findall(r"import time:.*\| +(\S+)", node.err))
+    assert "click" in modules
+    assert not modules & {"asyncio", "h11", "json", "prometheus_client", "rich", "torch"}
