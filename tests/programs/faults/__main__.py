@@ -2,6 +2,7 @@
 
 Exits with 1 at the first seed that breaks an invariant. world.py tells each seed's story,
 ranks.py is the program of its ranks, and invariants.py and deadlines.py judge what they saw.
+Every fifth seed tells of automatic ranks and spares instead, and seats/ has all that for it.
 """
 
 import argparse
@@ -13,13 +14,17 @@ import sys
 import time
 import traceback
 
-from tests.programs.faults.reach import tally
+from tests.programs.faults.seats.story import SeatingStory
 from tests.programs.faults.world import World
 from trio_replica.testing import run
 
 
-def run_seed(seed):
-    world = World(seed)
+def story_of(seed):
+    return SeatingStory(seed) if seed % 5 == 4 else World(seed)
+
+
+def run_seed(seed, story=World):
+    world = story(seed)
     run(world.run, seed=seed)
     return world
 
@@ -35,9 +40,14 @@ def main(arguments=None):
     parser.add_argument(
         "--channels", action="store_true", help="skip the seeds in which no rank uses channels"
     )
+    parser.add_argument(
+        "--seats", action="store_true", help="skip the seeds in which every rank is fixed"
+    )
     options = parser.parse_args(arguments)
     if options.seeds < 1:
         parser.error("--seeds must be at least 1")
+    if options.channels and options.seats:
+        parser.error("no seed has both --channels and --seats")
 
     reached = collections.Counter()
     failures = collections.defaultdict(list)
@@ -45,10 +55,11 @@ def main(arguments=None):
     seeds = (
         seed
         for seed in itertools.count(options.start)
-        if not options.channels or World(seed).chatty
+        if not options.channels or story_of(seed).chatty
+        if not options.seats or isinstance(story_of(seed), SeatingStory)
     )
     for count, seed in enumerate(itertools.islice(seeds, options.seeds), 1):
-        world = World(seed)
+        world = story_of(seed)
         try:
             run(world.run, seed=seed)
         except Exception as error:
@@ -59,7 +70,7 @@ def main(arguments=None):
             print(f"FAILED seed {seed}: {error}", flush=True)
             failures[getattr(error, "invariant", type(error).__name__)].append(seed)
         else:
-            reached.update(tally(world.history))
+            reached.update(world.tally())
             virtual_seconds += world.history.end
         finally:
             if options.trace:

@@ -61,6 +61,7 @@ class Process:
     killed_at: float = NEVER
     lost_power: bool = False
     stalls: list[Span] = field(default_factory=list)
+    silences: list[Span] = field(default_factory=list)  # stalls that should harm nobody
 
     def end_stall(self, now):
         if self.stalls:
@@ -141,7 +142,7 @@ class History:
     def record(self, step):
         """Write down a `ChaosStep`. One that breaks a name excuses nothing, so it is left out."""
         process = self.processes.get(step.node.pid) if step.node else None
-        sides = [[f"node{rank}" for rank in side] for side in step.sides]
+        sides = [[f"node{it}" if isinstance(it, int) else it for it in side] for side in step.sides]
         match step.kind:
             case "start":
                 self.add(step.node)

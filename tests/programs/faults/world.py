@@ -18,6 +18,7 @@ from tests.programs.faults.history import NEVER, History, require
 from tests.programs.faults.intruders import Intruders
 from tests.programs.faults.invariants import check_history
 from tests.programs.faults.ranks import run_rank
+from tests.programs.faults.reach import tally
 from tests.programs.faults.slowness import Slowness
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import NodeCrashed, open_simulation
@@ -39,6 +40,17 @@ SILENCE_TIMEOUTS = {
     "slow": [(3,), (4,), (3, 5)],
     "slow assembly": [(3,), (10,), (10,), (30,)],
 }
+
+
+@contextlib.asynccontextmanager
+async def bare_nursery():
+    """For tasks that end with the block."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:  # Failures are counted by invariant, so it must come bare.
+        raise group.exceptions[0] from None
 
 
 class World:
@@ -85,14 +97,8 @@ class World:
                 await trio.sleep(self.rng.uniform(0.001, 2))  # so that they find it hindered
         await run_rank(self, process, self.settings | (wrong_settings or {}))
 
-    @contextlib.asynccontextmanager
-    async def _side_tasks(self):
-        try:
-            async with trio.open_nursery() as self._nursery:
-                yield
-                self._nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:  # Failures are counted by invariant, so it must come bare.
-            raise group.exceptions[0] from None
+    def tally(self):
+        return tally(self.history)
 
     async def _chaos(self, faults, seconds):
         await self.sim.chaos(
@@ -114,7 +120,7 @@ class World:
     async def _inflict_faults(self):
         rng = self.rng
         self._intruders = Intruders(self, rng.choice((0, 0, 1) if self.slow else (0, 1, 1, 2)))
-        async with self._side_tasks():
+        async with bare_nursery() as self._nursery:
             if self.slow and rng.random() < 0.5:
                 self.slowness.hinder_large_values()
             # Sometimes long enough for every timeout to run out, and sometimes not.
@@ -126,7 +132,7 @@ class World:
     async def _assemble_slowly(self):
         self.calm.set()
         self._intruders = Intruders(self, 0)
-        async with self._side_tasks():
+        async with bare_nursery() as self._nursery:
             # Chaos only starts the ranks. It is cancelled before it would heal anything.
             self._nursery.start_soon(self._chaos, [], 2 * self.SLOW_ASSEMBLY_TIME)
             with trio.move_on_after(self.SLOW_ASSEMBLY_TIME):

@@ -1,0 +1,232 @@
+"""The promises about seats, checked against the history of one seed.
+
+They use only what the processes' programs saw, and restate docs/spares.md. Those about what
+a spare may and may not cause are in spares.py.
+"""
+
+from tests.programs.faults.allowances import after
+from tests.programs.faults.deadlines import ROUNDING
+from tests.programs.faults.history import NEVER, require
+from tests.programs.faults.seats import spares
+from trio_replica import Arrived, BindError, Joined, JoinRefused, Listening, RankLost, StandingBy
+
+MILLISECOND = 0.001  # A time in a join is rounded to this.
+HOLDER_STAYS = ("raised", "finished", "shutdown")
+
+
+def check_seats(history, *, gives_up_aloud):
+    reigns = history.reigns()
+    assemblies = [reign for reign in reigns if reign.assembled_at < NEVER]
+    only_a_new_process_or_the_last_leader_binds(history)
+    for reign in assemblies:
+        each_seat_has_one_process(history, reign)
+    for reign in assemblies:
+        notices_are_in_the_verdict(history, reign)
+        if (seating := Seating(history, assemblies, reign)).is_in_doubt:
+            continue
+        survivors_keep_their_ranks(seating)
+        wishes_are_granted(seating)
+        newcomers_take_only_free_seats(seating)
+        assembly_waits_for_nobody_else(history, seating)
+    for visit in history.visits:
+        was_turned_away = isinstance(visit.error, JoinRefused | BindError)
+        require(not was_turned_away, "nobody is refused without cause", f"{visit}: {visit.error}")
+    spares.check(history, reigns, gives_up_aloud=gives_up_aloud)
+
+
+class Seating:
+    """One assembly, beside the last one that anybody who is there had heard of."""
+
+    def __init__(self, history, assemblies, reign):
+        self.reign = reign
+        self._history = history
+        self._earlier = [other for other in assemblies if other.assembled_at < reign.since + 1e-9]
+        self._earlier = [other for other in self._earlier if other is not reign]
+        self.knows = {
+            guest: self._last_heard_of(guest.process, guest.since) for guest in reign.guests
+        }
+        self.leader_knows = self._last_heard_of(reign.leader.process, reign.since)
+        known = [self.leader_knows, *map(self.knows.get, reign.at_assembly)]
+        self.last = max(filter(None, known), key=assemblies.index, default=None)
+        self.holders = self.last.seats if self.last else {}
+        self.last_ranks = [v for v in history.visits if self.last and v.id == self.last.leader.id]
+        default = min(reign.leader.timeout / 2, 60)
+        wait = default if history.seat_timeout is None else history.seat_timeout
+        self.overdue_by = self.overdue_from = reign.since + wait
+        # No seat waits until another survivor gives up. With our timeouts, it waits half as long.
+        for guest in reign.guests:
+            if self.latest_rank(guest) is not None and guest.since <= reign.assembled_at:
+                *_, visit = (v for v in self._visits(guest.process) if v.opened_at <= guest.since)
+                halfway = (guest.since + max(visit.opened_at + visit.timeout, guest.since)) / 2
+                self.overdue_from = min(self.overdue_from, halfway - MILLISECOND)
+                if history.undisturbed([guest.process, reign.leader.process], 0, guest.since):
+                    self.overdue_by = min(self.overdue_by, halfway + history.latency + MILLISECOND)
+
+    @property
+    def is_in_doubt(self):
+        """Whether the last assembly formed with nobody from an earlier one that is also known.
+
+        It then counted its attempts afresh, and no leader can tell which of the two came later.
+        """
+        others = {self.leader_knows, *self.knows.values()} - {None, self.last}
+        return self.last and any(it.leader.attempt >= self.last.leader.attempt for it in others)
+
+    def _visits(self, process):
+        return [visit for visit in self._history.visits if visit.process is process]
+
+    def _last_heard_of(self, process, when):
+        """The last assembly that it had entered by then, or been told that it was a spare of."""
+        visits = self._visits(process)
+        entered = {visit.id for visit in visits if visit.entered_at <= when}
+        told = [at for visit in visits for at in visit.own(StandingBy) if at <= when]
+        for reign in reversed(self._earlier):
+            held = [g.since for g in reign.guests if g.process is process and g.is_spare]
+            if reign.leader.id in entered:
+                return reign
+            if held and max(told, default=-1) >= max(held[0], reign.assembled_at):
+                return reign
+        return None
+
+    def claim(self, guest):
+        return self._visits(guest.process)[0]
+
+    def latest_rank(self, guest):
+        """`None` if it never had one, or has been a spare since."""
+        known = self.knows[guest]
+        seats = known.seats.items() if known else ()
+        return next((rank for rank, process in seats if process is guest.process), None)
+
+    def old_rank(self, guest):
+        """Its rank, if it is a survivor.
+
+        That is so even if it never heard that the last assembly had begun, provided that it had
+        the same rank before. Nothing has happened that should cost it its seat.
+        """
+        rank = self.latest_rank(guest)
+        return rank if self.holders.get(rank) is guest.process else None
+
+    def is_new(self, guest):
+        return self.knows[guest] is None
+
+    def has_a_claim(self, guest):
+        """Whether its seat was its own, and so had nobody else to wait for."""
+        claim = self.claim(guest)
+        replaces = claim.wish if self.is_new(guest) else None
+        kept = self.old_rank(guest) if self.knows[guest] is self.last else None
+        return guest.rank in (claim.fixed_rank, kept, replaces)
+
+    def was_freed(self, rank, witnesses):
+        for visit in witnesses:
+            ending = visit.ending
+            if ending and ending.rank == rank and ending.kind not in HOLDER_STAYS:
+                return True
+            if isinstance(visit.error, RankLost) and rank in visit.error.leaving:
+                return True
+        return False
+
+
+def only_a_new_process_or_the_last_leader_binds(history):
+    has_followed = set()
+    for visit in history.visits:
+        for _, event in visit.events:
+            if isinstance(event, Arrived | Joined) and event.pid == visit.pid:
+                has_followed.add(visit.pid)
+            elif isinstance(event, Listening):
+                invariant = "a process that has been a worker or a spare never binds"
+                require(visit.pid not in has_followed, invariant, f"{visit} did")
+                at_home = visit.process.node.host == "node0"
+                require(at_home, "only the leader's host binds", f"{visit} did")
+
+
+def each_seat_has_one_process(history, reign):
+    ranks = sorted(guest.rank for guest in reign.at_assembly if guest.rank is not None)
+    full = ranks == list(range(1, history.nnodes))
+    require(full, "no rank is seated twice", f"{reign} has the workers {ranks}")
+    for visit in history.visits:
+        if visit.id == reign.leader.id:
+            right = reign.seats.get(visit.rank) is visit.process
+            right &= visit.fixed_rank in (None, visit.rank)
+            require(right, "a process has the rank it was given", f"{visit} has {visit.rank}")
+
+
+def survivors_keep_their_ranks(seating):
+    guests = seating.reign.at_assembly
+    fixed = {seating.claim(guest).fixed_rank for guest in guests}
+    for guest in guests:
+        claim, rank = seating.claim(guest), seating.old_rank(guest)
+        detail = f"pid {claim.pid} has {guest.rank} in {seating.reign}"
+        if claim.fixed_rank is not None:
+            require(guest.rank == claim.fixed_rank, "a fixed rank wins its seat", detail)
+        elif rank and rank not in fixed:
+            # One that missed the last assembly cannot show that it sat there. So it yields to a
+            # replacement for that rank, or to another process that once had it.
+            rival = next(other for other in guests if other.rank == rank)
+            if seating.knows[guest] is not seating.last and (
+                seating.has_a_claim(rival) or seating.latest_rank(rival) == rank
+            ):
+                continue
+            require(guest.rank == rank, "a survivor keeps its rank", f"{detail}, and had {rank}")
+
+
+def wishes_are_granted(seating):
+    guests = seating.reign.at_assembly
+    for guest in filter(seating.is_new, guests):
+        wish = seating.claim(guest).wish
+        winner = next((other for other in guests if wish and other.rank == wish), None)
+        granted = winner is None or seating.has_a_claim(winner)
+        detail = f"pid {guest.process.node.pid} has {guest.rank} in {seating.reign}, not {wish}"
+        require(granted, "a wish is granted unless another has as good a claim", detail)
+
+
+def newcomers_take_only_free_seats(seating):
+    reign = seating.reign
+    if seating.last is None or reign.assembled_at >= seating.overdue_from - ROUNDING:
+        return
+    for guest in reign.at_assembly:
+        if guest.rank and not seating.has_a_claim(guest):
+            gave_notice = any(
+                v.rank == guest.rank and "notice" in v.calls for v in seating.last_ranks
+            )
+            free = gave_notice or seating.was_freed(guest.rank, seating.last_ranks)
+            detail = f"pid {guest.process.node.pid} took seat {guest.rank} in {reign}"
+            require(free, "a seat waits for its holder until that is overdue", detail)
+
+
+def assembly_waits_for_nobody_else(history, seating):
+    """Once those who get the seats are there, nothing is left to wait for."""
+    reign, leader = seating.reign, seating.reign.leader.process
+    seated = [guest for guest in reign.at_assembly if guest.rank]
+    newcomers = [guest for guest in seated if not seating.has_a_claim(guest)]
+    times = [reign.since, *(guest.since for guest in seated)]
+    for guest in reign.guests:  # Its coming or going may change which assembly counts as the last.
+        if guest.since <= reign.assembled_at and seating.knows[guest] not in (None, seating.last):
+            times += [at for at in (guest.since, guest.until) if at <= reign.assembled_at]
+    processes = [leader, *(guest.process for guest in seated)]
+    witnesses = [visit for visit in seating.last_ranks if visit.process in processes]
+    if seating.last and not all(seating.was_freed(guest.rank, witnesses) for guest in newcomers):
+        times.append(seating.overdue_by)
+    deadline, invariant = max(times) + ROUNDING, "a free seat is filled at once"
+    if any(stall.overlaps(reign.since, reign.assembled_at) for stall in leader.stalls):
+        # A leader that has stalled asks who is still there. It need not hear from a spare.
+        if newcomers or not history.undisturbed(processes[1:], reign.since, reign.assembled_at):
+            return
+        deadline = after(max(times), 4 * history.latency + ROUNDING, [leader])
+        invariant = "a spare delays nothing"
+    require(reign.assembled_at <= deadline, invariant, f"{reign} was due at {deadline:.6f} s")
+
+
+def notices_are_in_the_verdict(history, reign):
+    leader = reign.leader
+    if not isinstance(leader.error, RankLost):
+        return
+    for visit in history.visits:
+        if visit.id == leader.id:
+            given_at, listed = visit.calls.get("notice", NEVER), visit.rank in leader.error.leaving
+            in_time = given_at + history.latency < leader.ended_at
+            due = in_time and history.undisturbed(
+                [visit.process, leader.process], given_at, leader.ended_at
+            )
+            right = given_at < NEVER if listed else not due
+            require(
+                right, "a verdict lists those who gave notice", f"{visit}: {leader.error.leaving}"
+            )
