@@ -6,6 +6,7 @@ import trio
 from tests.restart.story import Runner, cleaning_up_for, failing, serve
 from trio_replica import (
     AssemblyTimeout,
+    JoinRefused,
     LeaderUnreachable,
     Listening,
     NotNeeded,
@@ -247,6 +248,17 @@ async def test_a_leader_that_gives_up_tells_only_its_spares_and_quietly(autojump
         assert not [record for record in caplog.records if record.rank == 0]
         # It may belong to the next run of the job, and it must not take this one for a success.
         await newcomer.raises(LeaderUnreachable)
+
+
+async def test_a_spare_that_missed_the_verdict_does_not_take_the_job_for_a_success(autojump_clock):
+    async with open_simulation(2) as sim:
+        nodes = await start(sim, cleaning_up_for(20), max_restarts=0)
+        spare = await add_spare(sim, max_restarts=0)
+        sim.partition(["a-spare"], ["node0"])
+        nodes[1].node.crash()
+        await trio.sleep(12)  # Both ends give the connection up.
+        sim.heal()
+        assert "will not re-form" in str(await spare.raises(JoinRefused))
 
 
 async def test_a_dead_spare_does_not_keep_a_leader_that_gives_up(autojump_clock):

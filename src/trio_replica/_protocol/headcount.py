@@ -32,10 +32,13 @@ class Headcount:
         effects: list[Effect] = []
         if self.leader_was_stalled and self.rounds < _MOST_ROUNDS:
             self.rounds, self.deadline = self.rounds + 1, now + self._timeout
-            self.unanswered = [links[peer].ping(now, effects) for peer in state.about_to_start()]
+            self.unanswered = [links[peer].ping(now, effects) for peer in state.connected()]
         self.leader_was_stalled = False
         if now >= self.deadline:  # A worker's beats are then accepted in place of its pong.
             self.unanswered.clear()
-        while self.unanswered and not self.unanswered[-1].is_awaited(links):
+        while self.unanswered:
+            ping = self.unanswered[-1]
+            if ping.is_awaited(links) and state.would_start(ping.peer):  # Never wait for a spare.
+                break
             self.unanswered.pop()
         return effects

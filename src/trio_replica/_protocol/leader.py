@@ -103,9 +103,9 @@ class LeaderState:
         """The workers, and those on the bench."""
         return (*self.workers(), *self.bench.joins)
 
-    def about_to_start(self) -> tuple[Peer, ...]:
-        """The workers, and those on the bench who would get a seat now."""
-        return (*self.workers(), *self.bench.plan(self._seated).values())
+    def would_start(self, peer: Peer) -> bool:
+        """Whether it has a seat, or would be given one now."""
+        return self.is_seated(peer) or peer in self.bench.plan(self._seated).values()
 
     def welcome(self, kind: type[wire.Welcome]) -> wire.Welcome:
         me = self.me

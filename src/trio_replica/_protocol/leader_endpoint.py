@@ -342,7 +342,7 @@ class LeaderEndpoint(Endpoint):
         return assembling and self.state.full and not self._headcount.unanswered
 
     def enter(self, now: float) -> list[Effect]:
-        ours = [self._links[peer].local_host for peer in self.state.about_to_start()]
+        ours = [self._links[peer].local_host for peer in self.state.connected()]
         self.address = self.leader_host = min(ours, key=is_loopback, default="127.0.0.1")
         decisions = self.state.assemble(self._random_hex(_ID_BYTES), self.address)
         return self._carry_out(decisions, now) + self.route(self.member.enter(), now)

@@ -56,7 +56,8 @@ def plan_seats(
     left = grant(left, _rank_to_replace)
     if last is not None and not overdue:  # The other seats wait for their survivors.
         empty &= _freed_after(last, everybody)
-    left = grant(left, _wish)
+    left = grant(left, _earlier_rank)
+    left = grant(left, lambda join: join.prefers)
     return plan | dict(zip(sorted(empty), left, strict=False))
 
 
@@ -78,9 +79,9 @@ def _rank_to_replace(join: wire.Join) -> int | None:
     return join.prefers if join.previous is None else None
 
 
-def _wish(join: wire.Join) -> int | None:
+def _earlier_rank(join: wire.Join) -> int | None:
     """One that has missed an assembly would still like the rank that it had before."""
-    return join.previous.rank if join.previous and join.prefers is None else join.prefers
+    return join.previous.rank if join.previous else None
 
 
 def _freed_after(assembly: str, everybody: Iterable[wire.Join]) -> set[int]:

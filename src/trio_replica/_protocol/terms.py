@@ -36,6 +36,8 @@ def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None
         return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
     if not (worker.automatic or 0 < worker.rank < leader.nnodes):
         return RefusalReason.RANK, f"{worker.rank} is no worker's rank in {leader.nnodes} nodes"
+    if leader.config.get(STOPPED_KEY) == FOR_SPARES:
+        return RefusalReason.STOPPED, "the replica failed, and its leader will not re-form it"
     if STOPPED_KEY in leader.config or STOPPED_KEY in worker.config:
         return RefusalReason.STOPPED, "the job was asked to stop, so the replica will not re-form"
     if same_json(leader.config, worker.config):

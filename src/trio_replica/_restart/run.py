@@ -99,7 +99,7 @@ class _Attempt:
         self.waiting = trio.CancelScope()  # Cancelled only before assembly.
         self.replica: Replica | None = None
         self.heard_of_stop: set[int] = set()  # On the leader: workers that came to tell it.
-        self.spares: list[str] = []  # On the leader: the host of each spare that it holds.
+        self.spares: list[str] = []  # Hosts: of all spares on the leader, and on a spare its own.
         self.began = self.ended = math.inf
 
     @property
@@ -155,7 +155,8 @@ class _Runner(Generic[T]):
                     return await self._run_block(attempt)
             except Exception as error:
                 if (replica := attempt.replica) is None:  # It did not assemble.
-                    if late_stop.is_from_the_leader(error):
+                    was_a_spare = bool(attempt.spares)  # Then the job has failed without it.
+                    if late_stop.is_from_the_leader(error) and not was_a_spare:
                         break
                     raise
                 if not await self._should_restart(attempt, replica, error):

@@ -63,20 +63,30 @@ class Claims:
             is_wanted = any(self.may_take(join, rank) for join in unseated)
             require(not is_wanted, "no seat stays empty that somebody may take")
         for join in self.rankless:
-            if self.may_take(join, wish := _wish_of(join)):
-                granted = wish in plan and _wish_of(plan[wish]) == wish
-                require(granted or wish in self.survivors, "a wish gives way only to another")
+            if self.may_take(join, rank := _earlier_rank(join)):
+                holder = plan.get(rank)
+                is_replacement = holder and not holder.previous and holder.prefers == rank
+                is_fair = is_replacement or (holder and _earlier_rank(holder) == rank)
+                require(is_fair, "an earlier rank comes before a wish")
+            has_earlier_rank = plan.get(_earlier_rank(join)) == join
+            if self.may_take(join, wish := join.prefers) and not has_earlier_rank:
+                granted = wish in plan and wish in _wishes_of(plan[wish])
+                require(granted, "a wish gives way only to another")
         the_rest = [
             join
             for rank, join in sorted(plan.items())
-            if rank not in self.survivors and rank != _wish_of(join)
+            if rank not in self.survivors and rank not in _wishes_of(join)
         ]
         order = [_number_of(join) for join in the_rest] + sorted(map(_number_of, unseated))
         require(order == sorted(order), "the rest are seated in natural order of host")
 
 
-def _wish_of(join):
-    return join.prefers if join.prefers is not None else join.previous and join.previous.rank
+def _earlier_rank(join):
+    return join.previous and join.previous.rank
+
+
+def _wishes_of(join):
+    return _earlier_rank(join), join.prefers
 
 
 def _number_of(join):
