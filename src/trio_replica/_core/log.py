@@ -19,7 +19,6 @@ from .._events import (
     StandingBy,
     Waiting,
 )
-from .._protocol.messages import NO_RANK
 from .._protocol.terms import STOPPED_KEY
 from .._util.logs import log
 from .._util.text import name_process, name_ranks, printable
@@ -34,16 +33,16 @@ class Log:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._me = me = settings.me
-        self._rank = None if me.automatic and me.rank == NO_RANK else me.rank
+        self._is_leader = me.rank == 0
+        self._rank = None if me.automatic and not self._is_leader else me.rank
         self._seen: set[int] = set()
         self._bursts: dict[str, tuple[float, int]] = {}
 
     def _write(self, level: int, event: str, text: str, **facts: object) -> None:
         # A block that only passes on a stop would read as if the replica were re-forming.
         if LOGGER.isEnabledFor(level) and STOPPED_KEY not in self._me.config:
-            extra: dict[str, object] = {"event": event, "rank": self._rank}
-            extra["nnodes"] = self._me.nnodes
-            extra |= {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}
+            facts = {"event": event, "rank": self._rank, "nnodes": self._me.nnodes, **facts}
+            extra = {k: printable(v) if isinstance(v, str) else v for k, v in facts.items()}
             log(LOGGER, level, printable(text), extra)
 
     def _write_rarely(self, level: int, kind: str, event: str, text: str, **facts: object) -> None:
@@ -91,9 +90,10 @@ class Log:
                 text = f"waiting for workers: {workers} to join at {event.addr}"
                 self._write(info, "listening", text, addr=event.addr)
             case Joined(rank, host, pid):
-                self._rank = self._me.rank and rank  # A worker hears only of itself.
+                if not self._is_leader:  # A worker hears only of itself.
+                    self._rank = rank
                 who = name_process(rank, host, pid)
-                text = f"joined as {who}" if self._me.rank else f"a worker joined: {who}"
+                text = f"a worker joined: {who}" if self._is_leader else f"joined as {who}"
                 facts = {**_peer(rank, host), "peer_pid": pid}
                 if rank in self._seen:
                     self._write_rarely(info, "rejoined", "joined", text, **facts)
@@ -102,11 +102,11 @@ class Log:
                     self._write(info, "joined", text, **facts)
             case Arrived(host, pid):
                 text = f"a worker arrived: {host}, pid {pid}"
-                text = "reached the leader" if self._me.rank else text
+                text = text if self._is_leader else "reached the leader"
                 self._write_rarely(info, "arrived", "arrived", text, **_rankless(host, pid))
             case StandingBy(host, pid):
                 text = f"a spare is standing by: {host}, pid {pid}"
-                text = "every seat is taken; standing by as a spare" if self._me.rank else text
+                text = text if self._is_leader else "every seat is taken; standing by as a spare"
                 self._write_rarely(info, "spare", "standing_by", text, **_rankless(host, pid))
             case Departed(host, pid, reason, detail):
                 text = f"a process without a seat ({host}, pid {pid}) has gone: {detail}"
