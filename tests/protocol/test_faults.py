@@ -38,6 +38,19 @@ def test_a_hundred_seeds_keep_every_invariant_and_reach_every_ending():
     assert min(sizes) == 2 and max(sizes) > 8
 
 
+RARE_RACES = {
+    "a displaced spare is frozen during a headcount": 2564,
+    "a survivor misses the assembly, and another prefers its rank": 2589,
+    "one stuck worker hangs up while the leader waits for another": 4458,
+    "a stalled leader reads the join of a survivor that has given up": 4969,
+}
+
+
+@pytest.mark.parametrize("race", RARE_RACES)
+def test_races_beyond_the_first_thousand_seeds(race):
+    assert run_seed(RARE_RACES[race]).history.assemblies  # It raises if a promise is broken.
+
+
 def test_a_seed_replays_exactly():
     assert run_seed(5).sim.trace == run_seed(5).sim.trace
 

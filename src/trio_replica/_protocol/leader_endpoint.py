@@ -37,9 +37,9 @@ from .link import Goodbye, HandshakeWait, Link, Progress, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
 from .report import report_on
-from .terms import disagreement
 from .timers import (
     FIRST_REMINDER_SECONDS,
+    GOODBYE_SECONDS,
     GRACE_SECONDS,
     HANDSHAKE_SECONDS,
     REMINDER_SECONDS,
@@ -132,8 +132,9 @@ class LeaderEndpoint(Endpoint):
         except PeerLost as violation:
             loss = violation
         if loss is not None:
-            if link.goodbye is not None:
-                link.goodbye.count(now, unsent=0)  # It took the rest since our last count.
+            # While data is moving, a peer that hangs up took the rest since our last count.
+            if link.goodbye is not None and now - self._progress.at < GOODBYE_SECONDS:
+                link.goodbye.count(now, unsent=0)
             effects += self._lose(link, loss, now)
         elif peer in self._delivering:
             self._progress.at = now  # Its pongs show that its messages are getting through.
@@ -156,10 +157,11 @@ class LeaderEndpoint(Endpoint):
     ) -> list[Effect]:
         if isinstance(request, wire.Join):
             link.start_liveness(self.me, request.silence_timeout, now)
-            self._hurry_for(request, now)
             join = request if request.address else replace(request, address=link.host)
             decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
             effects = self._carry_out(decisions, now)
+            if request.time_left is not None and not link.hung_up:
+                self._release_seats_within(request.time_left, now)
             if link.peer in self.state.bench.joins and self._silences:  # It has missed our `hush`.
                 effects += link.announce_silence(self._silent_until, now)
             return effects
@@ -265,12 +267,11 @@ class LeaderEndpoint(Endpoint):
             self._schedule(self._headcount.deadline)
         return [*effects, Wake()] if self.ready else effects
 
-    def _hurry_for(self, join: wire.Join, now: float) -> None:
+    def _release_seats_within(self, time_left: float, now: float) -> None:
         """Waiting for one survivor is no use if another gives up meanwhile."""
-        if join.time_left is not None and disagreement(self.me, join) is None:
-            latest = now + max(join.time_left / 2, join.time_left - _BEFORE_GIVING_UP_SECONDS)
-            if latest < self._seats_held.deadline:
-                self._seats_held.reset(latest)
+        latest = now + max(time_left / 2, time_left - _BEFORE_GIVING_UP_SECONDS)
+        if latest < self._seats_held.deadline:
+            self._seats_held.reset(latest)
 
     def _release_overdue_seats(self, now: float) -> None:
         bench = self.state.bench
