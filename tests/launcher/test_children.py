@@ -23,8 +23,8 @@ from tests.launcher.harness import (
     shell,
 )
 from tests.process.programs import held_at_exit, kill
+from trio_replica._launcher.output.sink import CHUNK_BYTES
 from trio_replica._launcher.placement import Placement
-from trio_replica._launcher.sink import CHUNK_BYTES
 
 
 async def test_children_get_torchruns_variables_on_nodes_of_unequal_size(lab, tmp_path):

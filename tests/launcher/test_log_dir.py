@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.launcher.harness import exit_codes
-from trio_replica._launcher.log_folder import attempt_folder, link_as_newest
+from trio_replica._launcher.output.log_folder import attempt_folder, link_as_newest
 
 BOTH = ["sh", "-c", "echo out $RANK; echo err $RANK >&2"]
 

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import click
 
-from trio_replica._launcher.console import Console
 from trio_replica._launcher.job import Job, ProbeSettings
+from trio_replica._launcher.output.console import Console
 from trio_replica._launcher.placement import PLACEHOLDER
 from trio_replica._launcher.signals import DRAINING, signals_to_catch
 from trio_replica._launcher.supervisor import Supervisor

@@ -4,5 +4,5 @@ The `supervisor` is the process. It passes signals to its `node`, of which `--lo
 A node calls `run_replica`, whose body is an `attempt`: a `job_attempt`, or with `--serve` a
 `server_attempt`. An attempt runs the `children`. They all write to `status`, and `health` and
 `progress` show that. `signals` decides what each signal means, `forwarding` which processes get
-it, and `terminal` does job control.
+it, and `terminal` does job control. What the children write passes through `output`.
 """

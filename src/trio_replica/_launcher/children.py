@@ -15,12 +15,12 @@ from trio_replica import Child, ChildStuck, open_child
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
-from .console import Console
 from .forwarding import forward, is_a_shell
 from .job import Job
+from .output.console import Console
+from .output.routing import ChildOutput, Router
+from .output.tail import Tail
 from .placement import Placement
-from .routing import ChildOutput, Router
-from .tail import Tail
 
 logger = logging.getLogger("trio_replica.run")
 

@@ -10,7 +10,7 @@ from trio_replica import LossReason, RankLost, printable
 from trio_replica._util.logs import log
 
 from .children import ChildRecord
-from .tail import TAIL_LINES
+from .output.tail import TAIL_LINES
 from .wording import describe_loss
 
 logger = logging.getLogger("trio_replica.run")

@@ -24,13 +24,13 @@ from trio_replica._util.signals import signal_name
 
 from .attempt import Attempt
 from .children import open_children
-from .console import Console
 from .failure import Failure, log_own_children
 from .forwarded import may_be_forwarded_here, try_to_lead
 from .job import Job
 from .job_attempt import JobAttempt, ends_the_job, is_a_warning
 from .joining import Rank, replica_options
 from .outcome import explain, log_restart
+from .output.console import Console
 from .placement import agree_on_placement
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State

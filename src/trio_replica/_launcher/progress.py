@@ -6,7 +6,7 @@ import trio
 
 from trio_replica import format_ranks
 
-from .console import Console
+from .output.console import Console
 from .status import NodeStatus
 
 _BAR_WIDTH = 20

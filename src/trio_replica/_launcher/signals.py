@@ -14,10 +14,10 @@ import trio
 from trio_replica._util.logs import log
 from trio_replica._util.signals import fatal_signals, signal_name
 
-from .console import Console
 from .job import Job
 from .job_attempt import ends_the_job
 from .node import LauncherNode
+from .output.console import Console
 from .terminal import SUSPENDING, JobControl, PausingClock
 
 logger = logging.getLogger("trio_replica.run")

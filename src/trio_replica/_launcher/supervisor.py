@@ -11,12 +11,12 @@ from trio_replica._util.address import Address
 from trio_replica._util.logs import log
 from trio_replica._util.open_files import make_room_for
 
-from .console import Console
 from .error_file import write_error_file
 from .failure import Failure, log_own_children
 from .job import Job
 from .loopback import explain_loopback
 from .node import LauncherNode
+from .output.console import Console
 from .progress import show_progress
 from .signals import SignalRouter
 from .terminal import PausingClock

@@ -11,8 +11,8 @@ import trio
 
 from trio_replica._util.logs import log
 
-from .console import Console
 from .job import Job
+from .output.console import Console
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")

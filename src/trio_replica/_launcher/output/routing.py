@@ -6,12 +6,12 @@ from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
+from ..job import Job
+from ..placement import Placement
 from .console import Console
-from .job import Job
 from .lines import MatchingLines
 from .log_files import LogFiles
 from .log_folder import rank_folder
-from .placement import Placement
 from .relay import Relay
 from .sink import Sink
 from .tail import Tail

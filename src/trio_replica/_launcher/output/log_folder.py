@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .placement import Placement
+from ..placement import Placement
 
 _OUR_LINK = re.compile(r"([^/]+_\d{8}-\d{6}-\d{6})/attempt_\d+")
 

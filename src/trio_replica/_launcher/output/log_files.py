@@ -14,9 +14,9 @@ import trio
 
 from trio_replica._util.logs import log
 
+from ..placement import Placement
 from . import log_folder
 from .console import Console
-from .placement import Placement
 from .sink import Sink
 
 logger = logging.getLogger("trio_replica.run")
