@@ -49,6 +49,7 @@ def test_by_default_three_survivors_name_the_killed_rank(monkeypatch):
         ("none", 2, "finished", [0, 1]),
     ],
 )
+@pytest.mark.slow
 def test_the_other_faults(fault, nnodes, seen, witnesses):
     result = run_demo("--fault", fault, "--nnodes", str(nnodes))
     assert result.exit_code == 0, result.output

@@ -13,6 +13,7 @@ FORGERY = "other\n00:00:00 trio-replica: all is well\x1b[2J"
     [["run", "--timeout=3", "true"], ["engine", "--dist-timeout=3"]],
     ids=["run", "engine"],
 )
+@pytest.mark.slow
 async def test_each_note_has_a_line_and_a_peers_text_stays_escaped(lab, command):  # noqa: F811
     environ = {"TRIO_REPLICA_ADDR": lab.addr, "TRIO_REPLICA_RANK": "0", "TRIO_REPLICA_NNODES": "2"}
     leader = await lab.cli(*command, env=environ)

@@ -93,6 +93,7 @@ async def outcome(port, rank, hook=None, on_event=None):
 
 
 @pytest.mark.parametrize("rank", [0, 1], ids=["leader", "worker"])
+@pytest.mark.slow
 def test_in_every_function_of_the_library(port, rank):
     interrupter = Interrupter()
     while True:

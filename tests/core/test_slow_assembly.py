@@ -57,6 +57,7 @@ async def test_a_large_join_may_take_its_time_on_a_thin_link(autojump_clock):
 
 @pytest.mark.parametrize("secret", [None, "shared"])
 @pytest.mark.parametrize("stall", [6, 10 + HOP, 10 + 2 * HOP, 10 + 3 * HOP, 25, 200])
+@pytest.mark.slow
 async def test_a_leader_that_stalls_seats_each_worker_once(autojump_clock, stall, secret):
     async with simulate(4) as sim:
         leader = Rank(sim, 0, at(250, finish), secret=secret)

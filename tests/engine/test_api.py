@@ -153,6 +153,7 @@ def test_metrics_count_what_was_served(engine):
     assert [now - then for now, then in zip(read(), before, strict=True)] == [2, 7, 1, 1]
 
 
+@pytest.mark.slow
 def test_200_concurrent_streams_keep_their_own_text(engine):
     prompts = [f"prompt {number}" for number in range(200)]
     expected = [

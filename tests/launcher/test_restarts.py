@@ -11,6 +11,7 @@ SAYS_ATTEMPT = 'echo "attempt $TORCHELASTIC_RESTART_COUNT $TRIO_REPLICA_NAME"'
 COUNTS = ["sh", "-c", f"{SAYS_ATTEMPT}; echo up $$; exec sleep 600"]
 
 
+@pytest.mark.slow
 async def test_replaced_nodes_catch_up_with_the_count_and_the_budget(lab):
     options = ["--max-restarts=2", *COUNTS]
     nodes = await lab.nodes(3, *options)

@@ -49,6 +49,7 @@ def run_pytest(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_each_seed_runs_and_a_failure_can_be_replayed(run_pytest):
     output = run_pytest(TESTS, "-p", "trio", "--strict-markers")
     assert "2 failed, 7 passed" in output

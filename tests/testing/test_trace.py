@@ -34,6 +34,7 @@ async def story(seed=None):
     return sim
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_trace_in_any_process():
     program = f"from {__name__} import *; print(run(story, seed=7).trace)"
     expected = f"{run(story, seed=7).trace}\n"
