@@ -73,7 +73,7 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     sections={
         "--addr": "Finding the others",
         "--leader-args": "Running and stopping COMMAND",
-        "--probe": "Watching",
+        "--hang-timeout": "Watching",
         "--secret-file": "Security",
         "--master-addr": "As in torchrun, with PET_ variables and abbreviations",
         "--log-dir": "The children's output, as in torchrun",
@@ -130,6 +130,24 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     is_flag=True,
     help="After SIGTERM this node leaves, and the others re-form without spending a restart.",
 )
+@option(
+    "--no-restart-on",
+    multiple=True,
+    metavar="CODE",
+    help="A failure with this exit code is final. It may be repeated.",
+)
+@option(
+    "--before-attempt",
+    metavar="COMMAND",
+    help="A shell runs this on each node before its children. A node where it fails leaves.",
+)
+@_seconds("--before-attempt-timeout", 60, "Time for that command.")
+@option(
+    "--hang-timeout",
+    type=Seconds(forever=True),
+    help="Fail when no child has written anything for this long, and show their stacks.",
+)
+@option("--no-stacks", is_flag=True, help="Put no hook for reading stacks into Python children.")
 @option("--probe", metavar="URL", help="GET this: 2xx means ready, and later failures end all.")
 @option(
     "--probe-on",
@@ -148,7 +166,9 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     show_default=True,
     help="Failures in a row that end the replica.",
 )
-@_seconds("--startup-timeout", math.inf, "Time for the probe's first 2xx.", forever=True)
+@_seconds(
+    "--startup-timeout", math.inf, "Time for the first progress, or the first 2xx.", forever=True
+)
 @option("--health-addr", metavar="[HOST]:PORT", help="Serve /livez, /readyz, /metrics, /status.")
 @log_format_option
 @_with_logging_and_signals
@@ -243,7 +263,13 @@ def _build_job(given: RunOptions) -> Job:
         drain_timeout=given.drain_timeout,
         max_restarts=given.max_restarts,
         stable_after=given.stable_after,
+        no_restart_on=_parse_exit_codes(given.no_restart_on),
+        before_attempt=given.before_attempt,
+        before_attempt_timeout=given.before_attempt_timeout,
         probe=_build_probe(given),
+        hang_timeout=given.hang_timeout,
+        startup_timeout=given.startup_timeout,
+        stacks=not given.no_stacks,
         health_addr=_parse_health_addr(given.health_addr) if given.health_addr else None,
     )
 
@@ -254,6 +280,17 @@ def _parse_health_addr(text: str) -> Address:
     if not text.rpartition(":")[2].strip().isdecimal():
         raise ValueError(f"--health-addr {text!a} needs a port, as in :8081")
     return Address(parsed.host, parsed.port)
+
+
+def _parse_exit_codes(texts: tuple[str, ...]) -> frozenset[int]:
+    words = [word for text in texts for word in text.replace(",", " ").split()]
+    for word in words:
+        if not (word.isdecimal() and 1 <= int(word) <= 255):
+            raise ValueError(
+                f"--no-restart-on takes an exit code from 1 to 255, not {word!a}. "
+                "For a child that a signal killed, give 128 plus its number, as 137 for SIGKILL"
+            )
+    return frozenset(map(int, words))
 
 
 def _parse_config(pairs: tuple[str, ...]) -> dict[str, str]:
@@ -276,8 +313,11 @@ def _split(flag: str, texts: tuple[str, ...]) -> list[str]:
 
 def _build_probe(given: RunOptions) -> ProbeSettings | None:
     if given.probe is None:
-        if math.isfinite(given.startup_timeout):
-            raise ValueError("--startup-timeout limits the wait for --probe URL; add that too")
+        if math.isfinite(given.startup_timeout) and given.hang_timeout is None:
+            raise ValueError(
+                "--startup-timeout limits the wait for --probe URL, or for the first progress "
+                "under --hang-timeout; add one of those too"
+            )
         return None
     url = given.probe.strip()
     try:

@@ -33,8 +33,13 @@ class RunOptions:
     max_restarts: int
     stable_after: float
     replace_preempted: bool
+    no_restart_on: tuple[str, ...]
+    before_attempt: str | None
+    before_attempt_timeout: float
 
     # Watching
+    hang_timeout: float | None
+    no_stacks: bool
     probe: str | None
     probe_on: Literal["leader", "all"]
     probe_interval: float

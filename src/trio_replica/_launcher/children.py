@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
@@ -45,6 +46,10 @@ class ChildRecord:
     start_settled: trio.Event = field(default_factory=trio.Event)
     gone: bool = False  # Its block has ended.
     stuck: ChildStuck | None = None
+    started_at: float | None = None  # These two are `time.time()`, for the report.
+    ended_at: float | None = None
+    error: str | None = None  # The error with which it failed, in one line.
+    dump: str = ""  # Every stack that we read when the attempt failed.
 
     @property
     def exit_code(self) -> int:
@@ -128,7 +133,7 @@ class Children:
                     ignore_signals=ignored,
                     grace=0,
                 ) as process:
-                    child.process, child.pid = process, process.pid
+                    child.process, child.pid, child.started_at = process, process.pid, time.time()
                     for relay in child.output.relays:
                         relay.write_end.close()
                     for number in child.signals:  # These came while it was starting.
@@ -164,7 +169,7 @@ class Children:
     def _record_ending(self, child: ChildRecord, returncode: int) -> None:
         if child.returncode is not None:
             return
-        child.returncode = returncode
+        child.returncode, child.ended_at = returncode, time.time()
         for relay in child.output.relays:
             relay.catch_up()
             if returncode:

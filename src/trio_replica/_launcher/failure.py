@@ -1,7 +1,7 @@
 """Why an attempt failed, as every node tells it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import msgspec
@@ -10,6 +10,7 @@ from trio_replica import LossReason, RankLost, printable
 from trio_replica._util.logs import log
 
 from .children import ChildRecord
+from .diagnosis.facts import Kind, Stacks
 from .output.tail import TAIL_LINES
 from .wording import describe_loss
 
@@ -22,6 +23,7 @@ class FailureData(msgspec.Struct):
     exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
     stderr: list[str] = []
     orderly: bool = False
+    kind: Kind = Kind.launcher
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Failure:
     host: str | None = None
     stderr: tuple[str, ...] = ()
     orderly: bool = False  # Nothing went wrong: the attempt was ended for a preempted node.
+    kind: Kind = Kind.launcher
+    child_rank: int | None = None  # The RANK whose ending is the cause, if one's is.
+    error: str | None = None  # That child's error in one line, if it gave one.
+    followed: tuple[str, ...] = ()  # Sentences about the failures that this one led to.
+    stacks: Stacks = field(default_factory=Stacks)
 
     @staticmethod
     def from_loss(lost: RankLost) -> "Failure":
@@ -48,8 +55,9 @@ class Failure:
                     lost.host,
                     tuple(report.stderr[-TAIL_LINES:]),
                     report.orderly,
+                    report.kind,
                 )
-        return Failure(describe_loss(lost), rank=lost.rank, host=lost.host)
+        return Failure(describe_loss(lost), rank=lost.rank, host=lost.host, kind=Kind.node_lost)
 
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
         facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}

@@ -70,9 +70,15 @@ class Job:
     drain_timeout: float
     max_restarts: int
     stable_after: float
+    no_restart_on: frozenset[int]  # Exit codes, as a shell gives them.
+    before_attempt: str | None  # A shell command.
+    before_attempt_timeout: float
 
     # Watching
     probe: ProbeSettings | None
+    hang_timeout: float | None  # `None` does not watch for progress at all.
+    startup_timeout: float
+    stacks: bool  # whether Python children get the hook that lets us read their stacks
     health_addr: Address | None
 
     def speaks(self, rank: int) -> bool:

@@ -1,0 +1,74 @@
+"""What nodes tell each other about their children. All text in these is a child's or a peer's."""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class Frame(msgspec.Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+
+
+Frames = tuple[Frame, ...]  # The innermost comes first.
+
+
+class Stack(msgspec.Struct, frozen=True):
+    """Where one child is."""
+
+    frames: Frames = ()
+    problem: str = ""  # Why there are no frames, as in "no Python process".
+
+
+class StackGroup(msgspec.Struct, frozen=True):
+    """The RANKs that are at one place, such as "all_reduce, from train.py:88"."""
+
+    ranks: tuple[tuple[int, int], ...]  # Ranges, each with its first and its last.
+    place: str
+    frames: Frames = ()
+
+
+class Suspect(msgspec.Struct, frozen=True):
+    rank: int
+    node: int
+    host: str
+    reason: str  # It continues "RANK 3 ...", as in "is stopped by a signal".
+
+
+class Stacks(msgspec.Struct, frozen=True):
+    """Where every child of the job is, and which of them stand out."""
+
+    groups: tuple[StackGroup, ...] = ()
+    suspects: tuple[Suspect, ...] = ()
+
+
+class Blame(StrEnum):
+    """What a child's error says about whose fault it is."""
+
+    itself = "itself"
+    peer = "peer"  # It lost a connection to another RANK, or they disagreed about a collective.
+    timeout = "timeout"  # It gave up waiting for another RANK.
+
+
+class Quote(msgspec.Struct, frozen=True):
+    """The error that started a child's failure."""
+
+    headline: str  # One line, as in "ValueError: bad batch".
+    lines: tuple[str, ...]  # What to show of it.
+    blame: Blame
+    frames: Frames = ()
+
+
+class Kind(StrEnum):
+    """What ended an attempt. `report.json` stores these words."""
+
+    child = "child"  # A child exited, was killed, or could not be started.
+    hang = "hang"
+    probe = "probe"
+    drain = "drain"
+    signal = "signal"  # to a launcher
+    preemption = "preemption"
+    before_attempt = "before-attempt"
+    node_lost = "node-lost"
+    launcher = "launcher"  # Trouble of its own, such as a child that cannot be killed.
