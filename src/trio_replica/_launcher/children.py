@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import trio
 
@@ -83,6 +84,7 @@ class Children:
     ) -> None:
         self.started = trio.Event()
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
+        self.placement: Placement | None = None  # Known once `start` has been called.
         self._job = job
         self._nursery = nursery
         self._children = children
@@ -94,11 +96,17 @@ class Children:
         self._asked_to_stop = trio.Event()
         self._send_ending, self.endings = trio.open_memory_channel[ChildRecord](len(children))
 
+    @property
+    def log_folder(self) -> Path | None:
+        """This attempt's, under --log-dir."""
+        return self._router.log_folder
+
     def launched(self) -> list[ChildRecord]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
     async def start(self, placement: Placement) -> None:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
+        self.placement = placement
         argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
         await self._router.prepare(placement)
         for local_rank, child in enumerate(self._children):

@@ -52,6 +52,10 @@ class Router:
         self._filtered: dict[str, Sink | None] = {}
         self._relays: list[Relay] = []
 
+    @property
+    def log_folder(self) -> Path | None:
+        return None if self._files.is_temporary else self._files.folder
+
     async def prepare(self, placement: Placement) -> None:
         job = self._job
         ranks = range(placement.first_rank, placement.first_rank + job.nproc)
