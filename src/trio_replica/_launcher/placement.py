@@ -1,6 +1,7 @@
 """Where each child stands in the job, and the command line and variables that tell it so."""
 
 import ipaddress
+import itertools
 import logging
 import os
 import re
@@ -52,6 +53,7 @@ class Placement:
     nnodes: int
     first_rank: int
     world_size: int
+    ranks_by_node: tuple[range, ...]
     master_addr: str
     master_port: int
     inner_addr: str  # for children that call `open_replica()`
@@ -143,11 +145,13 @@ async def agree_on_placement(
     master_port, inner_port = offers[0].ports
     # Workers may have reached the leader by several addresses, and so will their children.
     inner_host = "" if listens_everywhere else replica.leader_host
+    firsts = [0, *itertools.accumulate(offer.nproc for offer in offers)]
     return Placement(
         node_rank=replica.rank,
         nnodes=replica.nnodes,
-        first_rank=sum(offer.nproc for offer in offers[: replica.rank]),
-        world_size=sum(offer.nproc for offer in offers),
+        first_rank=firsts[replica.rank],
+        world_size=firsts[-1],
+        ranks_by_node=tuple(range(*pair) for pair in itertools.pairwise(firsts)),
         master_addr=_choose_master_addr(replica, offers[0]),
         master_port=master_port,
         inner_addr=str(Address(inner_host, inner_port)),
