@@ -15,6 +15,22 @@ def cpu_quota(process: Path = _SELF) -> float:
         return math.inf
 
 
+def count_oom_kills(process: Path = _SELF) -> int | None:
+    """How many processes of our cgroup Linux has killed for lack of memory, if it says."""
+    try:
+        # Version 2 counts only in cgroups that have the memory controller, so ours may be counted
+        # by one above it. The nearest includes the fewest strangers.
+        for folder in _folders("memory", process):
+            for file in folder / "memory.events", folder / "memory.oom_control":
+                for line in _lines(file) if file.exists() else ():
+                    name, _, count = line.partition(" ")
+                    if name == "oom_kill":
+                        return int(count)
+    except OSError:  # This system has no cgroups.
+        pass
+    return None
+
+
 def _quota_in(folder: Path) -> float:
     # Version 2 has both numbers in one file, and version 1 has a file for each.
     files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
