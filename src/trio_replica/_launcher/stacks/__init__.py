@@ -1,0 +1,1 @@
+"""Where each child is in its code: asking its Python processes, and comparing the answers."""
