@@ -24,7 +24,7 @@ _NOT_FACTS = {*vars(logging.makeLogRecord({})), "message", "asctime", "multiline
 
 
 class TextFormatter(logging.Formatter):
-    """`12:00:00 trio-replica: message`, then the record's `lines`, if any, indented.
+    """`12:00:00 trio-replica: message`, then the record's quoted `lines` and its `details`.
 
     A line break in a message is escaped, since a peer may have written it. A record sets
     `multiline` to say that its line breaks are our own. That is so for a `ReplicaError`, which
@@ -37,6 +37,7 @@ class TextFormatter(logging.Formatter):
         text = f"{clock} trio-replica: {level}{record.getMessage()}"
         lines = text.split("\n") if getattr(record, "multiline", False) else [text]
         lines += [f"    | {line}" for line in getattr(record, "lines", ())]
+        lines += [f"  {line}" for line in getattr(record, "details", ())]
         if record.exc_info:
             lines += self.formatException(record.exc_info).splitlines()
         return "\n".join(map(printable, lines))

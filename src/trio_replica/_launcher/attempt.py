@@ -5,15 +5,22 @@ import errno
 import logging
 import math
 import signal
+from collections.abc import Sequence
 
-import msgspec
 import trio
 
 from trio_replica import Replica, format_ranks
 from trio_replica._util.logs import log
+from trio_replica._util.text import clip
 
 from .children import ChildRecord, Children
+from .diagnosis.facts import Alarm, Kind
 from .failure import FailureData
+from .inquiry import hangs
+from .inquiry.account import Account, own_account
+from .inquiry.leader import Inquirer
+from .inquiry.node import Inquiry
+from .inquiry.observer import Observer
 from .job import Job
 from .placement import Placement
 from .reports import gather_reports
@@ -46,6 +53,8 @@ class Attempt(abc.ABC):
         self._children = children
         self._status = status
         self._may_stop = may_stop
+        self._observer = Observer(job, replica.rank, children)
+        self._inquiry = Inquiry(replica, children, self._observer, self._conclude)
         self._has_begun = False
         self._preempted = trio.Event()
         self._ready_since = math.inf
@@ -59,7 +68,7 @@ class Attempt(abc.ABC):
 
     @abc.abstractmethod
     async def _judge(self, child: ChildRecord) -> None:
-        """Call `_fail_for` if the way that `child` has ended is a failure."""
+        """Decide whether the way that `child` has ended is a failure, and `_report` it."""
 
     @abc.abstractmethod
     async def _work(self) -> None:
@@ -82,13 +91,16 @@ class Attempt(abc.ABC):
         await trio.lowlevel.checkpoint_if_cancelled()
         self._has_begun = True
         try:
-            await self._children.start(placement)
+            await self._children.start(placement, self._observer.environ)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch_children)
                 nursery.start_soon(self._watch_health, placement)
                 nursery.start_soon(self._await_readiness)
                 nursery.start_soon(self._watch_preemption)
+                nursery.start_soon(self._watch_for_trouble, placement)
                 await self._work()
+                if self._inquiry.has_trouble:
+                    await trio.sleep_forever()
                 await self._replica.finish()
                 nursery.cancel_scope.cancel()
         finally:
@@ -108,11 +120,11 @@ class Attempt(abc.ABC):
     def _end_for_preemption(self, detail: str) -> None:
         """Only a loss makes the others re-form, so this is one, though nothing went wrong."""
         if self.is_live:
-            report = FailureData(128 + signal.SIGTERM, orderly=True)
-            self._replica.fail(detail, data=msgspec.to_builtins(report))
+            data = FailureData(128 + signal.SIGTERM, orderly=True, kind=Kind.preemption)
+            data.end(self._replica, detail)
 
     def kill(self) -> None:
-        self._fail("a second Ctrl-C killed the children", 128 + signal.SIGINT)
+        self._fail(Kind.signal, "a second Ctrl-C killed the children", 128 + signal.SIGINT)
         self._children.kill()
 
     def _request_stop(self, reason: str) -> None:
@@ -127,20 +139,59 @@ class Attempt(abc.ABC):
             try:
                 child = await self._children.endings.receive()
             except trio.EndOfChannel:
-                self._fail("the launcher's guardian process died")
+                self._fail(Kind.launcher, "the launcher's guardian process died")
                 return
             await self._judge(child)
         self._children_done.set()
 
-    def _fail_for(self, child: ChildRecord, exit_code: int, remark: str = "") -> None:
+    async def _report(
+        self, child: ChildRecord, exit_code: int, remark: str = "", *, at_once: bool = False
+    ) -> None:
+        """`exit_code` is the job's, and 0 if the child has ended well."""
         if child.start_errno in _WILL_NEVER_START:
             self._request_stop(NO_RESTART)
-        self._fail(child.describe() + remark, exit_code, child)
+        facts = await self._observer.examine_ended(child, exit_code, remark)
+        if at_once:
+            self._conclude(own_account(facts))
+        else:
+            await self._inquiry.report(facts)
 
-    def _fail(self, detail: str, exit_code: int = 1, child: ChildRecord | None = None) -> None:
+    # Failing
+
+    async def _watch_for_trouble(self, placement: Placement) -> None:
+        replica, progress = self._replica, self._observer.progress
+        self._status.seconds_since_progress = progress.seconds_since_progress
+
+        async def inquire() -> None:
+            self._conclude(await Inquirer(replica, placement.ranks_by_node).wait_for_account())
+
+        async def watch_for_a_hang() -> None:
+            if detail := await hangs.wait_for_a_hang(replica, self._job, progress):
+                await self._inquiry.report(Alarm(Kind.hang, replica.rank, detail))
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._inquiry.take_part)
+            nursery.start_soon(self._observer.log_stopped_children)
+            if replica.is_leader:
+                nursery.start_soon(inquire)
+            if self._job.hang_timeout is not None:
+                nursery.start_soon(hangs.answer_the_leader, replica, progress)
+                if replica.is_leader:
+                    nursery.start_soon(watch_for_a_hang)
+            await self._inquiry.opened.wait()
+            self._status.state = State.stopping
+
+    def _conclude(self, account: Account) -> None:
+        detail, data = account.detail, account.data
+        if data.kind == Kind.child and data.exit_code in self._job.no_restart_on:
+            self._request_stop(NO_RESTART)
+            detail += f"; --no-restart-on {data.exit_code} makes that final"
         if self.is_live:
-            report = FailureData(exit_code, child.stderr.last_lines() if child else [])
-            self._replica.fail(detail, data=msgspec.to_builtins(report))
+            data.end(self._replica, detail)
+
+    def _fail(self, kind: Kind, detail: str, exit_code: int = 1, lines: Sequence[str] = ()) -> None:
+        """For a failure of the launcher's own finding, whose cause needs no inquiry."""
+        self._conclude(Account(detail, FailureData(exit_code, list(lines), kind=kind)))
 
     # Readiness
 
@@ -155,7 +206,11 @@ class Attempt(abc.ABC):
 
         with self._probing:
             problem = await watch(probe, placement.fill(probe.url), self._set_healthy)
-            self._fail(problem, 1, self._children.launched()[0])
+            self._set_healthy(False)
+            lines = tuple(self._children.launched()[0].stderr.last_lines())
+            await self._inquiry.report(
+                Alarm(Kind.probe, self._replica.rank, clip(problem, 2000), lines)
+            )
 
     def _set_healthy(self, healthy: bool) -> None:
         self._status.healthy = healthy

@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,16 +17,25 @@ from trio_replica import Child, ChildStuck, open_child
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
+from .diagnosis.errors import find_error
+from .diagnosis.facts import Quote
 from .forwarding import forward, is_a_shell
 from .job import Job
 from .output.console import Console
 from .output.routing import ChildOutput, Router
 from .output.tail import Tail
 from .placement import Placement
+from .scratch import Scratch, open_scratch
 
 logger = logging.getLogger("trio_replica.run")
 
 _SHELL_SECONDS = 1
+# These strike without warning, so any error in the child's output is an older matter. SIGABRT is
+# not among them, since that is how C++ code ends after it has printed its error.
+_SUDDEN = [128 + n for n in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)]
+
+# Given a RANK and its environment so far, it returns more variables.
+MoreEnviron = Callable[[int, Mapping[str, str]], dict[str, str]]
 
 
 @dataclass
@@ -49,7 +58,7 @@ class ChildRecord:
     stuck: ChildStuck | None = None
     started_at: float | None = None  # These two are `time.time()`, for the report.
     ended_at: float | None = None
-    error: str | None = None  # The error with which it failed, in one line.
+    recorded: Quote | None = None  # What torch's `@record` wrote, once we have looked.
     dump: str = ""  # Every stack that we read when the attempt failed.
 
     @property
@@ -57,6 +66,26 @@ class ChildRecord:
         """As a shell would give it."""
         assert self.returncode is not None
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
+
+    @property
+    def may_have_an_error(self) -> bool:
+        return self.returncode is None or self.exit_code not in (0, *_SUDDEN)
+
+    @property
+    def quote(self) -> Quote | None:
+        return (self.recorded or find_error(self.stderr)) if self.may_have_an_error else None
+
+    @property
+    def error(self) -> str | None:
+        """The error with which it failed, in one line."""
+        return quote.headline if (quote := self.quote) else None
+
+    def last_words(self) -> list[str]:
+        return list(quote.lines) if (quote := self.quote) else self.stderr.last_lines()
+
+    @property
+    def who(self) -> str:
+        return f"{self.name} (RANK {self.rank}, pid {self.pid})"
 
     def describe(self) -> str:
         if self.start_errno is not None:
@@ -73,18 +102,25 @@ class ChildRecord:
             how += ", which we sent"
         if self.output.error:
             how += f"; we had closed its output: {self.output.error}"
-        return f"{self.name} (RANK {self.rank}, pid {self.pid}) {how}"
+        return f"{self.who} {how}"
 
 
 class Children:
     """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
     def __init__(
-        self, job: Job, nursery: trio.Nursery, children: list[ChildRecord], router: Router
+        self,
+        job: Job,
+        nursery: trio.Nursery,
+        children: list[ChildRecord],
+        router: Router,
+        scratch: Scratch,
     ) -> None:
+        self.scratch = scratch
         self.started = trio.Event()
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self.placement: Placement | None = None  # Known once `start` has been called.
+        self.last_forwarded = -math.inf  # when a signal was last passed on
         self._job = job
         self._nursery = nursery
         self._children = children
@@ -104,7 +140,7 @@ class Children:
     def launched(self) -> list[ChildRecord]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
-    async def start(self, placement: Placement) -> None:
+    async def start(self, placement: Placement, more_environ: MoreEnviron) -> None:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
         self.placement = placement
         argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
@@ -119,6 +155,7 @@ class Children:
         self._opened = True
         for local_rank, child in enumerate(self._children):
             environ = placement.environ(self._job, local_rank) | child.output.environ
+            environ |= more_environ(child.rank, environ)
             self._nursery.start_soon(self._keep, child, argvs[local_rank], environ)
         for child in self._children:
             await child.start_settled.wait()
@@ -196,6 +233,7 @@ class Children:
     def forward(self, number: int) -> None:
         """Children that are yet to be started are spared. They have nothing to save or reload."""
         if self._opened:
+            self.last_forwarded = trio.current_time()
             self._signal_all(number)
 
     def _signal_all(self, number: int) -> None:
@@ -252,10 +290,10 @@ def _send(process: Child, number: int) -> None:
 async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
     """Leaving the block kills whatever `stop` has not ended, and raises `ChildStuck` if need be."""
     prepared = [ChildRecord() for _ in range(job.nproc)]
-    with closing(Router(job, console)) as router:
+    with open_scratch(job) as scratch, closing(Router(job, console)) as router:
         try:
             async with trio.open_nursery() as nursery:
-                yield Children(job, nursery, prepared, router)
+                yield Children(job, nursery, prepared, router, scratch)
                 nursery.cancel_scope.cancel()
         finally:
             if stuck := [child.stuck for child in prepared if child.stuck]:

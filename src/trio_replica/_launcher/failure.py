@@ -6,31 +6,49 @@ from typing import Annotated
 
 import msgspec
 
-from trio_replica import LossReason, RankLost, printable
+from trio_replica import LossReason, RankLost, Replica, printable
 from trio_replica._util.logs import log
 
 from .children import ChildRecord
 from .diagnosis.facts import Kind, Stacks
-from .output.tail import TAIL_LINES
+from .stacks.groups import describe_groups
 from .wording import describe_loss
 
 logger = logging.getLogger("trio_replica.run")
 
+_MOST_LINES = 20
+_MOST_BYTES = 60 * 1024  # `replica.fail()` takes 64 KiB.
+
 
 class FailureData(msgspec.Struct):
-    """The `data` of a launcher's `replica.fail()`."""
+    """The `data` of a launcher's `replica.fail()`. The fields are explained in `Failure`."""
 
     exit_code: Annotated[int, msgspec.Meta(ge=1, le=255)]
     stderr: list[str] = []
     orderly: bool = False
     kind: Kind = Kind.launcher
+    # The node to blame, by rank and host. With `None`, it is the one that called `fail()`, and
+    # its name is yet to be put before the detail.
+    node: tuple[int, str] | None = None
+    child_rank: int | None = None
+    error: str | None = None
+    followed: list[str] = []
+    stacks: Stacks = Stacks()
+
+    def end(self, replica: Replica, detail: str) -> None:
+        """Fail the replica with this, leaving out the least that makes it fit."""
+        data = self
+        for spared in {"stacks": Stacks((), self.stacks.suspects)}, {"stderr": []}:
+            if len(msgspec.json.encode(data)) > _MOST_BYTES:
+                data = msgspec.structs.replace(data, **spared)
+        replica.fail(detail, data=msgspec.to_builtins(data))
 
 
 @dataclass(frozen=True)
 class Failure:
     message: str  # Others' text in it is already escaped, so any line break is our own.
     exit_code: int = 1
-    rank: int | None = None
+    rank: int | None = None  # The node of the cause, or else of the first suspect.
     host: str | None = None
     stderr: tuple[str, ...] = ()
     orderly: bool = False  # Nothing went wrong: the attempt was ended for a preempted node.
@@ -42,35 +60,63 @@ class Failure:
 
     @staticmethod
     def from_loss(lost: RankLost) -> "Failure":
-        if lost.reason == LossReason.RAISED:
-            try:
-                report = msgspec.convert(lost.data, FailureData)
-            except msgspec.ValidationError:
-                pass
-            else:
-                return Failure(
-                    printable(f"node {lost.rank} on {lost.host}: {lost.detail}"),
-                    report.exit_code,
-                    lost.rank,
-                    lost.host,
-                    tuple(report.stderr[-TAIL_LINES:]),
-                    report.orderly,
-                    report.kind,
-                )
-        return Failure(describe_loss(lost), rank=lost.rank, host=lost.host, kind=Kind.node_lost)
+        if lost.reason != LossReason.RAISED:
+            return Failure(describe_loss(lost), rank=lost.rank, host=lost.host, kind=Kind.node_lost)
+        try:
+            data = msgspec.convert(lost.data, FailureData)
+        except msgspec.ValidationError:
+            return Failure(describe_loss(lost), rank=lost.rank, host=lost.host)
+        rank, host = data.node or (lost.rank, lost.host)
+        return Failure(
+            message=printable(lost.detail if data.node else on_node(rank, host, lost.detail)),
+            exit_code=data.exit_code,
+            rank=rank,
+            host=host,
+            stderr=tuple(data.stderr[-_MOST_LINES:]),
+            orderly=data.orderly,
+            kind=data.kind,
+            child_rank=data.child_rank,
+            error=data.error,
+            followed=tuple(data.followed),
+            stacks=data.stacks,
+        )
+
+    def details(self) -> list[str]:
+        """What is known besides the cause, as lines that are safe to show."""
+        lines = [
+            f"suspect: RANK {each.rank} (node {each.node} on {each.host}) {each.reason}"
+            for each in self.stacks.suspects
+        ]
+        lines += describe_groups(self.stacks.groups)
+        lines += [f"then: {sentence}" for sentence in self.followed]
+        return list(map(printable, lines))
 
     def log(self, heading: str, *, with_stderr: bool = True) -> None:
-        facts = {"failed_rank": self.rank, "host": self.host, "exit_code": self.exit_code}
-        lines = self.stderr if with_stderr else ()
-        layout = {"lines": lines, "multiline": True}
+        facts = {
+            "failed_rank": self.rank,
+            "host": self.host,
+            "exit_code": self.exit_code,
+            "kind": self.kind,
+            "child_rank": self.child_rank,
+            "suspects": [suspect.rank for suspect in self.stacks.suspects],
+        }
+        layout = {
+            "lines": self.stderr if with_stderr else (),
+            "details": self.details() if with_stderr else (),
+            "multiline": True,
+        }
         level = logging.WARNING if self.orderly else logging.ERROR
         log(logger, level, heading + self.message, {**facts, **layout})
 
 
+def on_node(rank: int, host: str, detail: str) -> str:
+    return f"node {rank} on {host}: {detail}"
+
+
 def log_own_children(node_rank: int | None, children: list[ChildRecord], first: Failure) -> None:
-    """The true culprit may be one of these, if it was slower to exit than its victims."""
+    """The account of a failure is brief, and was made before our SIGTERM. These add to it."""
     for child in children:
-        lines = child.stderr.last_lines()
+        lines = child.last_words()
         shown_below = node_rank == first.rank and tuple(lines) == first.stderr
         log(
             logger,

@@ -75,6 +75,11 @@ def _children(launcher: Launcher) -> list[dict[str, int | None]]:
     ]
 
 
+def _seconds_since_progress(launcher: Launcher) -> float | None:
+    ages = (node.seconds_since_progress() for node in launcher.nodes)
+    return min((round(age, 3) for age in ages if age is not None), default=None)
+
+
 def _status(launcher: Launcher) -> dict[str, Any]:
     node = launcher.nodes[0]
     failure = node.last_failure
@@ -87,6 +92,7 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "id": node.replica.id if node.replica else None,
         "attempt": node.attempt,
         "restarts_left": launcher.job.max_restarts - node.restarts_spent,
+        "seconds_since_progress": _seconds_since_progress(launcher),
         "children": _children(launcher),
         "spares": [{"host": printable(host), "pid": pid} for host, pid in node.spares.elements()],
         "last_failure": failure
@@ -95,6 +101,7 @@ def _status(launcher: Launcher) -> dict[str, Any]:
             "rank": failure.rank,
             "exit_code": failure.exit_code,
             "stderr": list(map(printable, failure.stderr)),
+            "details": failure.details(),
         },
     }
 
@@ -116,6 +123,7 @@ class _Metrics(Collector):
             ("spares", "On the leader, the spares that stand by.", node.spares.total()),
             ("children", "Children running on this node.", running),
             ("attempt", "How often the replica has re-formed.", node.attempt),
+            ("seconds_since_progress", "With --hang-timeout.", _seconds_since_progress(launcher)),
         ):
             # Without a value, as for a node that has no rank, the family has no sample.
             yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)

@@ -9,6 +9,7 @@ from trio_replica._util.signals import signal_name
 
 from .attempt import Attempt
 from .children import ChildRecord
+from .diagnosis.facts import Kind
 from .job import Job
 from .saving import announce_save, keep_track_of_saves, wait_for_saves
 from .status import State
@@ -34,7 +35,8 @@ class JobAttempt(Attempt):
         self._probing.cancel()
         if self.was_preempted:
             await trio.sleep_forever()  # They may have saved and exited, with work left to do.
-        self._status.state = State.done
+        if not self._inquiry.opened.is_set():
+            self._status.state = State.done
 
     async def _judge(self, child: ChildRecord) -> None:
         if self.was_preempted:
@@ -44,10 +46,10 @@ class JobAttempt(Attempt):
         elif trio.current_time() <= self._signal_expiry:
             exit_code = 128 + self._recent_signal
         else:
-            return
-        if self._job.replace_preempted:
+            exit_code = 0
+        if exit_code and self._job.replace_preempted:
             await wait_for_saves(self._replica, trio.current_time() + self._job.grace)
-        self._fail_for(child, exit_code)
+        await self._report(child, exit_code)
 
     async def _watch_preemption(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -64,6 +66,7 @@ class JobAttempt(Attempt):
             await trio.sleep_until(deadline)  # The job may yet finish, and need no replacement.
         else:
             self._status.state = State.stopping
+            self._observer.progress.excuse()
             await announce_save(self._replica)
             self._may_stop.set()
             await self._children.gone.wait()
@@ -77,7 +80,7 @@ class JobAttempt(Attempt):
             # nodes now that no restart should follow.
             self._request_stop(got)
         if ends_the_job(self._job, number):
-            self._fail(got, 128 + number)
+            self._fail(Kind.signal, got, 128 + number)
             self._children.ask_to_stop(number)
         else:
             # These may mean "save" or "reload". The job goes on unless a child ends of them.

@@ -16,9 +16,13 @@ _RETURN_SECONDS = 15
 
 def replica_options(job: Job, rank: Rank) -> dict[str, Any]:
     timeout = job.rendezvous.timeout
-    flags = {"--serve": job.serve, "--max-restarts": job.max_restarts}
+    flags: dict[str, object] = {"--serve": job.serve, "--max-restarts": job.max_restarts}
     if job.replace_preempted:
         flags["--replace-preempted"] = True
+    if job.hang_timeout is not None:
+        flags["--hang-timeout"] = f"{job.hang_timeout:g}"  # As text, since JSON has no `inf`.
+    if job.no_restart_on:
+        flags["--no-restart-on"] = sorted(job.no_restart_on)
     return {
         "rank": rank,
         "preferred_rank": job.preferred_rank if rank == "auto" else None,

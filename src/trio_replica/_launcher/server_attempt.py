@@ -12,6 +12,7 @@ from trio_replica._util.signals import signal_name
 
 from .attempt import NO_RESTART, Attempt
 from .children import ChildRecord, Children
+from .diagnosis.facts import Kind
 from .job import Job
 from .reports import gather_reports
 from .status import NodeStatus, State
@@ -82,13 +83,14 @@ class ServerAttempt(Attempt):
                 await children.gone.wait()  # A wrapper script dies at once; its server drains on.
         if drain.cancelled_caught:
             limit = f"--drain-timeout {self._job.drain_timeout:g}"
-            first_child = next(iter(children.launched()), None)
-            self._fail(f"the drain did not complete within {limit}", 1, first_child)
+            lines = children.launched()[0].stderr.last_lines()
+            self._fail(Kind.drain, f"the drain did not complete within {limit}", 1, lines)
             children.kill()
 
     def _begin_draining(self) -> None:
         self._draining.set()
         self._probing.cancel()
+        self._observer.progress.excuse()
         if self.is_live:
             self._status.state = State.draining
 
@@ -98,10 +100,9 @@ class ServerAttempt(Attempt):
                 return
             if not self._replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
-        if child.exit_code:
-            self._fail_for(child, child.exit_code)
-        else:
-            self._fail_for(child, 1, ", though nobody asked it to stop")
+        remark = "" if child.exit_code else ", though nobody asked it to stop"
+        # A drain ends the other children anyway, so an inquiry would learn nothing from them.
+        await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())
 
     def handle_signal(self, number: int) -> None:
         self._begin_draining()

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections import Counter
+from collections.abc import Callable
 from enum import StrEnum
 
 import trio
@@ -59,6 +60,7 @@ class NodeStatus:
         self.spares = Counter[tuple[str, int]]()
         self.replica: Replica | None = None
         self.children: Children | None = None
+        self.seconds_since_progress: Callable[[], float | None] = lambda: None
         self.healthy = False  # as this node's latest probe found
 
     def _set_missing(self, ranks: set[int]) -> None:

@@ -1,4 +1,4 @@
-"""Finding out why an attempt has failed, when the first thing that went wrong may not be the cause.
+"""Evidence about one child: its `errors`, and what the `machine` knows of it.
 
-`facts` has the records that nodes exchange. A node reads its children's `errors` and `stacks`.
+`facts` has the records in which nodes tell each other of this, and of the children's stacks.
 """

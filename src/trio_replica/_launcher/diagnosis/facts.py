@@ -1,6 +1,7 @@
 """What nodes tell each other about their children. All text in these is a child's or a peer's."""
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
 
@@ -72,3 +73,33 @@ class Kind(StrEnum):
     before_attempt = "before-attempt"
     node_lost = "node-lost"
     launcher = "launcher"  # Trouble of its own, such as a child that cannot be killed.
+
+
+class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """One child, as its node sees it."""
+
+    rank: int
+    node: int
+    description: str  # as in "train.py (RANK 3, pid 4711) exited with code 1"
+    # `None` while it runs, 0 if it has ended well, and otherwise the code for the job.
+    exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] | None
+    lines: tuple[str, ...] = ()  # Its error, or else the end of its standard error.
+    error: str | None = None  # If it is still running, only an error that it has just written.
+    blame: Blame = Blame.itself
+    stack: Stack = Stack()  # For a child that has ended, where it was when it failed.
+    is_stopped: bool = False
+    is_overdue: bool = False  # It has stopped touching its progress file.
+
+    @property
+    def is_a_cause(self) -> bool:
+        """Whether it has failed, and nothing suggests that another RANK is to blame."""
+        return bool(self.exit_code) and self.blame == Blame.itself
+
+
+class Alarm(msgspec.Struct, frozen=True):
+    """A failure in which no child has ended: a hang, or a probe that failed."""
+
+    kind: Kind
+    node: int
+    detail: str
+    lines: tuple[str, ...] = ()

@@ -32,6 +32,8 @@ class Relay:
         tail: Tail | None = None,
     ) -> None:
         self.error: str | None = None  # Why we stopped reading, if the child is not to blame.
+        self.last_read = -math.inf  # when the child last wrote
+        self.is_held_up = False  # The child has written more, but our own reader has no room.
         self._lines: PrefixedLines | PlainLines | None = None
         if console:
             self._lines = PrefixedLines(console, prefix) if prefix else PlainLines(console)
@@ -60,7 +62,9 @@ class Relay:
                     await trio.lowlevel.wait_readable(self._fd)
                 except trio.ClosedResourceError:
                     break
+            self.is_held_up = True
             await self._wait_for_room()
+            self.is_held_up = False
             if not self._read() and self._lines:
                 self._lines.on_pause()
             if self._vital and self._vital.failed_writes > self._failed_writes:
@@ -120,6 +124,7 @@ class Relay:
         return len(data)
 
     def _pass_on(self, data: bytes) -> None:
+        self.last_read = trio.current_time()
         if self._tail:
             self._tail.write(data)
         for file in self._files:

@@ -1,10 +1,13 @@
 """Which of a child's streams go where: the console, with or without a prefix, and which files."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 from typing import BinaryIO
+
+import trio
 
 from ..job import Job
 from ..placement import Placement
@@ -24,7 +27,19 @@ class ChildOutput:
     stdout: BinaryIO | None = None  # `None` is our own, with nothing in between.
     stderr: BinaryIO | None = None
     environ: dict[str, str] = field(default_factory=dict)
-    relays: list[Relay] = field(default_factory=list)
+    relays: list[Relay] = field(default_factory=list)  # The first reads standard error.
+    error_file: Path | None = None  # for torch's `@record`, if it is this child's alone
+
+    @property
+    def last_error_output(self) -> float:
+        return self.relays[0].last_read if self.relays else -math.inf
+
+    @property
+    def last_progress(self) -> float:
+        """A child that waits for a slow reader of ours, such as a pager, has not hung."""
+        if any(relay.is_held_up for relay in self.relays):
+            return trio.current_time()
+        return max((relay.last_read for relay in self.relays), default=-math.inf)
 
     @property
     def error(self) -> str | None:
@@ -48,6 +63,7 @@ class Router:
     def __init__(self, job: Job, console: Console) -> None:
         self._job = job
         self._console = console
+        self._watches_progress = job.hang_timeout is not None
         self._files = LogFiles(console)
         self._filtered: dict[str, Sink | None] = {}
         self._relays: list[Relay] = []
@@ -74,7 +90,7 @@ class Router:
         if out == err and out.console and not _is_null(out.console):
             # As under `2>&1`. From two pipes, we could not tell which was written first.
             child.stdout = child.stderr
-        elif out != _Route(self._console.stdout, b"", [], None):
+        elif out != _Route(self._console.stdout, b"", [], None) or self._watches_progress:
             self._relays.append(relay := out.relay())
             child.stdout = relay.write_end
             child.relays.append(relay)
@@ -85,8 +101,8 @@ class Router:
             child.environ["PAGER"] = "cat"
         if not os.environ.get("TORCHELASTIC_ERROR_FILE"):  # Whoever set it will look there.
             folder = self._files.folder
-            error_file = rank_folder(folder, rank) / "error.json" if folder else ""
-            child.environ["TORCHELASTIC_ERROR_FILE"] = str(error_file)
+            child.error_file = rank_folder(folder, rank) / "error.json" if folder else None
+            child.environ["TORCHELASTIC_ERROR_FILE"] = str(child.error_file or "")
         return child
 
     async def _route(self, stream: str, console: Sink, local_rank: int, rank: int) -> _Route:

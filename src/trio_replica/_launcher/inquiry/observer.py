@@ -1,0 +1,126 @@
+"""What one node can find out about its own children."""
+
+import logging
+import signal
+from collections.abc import Mapping
+
+import trio
+
+from trio_replica._util.logs import log
+from trio_replica._util.text import clip
+
+from ..children import ChildRecord, Children
+from ..diagnosis.errors import read_record
+from ..diagnosis.facts import Blame, ChildFacts, Stack
+from ..diagnosis.machine import count_oom_kills, stopped_pids
+from ..job import Job
+from ..stacks.groups import describe_place
+from ..stacks.reader import StackReader
+from .hangs import ProgressMeter
+
+logger = logging.getLogger("trio_replica.run")
+
+_RECORD_SECONDS = 1  # The file may be on a shared file system that has stopped answering.
+_FRESH_SECONDS = 30  # A child that lives on for longer after an error has probably handled it.
+_STOP_POLL_SECONDS = 2
+_LONGEST_DESCRIPTION = 2000
+_KILLED = 128 + signal.SIGKILL
+
+
+class Observer:
+    def __init__(self, job: Job, node: int, children: Children) -> None:
+        self.progress = ProgressMeter(job, children)
+        self._node = node
+        self._children = children
+        self._stacks = StackReader(children.scratch.stacks if job.stacks else None)
+        self._earlier_oom_kills = count_oom_kills()
+
+    def environ(self, rank: int, environ: Mapping[str, str]) -> dict[str, str]:
+        """What a child needs in its environment, for us to watch it."""
+        return self._stacks.environ(rank, environ) | self.progress.environ(rank)
+
+    async def examine_ended(
+        self, child: ChildRecord, exit_code: int, remark: str = ""
+    ) -> ChildFacts:
+        """`exit_code` is the job's, if it fails for this child, or else 0."""
+        if child.may_have_an_error:
+            await self._read_record(child)
+        quote = child.quote
+        frames = quote.frames if quote else ()
+        if child.exit_code > 128 and not frames:
+            frames, child.dump = self._stacks.read_crash(child.rank)
+            remark = f" at {describe_place(frames)}{remark}" if frames else remark
+        if exit_code:
+            remark += self._hint_at_memory(child)
+        return ChildFacts(
+            rank=child.rank,
+            node=self._node,
+            description=clip(child.describe() + remark, _LONGEST_DESCRIPTION),
+            exit_code=exit_code,
+            lines=tuple(child.last_words()) if exit_code else (),
+            error=quote.headline if quote else None,
+            blame=quote.blame if quote else Blame.itself,
+            stack=Stack(frames, "" if frames else f"ended with code {child.exit_code}"),
+        )
+
+    async def examine(self, child: ChildRecord, *, keep_dump: bool) -> ChildFacts:
+        """Any child. One that is running is asked for its stacks."""
+        stack = Stack(problem="not started yet")
+        if child.pid is not None and child.returncode is None:
+            stack, dump = await self._stacks.read(child.rank, child.pid)
+            if keep_dump:
+                child.dump = dump
+        await self._read_record(child)
+        if child.returncode is not None:
+            return await self.examine_ended(child, child.exit_code)
+        quote = child.quote if child.recorded or self._has_just_written(child) else None
+        return ChildFacts(
+            rank=child.rank,
+            node=self._node,
+            description=clip(child.describe(), _LONGEST_DESCRIPTION),
+            exit_code=None,
+            lines=quote.lines if quote else (),
+            error=quote.headline if quote else None,
+            blame=quote.blame if quote else Blame.itself,
+            stack=stack,
+            is_stopped=child.pid is not None and bool(stopped_pids(child.pid)),
+            is_overdue=self.progress.is_overdue(child),
+        )
+
+    async def _read_record(self, child: ChildRecord) -> None:
+        if child.output.error_file:
+            with trio.move_on_after(_RECORD_SECONDS):
+                child.recorded = await trio.to_thread.run_sync(
+                    read_record, child.output.error_file, abandon_on_cancel=True
+                )
+
+    def _has_just_written(self, child: ChildRecord) -> bool:
+        return trio.current_time() - child.output.last_error_output < _FRESH_SECONDS
+
+    def _hint_at_memory(self, child: ChildRecord) -> str:
+        """The kernel may have chosen one of the child's helpers, so any failure gets the first."""
+        before, now = self._earlier_oom_kills, count_oom_kills()
+        if before is not None and now is not None and now > before:
+            return "; its cgroup shows an out-of-memory kill during this attempt"
+        if now is None and child.exit_code == _KILLED and not child.signals:
+            return "; if nobody killed it, look in `dmesg` for an out-of-memory kill"
+        return ""
+
+    async def log_stopped_children(self) -> None:
+        """A stopped child may be in a debugger's hands, so this alone fails nothing."""
+        sightings = dict.fromkeys(range(len(self._children.launched())), 0)
+        while True:
+            await trio.sleep(_STOP_POLL_SECONDS)
+            for index, child in enumerate(self._children.launched()):
+                is_running = child.pid is not None and child.returncode is None
+                pids = stopped_pids(child.pid) if child.pid and is_running else []
+                who = f"on node {self._node}, {child.who}"
+                # Twice, since Ctrl-Z stops the children a moment before it stops us.
+                if pids and sightings[index] == 1:
+                    listed = " ".join(map(str, pids))
+                    text = f"{who} is stopped by a signal; `kill -CONT {listed}` lets it go on"
+                    log(logger, logging.WARNING, text, {"stopped_pids": pids})
+                elif is_running and not pids and sightings[index] > 1:
+                    log(logger, logging.INFO, f"{who} is running again")
+                sightings[index] = sightings[index] + 1 if pids else 0
+                await trio.lowlevel.checkpoint()
