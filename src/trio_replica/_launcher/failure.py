@@ -37,10 +37,11 @@ class FailureData(msgspec.Struct):
 
     def end(self, replica: Replica, detail: str) -> None:
         """Fail the replica with this, leaving out the least that makes it fit."""
-        data = self
-        for spared in {"stacks": Stacks((), self.stacks.suspects)}, {"stderr": []}:
-            if len(msgspec.json.encode(data)) > _MOST_BYTES:
-                data = msgspec.structs.replace(data, **spared)
+        no_groups = msgspec.structs.replace(self, stacks=Stacks((), self.stacks.suspects))
+        no_lines = msgspec.structs.replace(no_groups, stderr=[])
+        bare = FailureData(self.exit_code, [], self.orderly, self.kind, self.node, self.child_rank)
+        choices = self, no_groups, no_lines, bare
+        data = next(each for each in choices if len(msgspec.json.encode(each)) <= _MOST_BYTES)
         replica.fail(detail, data=msgspec.to_builtins(data))
 
 
