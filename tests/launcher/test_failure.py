@@ -18,7 +18,7 @@ CONFIG = {"--serve": False, "--max-restarts": 0, "trio_replica.max_restarts": 0,
 
 
 async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):
-    crash = r"""trap 'printf "out of \033[31mmemory\n" >&2; exit 7' USR2"""
+    crash = r"""trap 'printf "out of \033[31mmemory\a\n" >&2; exit 7' USR2"""
     nodes = await lab.nodes(3, *shell(crash))
     children = [await node.child() for node in nodes]
     os.kill(children[2], signal.SIGUSR2)
@@ -28,7 +28,7 @@ async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):
         assert node.last_words() == (
             f"first failure: node 2 on {socket.gethostname()}: "
             f"sh (RANK 2, pid {children[2]}) exited with code 7\n"
-            "    | out of \\x1b[31mmemory\n"
+            "    | out of memory\\x07\n"
         )
     assert f"pid {children[1]}) was killed by SIGTERM, which we sent" in nodes[1].err
     assert not any(map(alive, children))

@@ -174,12 +174,22 @@ async def test_a_child_gets_a_pipe_if_no_terminal_is_free(screen, monkeypatch, c
         (b"x\n" * 5000, ["x"] * TAIL_LINES),
         (b"a" * 999 + b"z", ["a" * 250 + " ... " + "a" * 249 + "z"]),
         (b"\x1b[1;35mValueError\x1b[0m: no\n\x1b[?25h", ["ValueError: no"]),
+        (b"".join(b"\r%d%%" % n for n in range(101)) + b"\nfailed\n", ["100%", "failed"]),
+        (b"\r50%\r   \rfailed\n\r50%\r   \r", ["failed"]),
     ],
-    ids=["nothing", "blank lines", "not UTF-8", "many lines", "a long line", "colours"],
+    ids=[
+        "nothing",
+        "blank lines",
+        "not UTF-8",
+        "many lines",
+        "a long line",
+        "colours",
+        "a bar",
+        "a wiped bar",
+    ],
 )
 def test_last_lines(written, lines):
     tail = Tail()
-    tail.from_terminal = True
     tail.write(written)
     assert tail.last_lines() == lines
 

@@ -73,7 +73,9 @@ class ChildRecord:
 
     @property
     def quote(self) -> Quote | None:
-        return (self.recorded or find_error(self.stderr)) if self.may_have_an_error else None
+        if not self.may_have_an_error:
+            return None
+        return self.recorded or find_error(self.stderr.lines())
 
     @property
     def error(self) -> str | None:

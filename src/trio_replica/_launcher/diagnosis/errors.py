@@ -1,37 +1,95 @@
-"""Finding the error that started a child's failure."""
+"""Finding the error that started a child's failure, and whether it reads like a victim's."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from trio_replica._util.text import clip
-
-from ..output.tail import Tail
+from ..output.tail import TAIL_LINES, shown_lines
 from .facts import Blame, Quote
+from .tracebacks import find_first_cause, strip_prefix
 
-_PREFIX = re.compile(r"^\[rank\d+\]: ?")
-_PEER = re.compile(r"(?i)connection (closed|reset) by peer|DistNetworkError|RankLost")
-_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout|DistStoreError")
+# The words of gloo, NCCL, torch's store, and this library.
+_PEER = (
+    r"(?i:connection (closed|reset) by (remote )?peer|connection was likely closed"
+    r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
+    r"|op\.preamble\.length|collective mismatch|mismatch between collectives|\bRankLost\b)"
+)
+_TIMEOUT = (
+    r"Timed out waiting \d+ms|timeout caused pair closure|collective operation timeout"
+    r"|failed to pass monitoredBarrier|seconds waiting for clients|wait timeout after"
+    r"|Socket Timeout|client socket has timed out"
+)
+_ANY_ERROR = r"(?i:\b(error|fatal|panic|panicked|assertion)\b)|\w(Error|Exception)\b|what\(\):"
+
+_LINES_BEFORE = 11  # Of a traceback, the innermost frames.
+_LINES_AFTER = 3  # An error's message may go on.
+_LAST_LINES = 3  # They are always shown, in case the error that we found is an old one.
+_RECORD_BYTES = 1024 * 1024
 
 
-def find_error(tail: Tail) -> Quote | None:
-    return _quote(tail.last_lines())
+class _Extra(msgspec.Struct):
+    py_callstack: str = ""
+
+
+class _Recorded(msgspec.Struct):
+    message: str
+    extraInfo: _Extra = msgspec.field(default_factory=_Extra)
+
+
+class _Record(msgspec.Struct):
+    message: _Recorded | str
+
+
+def find_error(lines: list[str]) -> Quote | None:
+    """`lines` are a child's last, as a terminal would show them."""
+    if causes := find_first_cause(lines):
+        last = causes[-1]
+        said = [line for each in causes for line in lines[each.end : each.end + 2]]
+        shown = range(max(last.start, last.end - _LINES_BEFORE), last.end + 1 + _LINES_AFTER)
+        return Quote(last.exception, _excerpt(lines, shown), _blame(said), last.frames)
+
+    pattern = re.compile(f"{_ANY_ERROR}|{_PEER}|{_TIMEOUT}")
+    errors = [index for index, line in enumerate(lines) if pattern.search(line)]
+    if not errors:
+        return None
+    # One error often takes several such lines, so go back to the first of the last burst.
+    first = errors.pop()
+    while errors and first - errors[-1] <= TAIL_LINES:
+        first = errors.pop()
+    end = first + 1 + _LINES_AFTER
+    excerpt = _excerpt(lines, [*range(first, end), *range(len(lines))[-TAIL_LINES:]])
+    return Quote(strip_prefix(lines[first]).strip(), excerpt, _blame(lines[first:end]))
 
 
 def read_record(path: Path) -> Quote | None:
+    """The error that torch's `@record` has written, if it has. This blocks."""
     try:
-        text = msgspec.json.decode(path.read_bytes())["message"]["extraInfo"]["py_callstack"]
-    except (OSError, ValueError, LookupError, TypeError, msgspec.DecodeError):
+        with path.open("rb") as file:
+            recorded = msgspec.json.decode(file.read(_RECORD_BYTES), type=_Record).message
+    except (OSError, ValueError, RecursionError):  # The child may be in the middle of writing it.
         return None
-    return _quote(str(text).splitlines())
+    if isinstance(recorded, str):
+        return find_error(shown_lines(recorded))
+    return find_error(shown_lines(recorded.extraInfo.py_callstack or recorded.message))
 
 
-def _quote(lines: list[str]) -> Quote | None:
-    lines = [clip(_PREFIX.sub("", line), 300) for line in lines]
-    for index, line in enumerate(lines):
-        if index and lines[index - 1].startswith("  ") and re.match(r"[\w.]+(: |$)", line):
-            blame = Blame.peer if _PEER.search(line) else Blame.itself
-            blame = Blame.timeout if _TIMEOUT.search(line) else blame
-            return Quote(line, tuple(lines[: index + 1][-12:]), blame)
-    return None
+def _blame(lines: list[str]) -> Blame:
+    text = "\n".join(lines)
+    if re.search(_TIMEOUT, text):
+        return Blame.timeout
+    return Blame.peer if re.search(_PEER, text) else Blame.itself
+
+
+def _excerpt(lines: list[str], wanted: Iterable[int]) -> tuple[str, ...]:
+    """The wanted lines and the last few, with a mark where some between them are left out."""
+    indexes = range(len(lines))
+    excerpt: list[str] = []
+    previous = None
+    for index in sorted({*filter(indexes.__contains__, wanted), *indexes[-_LAST_LINES:]}):
+        if previous is not None and index > previous + 1:
+            excerpt.append(f"[{index - previous - 1} more lines]")
+        excerpt.append(lines[index])
+        previous = index
+    return tuple(excerpt)

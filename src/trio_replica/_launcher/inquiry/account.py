@@ -12,7 +12,8 @@ from trio_replica._util.text import clip
 
 from ..diagnosis.facts import Alarm, Blame, ChildFacts, Kind, Stacks, Suspect
 from ..failure import FailureData, on_node
-from ..stacks.groups import describe_place, group_ranks, is_in_a_collective, odd_ranks
+from ..stacks.groups import group_ranks, odd_ranks
+from ..stacks.places import describe_place, is_in_a_collective
 
 NO_ANSWER = "no answer from its node"  # a stack's `problem`
 
@@ -42,6 +43,10 @@ def full_account(
     """`first` is what was noticed first. Children that have ended are in the order of that."""
     cause = next((child for child in children if child.is_a_cause), None)
     stacks = Stacks() if cause else compare_stacks(children, hosts)
+    by_rank = {child.rank: child for child in children}
+    if stacks.suspects and by_rank[stacks.suspects[0].rank].exit_code:
+        # Its error only read like a victim's. The connection that it lost was to a database, say.
+        cause, stacks = by_rank[stacks.suspects[0].rank], Stacks(stacks.groups)
     trouble = cause or first
     alone = own_account(trouble)
     data, detail = alone.data, on_node(trouble.node, hosts[trouble.node], alone.detail)
@@ -52,17 +57,16 @@ def full_account(
     elif isinstance(trouble, ChildFacts) and stacks.suspects:
         # It is only a victim, so its ending belongs with what followed.
         data.child_rank, data.error, data.stderr = None, None, []
-        detail = f"RANK {trouble.rank} could not go on because of another RANK"
-        if trouble.blame == Blame.timeout:
-            data.kind = Kind.hang
-            detail = f"the job hangs: RANK {trouble.rank} gave up waiting for another RANK"
+        detail = "a child lost contact with another"
+        if any(child.exit_code and child.blame == Blame.timeout for child in children):
+            data.kind, detail = Kind.hang, "the job hangs: a child gave up waiting for another"
     if stacks.suspects:
         suspect = stacks.suspects[0]
         ranks = [each.rank for each in stacks.suspects]
         detail += f"; the suspect{' is' if len(ranks) == 1 else 's are'} {_name(ranks)}"
         if data.kind != Kind.probe:
             data.node = suspect.node, suspect.host
-        seen = next(child for child in children if child.rank == suspect.rank)
+        seen = by_rank[suspect.rank]
         if seen.error and seen.blame == Blame.itself:
             data.stderr = list(seen.lines)
     data.followed = _consequences([c for c in children if c.rank != data.child_rank])
@@ -115,6 +119,11 @@ def _standing_out(children: Sequence[ChildFacts]) -> Iterator[tuple[ChildFacts, 
     for rank in odd_ranks({rank: child.stack for rank, child in placed.items()}):
         verb = "is" if placed[rank].exit_code is None else "was"
         yield placed[rank], f"{verb} at {describe_place(placed[rank].stack.frames)}"
+
+    # This needs no stacks, so it also serves for children that are not Python.
+    if len(running) * 2 <= len(children) - len(running) - len(finished):
+        for child in running:
+            yield child, f"is still running, though most have failed{_where(child)}"
 
 
 def _where(child: ChildFacts) -> str:

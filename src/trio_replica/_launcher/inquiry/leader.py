@@ -55,21 +55,22 @@ class Inquirer:
         return compare_stacks(await self._look(), await self._hosts())
 
     async def _look(self) -> list[ChildFacts]:
-        number = next(self._numbers)
+        """Looking may disturb a child, so an ending that comes after this is no evidence."""
+        number, ended = next(self._numbers), dict(self._ended)
         seen = self._looks[number] = {}
         try:
             with trio.move_on_after(LOOK_SECONDS):
                 await send(self._replica, ORDERS, Look(number), to=range(self._replica.nnodes))
-                await self._until(lambda: self._has_cause or len(seen) == self._size)
+                await self._until(lambda: len(seen) == self._size)
         finally:
             del self._looks[number]
         others = [
             seen.get(rank) or _unanswered(rank, node)
             for node, ranks in enumerate(self._ranks_by_node)
             for rank in ranks
-            if rank not in self._ended
+            if rank not in ended
         ]
-        return [*self._ended.values(), *others]
+        return [*ended.values(), *others]
 
     async def _gather_findings(self) -> None:
         async for message in self._replica.channel(FINDINGS):

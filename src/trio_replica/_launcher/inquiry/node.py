@@ -76,7 +76,7 @@ class Inquiry:
                                 looking.start_soon(self._look_at, child, number)
 
     async def _look_at(self, child: ChildRecord, number: int) -> None:
-        facts = await self._observer.examine(child, keep_dump=self.opened.is_set())
+        facts = await self._observer.examine(child, has_failed=self.opened.is_set())
         await send(self._replica, FINDINGS, Seen(number, facts), to=0)
 
     async def _outwait_the_leader(self) -> None:

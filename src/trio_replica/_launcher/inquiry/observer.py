@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Mapping
 
+import msgspec
 import trio
 
 from trio_replica._util.logs import log
@@ -14,17 +15,19 @@ from ..diagnosis.errors import read_record
 from ..diagnosis.facts import Blame, ChildFacts, Stack
 from ..diagnosis.machine import count_oom_kills, stopped_pids
 from ..job import Job
-from ..stacks.groups import describe_place
+from ..stacks.dumps import shorten
+from ..stacks.places import describe_place
 from ..stacks.reader import StackReader
 from .hangs import ProgressMeter
 
 logger = logging.getLogger("trio_replica.run")
 
-_RECORD_SECONDS = 1  # The file may be on a shared file system that has stopped answering.
+_RECORD_SECONDS = 0.5  # The file may be on a shared file system that has stopped answering.
 _FRESH_SECONDS = 30  # A child that lives on for longer after an error has probably handled it.
 _STOP_POLL_SECONDS = 2
 _LONGEST_DESCRIPTION = 2000
 _KILLED = 128 + signal.SIGKILL
+_CRASHES = [128 + signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT")]
 
 
 class Observer:
@@ -47,8 +50,8 @@ class Observer:
             await self._read_record(child)
         quote = child.quote
         frames = quote.frames if quote else ()
-        if child.exit_code > 128 and not frames:
-            frames, child.dump = self._stacks.read_crash(child.rank)
+        if child.exit_code in _CRASHES and not frames:
+            frames, child.dump = self._stacks.read_crash(child.rank, child.stderr.lines())
             remark = f" at {describe_place(frames)}{remark}" if frames else remark
         if exit_code:
             remark += self._hint_at_memory(child)
@@ -60,21 +63,17 @@ class Observer:
             lines=tuple(child.last_words()) if exit_code else (),
             error=quote.headline if quote else None,
             blame=quote.blame if quote else Blame.itself,
-            stack=Stack(frames, "" if frames else f"ended with code {child.exit_code}"),
+            stack=Stack(shorten(frames), "" if frames else f"ended with code {child.exit_code}"),
         )
 
-    async def examine(self, child: ChildRecord, *, keep_dump: bool) -> ChildFacts:
+    async def examine(self, child: ChildRecord, *, has_failed: bool) -> ChildFacts:
         """Any child. One that is running is asked for its stacks."""
-        stack = Stack(problem="not started yet")
-        if child.pid is not None and child.returncode is None:
-            stack, dump = await self._stacks.read(child.rank, child.pid)
-            if keep_dump:
-                child.dump = dump
         await self._read_record(child)
-        if child.returncode is not None:
+        if child.pid is None or child.returncode is not None:
             return await self.examine_ended(child, child.exit_code)
+        # Asking may wake the child or even end it, so all the rest is noted first.
         quote = child.quote if child.recorded or self._has_just_written(child) else None
-        return ChildFacts(
+        facts = ChildFacts(
             rank=child.rank,
             node=self._node,
             description=clip(child.describe(), _LONGEST_DESCRIPTION),
@@ -82,10 +81,13 @@ class Observer:
             lines=quote.lines if quote else (),
             error=quote.headline if quote else None,
             blame=quote.blame if quote else Blame.itself,
-            stack=stack,
-            is_stopped=child.pid is not None and bool(stopped_pids(child.pid)),
+            is_stopped=bool(stopped_pids(child.pid)),
             is_overdue=self.progress.is_overdue(child),
         )
+        stack, dump = await self._stacks.read(child.rank, child.pid, has_failed=has_failed)
+        if has_failed:
+            child.dump = dump
+        return msgspec.structs.replace(facts, stack=stack)
 
     async def _read_record(self, child: ChildRecord) -> None:
         if child.output.error_file:

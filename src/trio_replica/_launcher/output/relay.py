@@ -45,8 +45,6 @@ class Relay:
         self._vital = console or (files[0] if files else None)
         self._failed_writes = self._vital.failed_writes if self._vital else 0
         self._terminal = _stand_in_for(console, len(prefix)) if console else None
-        if tail:
-            tail.from_terminal = self._terminal is not None
         if self._terminal:
             read_end, write_end = self._terminal.read_end, self._terminal.write_end
         else:

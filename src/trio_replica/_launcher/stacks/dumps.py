@@ -13,6 +13,9 @@ _HEADING = re.compile(r"(Thread 0x|Current thread 0x|Stack \(most recent call fi
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 
+_CRASH = "Fatal Python error: "
+_OUR_HOOK = "/stacks/hook/sitecustomize.py"
+
 _FILE_CHARACTERS = 160
 _FUNCTION_CHARACTERS = 60
 
@@ -27,7 +30,20 @@ def parse_threads(dump: str) -> list[Frames]:
             file, number, function = match.groups()
             number = int(number) if number.isdigit() else 0
             threads[-1].append(Frame(_unescape(file), number, _unescape(function)))
-    return [tuple(frames) for frames in reversed(threads)]
+            if file.endswith(_OUR_HOOK):
+                threads[-1].clear()  # All that it has called is ours too.
+    return [tuple(frames) for frames in reversed(threads) if frames]
+
+
+def parse_crash(text: str) -> tuple[Frames, str]:
+    """The frames of the last crash that `text` tells of, and the whole of that report."""
+    _, found, report = text.rpartition(_CRASH)
+    if not found:
+        return (), ""
+    _, current, rest = report.partition("Current thread 0x")
+    # A thread that is not Python's, such as NCCL's watchdog, has no frames. The main one has.
+    threads = parse_threads(current + rest)[-1:] or parse_threads(report)[:1]
+    return threads[0] if threads else (), found + report
 
 
 def _unescape(text: str) -> str:
@@ -35,7 +51,7 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: printable(chr(int(match[0][2:], 16))), text)
 
 
-def shorten(frames: Frames, limit: int) -> Frames:
+def shorten(frames: Frames, limit: int = 4000) -> Frames:
     """Fit `limit` bytes of JSON. The user's innermost line stays, however deep a library went."""
     users = next((index for index, frame in enumerate(frames) if is_users(frame)), 0)
     kept: dict[int, Frame] = {}

@@ -10,15 +10,6 @@ from ..diagnosis.facts import Stack, StackGroup
 from .dumps import shorten
 from .places import describe_place, is_in_a_collective
 
-__all__ = [
-    "STOPPED",
-    "describe_groups",
-    "describe_place",
-    "group_ranks",
-    "is_in_a_collective",
-    "odd_ranks",
-]
-
 STOPPED = "stopped by a signal"
 
 _MAX_BYTES = 24_000

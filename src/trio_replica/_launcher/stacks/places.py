@@ -25,6 +25,13 @@ _OTHER_COLLECTIVES = {
     "torch/nn/parallel/distributed.py": {"_distributed_broadcast_coalesced"},
 }
 
+_WAITS_FOR_A_THREAD = re.compile(
+    r"/(threading|concurrent/futures/_base)\.py:(join|result|_shutdown)$"
+)
+_WAITS_FOR_A_PROCESS = re.compile(
+    r"/subprocess\.py:(wait|communicate)$|/multiprocessing/(process|spawn)\.py:join$"
+)
+
 _NAME_CHARACTERS = 60
 
 
@@ -56,6 +63,23 @@ def _split(frames: Frames) -> tuple[Frames, Frame | None]:
 def is_in_a_collective(frames: Frames) -> bool:
     """Whether it seems to wait for other RANKs. Under DDP and FSDP, `backward` does."""
     return any(map(_is_collective, _split(frames)[0]))
+
+
+def waits_for_a_process(frames: Frames) -> bool:
+    return _is_calling(frames, _WAITS_FOR_A_PROCESS)
+
+
+def choose_thread(threads: list[Frames]) -> Frames:
+    """The one that says where the process is: the main one, unless it has handed its work on."""
+    main, *others = threads
+    if _is_calling(main, _WAITS_FOR_A_THREAD):
+        working = [frames for frames in others if any(map(is_users, frames))]
+        return next(filter(is_in_a_collective, working), working[0] if working else main)
+    return main
+
+
+def _is_calling(frames: Frames, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(f"{each.file}:{each.function}") for each in _split(frames)[0])
 
 
 def describe_place(frames: Frames) -> str:

@@ -2,23 +2,25 @@
 
 Every Python under the launcher imports this file as it starts, since this folder is first on
 PYTHONPATH. That may be any Python, so the file uses only the standard library, and only syntax that
-Python 2 can parse.
+Python 2 can parse. `../reader.py` is the other side, and explains the three signals.
 
-All the processes of one RANK append to one file, on SIGURG and when they crash. A process says that
-it will answer by locking the byte whose offset is its pid. The kernel drops the lock if the process
-exits, execs or closes the descriptor, so the launcher never acts on a promise that no longer holds.
+All the processes of one RANK append to one file, when they are asked and when they crash. A process
+says that it will answer by locking the byte whose offset is its pid. The kernel drops the lock if
+the process exits, execs or closes the descriptor, so the launcher never acts on a promise that no
+longer holds.
 """
 
 import os
 import sys
 
-_MAX_FILE_BYTES = 1 << 20
 _HIGHEST_DESCRIPTOR = 4095
+_HOLD_SECONDS = 3
 
 
 def _install(path):  # type: (str) -> None
     import _signal  # type: ignore[import-not-found]  # `signal` takes milliseconds to import.
     import faulthandler
+    from time import sleep
 
     # The kernel hands out the lowest free number. So a script that closes our descriptor does not
     # get the same number for a file of its own, into which a crash would then be written.
@@ -27,7 +29,23 @@ def _install(path):  # type: (str) -> None
         descriptor -= 1
     _open_as(descriptor, path)
     our_file = _identify(descriptor)
+    our_signals = [_signal.SIGURG]
+    if sys.platform.startswith("linux"):
+        our_signals += [_signal.SIGRTMAX - 5, _signal.SIGRTMAX - 6]
     taken = set()  # type: set[str]  # What the script has taken over for itself.
+
+    def answer(signalnum, frame):  # type: (int, object) -> None
+        if _identify(descriptor) != our_file:
+            return
+        try:
+            faulthandler.dump_traceback(descriptor, all_threads=True)
+            os.write(descriptor, b"End\n")
+        except OSError:
+            return  # An exception would come out in the script.
+        # Our signal ends a sleep in C. If that was the hang, going on at once would release the
+        # other RANKs before they have said where they were waiting.
+        if os.path.exists(path + ".hold"):
+            sleep(_HOLD_SECONDS)
 
     def renew_promise():  # type: () -> None
         # A fork inherits no lock. It needs a position of its own in the file to take one.
@@ -39,20 +57,23 @@ def _install(path):  # type: (str) -> None
             pass
 
     def note_handler(signalnum=None, *args, **kwargs):  # type: (object, object, object) -> None
-        if signalnum == _signal.SIGURG:
+        if signalnum in our_signals:
             taken.add("signal")
             if _identify(descriptor) == our_file:
                 os.close(os.dup(descriptor))  # Closing any copy drops the lock.
 
     if not faulthandler.is_enabled():
-        faulthandler.enable(descriptor, all_threads=False)
+        faulthandler.enable(descriptor, all_threads=True)
         # A script may enable it only if nobody has, and must still get its own report.
         is_enabled = faulthandler.is_enabled
         faulthandler.is_enabled = lambda: "crashes" in taken and is_enabled()
         _after(faulthandler, "enable", lambda *args, **kwargs: taken.add("crashes"))
 
-    if _signal.getsignal(_signal.SIGURG) == _signal.SIG_DFL:
-        faulthandler.register(_signal.SIGURG, descriptor, all_threads=True)
+    if all(_signal.getsignal(number) == _signal.SIG_DFL for number in our_signals):
+        _signal.signal(_signal.SIGURG, answer)
+        _signal.siginterrupt(_signal.SIGURG, False)  # A library's `read` may not expect EINTR.
+        for number in our_signals[1:]:
+            faulthandler.register(number, descriptor, all_threads=number == our_signals[2])
         _after(_signal, "signal", note_handler)
         _after(faulthandler, "register", note_handler)
         os.register_at_fork(after_in_child=renew_promise)
@@ -70,8 +91,6 @@ def _identify(descriptor):  # type: (int) -> tuple[int, int] | None
 def _open_as(descriptor, path):  # type: (int, str) -> None
     opened = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
     try:
-        if os.fstat(opened).st_size > _MAX_FILE_BYTES:
-            os.ftruncate(opened, 0)
         os.dup2(opened, descriptor, inheritable=False)
     finally:
         os.close(opened)

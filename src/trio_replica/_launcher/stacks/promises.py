@@ -1,4 +1,4 @@
-"""What the kernel knows of the processes that have the hook."""
+"""Which processes have said that they will answer. The hook says so with a lock on a file."""
 
 import fcntl
 import os
