@@ -7,7 +7,7 @@ from ._config.rendezvous import Rendezvous
 from ._core.block import open_replica
 from ._core.channel import Channel, Message
 from ._core.replica import Member, Replica
-from ._core.status import RankStatus, SpareStatus, Status, query_status
+from ._core.status import RankStatus, SpareStatus, Status, ask_leader, query_status
 from ._errors import (
     AssemblyTimeout,
     BindError,
@@ -75,6 +75,7 @@ __all__ = [
     "StandingBy",
     "Status",
     "Waiting",
+    "ask_leader",
     "format_ranks",
     "open_child",
     "open_replica",

@@ -10,7 +10,7 @@ import trio
 
 from ._events import EndingKind, LossReason, RefusalReason
 from ._protocol import messages as wire
-from ._util.address import Address
+from ._util.address import Address, quoted
 from ._util.text import from_ranges, name_process, name_ranks, printable
 
 
@@ -210,6 +210,13 @@ def leader_unreachable(
         )
     what = _sentence(f"could not reach the leader at {leader}", printable(str(cause)).strip())
     return LeaderUnreachable(f"{what} {advice}")
+
+
+def no_answer(leader: Address, question: str, response: wire.Response | None) -> ReplicaError:
+    why = "its release of trio-replica takes no questions. Install 0.2.0 or later there"
+    if response is not None:
+        why = printable(response.problem).removesuffix(".")
+    return ReplicaError(f"the leader at {leader} did not answer {quoted(question)}: {why}.")
 
 
 def earlier_release(ranks: Iterable[int], feature: str) -> ReplicaError:

@@ -23,6 +23,7 @@ from trio_replica import Event, Member, RankLost
 from ._adapters.calls import Call, Inbox
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
 from ._adapters.thread import BlockThread
+from ._util.callbacks import check_handler
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]
 
@@ -80,6 +81,27 @@ class Replica(BaseReplica):
         """Return the channel of this name. Messages that came for it earlier have been kept."""
         inbox = self._inbox(name)
         return self._channels.setdefault(inbox, Channel(self._block, inbox))
+
+    async def answer_questions(self, handler: Callable[[str], Awaitable[object]]) -> None:
+        """Answer outsiders' questions until the replica has finished. `handler` runs in a task."""
+        check_handler(handler)
+        loop, context, turn = _current_task().get_loop(), contextvars.copy_context(), asyncio.Lock()
+
+        async def in_asyncio(question: str) -> object:
+            async with turn:  # The last one may still be unwinding from its cancellation.
+                return _copy(await handler(question))
+
+        async def in_trio(question: str) -> object:
+            done = trio.Event()
+            future = context.run(asyncio.run_coroutine_threadsafe, in_asyncio(question), loop)
+            future.add_done_callback(lambda _: self._thread.soon(done.set))
+            try:
+                await done.wait()
+            finally:
+                future.cancel()
+            return future.result()
+
+        await self._block.call(partial(self._replica.answer_questions, in_trio))
 
     async def barrier(self) -> None:
         """Return when every rank has called this."""

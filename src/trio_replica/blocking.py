@@ -28,7 +28,7 @@ from ._adapters.calls import Call, Inbox, Latch, has_started
 from ._adapters.last_resort import end_process
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
 from ._adapters.thread import LOGGER, BlockThread
-from ._util.callbacks import check_callback
+from ._util.callbacks import check_callback, check_handler
 from ._util.logs import log
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]
@@ -101,6 +101,21 @@ class Replica(BaseReplica):
         """Return the channel of this name. Messages that came for it earlier have been kept."""
         inbox = self._inbox(name)
         return self._channels.setdefault(inbox, Channel(self._block, inbox))
+
+    def answer_questions(self, handler: Callable[[str], object]) -> None:
+        """Answer outsiders' questions until the replica has finished.
+
+        `handler` runs on another thread. It cannot be cancelled, so a late answer is dropped.
+        """
+        check_handler(check_callback("handler", handler))
+        context, one_at_a_time = contextvars.copy_context(), trio.CapacityLimiter(1)
+
+        async def in_trio(question: str) -> object:
+            return await trio.to_thread.run_sync(
+                context.run, handler, question, abandon_on_cancel=True, limiter=one_at_a_time
+            )
+
+        self._block.call(partial(self._replica.answer_questions, in_trio))
 
     def barrier(self) -> None:
         """Return when every rank has called this."""

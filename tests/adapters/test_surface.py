@@ -17,8 +17,9 @@ CLASSES = ["Replica", "Channel", "Message"]
 def parameters(function, *, without=()):
     listed = inspect.signature(function).parameters.values()
     kept = [p for p in listed if p.name not in without]
-    # Each module has its own `Replica`, so the type of `previous` differs.
-    return [(p.name, p.kind, p.default, p.name == "previous" or p.annotation) for p in kept]
+    # Each module has its own `Replica`, and blocking code's handler is no async function.
+    differ = ("previous", "handler")
+    return [(p.name, p.kind, p.default, p.name in differ or p.annotation) for p in kept]
 
 
 def test_the_arguments_are_those_of_the_trio_block():

@@ -24,6 +24,7 @@ _NAMED_TYPES = {
 _LIMITS = {
     "MAX_RANK": "The highest rank",
     "MAX_SPARES": "Spares that a leader holds",
+    "MAX_WAITING_QUESTIONS": "Questions that wait for the leader's program",
     "MAX_FREE_RANGES": "Ranges in `free` or `leaving`",
     "MAX_SECONDS": "Any number of seconds",
     "MAX_NESTING": "Arrays and objects within each other, in a `value`, `data` or `config`",
@@ -32,6 +33,7 @@ _LIMITS = {
     "MAX_RESULT_BYTES": "The `value` of a `result` or a `post`",
     "MAX_CONFIG_BYTES": "The `config` of a `join`",
     "MAX_FAILURE_DATA_BYTES": "The `data` of a `leave` or an `end`",
+    "MAX_ANSWER_BYTES": "The `answer` in a `report`",
     "MAX_CHANNELS": "Channels that one rank sends on",
     "MAX_ADDRESSEE_BYTES": "The `to` of a `post`, if its `value` is of the largest size",
     "MAX_HANDSHAKE_LINE": "A line, up to and including `seated`, `wait` or `standby`",
@@ -39,7 +41,7 @@ _LIMITS = {
     "MAX_REPORT_LINE": "The line of a `report`",
 }
 MESSAGES = {kind.__struct_config__.tag: kind for kind in typing.get_args(wire.AnyMessage)}
-OBJECTS = (wire.Previous, wire.RankReport, wire.SpareReport)
+OBJECTS = (wire.Previous, wire.RankReport, wire.SpareReport, wire.Response)
 
 
 def _table(*rows):
@@ -140,6 +142,11 @@ def timer_table():
             "The leader's wait for each later line of a handshake",
             f"{timers.HANDSHAKE_SECONDS:g}, or its `silence_timeout` if that is longer",
             "it closes",
+        ),
+        (
+            "A question's wait for the leader's program",
+            f"{timers.QUESTION_SECONDS:g}",
+            "the leader sends the `report`, with a `problem`",
         ),
         (
             "Roll call, while ranks are missing",

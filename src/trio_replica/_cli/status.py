@@ -1,4 +1,4 @@
-"""`trio-replica status`: ask a leader who is there."""
+"""`trio-replica status`: ask a leader who is there, and where its job's children are."""
 
 from functools import partial
 
@@ -6,37 +6,69 @@ import click
 import msgspec
 import trio
 
-from trio_replica import ReplicaError, Status, format_ranks, printable, query_status
+from trio_replica import ReplicaError, Status, ask_leader, format_ranks, printable, query_status
+from trio_replica._launcher.diagnosis.facts import STACKS_QUESTION, Stacks
+from trio_replica._launcher.placement import MAX_NPROC
+from trio_replica._launcher.report import format
+from trio_replica._launcher.stacks.groups import describe_groups, describe_suspects
 from trio_replica._launcher.wording import reword
 
 from .options import Seconds, Security, option, security_options
+
+_LOOKING = 10  # Seconds that we allow the leader on top of --timeout. It needs 4 at most.
+_MOST_RANKS = 1 << 20
 
 
 @click.command("status")
 @click.argument("addr")
 @option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
+@option("--stacks", is_flag=True, help="Also show where each child of a launcher's job is.")
 @option("--timeout", type=Seconds(), default=5, show_default=True, help="Time for an answer.")
 @security_options
-def command(addr: str, as_json: bool, timeout: float, security: Security) -> None:
+def command(addr: str, as_json: bool, stacks: bool, timeout: float, security: Security) -> None:
     """Ask a leader who has joined, who is missing and who is a spare, during assembly too.
 
     ADDR is what workers dial: HOST:PORT, or HOST for port 29600.
     """
     tls = security.tls(is_leader=False)
+    found = None
     try:
         status = trio.run(
             partial(query_status, addr, secret=security.secret, tls=tls, timeout=timeout)
         )
+        if not as_json:
+            _print_table(status)
+        if stacks:
+            ask = partial(ask_leader, secret=security.secret, tls=tls, timeout=timeout + _LOOKING)
+            found = msgspec.convert(trio.run(ask, addr, STACKS_QUESTION), Stacks)
     except ReplicaError as error:
         raise click.ClickException(reword(str(error))) from None
+    except msgspec.ValidationError:
+        raise click.ClickException("that leader is no launcher, so it has no stacks") from None
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if as_json:
-        import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
+        _print_json(status, found)
+    elif found:
+        _print_stacks(found)
 
-        click.echo(json.dumps(msgspec.to_builtins(status)))
-    else:
-        _print_table(status)
+
+def _print_json(status: Status, stacks: Stacks | None) -> None:
+    import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
+
+    fields = msgspec.to_builtins(status)
+    if stacks:
+        groups = format.groups(stacks, min(status.nnodes * MAX_NPROC, _MOST_RANKS))
+        fields |= msgspec.to_builtins({"suspects": format.suspects(stacks), "stacks": groups})
+    click.echo(json.dumps(fields))
+
+
+def _print_stacks(stacks: Stacks) -> None:
+    lines = ["", *describe_suspects(stacks)]
+    for heading, group in zip(describe_groups(stacks.groups), stacks.groups, strict=True):
+        lines.append(heading)
+        lines += [f"    {each.file}:{each.line} in {each.function}" for each in group.frames]
+    click.echo("\n".join(map(printable, lines)))
 
 
 def _print_table(status: Status) -> None:

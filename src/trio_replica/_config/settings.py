@@ -33,6 +33,14 @@ class Credentials:
     server_tls: ssl.SSLContext | None
     client_tls: ssl.SSLContext | None
 
+    @property
+    def checks_diallers(self) -> bool:
+        """Whether a dialler must prove who it is. With plain TLS, only the leader does that."""
+        tls = self.server_tls
+        # With `post_handshake_auth`, TLS 1.3 asks for no certificate in the handshake.
+        certified = tls and tls.verify_mode == ssl.CERT_REQUIRED and not tls.post_handshake_auth
+        return bool(self.secret or certified)
+
 
 @dataclass(frozen=True)
 class Settings:

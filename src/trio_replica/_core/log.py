@@ -20,6 +20,7 @@ from .._events import (
     Waiting,
 )
 from .._protocol.terms import STOPPED_KEY
+from .._util.address import quoted
 from .._util.logs import log
 from .._util.text import name_process, name_ranks, printable
 
@@ -69,6 +70,10 @@ class Log:
 
     def stranger(self, host: str, detail: str) -> None:
         self._write_rarely(logging.DEBUG, "stranger", "stranger", f"ignored {host}: {detail}")
+
+    def question_failed(self, question: str, problem: str) -> None:
+        text = f"the leader could not answer {quoted(question)}: {problem}"
+        self._write_rarely(logging.WARNING, "question", "question_failed", text)
 
     def joining(self) -> None:
         addr = self._settings.rendezvous.addr

@@ -1,6 +1,6 @@
 """`Replica`: what the body of a block can ask of it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
@@ -14,11 +14,14 @@ from .._errors import CollectiveMismatch, earlier_release
 from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
+from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.values import json_copy, json_size
+from .._util.callbacks import check_handler
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
 from .channel import Channel
 from .outbox import Outbox
+from .questions import Answerer
 from .session import Session
 
 
@@ -136,6 +139,24 @@ class Replica:
                 )
             self._channels[name] = Channel(self._session, self._outbox, str.__str__(name))
         return self._channels[name]
+
+    async def answer_questions(self, handler: Callable[[str], Awaitable[object]]) -> None:
+        """Answer each `ask_leader(addr, question)` with `await handler(question)`.
+
+        This returns when the replica has finished. Only the leader is ever asked, one question at
+        a time. An answer is JSON, up to 1 MiB. The handler's `Exception` is logged and told to the
+        asker, and ends nothing. The handler is cancelled once nobody waits for its answer.
+        """
+        session = self._session
+        check_handler(handler)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if isinstance(session.endpoint, LeaderEndpoint):
+            await Answerer(session, session.endpoint, handler).run()
+        else:
+            await session.wait_until(lambda: self._member.end)
+        if not self._member.finished:
+            await session.raise_ended()
+        await trio.lowlevel.cancel_shielded_checkpoint()
 
     # Collectives
 

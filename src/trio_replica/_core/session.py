@@ -71,7 +71,8 @@ class Session:
         secret, random_hex = settings.credentials.secret, settings.network.random_hex
         me, now = settings.me, trio.current_time()
         if me.rank == 0:
-            self.endpoint = LeaderEndpoint(me, secret, random_hex, now, settings.seat_timeout)
+            seat_timeout, checked = settings.seat_timeout, settings.credentials.checks_diallers
+            self.endpoint = LeaderEndpoint(me, secret, random_hex, now, seat_timeout, checked)
         else:
             self.endpoint = WorkerEndpoint(me, secret, random_hex, now, self._assembly.deadline)
         self.member = self.endpoint.member

@@ -1,7 +1,8 @@
-"""Asking a leader who is there."""
+"""Asking a leader something from outside: who is there, or a question for its program."""
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 import trio
 
@@ -12,10 +13,10 @@ from .._net.transport import Transport
 from .._protocol import messages as wire
 from .._protocol.codec import LineBuffer, decode_handshake, encode_lines
 from .._protocol.handshake import DiallerHandshake
-from .._protocol.limits import MAX_REPORT_LINE
+from .._protocol.limits import MAX_NAME_CHARS, MAX_REPORT_LINE
 from .._protocol.losses import PeerLost, ProtocolError, Refusal
 from .._util.address import Address, parse_address
-from .._util.text import from_ranges
+from .._util.text import clip, from_ranges
 from .._util.unwinding import Outcome
 
 
@@ -69,17 +70,7 @@ async def query_status(
 
     Raises `LeaderUnreachable`, or `JoinRefused` for a wrong secret or TLS setting.
     """
-    leader = parse_address(addr)
-    credentials = check_credentials(current_network(), secret, tls, is_leader=False)
-    try:
-        with trio.fail_after(check_seconds("timeout", timeout)):
-            report = await _ask(leader, credentials)
-    except trio.TooSlowError:
-        raise _errors.leader_unreachable(leader, f"no answer within {timeout:g} s") from None
-    except Refusal as refusal:
-        raise _errors.join_refused(leader, refusal.message) from None
-    except (OSError, PeerLost) as error:
-        raise _errors.leader_unreachable(leader, error, timed_out=False) from None
+    report = await _fetch(parse_address(addr), wire.Query(wire.VERSION), secret, tls, timeout)
     return Status(
         report.name,
         report.nnodes,
@@ -92,15 +83,56 @@ async def query_status(
     )
 
 
-async def _ask(leader: Address, credentials: Credentials) -> wire.Report:
+async def ask_leader(
+    addr: str,
+    question: str,
+    *,
+    secret: str | bytes | None = None,
+    tls: TlsContexts | None = None,
+    timeout: float = 35,
+) -> Any:
+    """Put `question` to the leader at `addr`, and return what its `answer_questions` says.
+
+    Raises what `query_status` does, or a `ReplicaError` that says why there is no answer.
+    """
+    leader = parse_address(addr)
+    if not isinstance(question, str):
+        raise TypeError(f"question must be a string, not {type(question).__name__}")
+    if not question or clip(question, MAX_NAME_CHARS) != question:
+        raise ValueError(f"question must be valid text of 1 to {MAX_NAME_CHARS} characters")
+    query = wire.Query(wire.VERSION, str.__str__(question))
+    response = (await _fetch(leader, query, secret, tls, timeout)).response
+    if response is None or response.problem:
+        raise _errors.no_answer(leader, question, response)
+    return response.answer
+
+
+async def _fetch(
+    leader: Address,
+    query: wire.Query,
+    secret: str | bytes | None,
+    tls: TlsContexts | None,
+    timeout: float,
+) -> wire.Report:
+    credentials = check_credentials(current_network(), secret, tls, is_leader=False)
+    try:
+        with trio.fail_after(check_seconds("timeout", timeout)):
+            return await _ask(leader, query, credentials)
+    except trio.TooSlowError:
+        raise _errors.leader_unreachable(leader, f"no answer within {timeout:g} s") from None
+    except Refusal as refusal:
+        raise _errors.join_refused(leader, refusal.message) from None
+    except (OSError, PeerLost) as error:
+        raise _errors.leader_unreachable(leader, error, timed_out=False) from None
+
+
+async def _ask(leader: Address, query: wire.Query, credentials: Credentials) -> wire.Report:
     name = leader.host_to_dial
     network = network_towards(name)
     outcome, answer = Outcome(), None
     async with trio.open_nursery() as nursery:
         with outcome.catch():
-            handshake = DiallerHandshake(
-                wire.Query(wire.VERSION), credentials.secret, network.random_hex
-            )
+            handshake = DiallerHandshake(query, credentials.secret, network.random_hex)
             with contextlib.closing(await network.dial(name, leader.port)) as connection:
                 transport = Transport(connection, nursery.start_soon, credentials.client_tls, name)
                 answer = await _converse(transport, handshake)

@@ -1,7 +1,6 @@
 """What a job's attempt and a server's have in common: start the children, and watch them."""
 
 import abc
-import errno
 import logging
 import math
 import signal
@@ -9,13 +8,14 @@ from collections.abc import Sequence
 
 import trio
 
-from trio_replica import Replica, format_ranks
+from trio_replica import Member, Replica, format_ranks
 from trio_replica._util.logs import log
 from trio_replica._util.text import clip
 
 from .children import ChildRecord, Children
 from .diagnosis.facts import Alarm, Kind
-from .failure import FailureData
+from .failure import NO_RESTART, FailureData
+from .gathering import gather_reports
 from .inquiry import hangs
 from .inquiry.account import Account, own_account
 from .inquiry.leader import Inquirer
@@ -23,15 +23,9 @@ from .inquiry.node import Inquiry
 from .inquiry.observer import Observer
 from .job import Job
 from .placement import Placement
-from .reports import gather_reports
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
-
-# The reason for a `request_stop()` that only rules out a restart. A failure follows at once.
-NO_RESTART = ""
-# A missing or unfit command stays so. A lack of memory or of processes may pass.
-_WILL_NEVER_START = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC)
 
 
 class Attempt(abc.ABC):
@@ -91,13 +85,14 @@ class Attempt(abc.ABC):
         await trio.lowlevel.checkpoint_if_cancelled()
         self._has_begun = True
         try:
-            await self._children.start(placement, self._observer.environ)
+            members = await self._replica.members() if self._replica.is_leader else ()
+            await self._children.start(self._observer.environ)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch_children)
                 nursery.start_soon(self._watch_health, placement)
                 nursery.start_soon(self._await_readiness)
                 nursery.start_soon(self._watch_preemption)
-                nursery.start_soon(self._watch_for_trouble, placement)
+                nursery.start_soon(self._watch_for_trouble, placement, members)
                 await self._work()
                 if self._inquiry.has_trouble:
                     await trio.sleep_forever()
@@ -148,8 +143,9 @@ class Attempt(abc.ABC):
         self, child: ChildRecord, exit_code: int, remark: str = "", *, at_once: bool = False
     ) -> None:
         """`exit_code` is the job's, and 0 if the child has ended well."""
-        if child.start_errno in _WILL_NEVER_START:
+        if exit_code and child.will_never_run:
             self._request_stop(NO_RESTART)
+            remark += "; a restart cannot cure that" if self._job.max_restarts else ""
         facts = await self._observer.examine_ended(child, exit_code, remark)
         if at_once:
             self._conclude(own_account(facts))
@@ -158,12 +154,14 @@ class Attempt(abc.ABC):
 
     # Failing
 
-    async def _watch_for_trouble(self, placement: Placement) -> None:
+    async def _watch_for_trouble(self, placement: Placement, members: Sequence[Member]) -> None:
         replica, progress = self._replica, self._observer.progress
         self._status.seconds_since_progress = progress.seconds_since_progress
 
         async def inquire() -> None:
-            self._conclude(await Inquirer(replica, placement.ranks_by_node).wait_for_account())
+            inquirer = Inquirer(replica, placement.ranks_by_node, [each.host for each in members])
+            nursery.start_soon(replica.answer_questions, inquirer.answer)
+            self._conclude(await inquirer.wait_for_account())
 
         async def watch_for_a_hang() -> None:
             if detail := await hangs.wait_for_a_hang(replica, self._job, progress):

@@ -19,6 +19,7 @@ from trio_replica._util.signals import signal_name
 
 from .diagnosis.errors import find_error
 from .diagnosis.facts import Quote
+from .diagnosis.unstartable import LASTING_ERRNOS, explain_start_error, never_ran
 from .forwarding import forward, is_a_shell
 from .job import Job
 from .output.console import Console
@@ -45,7 +46,7 @@ class ChildRecord:
     stderr: Tail = field(default_factory=Tail)
     output: ChildOutput = field(default_factory=ChildOutput)
     rank: int = 0
-    program: str = ""
+    argv: list[str] = field(default_factory=list)
     name: str = ""  # For the log: its script or module, if `program` is an interpreter.
     pid: int | None = None
     returncode: int | None = None
@@ -60,6 +61,17 @@ class ChildRecord:
     ended_at: float | None = None
     recorded: Quote | None = None  # What torch's `@record` wrote, once we have looked.
     dump: str = ""  # Every stack that we read when the attempt failed.
+
+    @property
+    def program(self) -> str:
+        return self.argv[0]
+
+    @property
+    def will_never_run(self) -> bool:
+        """Whether it has ended because its command is missing or unfit."""
+        if self.start_errno is not None:
+            return self.start_errno in LASTING_ERRNOS
+        return never_ran(self.argv, self.exit_code, self.stderr.last_lines())
 
     @property
     def exit_code(self) -> int:
@@ -91,7 +103,8 @@ class ChildRecord:
 
     def describe(self) -> str:
         if self.start_errno is not None:
-            return f"{self.program} could not be started: {os.strerror(self.start_errno)}"
+            cause = explain_start_error(self.program, self.start_errno)
+            return f"{self.program} could not be started: {cause}"
         if self.returncode is None:
             how = "is still running"
         elif self.returncode < 0:
@@ -121,7 +134,7 @@ class Children:
         self.scratch = scratch
         self.started = trio.Event()
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
-        self.placement: Placement | None = None  # Known once `start` has been called.
+        self.placement: Placement | None = None  # Known once `prepare` has been called.
         self.last_forwarded = -math.inf  # when a signal was last passed on
         self._job = job
         self._nursery = nursery
@@ -142,13 +155,17 @@ class Children:
     def launched(self) -> list[ChildRecord]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
-    async def start(self, placement: Placement, more_environ: MoreEnviron) -> None:
-        """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
+    async def prepare(self, placement: Placement) -> None:
         self.placement = placement
-        argvs = [placement.argv(self._job, local_rank) for local_rank in range(self._job.nproc)]
         await self._router.prepare(placement)
+
+    async def start(self, more_environ: MoreEnviron) -> None:
+        """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
+        placement = self.placement
+        assert placement is not None
         for local_rank, child in enumerate(self._children):
-            child.rank, child.program = placement.first_rank + local_rank, argvs[local_rank][0]
+            child.rank = placement.first_rank + local_rank
+            child.argv = placement.argv(self._job, local_rank)
             child.name = self._job.script
             child.output = await self._router.connect(local_rank, child.rank, child.stderr)
             for relay in child.output.relays:
@@ -158,7 +175,7 @@ class Children:
         for local_rank, child in enumerate(self._children):
             environ = placement.environ(self._job, local_rank) | child.output.environ
             environ |= more_environ(child.rank, environ)
-            self._nursery.start_soon(self._keep, child, argvs[local_rank], environ)
+            self._nursery.start_soon(self._keep, child, environ)
         for child in self._children:
             await child.start_settled.wait()
             if self._trouble:
@@ -166,14 +183,14 @@ class Children:
         if all(child.pid for child in self._children):
             self.started.set()
 
-    async def _keep(self, child: ChildRecord, argv: list[str], environ: dict[str, str]) -> None:
+    async def _keep(self, child: ChildRecord, environ: dict[str, str]) -> None:
         """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
         # Slurm may send the signal that asks us for a drain to every process of the step.
         ignored = [signal.SIGUSR1] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
         try:
             with child.kill_scope:
                 async with open_child(
-                    argv,
+                    child.argv,
                     env=environ,
                     stdout=child.output.stdout,
                     stderr=child.output.stderr,

@@ -10,11 +10,14 @@ from trio_replica import LossReason, RankLost, Replica, printable
 from trio_replica._util.logs import log
 
 from .children import ChildRecord
-from .diagnosis.facts import Kind, Stacks
-from .stacks.groups import describe_groups
+from .diagnosis.facts import Kind, Returncode, Stacks
+from .stacks.groups import describe_groups, describe_suspects
 from .wording import describe_loss
 
 logger = logging.getLogger("trio_replica.run")
+
+# The reason for a `request_stop()` that only rules out a restart. A failure follows at once.
+NO_RESTART = ""
 
 _MOST_LINES = 20
 _MOST_BYTES = 60 * 1024  # `replica.fail()` takes 64 KiB.
@@ -34,11 +37,12 @@ class FailureData(msgspec.Struct):
     error: str | None = None
     followed: list[str] = []
     stacks: Stacks = Stacks()
+    returncodes: list[tuple[int, Returncode]] = []
 
     def end(self, replica: Replica, detail: str) -> None:
         """Fail the replica with this, leaving out the least that makes it fit."""
         no_groups = msgspec.structs.replace(self, stacks=Stacks((), self.stacks.suspects))
-        no_lines = msgspec.structs.replace(no_groups, stderr=[])
+        no_lines = msgspec.structs.replace(no_groups, stderr=[], returncodes=[])
         bare = FailureData(self.exit_code, [], self.orderly, self.kind, self.node, self.child_rank)
         choices = self, no_groups, no_lines, bare
         data = next(each for each in choices if len(msgspec.json.encode(each)) <= _MOST_BYTES)
@@ -58,6 +62,8 @@ class Failure:
     error: str | None = None  # That child's error in one line, if it gave one.
     followed: tuple[str, ...] = ()  # Sentences about the failures that this one led to.
     stacks: Stacks = field(default_factory=Stacks)
+    # By RANK, those of the children that are known to have ended before the replica did.
+    returncodes: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def from_loss(lost: RankLost) -> "Failure":
@@ -80,15 +86,12 @@ class Failure:
             error=data.error,
             followed=tuple(data.followed),
             stacks=data.stacks,
+            returncodes=dict(data.returncodes),
         )
 
     def details(self) -> list[str]:
         """What is known besides the cause, as lines that are safe to show."""
-        lines = [
-            f"suspect: RANK {each.rank} (node {each.node} on {each.host}) {each.reason}"
-            for each in self.stacks.suspects
-        ]
-        lines += describe_groups(self.stacks.groups)
+        lines = describe_suspects(self.stacks) + describe_groups(self.stacks.groups)
         lines += [f"then: {sentence}" for sentence in self.followed]
         return list(map(printable, lines))
 

@@ -81,6 +81,11 @@ class Job:
     stacks: bool  # whether Python children get the hook that lets us read their stacks
     health_addr: Address | None
 
+    @property
+    def re_forms(self) -> bool:
+        """Whether the user expects the replica to outlive an attempt."""
+        return self.max_restarts > 0 or self.replace_preempted
+
     def speaks(self, rank: int) -> bool:
         """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
         return rank == 0 or not self.local

@@ -2,7 +2,10 @@
 
 import logging
 import signal
+import sys
+import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import trio
@@ -24,14 +27,19 @@ from trio_replica._util.signals import signal_name
 
 from .attempt import Attempt
 from .children import open_children
+from .diagnosis.facts import Kind
 from .failure import Failure, log_own_children
 from .forwarded import may_be_forwarded_here, try_to_lead
 from .job import Job
 from .job_attempt import JobAttempt, ends_the_job, is_a_warning
 from .joining import Rank, replica_options
-from .outcome import explain, log_restart
+from .outcome import explain, log_restart, unfinished
 from .output.console import Console
-from .placement import agree_on_placement
+from .placement import Placement, agree_on_placement
+from .report.writer import write_report
+from .restarts.before_attempt import BeforeAttempt
+from .restarts.leftovers import Leftovers
+from .restarts.stuck import StuckProcesses
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
 
@@ -42,7 +50,7 @@ _REPORT_SECONDS = 0.5  # Nor must a slow reader.
 
 
 class LauncherNode:
-    def __init__(self, job: Job, console: Console, rank: Rank) -> None:
+    def __init__(self, job: Job, console: Console, rank: Rank, leftovers: Leftovers) -> None:
         self.status = NodeStatus(None if rank == "auto" else rank, job.rendezvous.nnodes)
         self.listening: Listening | None = None
         self.began_listening = trio.Event()
@@ -50,6 +58,9 @@ class LauncherNode:
         self._console = console
         self._rank = rank  # As it was given.
         self._speaks = rank == "auto" or job.speaks(rank)
+        self._leftovers = leftovers
+        self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
+        self._stuck = StuckProcesses(job)
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
         self._verdict_is_in = trio.Event()
@@ -66,10 +77,10 @@ class LauncherNode:
                 if self.status.replica is None and not self._job.serve:
                     return Failure("the job was stopped before this node could join it")
         except Exception as error:
-            return explain(error, self._job, self.status, self._attempt)
+            self._failure = explain(error, self._job, self.status, self._attempt)
         finally:
             self.status.state = State.stopping
-        return self._failure
+        return self._stuck.failure or self._failure
 
     async def _join(self, addr: str) -> None:
         job = self._job
@@ -77,7 +88,7 @@ class LauncherNode:
 
         async def run_as(rank: Rank, **changes: Any) -> None:
             options = replica_options(job, rank) | ours | changes
-            await run_replica(self._run_attempt, addr, **options)
+            await run_replica(partial(self._stuck.guard, self._run_attempt), addr, **options)
 
         if not await may_be_forwarded_here(job):
             await run_as(self._rank)
@@ -94,8 +105,18 @@ class LauncherNode:
     # One attempt
 
     async def _run_attempt(self, replica: Replica) -> None:
-        job, status = self._job, self.status
+        status, started = self.status, time.time()
         status.replica, status.rank = replica, replica.rank
+        try:
+            await self._run_children(replica)
+        finally:
+            self._leftovers.end(replica.attempt)
+            failure = self._failure or unfinished(replica, sys.exception())
+            with trio.CancelScope(shield=True):
+                await write_report(self._job, status.children, failure, started)
+
+    async def _run_children(self, replica: Replica) -> None:
+        job, status = self._job, self.status
         may_stop = trio.Event()
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):  # A cancelled `start` would wait for its end.
@@ -105,23 +126,30 @@ class LauncherNode:
                 self._attempt = attempt = kind(job, replica, children, status, may_stop)
                 for number in self._pending_signals:
                     self.handle_signal(number)
-                listening = self.listening if replica.is_leader else None
-                everywhere = listening is not None and not listening.host
-                placement = await agree_on_placement(
-                    replica,
-                    job,
-                    status.restarts_spent,
-                    listens_everywhere=everywhere,
-                    run_started=self._run_started,
-                )
-                status.restarts_spent = placement.restarts_spent
-                self._run_started = placement.run_started
+                placement = await self._agree_on_placement(replica)
+                await children.prepare(placement)
+                await self._leftovers.name_new()
+                await self._before_attempt.run(replica, placement)
+                self._leftovers.begin(replica.attempt)
                 await attempt.run(placement)
             finally:
                 status.state = State.stopping
                 with trio.CancelScope(shield=True):
                     await self._report_loss(replica)
                 may_stop.set()
+
+    async def _agree_on_placement(self, replica: Replica) -> Placement:
+        listening = self.listening if replica.is_leader else None
+        placement = await agree_on_placement(
+            replica,
+            self._job,
+            self.status.restarts_spent,
+            listens_everywhere=listening is not None and not listening.host,
+            run_started=self._run_started,
+        )
+        self.status.restarts_spent = placement.restarts_spent
+        self._run_started = placement.run_started
+        return placement
 
     async def _keep_children(
         self, may_stop: trio.Event, *, task_status: trio.TaskStatus[Any]
@@ -178,8 +206,8 @@ class LauncherNode:
         return is_ours and self._attempt is not None and self._attempt.requested_stop
 
     def _warn_of_idle_spares(self) -> None:
-        can_re_form = self._job.max_restarts > 0 or self._job.replace_preempted
-        if not can_re_form and not self._warned_of_idle_spares:
+        may_be_used = self._job.re_forms or self._job.before_attempt
+        if not may_be_used and not self._warned_of_idle_spares:
             self._warned_of_idle_spares = True
             text = (
                 "a spare will never be used, since this job does not re-form; "
@@ -194,7 +222,8 @@ class LauncherNode:
         if not isinstance(event.error, RankLost):
             raise event.error  # The launcher's own trouble, which another attempt would not cure.
         status, failure = self.status, Failure.from_loss(event.error)
-        if leaving := event.error.leaving:
+        leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
+        if leaving and not unfit:
             status.preemptions += 1
         else:
             status.failures += 1
@@ -206,8 +235,10 @@ class LauncherNode:
                 failure.log("first failure: ")
         if self._pending_signals:
             self._leave_for(self._pending_signals[0], "re-formed")
+        elif self._stuck.failure:
+            self._stuck.stay_only_to_tell(self._scope)
         elif self._speaks:
-            log_restart(event, leaving)
+            log_restart(event, leaving, unfit=unfit)
 
     # Signals
 

@@ -4,12 +4,13 @@ import logging
 import signal
 import socket
 
-from trio_replica import ChildStuck, NotNeeded, RankLost, ReplicaError, Restarting, printable
+from trio_replica import NotNeeded, RankLost, Replica, ReplicaError, Restarting, printable
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
+from trio_replica._util.text import describe_exception
 
 from .attempt import Attempt
-from .failure import Failure
+from .failure import Failure, on_node
 from .job import Job
 from .status import NodeStatus
 from .wording import name_nodes, reword
@@ -34,8 +35,6 @@ def explain(
             return Failure(message, 128 + signal.SIGTERM, orderly=True)
         case RankLost() as lost:
             return Failure.from_loss(lost)
-        case ChildStuck() as stuck:
-            return Failure(f"node {status.rank} on {socket.gethostname()}: {stuck}")
         case ReplicaError() as cause:
             return Failure(reword(str(cause)))
         case ValueError() as cause:
@@ -46,10 +45,22 @@ def explain(
     raise error
 
 
-def log_restart(event: Restarting, preempted: tuple[int, ...]) -> None:
-    text = f"restart {event.restart} of {event.max_restarts}"
-    if preempted:
-        text = f"re-forming to replace the preempted {name_nodes(preempted)}; no restart is spent"
-    if 0 in preempted:
+def unfinished(replica: Replica, error: BaseException | None) -> Failure | None:
+    """For the report of an attempt in which this node heard of no loss. `error` is what ends it."""
+    own = [leaf for leaf in leaves(error) if isinstance(leaf, Exception)] if error else []
+    if replica.ending and not own:
+        return None
+    cause = describe_exception(own[0]) if own else "its launcher was stopped"
+    host = socket.gethostname()
+    return Failure(printable(on_node(replica.rank, host, cause)), rank=replica.rank, host=host)
+
+
+def log_restart(event: Restarting, leaving: tuple[int, ...], *, unfit: bool) -> None:
+    """The nodes that are `leaving` were preempted, unless --before-attempt found them `unfit`."""
+    text, preempted = f"restart {event.restart} of {event.max_restarts}", () if unfit else leaving
+    if leaving:
+        who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
+        text = f"re-forming to replace {who}; no restart is spent"
+    if 0 in leaving:
         text += ". A spare cannot lead, so a new launcher must start at the leader's address"
     log(logger, logging.WARNING, text, {"attempt": event.attempt, "preempted": preempted})

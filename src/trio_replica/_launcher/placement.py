@@ -45,6 +45,7 @@ class _Offer(msgspec.Struct, array_like=True):
     ports: tuple[_Port, _Port] | None  # the leader's: MASTER_PORT, and the children's rendezvous
     run_started: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 2**53
     local_addr: tuple[_Byte, ...] | None = None  # the leader's --local-addr, byte by byte
+    checks: bool = False  # whether it has a --before-attempt command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,7 @@ class Placement:
     attempt: int
     restarts_spent: int
     run_started: int  # Microseconds since 1970. It is the same on all nodes, in all attempts.
+    any_node_checks: bool  # with --before-attempt
 
     def fill(self, text: str) -> str:
         return PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
@@ -133,6 +135,7 @@ async def agree_on_placement(
     interfaces = {} if job.local else await interface_variables(replica, job.local_addr)
     ports = _choose_ports(job) if replica.is_leader else None
     offer = _Offer(job.nproc, restarts_spent, ports, run_started or time.time_ns() // 1000)
+    offer.checks = job.before_attempt is not None
     if replica.is_leader and job.local_addr:
         offer.local_addr = tuple(ipaddress.ip_address(job.local_addr).packed)
     mine = msgspec.json.decode(msgspec.json.encode(offer))
@@ -161,6 +164,7 @@ async def agree_on_placement(
         attempt=replica.attempt,
         restarts_spent=max(offer.restarts_spent for offer in offers),
         run_started=min(offer.run_started for offer in offers),
+        any_node_checks=any(offer.checks for offer in offers),
     )
 
 

@@ -10,11 +10,12 @@ from trio_replica import Replica
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
-from .attempt import NO_RESTART, Attempt
+from .attempt import Attempt
 from .children import ChildRecord, Children
 from .diagnosis.facts import Kind
+from .failure import NO_RESTART
+from .gathering import gather_reports
 from .job import Job
-from .reports import gather_reports
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")

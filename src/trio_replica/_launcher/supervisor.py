@@ -18,8 +18,10 @@ from .loopback import explain_loopback
 from .node import LauncherNode
 from .output.console import Console
 from .progress import show_progress
+from .restarts.leftovers import Leftovers
 from .signals import SignalRouter
 from .terminal import PausingClock
+from .termination_log import write_termination_log
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -31,7 +33,8 @@ class Supervisor:
         ranks = range(job.rendezvous.nnodes) if job.local else [job.rendezvous.rank]
         self._job = job
         self._console = console
-        self._nodes = [LauncherNode(job, console, rank) for rank in ranks]
+        self._leftovers = Leftovers(job)
+        self._nodes = [LauncherNode(job, console, rank, self._leftovers) for rank in ranks]
         self.clock = PausingClock()
         self._signals = SignalRouter(job, console, self._nodes, self.clock)
 
@@ -45,7 +48,9 @@ class Supervisor:
                 or await self._run_nodes()
             )
             if failure:
+                write_termination_log(failure)
                 await write_error_file(failure)
+                await self._leftovers.name_new()
                 self._log_last_words(failure)
             if self._job.serve:
                 self._console.hurry()  # A server ends because some node was told to stop.

@@ -15,6 +15,7 @@ One rank's rules are put together like this:
       |    |- Relay, Roster       the leader's part in those two
       |    |- Bench               processes without a seat: automatic ranks, and spares
       |    `- Absences            what to say if assembly times out
+      |- Questions                on the leader only: outsiders who wait for its program
       `- a Link per connection    lines in, lines out, and the goodbye
            |- a handshake         first
            `- Liveness            afterwards: beats and silence

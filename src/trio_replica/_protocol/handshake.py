@@ -112,8 +112,11 @@ class LeaderHandshake:
         self._random_hex = random_hex
         self._nonces: tuple[wire.Hello, wire.Challenge] | None = None
         self._proved = False
+        self._has_request = False
 
     def receive(self, message: wire.Message) -> wire.Message | None:
+        if self._has_request:
+            raise ProtocolError(f"a {wire.tag(message)!r} before its request was answered")
         is_request = isinstance(message, wire.Join | wire.Query)
         if self._secret is None:
             if isinstance(message, wire.Hello):
@@ -136,4 +139,5 @@ class LeaderHandshake:
             raise Refusal(RefusalReason.SECRET, "the secret was proved for another rank")
         if not is_request:
             raise ProtocolError(f"an unexpected {wire.tag(message)!r} in the handshake")
+        self._has_request = True
         return None

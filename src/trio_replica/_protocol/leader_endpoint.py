@@ -36,6 +36,7 @@ from .leader import LeaderPhase, LeaderState
 from .link import Goodbye, HandshakeWait, Link, Progress, SentPing
 from .lobby import ROOM_FOR_STRANGERS, Lobby
 from .losses import PeerLost, Refusal, Silent
+from .questions import Questions, Responses
 from .report import report_on
 from .timers import (
     FIRST_REMINDER_SECONDS,
@@ -67,9 +68,11 @@ class LeaderEndpoint(Endpoint):
         random_hex: RandomHex,
         now: float,
         seat_timeout: float = math.inf,
+        checks_diallers: bool = False,
     ) -> None:
         super().__init__(me, secret, random_hex)
         self.state = LeaderState(me)
+        self.questions = Questions(checks_diallers)
         self.member.receive(self.state.welcome(wire.Seated))
         self._links: dict[Peer, Link] = {}
         self._next_roll_call = now + FIRST_REMINDER_SECONDS
@@ -125,10 +128,12 @@ class LeaderEndpoint(Endpoint):
         effects: list[Effect] = []
         try:
             for message in link.receive(data, now, effects):
-                if link.handshake is not None:
-                    effects += self._take_request(link, message, now, peer_closed=loss is not None)
-                else:
+                if link.handshake is None:
                     effects += self._take(link, message, now)
+                elif isinstance(message, wire.Join):
+                    effects += self._take_join(link, message, now, peer_closed=loss is not None)
+                elif isinstance(message, wire.Query):
+                    effects += self._take_query(link, message, now)
         except PeerLost as violation:
             loss = violation
         if loss is not None:
@@ -152,27 +157,16 @@ class LeaderEndpoint(Endpoint):
             link.liveness.pacer.peer_credited(message)
         return self._carry_out(self.state.receive(link.peer, message), now)
 
-    def _take_request(
-        self, link: Link, request: wire.Message, now: float, *, peer_closed: bool
+    def _take_join(
+        self, link: Link, request: wire.Join, now: float, *, peer_closed: bool
     ) -> list[Effect]:
-        if isinstance(request, wire.Join):
-            link.start_liveness(self.me, request.silence_timeout, now)
-            join = request if request.address else replace(request, address=link.host)
-            decisions = self.state.join(link.peer, join, peer_closed=peer_closed)
-            effects = self._carry_out(decisions, now)
-            if request.time_left is not None and not link.hung_up:
-                self._release_seats_within(request.time_left, now)
-            if link.peer in self.state.bench.joins and self._silences:  # It has missed our `hush`.
-                effects += link.announce_silence(self._silent_until, now)
-            return effects
-        report = report_on(self.state, self._links, now)
-        line = encode_lines([report])
-        effects = link.send(report, now, line)
-        # A status query delays no rank, so it gets more time to read than a worker's goodbye.
-        effects += link.hang_up(now, Goodbye(now + HANDSHAKE_SECONDS, self.me.silence_timeout))
-        self._lobby.reports[link.peer] = len(line)
-        while (oldest := self._lobby.report_too_many()) is not None:
-            effects += self._close(oldest)
+        link.start_liveness(self.me, request.silence_timeout, now)
+        join = request if request.address else replace(request, address=link.host)
+        effects = self._carry_out(self.state.join(link.peer, join, peer_closed=peer_closed), now)
+        if request.time_left is not None and not link.hung_up:
+            self._release_seats_within(request.time_left, now)
+        if link.peer in self.state.bench.joins and self._silences:  # It has missed our `hush`.
+            effects += link.announce_silence(self._silent_until, now)
         return effects
 
     def _lose(self, link: Link, loss: PeerLost, now: float) -> list[Effect]:
@@ -192,6 +186,7 @@ class LeaderEndpoint(Endpoint):
             self._lobby.remove(peer)
         self._contests.pop(peer, None)
         self._delivering.discard(peer)
+        self.questions.forget(peer)
         return [Close(peer), Wake()]
 
     # Carrying out decisions
@@ -320,6 +315,7 @@ class LeaderEndpoint(Endpoint):
                 effects += self._settle(claimant, now)
             else:
                 self._schedule(contest.timer.deadline)
+        effects += self._dismiss_overdue_askers(now)
         return effects + self._settle_contests(now) + self._count_heads(now)
 
     def _call_the_roll(self, now: float) -> list[Effect]:
@@ -373,3 +369,33 @@ class LeaderEndpoint(Endpoint):
 
     def close(self, now: float) -> list[Effect]:
         return [effect for peer in list(self._links) for effect in self._close(peer)]
+
+    # Observers, who take no seat
+
+    def _take_query(self, link: Link, query: wire.Query, now: float) -> list[Effect]:
+        responses = self.questions.ask(link.peer, link.host, query.question, self.state.phase, now)
+        if responses:
+            return self.send_reports(responses, now)
+        link.suspend_deadline()
+        self._schedule(self.questions.deadline)
+        return [Wake()]
+
+    def send_reports(self, responses: Responses, now: float) -> list[Effect]:
+        """Carry out what a method of `questions` returned."""
+        effects: list[Effect] = []
+        for peer, response in responses:
+            link, report = self._links[peer], report_on(self.state, self._links, response, now)
+            line = encode_lines([report])
+            effects += link.send(report, now, line)
+            # An observer delays no rank, so it gets more time to read than a worker's goodbye.
+            effects += link.hang_up(now, Goodbye(now + HANDSHAKE_SECONDS, self.me.silence_timeout))
+            self._schedule(link.deadline)
+            self._lobby.reports[peer] = len(line)
+            while (oldest := self._lobby.report_too_many()) is not None:
+                effects += self._close(oldest)
+        return effects
+
+    def _dismiss_overdue_askers(self, now: float) -> list[Effect]:
+        effects = self.send_reports(self.questions.tick(now), now)
+        self._schedule(self.questions.deadline)
+        return [*effects, Wake()] if effects else []  # So that the handler is cancelled.

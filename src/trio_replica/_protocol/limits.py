@@ -9,6 +9,7 @@ MIB = 1024 * KIB
 
 MAX_RANK = 65_535
 MAX_SPARES = 256
+MAX_WAITING_QUESTIONS = 16
 MAX_FREE_RANGES = 256  # Any further free seats are waited for, as if their holders were expected.
 MAX_SECONDS = 1e9
 MAX_NESTING = 64
@@ -18,6 +19,7 @@ MAX_DETAIL_CHARS = 4096
 MAX_RESULT_BYTES = MIB
 MAX_CONFIG_BYTES = 64 * KIB
 MAX_FAILURE_DATA_BYTES = 64 * KIB
+MAX_ANSWER_BYTES = MIB
 
 MAX_CHANNELS = 256
 MAX_ADDRESSEE_BYTES = 32 * KIB  # What a `post` may spend on naming them, beside the largest value.

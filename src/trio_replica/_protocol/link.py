@@ -147,6 +147,10 @@ class Link:
         self.liveness = Liveness(me, peer_timeout, now)
         self._lines.limit = MAX_LINE
 
+    def suspend_deadline(self) -> None:
+        """Stay in the handshake, but with no deadline: it is the peer that now waits for us."""
+        self._handshake_wait = HandshakeWait(0, math.inf, math.inf)
+
     def hang_up(self, now: float, goodbye: Goodbye) -> list[Effect]:
         """Send nothing more, and wait for the peer to hang up too."""
         if self.hung_up:

@@ -143,6 +143,12 @@ class Query(Message, frozen=True):
     """An observer asks for a `report`, in place of `join`."""
 
     version: int
+    question: Name = ""
+
+
+class Response(msgspec.Struct, frozen=True, omit_defaults=True):
+    answer: Any = None
+    problem: Detail = ""  # Why there is no answer.
 
 
 class RankReport(msgspec.Struct, frozen=True):
@@ -172,6 +178,7 @@ class Report(Message, frozen=True):
     ranks: list[RankReport]
     missing: Ranges
     spares: list[SpareReport] = []
+    response: Response | None = None
 
 
 # Assembly.

@@ -13,7 +13,9 @@ from .leader import LeaderPhase, LeaderState
 from .link import Link
 
 
-def report_on(state: LeaderState, links: Mapping[Peer, Link], now: float) -> wire.Report:
+def report_on(
+    state: LeaderState, links: Mapping[Peer, Link], response: wire.Response | None, now: float
+) -> wire.Report:
     ranks = []
     for rank, peer in sorted(state.seats.items()):
         join, liveness = state.claims[peer], links[peer].liveness if peer in links else None
@@ -38,6 +40,7 @@ def report_on(state: LeaderState, links: Mapping[Peer, Link], now: float) -> wir
         ranks,
         to_ranges(state.missing()),
         spares,
+        response,
     )
 
 

@@ -25,6 +25,8 @@ DIAL_SECONDS = 5.0
 ANSWER_SECONDS = 10.0
 # What the leader allows for a dialler's first line, and the least that it allows for a later one.
 HANDSHAKE_SECONDS = 5.0
+# The longest that an observer's question waits for the leader's program.
+QUESTION_SECONDS = 30.0
 
 # When a rank that is still waiting for assembly says so: first, and from then on.
 FIRST_REMINDER_SECONDS = 1.0

@@ -62,13 +62,17 @@ async def _run(launcher, fault, culprit, script_options, patience):
                 nodes = lab.processes
                 await _wait(lambda: stamp.exists() or not all(n.running for n in nodes), _STARTUP)
                 ended = await _wait(lambda: not any(n.running for n in nodes), patience)
-                seconds = time.time() - stamp.stat().st_mtime if ended and stamp.exists() else None
+                seconds = _age(stamp) if ended else None
                 codes = [None if node.running else await node.exit_code() for node in nodes]
                 return Run(fault, culprit, [node.err for node in nodes], codes, seconds)
             finally:
                 for node in lab.processes:
                     if node.running:
                         _kill_children(node.pid)
+
+
+def _age(file):
+    return time.time() - file.stat().st_mtime if file.exists() else None
 
 
 async def _wait(condition, seconds):

@@ -44,6 +44,9 @@ class Stacks(msgspec.Struct, frozen=True):
     suspects: tuple[Suspect, ...] = ()
 
 
+STACKS_QUESTION = "stacks, version 1"  # A leader answers this with `Stacks`.
+
+
 class Blame(StrEnum):
     """What a child's error says about whose fault it is."""
 
@@ -75,6 +78,9 @@ class Kind(StrEnum):
     launcher = "launcher"  # Trouble of its own, such as a child that cannot be killed.
 
 
+Returncode = Annotated[int, msgspec.Meta(ge=-127, le=255)]  # A negative one is a signal's.
+
+
 class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     """One child, as its node sees it."""
 
@@ -83,6 +89,7 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     description: str  # as in "train.py (RANK 3, pid 4711) exited with code 1"
     # `None` while it runs, 0 if it has ended well, and otherwise the code for the job.
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] | None
+    returncode: Returncode | None = None  # Its own, if it was started and has ended.
     lines: tuple[str, ...] = ()  # Its error, or else the end of its standard error.
     error: str | None = None  # If it is still running, only an error that it has just written.
     blame: Blame = Blame.itself

@@ -19,6 +19,7 @@ NO_ANSWER = "no answer from its node"  # a stack's `problem`
 
 _MOST_SUSPECTS = 16
 _MOST_CONSEQUENCES = 4
+_MOST_RETURNCODES = 1024
 _LONGEST_SENTENCE = 400
 
 
@@ -34,6 +35,7 @@ def own_account(trouble: ChildFacts | Alarm) -> Account:
         return Account(trouble.detail, FailureData(1, list(trouble.lines), kind=trouble.kind))
     data = FailureData(trouble.exit_code or 1, list(trouble.lines), kind=Kind.child)
     data.child_rank, data.error = trouble.rank, trouble.error
+    data.returncodes = _returncodes([trouble])
     return Account(trouble.description, data)
 
 
@@ -69,6 +71,7 @@ def full_account(
         seen = by_rank[suspect.rank]
         if seen.error and seen.blame == Blame.itself:
             data.stderr = list(seen.lines)
+    data.returncodes = _returncodes(children)
     data.followed = _consequences([c for c in children if c.rank != data.child_rank])
     return Account(detail, data)
 
@@ -128,6 +131,11 @@ def _standing_out(children: Sequence[ChildFacts]) -> Iterator[tuple[ChildFacts, 
 
 def _where(child: ChildFacts) -> str:
     return f"; it is at {describe_place(child.stack.frames)}" if child.stack.frames else ""
+
+
+def _returncodes(children: Sequence[ChildFacts]) -> list[tuple[int, int]]:
+    ended = [(child.rank, child.returncode) for child in children if child.returncode is not None]
+    return ended[:_MOST_RETURNCODES]
 
 
 def _consequences(children: Sequence[ChildFacts]) -> list[str]:

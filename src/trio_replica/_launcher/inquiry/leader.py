@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable
 
+import msgspec
 import trio
 
 from trio_replica import Replica
 
-from ..diagnosis.facts import Alarm, ChildFacts, Stack, Stacks
+from ..diagnosis.facts import STACKS_QUESTION, Alarm, ChildFacts, Stack
 from .account import NO_ANSWER, Account, compare_stacks, full_account
 from .messages import (
     CAUSE_SECONDS,
@@ -25,8 +26,11 @@ from .messages import (
 
 
 class Inquirer:
-    def __init__(self, replica: Replica, ranks_by_node: tuple[range, ...]) -> None:
+    def __init__(
+        self, replica: Replica, ranks_by_node: tuple[range, ...], hosts: list[str]
+    ) -> None:
         self._replica = replica
+        self._hosts = hosts
         self._ranks_by_node = ranks_by_node
         self._size = ranks_by_node[-1].stop
         self._first: ChildFacts | Alarm | None = None
@@ -48,11 +52,13 @@ class Inquirer:
                     await self._until(lambda: self._has_cause or len(self._ended) == self._size)
             children = list(self._ended.values()) if self._has_cause else await self._look()
             nursery.cancel_scope.cancel()
-        return full_account(self._first, children, await self._hosts())
+        return full_account(self._first, children, self._hosts)
 
-    async def stacks(self) -> Stacks:
-        """Where the children are now. The job goes on."""
-        return compare_stacks(await self._look(), await self._hosts())
+    async def answer(self, question: str) -> object:
+        """For `trio-replica status --stacks`. The job goes on."""
+        if question != STACKS_QUESTION:
+            raise ValueError(f"a launcher answers only the question {STACKS_QUESTION!r}")
+        return msgspec.to_builtins(compare_stacks(await self._look(), self._hosts))
 
     async def _look(self) -> list[ChildFacts]:
         """Looking may disturb a child, so an ending that comes after this is no evidence."""
@@ -93,9 +99,6 @@ class Inquirer:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.park()
-
-    async def _hosts(self) -> list[str]:
-        return [member.host for member in await self._replica.members()]
 
 
 def _unanswered(rank: int, node: int) -> ChildFacts:

@@ -60,6 +60,7 @@ class Observer:
             node=self._node,
             description=clip(child.describe() + remark, _LONGEST_DESCRIPTION),
             exit_code=exit_code,
+            returncode=child.returncode if child.pid else None,
             lines=tuple(child.last_words()) if exit_code else (),
             error=quote.headline if quote else None,
             blame=quote.blame if quote else Blame.itself,

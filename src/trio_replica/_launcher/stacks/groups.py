@@ -6,7 +6,7 @@ import msgspec
 
 from trio_replica._util.text import clip, printable, to_ranges
 
-from ..diagnosis.facts import Stack, StackGroup
+from ..diagnosis.facts import Stack, StackGroup, Stacks
 from .dumps import shorten
 from .places import describe_place, is_in_a_collective
 
@@ -84,6 +84,13 @@ def group_ranks(stacks: Mapping[int, Stack]) -> tuple[StackGroup, ...]:
         frames = shorten(frames, min(room // len(places), _FRAMES_BYTES))
         groups[index] = StackGroup(group.ranks, group.place, frames)
     return tuple(groups)
+
+
+def describe_suspects(stacks: Stacks) -> list[str]:
+    return [
+        printable(f"suspect: RANK {each.rank} (node {each.node} on {each.host}) {each.reason}")
+        for each in stacks.suspects
+    ]
 
 
 def describe_groups(groups: Iterable[StackGroup]) -> list[str]:

@@ -1,0 +1,1 @@
+"""`report.json`: its `format`, which users store and parse, and its `writer`."""
