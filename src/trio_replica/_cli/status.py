@@ -10,7 +10,7 @@ from trio_replica import ReplicaError, Status, ask_leader, format_ranks, printab
 from trio_replica._launcher.diagnosis.facts import STACKS_QUESTION, Stacks
 from trio_replica._launcher.placement import MAX_NPROC
 from trio_replica._launcher.report import format
-from trio_replica._launcher.stacks.groups import describe_groups, describe_suspects
+from trio_replica._launcher.stacks.groups import describe_in_full
 from trio_replica._launcher.wording import reword
 
 from .options import Seconds, Security, option, security_options
@@ -50,7 +50,7 @@ def command(addr: str, as_json: bool, stacks: bool, timeout: float, security: Se
     if as_json:
         _print_json(status, found)
     elif found:
-        _print_stacks(found)
+        click.echo(f"\n{describe_in_full(found)}")
 
 
 def _print_json(status: Status, stacks: Stacks | None) -> None:
@@ -61,14 +61,6 @@ def _print_json(status: Status, stacks: Stacks | None) -> None:
         groups = format.groups(stacks, min(status.nnodes * MAX_NPROC, _MOST_RANKS))
         fields |= msgspec.to_builtins({"suspects": format.suspects(stacks), "stacks": groups})
     click.echo(json.dumps(fields))
-
-
-def _print_stacks(stacks: Stacks) -> None:
-    lines = ["", *describe_suspects(stacks)]
-    for heading, group in zip(describe_groups(stacks.groups), stacks.groups, strict=True):
-        lines.append(heading)
-        lines += [f"    {each.file}:{each.line} in {each.function}" for each in group.frames]
-    click.echo("\n".join(map(printable, lines)))
 
 
 def _print_table(status: Status) -> None:

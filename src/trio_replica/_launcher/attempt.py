@@ -160,6 +160,7 @@ class Attempt(abc.ABC):
 
         async def inquire() -> None:
             inquirer = Inquirer(replica, placement.ranks_by_node, [each.host for each in members])
+            self._status.read_stacks = inquirer.stacks
             nursery.start_soon(replica.answer_questions, inquirer.answer)
             self._conclude(await inquirer.wait_for_account())
 

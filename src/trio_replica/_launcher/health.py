@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,12 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trio_replica import printable
+from trio_replica import RankLost, printable
 from trio_replica._util import http
-from trio_replica._util.address import Address
+from trio_replica._util.address import Address, is_loopback
 from trio_replica._util.logs import log
 
 from .job import Job
+from .stacks.groups import describe_in_full
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
@@ -59,8 +61,21 @@ async def _answer(launcher: Launcher, exchange: http.Exchange) -> None:
         case "/status":
             status = msgspec.json.encode(_status(launcher))
             await exchange.respond(200, status + b"\n", http.JSON)
+        case "/stacks":
+            await exchange.respond(200, await _stacks(launcher) + "\n")
         case _:
-            raise http.HTTPError(404, "try /livez, /readyz, /metrics or /status")
+            raise http.HTTPError(404, "try /livez, /readyz, /metrics, /status or /stacks")
+
+
+async def _stacks(launcher: Launcher) -> str:
+    """A job of one node has no rendezvous port for `trio-replica status --stacks` to ask."""
+    node, addr = launcher.nodes[0], launcher.job.health_addr
+    if addr is None or not is_loopback(addr.host):
+        raise http.HTTPError(403, "/stacks needs a --health-addr on loopback, such as 127.0.0.1")
+    if node.read_stacks and node.replica and node.replica.ending is None:
+        with suppress(RankLost):
+            return describe_in_full(await node.read_stacks())
+    raise http.HTTPError(503, "only node 0 has stacks, and only while the children run")
 
 
 def _is_ready(launcher: Launcher) -> bool:

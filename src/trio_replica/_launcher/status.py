@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from enum import StrEnum
 
 import trio
@@ -24,6 +24,7 @@ from trio_replica import (
 )
 
 from .children import ChildRecord, Children
+from .diagnosis.facts import Stacks
 from .failure import Failure
 
 
@@ -61,6 +62,7 @@ class NodeStatus:
         self.replica: Replica | None = None
         self.children: Children | None = None
         self.seconds_since_progress: Callable[[], float | None] = lambda: None
+        self.read_stacks: Callable[[], Awaitable[Stacks]] | None = None  # on the leader
         self.healthy = False  # as this node's latest probe found
 
     def _set_missing(self, ranks: set[int]) -> None:

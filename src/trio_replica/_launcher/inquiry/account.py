@@ -124,9 +124,10 @@ def _standing_out(children: Sequence[ChildFacts]) -> Iterator[tuple[ChildFacts, 
         yield placed[rank], f"{verb} at {describe_place(placed[rank].stack.frames)}"
 
     # This needs no stacks, so it also serves for children that are not Python.
-    if len(running) * 2 <= len(children) - len(running) - len(finished):
+    victims = [child for child in children if child.exit_code and not child.stack.frames]
+    if len(running) <= len(victims):
         for child in running:
-            yield child, f"is still running, though most have failed{_where(child)}"
+            yield child, f"is still running, though others have failed{_where(child)}"
 
 
 def _where(child: ChildFacts) -> str:

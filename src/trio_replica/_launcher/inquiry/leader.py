@@ -8,7 +8,7 @@ import trio
 
 from trio_replica import Replica
 
-from ..diagnosis.facts import STACKS_QUESTION, Alarm, ChildFacts, Stack
+from ..diagnosis.facts import STACKS_QUESTION, Alarm, ChildFacts, Stack, Stacks
 from .account import NO_ANSWER, Account, compare_stacks, full_account
 from .messages import (
     CAUSE_SECONDS,
@@ -38,6 +38,7 @@ class Inquirer:
         self._has_cause = False
         self._looks: dict[int, dict[int, ChildFacts]] = {}  # those under way, by their numbers
         self._numbers = itertools.count()
+        self._one_at_a_time = trio.Lock()  # so that outsiders' looks cannot queue before ours
         self._changed = trio.lowlevel.ParkingLot()
 
     async def wait_for_account(self) -> Account:
@@ -55,10 +56,15 @@ class Inquirer:
         return full_account(self._first, children, self._hosts)
 
     async def answer(self, question: str) -> object:
-        """For `trio-replica status --stacks`. The job goes on."""
+        """For `trio-replica status --stacks`."""
         if question != STACKS_QUESTION:
             raise ValueError(f"a launcher answers only the question {STACKS_QUESTION!r}")
-        return msgspec.to_builtins(compare_stacks(await self._look(), self._hosts))
+        return msgspec.to_builtins(await self.stacks())
+
+    async def stacks(self) -> Stacks:
+        """Where the children are now. The job goes on."""
+        async with self._one_at_a_time:
+            return compare_stacks(await self._look(), self._hosts)
 
     async def _look(self) -> list[ChildFacts]:
         """Looking may disturb a child, so an ending that comes after this is no evidence."""

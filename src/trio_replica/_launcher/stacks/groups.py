@@ -86,6 +86,15 @@ def group_ranks(stacks: Mapping[int, Stack]) -> tuple[StackGroup, ...]:
     return tuple(groups)
 
 
+def describe_in_full(stacks: Stacks) -> str:
+    """The suspects, and then each group with the frames of its first RANK."""
+    lines = describe_suspects(stacks)
+    for heading, group in zip(describe_groups(stacks.groups), stacks.groups, strict=True):
+        lines.append(heading)
+        lines += [f"    {each.file}:{each.line} in {each.function}" for each in group.frames]
+    return "\n".join(map(printable, lines))
+
+
 def describe_suspects(stacks: Stacks) -> list[str]:
     return [
         printable(f"suspect: RANK {each.rank} (node {each.node} on {each.host}) {each.reason}")

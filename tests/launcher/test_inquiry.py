@@ -1,0 +1,86 @@
+"""When the first child to fail is only a victim, every node still names the cause."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.launcher.harness import IDLE, exit_codes, python, shell
+
+pytestmark = pytest.mark.slow
+
+VICTIM = shell("trap 'echo Connection closed by peer >&2; exit 1' USR2")
+
+
+async def fail_the_victim(node, *others):
+    """Return once an inquiry is open on `others`."""
+    os.kill(await node.child(), signal.SIGUSR2)
+    for other in others:
+        while (await other.status())["state"] != "stopping":
+            pass
+
+
+@pytest.mark.parametrize("culprits_rank", [0, 2])
+async def test_a_slow_culprit_has_time_to_show_its_error(lab, culprits_rank):
+    slow = shell("trap 'echo ValueError: bad batch >&2; exit 42' USR2")
+    culprit = await lab.node(culprits_rank, 3, "--health-addr=127.0.0.1:0", *slow)
+    victim, bystander = await lab.node(1, 3, *VICTIM), await lab.node(2 - culprits_rank, 3, *IDLE)
+    pid = await culprit.child()
+    await fail_the_victim(victim, culprit)
+    os.kill(pid, signal.SIGUSR2)
+
+    assert await exit_codes([culprit, victim, bystander]) == [42] * 3
+    for node in culprit, victim, bystander:
+        assert node.last_words() == (
+            f"first failure: node {culprits_rank} on {socket.gethostname()}: "
+            f"sh (RANK {culprits_rank}, pid {pid}) exited with code 42\n"
+            "    | ValueError: bad batch\n"
+            "  then: RANK 1 failed with exit code 1: Connection closed by peer\n"
+        )
+
+
+async def test_a_culprit_that_never_exits_is_a_suspect_by_its_error_file(lab):
+    record = json.dumps({"message": {"message": "ValueError: bad batch"}})
+    records = f"echo '{record}' > $TORCHELASTIC_ERROR_FILE"
+    victim, culprit = await lab.node(0, 2, *VICTIM), await lab.node(1, 2, *shell(records))
+    await culprit.child()
+    await fail_the_victim(victim)
+    assert await exit_codes([victim, culprit]) == [1, 1]
+    assert victim.last_words() == culprit.last_words()
+    assert "the suspect is RANK 1\n    | ValueError: bad batch\n" in victim.last_words()
+
+
+async def test_a_frozen_leader_cannot_keep_a_node_from_failing(lab):
+    leader = await lab.node(0, 2, "--silence-timeout=600", *IDLE)
+    victim = await lab.node(1, 2, "--silence-timeout=600", *VICTIM)
+    await leader.child()
+    await victim.child()
+    leader.signal(signal.SIGSTOP)
+    await fail_the_victim(victim)
+    assert await victim.exit_code() == 1
+    assert "Connection closed by peer" in victim.last_words()
+
+
+async def test_an_ordinary_crash_needs_no_word_from_anybody(lab):
+    nodes = await lab.nodes(3, "--silence-timeout=600", *IDLE)
+    pids = [await node.child() for node in nodes]
+    nodes[2].signal(signal.SIGSTOP)
+    os.kill(pids[1], signal.SIGKILL)
+    await nodes[0].says("stopping: node 1 .* was killed by SIGKILL")
+    assert await exit_codes(nodes[:2]) == [137, 137]
+    assert "suspect" not in nodes[0].err
+
+
+async def test_the_error_is_quoted_through_a_progress_bar_and_a_long_farewell(lab):
+    code = (
+        "import atexit, sys\n"
+        "atexit.register(lambda: print('syncing\\n' * 500, file=sys.stderr))\n"
+        "for n in range(101): sys.stderr.write(f'\\r{n}%')\n"
+        "raise ValueError('bad batch')"
+    )
+    node = await lab.run(*python(code))
+    assert await node.exit_code() == 1
+    assert "    | 100%Traceback" in node.last_words()
+    assert "    | ValueError: bad batch\n" in node.last_words()
