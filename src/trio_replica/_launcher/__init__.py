@@ -5,4 +5,7 @@ A node calls `run_replica`, whose body is an `attempt`: a `job_attempt`, or with
 `server_attempt`. An attempt runs the `children`. They all write to `status`, and `health` and
 `progress` show that. `signals` decides what each signal means, `forwarding` which processes get
 it, and `terminal` does job control. What the children write passes through `output`.
+
+When something goes wrong, an `inquiry` weighs the `diagnosis` and the `stacks` of each child. It
+ends in a `failure`, which every node logs and puts in its `report`.
 """

@@ -90,7 +90,7 @@ def typical_words(runs, read):
     for run in runs:
         node = (run.culprit + 1) % jobs.NODES
         line = read(run.logs[node], run.fault).line
-        line = re.sub(r",? \(?pid:? \d+\)?(?= |$)|, pid \d+| on [^\s:)]+", "", line)
+        line = re.sub(r", pid \d+| \(pid: \d+\)| on [^\s:)]+", "", line)
         for number, letter in (run.culprit, "N"), (node, "M"):
             line = re.sub(rf"\b(RANK|rank|node) {number}\b", rf"\1 {letter}", line)
         said[f"`{' '.join(line.split())}`" if line else "nothing"] += 1
@@ -102,7 +102,8 @@ def row(launcher, runs, options):
     every = own = wrong = 0
     for run in runs:
         said = [read(log, run.fault) for log in run.logs]
-        every += all(accounts.names_culprit(account, run) for account in said)
+        is_whole = launcher != OURS or not accounts.mistakes(run)
+        every += is_whole and all(accounts.names_culprit(account, run) for account in said)
         own += accounts.names_culprit(said[run.culprit], run)
         wrong += sum(bool(account.ranks - {run.culprit}) for account in said)
     return [

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -52,7 +53,8 @@ async def run_torchrun(fault, culprit, *, patience):
 async def _run(launcher, fault, culprit, script_options, patience):
     with tempfile.TemporaryDirectory() as folder:
         stamp = Path(folder, "stamp")
-        script = [SCRIPT, fault.name, culprit, f"--stamp={stamp}", *script_options]
+        shutil.copy(SCRIPT, folder)
+        script = [SCRIPT.name, fault.name, culprit, f"--stamp={stamp}", *script_options]
         environ = _ENVIRON | {"TMPDIR": folder}
         async with open_lab() as lab:
             try:
