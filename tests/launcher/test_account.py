@@ -7,7 +7,8 @@ import pytest
 
 from trio_replica import open_replica
 from trio_replica._launcher.diagnosis.facts import Alarm, Blame, ChildFacts, Frame, Kind, Stack
-from trio_replica._launcher.inquiry.account import NO_ANSWER, full_account
+from trio_replica._launcher.inquiry.account import full_account
+from trio_replica._launcher.inquiry.suspects import NO_ANSWER
 from trio_replica._launcher.stacks.groups import describe_groups
 from trio_replica._launcher.stacks.places import describe_place
 
@@ -65,6 +66,11 @@ def test_ranks_at_one_place_are_grouped_and_the_odd_one_is_a_suspect():
         pytest.param([child(Stack()), child(Stack(), is_overdue=True)], [1], id="no touch"),
         pytest.param([child(FETCHING), child(FETCHING, error="OSError")], [1], id="a new error"),
         pytest.param([child(FETCHING), child(error="OSError")], [0], id="a handled error"),
+        pytest.param(
+            [child(FETCHING, error="OSError"), child(FETCHING), child(Stack(BARRIER.frames[1:]))],
+            [2],
+            id="an error counts for less than standing out",
+        ),
     ],
 )
 def test_who_is_suspected_of_a_hang(children, expected):
@@ -90,8 +96,20 @@ def test_the_survivor_is_a_suspect_even_with_no_stacks():
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_lost_connection_outside_a_collective_is_a_cause(first):
-    account = account_of(victim(), victim(stack=FETCHING), victim(), first=first)
+    account = account_of(victim(), victim(Blame.unclear, FETCHING), victim(), first=first)
     assert (account.data.child_rank, suspects(account)) == (1, [])
+
+
+@pytest.mark.parametrize("others", [child(Stack(), 0), child(Stack()), child(FETCHING)])
+def test_a_lost_connection_of_any_other_kind_casts_no_suspicion(others):
+    account = account_of(victim(Blame.unclear, Stack()), others, first=0)
+    assert (account.data.child_rank, suspects(account)) == (0, [])
+
+
+def test_a_victim_that_waited_in_its_own_code_is_no_suspect():
+    own_wait = Stack((Frame("/job/train.py", 90, "step"),))
+    assert suspects(account_of(victim(Blame.timeout, own_wait), child(FETCHING), first=0)) == [1]
+    assert suspects(account_of(victim(Blame.timeout, own_wait), child(), first=0)) == []
 
 
 def test_with_nobody_else_to_blame_the_first_failure_stands():

@@ -28,7 +28,8 @@ def output_of(code):
     ("code", "headline"),
     [
         ("raise ValueError('first')", "ValueError: first"),
-        (f"try: raise ValueError('first')\nfinally: raise {CLOSED}", "ValueError: first"),
+        ("try: raise ValueError('first')\nfinally: 1/0", "ValueError: first"),
+        ("try: next(iter(''))\nexcept StopIteration: raise OSError('first')", "OSError: first"),
         ("raise ValueError('said better') from KeyError(1)", "ValueError: said better"),
         (
             "try: {}[1]\nexcept KeyError as error: raise ValueError('said better') from error",
@@ -53,6 +54,16 @@ def test_the_error_that_started_it(code, headline):
     quote = quote_in(output_of(code))
     assert (quote.headline, quote.blame) == (headline, Blame.itself)
     assert any(line.endswith(headline) for line in quote.lines)
+
+
+@pytest.mark.parametrize(
+    ("handled", "start", "blame"),
+    [("StopIteration", "RuntimeError", Blame.peer), ("ValueError", "ValueError", Blame.unclear)],
+)
+def test_a_peer_that_is_lost_inside_a_handler(handled, start, blame):
+    quote = quote_in(output_of(f"try: raise {handled}\nfinally: raise {CLOSED}"))
+    assert quote.headline.startswith(start) and quote.blame == blame
+    assert "closed by peer" in quote.lines[-1]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +104,7 @@ def test_a_deep_traceback_keeps_its_innermost_frames_and_fits_a_failure():
         ("[rank0]:[E301] [Rank 0] Watchdog caught collective operation timeout: Work", "timeout"),
         ("DistStoreError: Timed out after 9 seconds waiting for clients. 1/2 joined.", "timeout"),
         ("DistNetworkError: The server socket has failed to listen. EADDRINUSE", "itself"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", "unclear"),
         ("  what():  CUDA error: an illegal memory access was encountered", "itself"),
         ("thread 'main' panicked at src/main.rs:2:5:", "itself"),
     ],

@@ -20,7 +20,7 @@ def fetch():
     time.sleep(600)
 def wait():
     time.sleep(600)
-print("up", os.getpid())
+print("up", os.getpid()); os.write(2, b"validation error 0.31\\n")
 fetch() if os.environ["RANK"] == "2" else wait()
 """
 ACCOUNT = (
@@ -83,6 +83,15 @@ async def test_a_child_that_has_touched_its_file_is_judged_alone(lab):
     nodes = await lab.nodes(2, "--hang-timeout=1", "sh", "-c", f"{stops}; {chatters}")
     assert await exit_codes(nodes) == [1, 1]
     assert "RANK 1 has not touched its progress file" in nodes[0].last_words()
+
+
+@pytest.mark.slow
+async def test_a_child_that_waits_for_a_slow_reader_has_not_hung(lab):
+    child = "touch $TRIO_REPLICA_PROGRESS_FILE; head -c 9000000 /dev/zero"
+    line = f"{sys.executable} -m trio_replica run --hang-timeout=2 sh -c '{child}'"
+    pipeline = await lab.spawn(["sh", "-c", f"{line} | (head -c 1 >/dev/null; sleep 4; wc -c)"])
+    assert await pipeline.exit_code() == 0
+    assert "hangs" not in pipeline.err and int(pipeline.out) > 8_900_000
 
 
 @pytest.mark.slow

@@ -84,3 +84,31 @@ async def test_the_error_is_quoted_through_a_progress_bar_and_a_long_farewell(la
     assert await node.exit_code() == 1
     assert "    | 100%Traceback" in node.last_words()
     assert "    | ValueError: bad batch\n" in node.last_words()
+
+
+async def test_a_drain_does_not_make_a_culprit_of_the_child_that_it_stops(lab):
+    options = ["--serve", "--health-addr=127.0.0.1:0"]
+    leader = await lab.node(0, 2, *options, *shell("trap 'exit 0' TERM"))
+    victim = await lab.node(1, 2, *options, *VICTIM)
+    await leader.child()
+    await fail_the_victim(victim, leader)
+    leader.signal(signal.SIGTERM)
+    assert await exit_codes([leader, victim]) == [1, 1]
+    assert "(RANK 1, pid" in leader.last_words() and "suspect" not in leader.err
+
+
+async def test_a_signal_does_not_hide_the_failure_that_came_before_it(lab):
+    victim, other = await lab.nodes(2, "--health-addr=127.0.0.1:0", *VICTIM)
+    await other.child()
+    await fail_the_victim(victim, other)
+    victim.signal(signal.SIGTERM)
+    assert await exit_codes([victim, other]) == [1, 1]
+    assert "| Connection closed by peer" in other.last_words()
+
+
+async def test_a_victims_exit_code_rules_out_no_restart(lab):
+    victim, frozen = await lab.nodes(2, "--max-restarts=1", "--no-restart-on=1", *VICTIM)
+    os.kill(await frozen.child(), signal.SIGSTOP)
+    await fail_the_victim(victim)
+    await victim.says("restart 1 of 1")
+    assert "the suspect is RANK 1\n" in victim.err

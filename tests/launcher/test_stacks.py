@@ -11,6 +11,7 @@ import pytest
 import trio
 
 from tests.launcher.harness import eventually, stat
+from trio_replica._launcher.hooking import hook_environ
 from trio_replica._launcher.stacks.groups import STOPPED
 from trio_replica._launcher.stacks.places import describe_place
 from trio_replica._launcher.stacks.reader import NO_HOOK, StackReader
@@ -28,7 +29,7 @@ class Bench:
 
     async def start(self, code, *, command=(PYTHON, "job.py"), **environ):
         (self._folder / "job.py").write_text(HEAD + textwrap.dedent(code).replace("UP", UP))
-        environ |= self.reader.environ(0, environ)
+        environ |= self.reader.environ(0) | hook_environ(environ, command)
         self.process = await self._lab.spawn(
             command, environ, cwd=self._folder, start_new_session=True
         )
@@ -192,10 +193,32 @@ def test_the_script_sees_what_it_would_without_the_hook(tmp_path, theirs):
         "print(threading.active_count(), 'trio_replica' in sys.modules)"
     )
     plain = {"PYTHONPATH": str(site)}
-    hooked = plain | StackReader(tmp_path).environ(0, plain)
+    hooked = plain | StackReader(tmp_path).environ(0) | hook_environ(plain, [PYTHON])
     without, with_it = (
         subprocess.run([PYTHON, "-c", code], env=environ, capture_output=True, text=True)
         for environ in (plain, hooked)
     )
     assert (with_it.stdout, with_it.stderr) == (without.stdout, without.stderr)
     assert ("theirs" in without.stdout + without.stderr) == bool(theirs)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "PYTHONPATH=${PYTHONPATH:-/app}",
+        '[ -z "$PYTHONPATH" ] && PYTHONPATH=/app',
+        "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}/app",
+        "PYTHONPATH=$PYTHONPATH:/app",
+        "PYTHONPATH=/app:${PYTHONPATH:-}",
+    ],
+)
+def test_a_wrapper_gives_its_script_the_same_folders_as_without_the_hook(tmp_path, line):
+    (wrapper := tmp_path / "run.sh").write_text(
+        f"{line}; export PYTHONPATH; exec {PYTHON} -P -c 'import sys; print(sorted(sys.path))'"
+    )
+    command = ["/bin/sh", str(wrapper)]
+    without, with_it = (
+        subprocess.check_output(command, env=environ, cwd=tmp_path)
+        for environ in ({}, hook_environ({}, command))
+    )
+    assert with_it == without and b"/app" in without

@@ -142,6 +142,13 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     help="A shell runs this on each node before its children. A node where it fails leaves.",
 )
 @_seconds("--before-attempt-timeout", 60, "Time for that command.")
+@option("--warm", is_flag=True, help="Do a Python child's imports ahead of time, for a restart.")
+@option(
+    "--preload",
+    multiple=True,
+    metavar="MODULE",
+    help="Import this while waiting for the first start, or as a spare. It implies --warm.",
+)
 @option(
     "--hang-timeout",
     type=Seconds(forever=True),
@@ -234,6 +241,7 @@ def _build_job(given: RunOptions) -> Job:
     # A node with no rank and no certificate can still be a worker.
     automatic = not isinstance(meeting.rendezvous.rank, int)
     may_lead = bool(given.security.cert) if automatic else meeting.rendezvous.is_leader
+    preload = _parse_modules(given.preload)
     return Job(
         rendezvous=meeting.rendezvous,
         preferred_rank=meeting.preferred_rank,
@@ -266,6 +274,8 @@ def _build_job(given: RunOptions) -> Job:
         no_restart_on=_parse_exit_codes(given.no_restart_on),
         before_attempt=given.before_attempt,
         before_attempt_timeout=given.before_attempt_timeout,
+        warm=given.warm or bool(preload),
+        preload=preload,
         probe=_build_probe(given),
         hang_timeout=given.hang_timeout,
         startup_timeout=given.startup_timeout,
@@ -280,6 +290,16 @@ def _parse_health_addr(text: str) -> Address:
     if not text.rpartition(":")[2].strip().isdecimal():
         raise ValueError(f"--health-addr {text!a} needs a port, as in :8081")
     return Address(parsed.host, parsed.port)
+
+
+def _parse_modules(texts: tuple[str, ...]) -> tuple[str, ...]:
+    names = [word for text in texts for word in text.replace(",", " ").split()]
+    for name in names:
+        if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(
+                f"--preload takes a name as `import` does, such as torch._dynamo, not {name!a}"
+            )
+    return tuple(dict.fromkeys(names))
 
 
 def _parse_exit_codes(texts: tuple[str, ...]) -> frozenset[int]:

@@ -36,6 +36,8 @@ class RunOptions:
     no_restart_on: tuple[str, ...]
     before_attempt: str | None
     before_attempt_timeout: float
+    warm: bool
+    preload: tuple[str, ...]
 
     # Watching
     hang_timeout: float | None

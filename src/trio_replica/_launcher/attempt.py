@@ -182,7 +182,7 @@ class Attempt(abc.ABC):
 
     def _conclude(self, account: Account) -> None:
         detail, data = account.detail, account.data
-        if data.kind == Kind.child and data.exit_code in self._job.no_restart_on:
+        if data.child_rank is not None and data.exit_code in self._job.no_restart_on:
             self._request_stop(NO_RESTART)
             detail += f"; --no-restart-on {data.exit_code} makes that final"
         if self.is_live:

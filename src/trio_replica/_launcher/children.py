@@ -3,17 +3,17 @@
 import errno
 import logging
 import math
-import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import trio
 
-from trio_replica import Child, ChildStuck, open_child
+from trio_replica import Child, ChildStuck
 from trio_replica._util.logs import log
 from trio_replica._util.signals import signal_name
 
@@ -21,12 +21,15 @@ from .diagnosis.errors import find_error
 from .diagnosis.facts import Quote
 from .diagnosis.unstartable import LASTING_ERRNOS, explain_start_error, never_ran
 from .forwarding import forward, is_a_shell
+from .hooking import hook_environ
 from .job import Job
 from .output.console import Console
 from .output.routing import ChildOutput, Router
 from .output.tail import Tail
 from .placement import Placement
 from .scratch import Scratch, open_scratch
+from .starting import open_cold
+from .warm.starts import WarmStart
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -34,9 +37,6 @@ _SHELL_SECONDS = 1
 # These strike without warning, so any error in the child's output is an older matter. SIGABRT is
 # not among them, since that is how C++ code ends after it has printed its error.
 _SUDDEN = [128 + n for n in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)]
-
-# Given a RANK and its environment so far, it returns more variables.
-MoreEnviron = Callable[[int, Mapping[str, str]], dict[str, str]]
 
 
 @dataclass
@@ -130,6 +130,7 @@ class Children:
         children: list[ChildRecord],
         router: Router,
         scratch: Scratch,
+        warm_starts: Sequence[WarmStart],
     ) -> None:
         self.scratch = scratch
         self.started = trio.Event()
@@ -140,6 +141,7 @@ class Children:
         self._nursery = nursery
         self._children = children
         self._router = router
+        self._warm_starts = warm_starts
         self._opened = False  # whether `start` got as far as the blocks
         self._killed = False
         self._trouble: OSError | None = None
@@ -159,7 +161,7 @@ class Children:
         self.placement = placement
         await self._router.prepare(placement)
 
-    async def start(self, more_environ: MoreEnviron) -> None:
+    async def start(self, more_environ: Callable[[int], dict[str, str]]) -> None:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
         placement = self.placement
         assert placement is not None
@@ -174,8 +176,10 @@ class Children:
         self._opened = True
         for local_rank, child in enumerate(self._children):
             environ = placement.environ(self._job, local_rank) | child.output.environ
-            environ |= more_environ(child.rank, environ)
-            self._nursery.start_soon(self._keep, child, environ)
+            environ |= more_environ(child.rank)
+            if self._job.stacks or self._warm_starts:
+                environ |= hook_environ(environ, child.argv)
+            self._nursery.start_soon(self._keep, child, local_rank, environ)
         for child in self._children:
             await child.start_settled.wait()
             if self._trouble:
@@ -183,20 +187,14 @@ class Children:
         if all(child.pid for child in self._children):
             self.started.set()
 
-    async def _keep(self, child: ChildRecord, environ: dict[str, str]) -> None:
+    async def _keep(self, child: ChildRecord, local_rank: int, environ: dict[str, str]) -> None:
         """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
-        # Slurm may send the signal that asks us for a drain to every process of the step.
-        ignored = [signal.SIGUSR1] if self._job.serve and "SLURM_STEP_ID" in os.environ else []
+        cold = partial(open_cold, self._job, local_rank)
+        start = self._warm_starts[local_rank].open_child if self._warm_starts else cold
+        output = child.output
         try:
             with child.kill_scope:
-                async with open_child(
-                    child.argv,
-                    env=environ,
-                    stdout=child.output.stdout,
-                    stderr=child.output.stderr,
-                    ignore_signals=ignored,
-                    grace=0,
-                ) as process:
+                async with start(child.argv, environ, output.stdout, output.stderr) as process:
                     child.process, child.pid, child.started_at = process, process.pid, time.time()
                     for relay in child.output.relays:
                         relay.write_end.close()
@@ -306,13 +304,15 @@ def _send(process: Child, number: int) -> None:
 
 
 @asynccontextmanager
-async def open_children(job: Job, console: Console) -> AsyncIterator[Children]:
+async def open_children(
+    job: Job, console: Console, warm_starts: Sequence[WarmStart]
+) -> AsyncIterator[Children]:
     """Leaving the block kills whatever `stop` has not ended, and raises `ChildStuck` if need be."""
     prepared = [ChildRecord() for _ in range(job.nproc)]
     with open_scratch(job) as scratch, closing(Router(job, console)) as router:
         try:
             async with trio.open_nursery() as nursery:
-                yield Children(job, nursery, prepared, router, scratch)
+                yield Children(job, nursery, prepared, router, scratch, warm_starts)
                 nursery.cancel_scope.cancel()
         finally:
             if stuck := [child.stuck for child in prepared if child.stuck]:

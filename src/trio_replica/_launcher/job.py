@@ -73,6 +73,8 @@ class Job:
     no_restart_on: frozenset[int]  # Exit codes, as a shell gives them.
     before_attempt: str | None  # A shell command.
     before_attempt_timeout: float
+    warm: bool
+    preload: tuple[str, ...]  # Modules to import before the first attempt. It implies `warm`.
 
     # Watching
     probe: ProbeSettings | None

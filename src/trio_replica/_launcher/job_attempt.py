@@ -80,7 +80,9 @@ class JobAttempt(Attempt):
             # nodes now that no restart should follow.
             self._request_stop(got)
         if ends_the_job(self._job, number):
-            self._fail(Kind.signal, got, 128 + number)
+            self._inquiry.cut_short()
+            late = ", just after a failure on another node" if self._inquiry.opened.is_set() else ""
+            self._fail(Kind.signal, got + late, 128 + number)
             self._children.ask_to_stop(number)
         else:
             # These may mean "save" or "reload". The job goes on unless a child ends of them.

@@ -42,6 +42,7 @@ from .restarts.leftovers import Leftovers
 from .restarts.stuck import StuckProcesses
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
+from .warm.starts import WarmStart, open_warm_starts
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -61,6 +62,7 @@ class LauncherNode:
         self._leftovers = leftovers
         self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
         self._stuck = StuckProcesses(job)
+        self._warm_starts: list[WarmStart] = []
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
         self._verdict_is_in = trio.Event()
@@ -71,6 +73,11 @@ class LauncherNode:
         self._warned_of_idle_spares = False
 
     async def run(self, addr: str) -> Failure | None:
+        # Outside our scope, since a warm child's block is in here, and leaving must not kill it.
+        async with open_warm_starts(self._job) as self._warm_starts:
+            return await self._run(addr)
+
+    async def _run(self, addr: str) -> Failure | None:
         try:
             with self._scope:
                 await self._join(addr)
@@ -156,7 +163,7 @@ class LauncherNode:
     ) -> None:
         """Shielded, so that their output is still passed on while a failed attempt stops them."""
         with trio.CancelScope(shield=True):
-            async with open_children(self._job, self._console) as children:
+            async with open_children(self._job, self._console, self._warm_starts) as children:
                 task_status.started(children)
                 await may_stop.wait()
                 await children.stop()

@@ -75,44 +75,54 @@ class Placement:
 
     def argv(self, job: Job, local_rank: int) -> list[str]:
         by_role = job.leader_args if self.node_rank == 0 else job.worker_args
-        argv = [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
-        # A program that is missing must fail as itself, since that rules out a restart.
-        if job.bound_cpus and shutil.which(argv[0]):
-            return ["taskset", "-c", job.bound_cpus[local_rank], *argv]
-        return argv
+        return [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
 
     def environ(self, job: Job, local_rank: int) -> dict[str, str]:
         rank = self.first_rank + local_rank
-        unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-        if job.nproc > 1:
-            unless_set["OMP_NUM_THREADS"] = "1"
         ours = {
             "RANK": rank,
-            "LOCAL_RANK": local_rank,
             "GROUP_RANK": self.node_rank,
             "ROLE_RANK": rank,
-            "ROLE_NAME": job.role,
             "WORLD_SIZE": self.world_size,
-            "LOCAL_WORLD_SIZE": job.nproc,
-            "GROUP_WORLD_SIZE": self.nnodes,
             "ROLE_WORLD_SIZE": self.world_size,
             "MASTER_ADDR": self.master_addr,
             "MASTER_PORT": self.master_port,
             "TORCHELASTIC_RESTART_COUNT": self.attempt,
-            "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
             "TORCHELASTIC_RUN_ID": self.name or "none",
-            "TORCHELASTIC_USE_AGENT_STORE": False,  # Rank 0 hosts the store, since we do not.
             "TRIO_REPLICA_ADDR": self.inner_addr,
             "TRIO_REPLICA_RANK": rank,
             "TRIO_REPLICA_NNODES": self.world_size,
             "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
         }
         ours |= self.interfaces
-        if job.visible_devices:
-            ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
-        if job.secret is not None:
-            ours["TRIO_REPLICA_SECRET"] = job.secret
-        return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+        return lasting_environ(job, local_rank) | {name: str(value) for name, value in ours.items()}
+
+
+def lasting_environ(job: Job, local_rank: int) -> dict[str, str]:
+    """The part of a child's environment that is known before any assembly."""
+    unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if job.nproc > 1:
+        unless_set["OMP_NUM_THREADS"] = "1"
+    ours = {
+        "LOCAL_RANK": local_rank,
+        "ROLE_NAME": job.role,
+        "LOCAL_WORLD_SIZE": job.nproc,
+        "GROUP_WORLD_SIZE": job.rendezvous.nnodes,
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,  # Rank 0 hosts the store, since we do not.
+    }
+    if job.visible_devices:
+        ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
+    if job.secret is not None:
+        ours["TRIO_REPLICA_SECRET"] = job.secret
+    return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+
+
+def bind_to_cpus(job: Job, local_rank: int, argv: list[str]) -> list[str]:
+    # A program that is missing must fail as itself, since that rules out a restart.
+    if job.bound_cpus and shutil.which(argv[0]):
+        return ["taskset", "-c", job.bound_cpus[local_rank], *argv]
+    return argv
 
 
 def _fill_local_rank(argument: str, local_rank: int) -> str:

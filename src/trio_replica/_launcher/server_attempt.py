@@ -89,6 +89,7 @@ class ServerAttempt(Attempt):
             children.kill()
 
     def _begin_draining(self) -> None:
+        self._inquiry.cut_short()  # It would take the children that we stop for culprits.
         self._draining.set()
         self._probing.cancel()
         self._observer.progress.excuse()
@@ -106,6 +107,6 @@ class ServerAttempt(Attempt):
         await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())
 
     def handle_signal(self, number: int) -> None:
-        self._begin_draining()
         rank = self._replica.rank
         self._request_stop(f"on node {rank}, the launcher got {signal_name(number)}")
+        self._begin_draining()

@@ -8,19 +8,21 @@ import msgspec
 
 from ..output.tail import TAIL_LINES, shown_lines
 from .facts import Blame, Quote
-from .tracebacks import find_first_cause, strip_prefix
+from .tracebacks import find_last_chain, first_cause, strip_prefix
 
 # The words of gloo, NCCL, torch's store, and this library.
 _PEER = (
-    r"(?i:connection (closed|reset) by (remote )?peer|connection was likely closed"
-    r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
-    r"|op\.preamble\.length|collective mismatch|mismatch between collectives|\bRankLost\b)"
+    r"Connection closed by peer|Connection was likely closed|remote process exited|ncclRemoteError"
+    r"|(pair\.cc|Dist\w+Error|TCPStore|NCCL).*(?i:connection (reset|closed)|broken pipe)"
+    r"|NCCL communicator was aborted|op\.preamble\.length|collective mismatch"
+    r"|mismatch between collectives|\bRankLost\b"
 )
 _TIMEOUT = (
     r"Timed out waiting \d+ms|timeout caused pair closure|collective operation timeout"
     r"|failed to pass monitoredBarrier|seconds waiting for clients|wait timeout after"
     r"|Socket Timeout|client socket has timed out"
 )
+_SOME_CONNECTION = r"(?i:connection (closed|reset) by)"  # It may have been to a database.
 _ANY_ERROR = r"(?i:\b(error|fatal|panic|panicked|assertion)\b)|\w(Error|Exception)\b|what\(\):"
 
 _LINES_BEFORE = 11  # Of a traceback, the innermost frames.
@@ -44,13 +46,17 @@ class _Record(msgspec.Struct):
 
 def find_error(lines: list[str]) -> Quote | None:
     """`lines` are a child's last, as a terminal would show them."""
-    if causes := find_first_cause(lines):
-        last = causes[-1]
-        said = [line for each in causes for line in lines[each.end : each.end + 2]]
-        shown = range(max(last.start, last.end - _LINES_BEFORE), last.end + 1 + _LINES_AFTER)
-        return Quote(last.exception, _excerpt(lines, shown), _blame(said), last.frames)
+    if chain := find_last_chain(lines):
+        cause = first_cause(chain)
+        said = [line for each in chain for line in lines[each.end : each.end + 2]]
+        blame = _blame(lines[cause.end : cause.end + 2])
+        if blame == Blame.itself and _blame(said) != Blame.itself:
+            blame = Blame.unclear
+        shown = range(max(cause.start, cause.end - _LINES_BEFORE), cause.end + 1 + _LINES_AFTER)
+        lines_since = len(lines) - 1 - chain[-1].end
+        return Quote(cause.exception, _excerpt(lines, shown), blame, cause.frames, lines_since)
 
-    pattern = re.compile(f"{_ANY_ERROR}|{_PEER}|{_TIMEOUT}")
+    pattern = re.compile(f"{_ANY_ERROR}|{_PEER}|{_TIMEOUT}|{_SOME_CONNECTION}")
     errors = [index for index, line in enumerate(lines) if pattern.search(line)]
     if not errors:
         return None
@@ -79,7 +85,9 @@ def _blame(lines: list[str]) -> Blame:
     text = "\n".join(lines)
     if re.search(_TIMEOUT, text):
         return Blame.timeout
-    return Blame.peer if re.search(_PEER, text) else Blame.itself
+    if re.search(_PEER, text):
+        return Blame.peer
+    return Blame.unclear if re.search(_SOME_CONNECTION, text) else Blame.itself
 
 
 def _excerpt(lines: list[str], wanted: Iterable[int]) -> tuple[str, ...]:

@@ -51,6 +51,7 @@ class Blame(StrEnum):
     """What a child's error says about whose fault it is."""
 
     itself = "itself"
+    unclear = "unclear"  # It lost some connection, or lost a peer while it handled an error.
     peer = "peer"  # It lost a connection to another RANK, or they disagreed about a collective.
     timeout = "timeout"  # It gave up waiting for another RANK.
 
@@ -62,6 +63,7 @@ class Quote(msgspec.Struct, frozen=True):
     lines: tuple[str, ...]  # What to show of it.
     blame: Blame
     frames: Frames = ()
+    lines_since: int = 0  # How many the child has written after it.
 
 
 class Kind(StrEnum):
@@ -101,6 +103,10 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     def is_a_cause(self) -> bool:
         """Whether it has failed, and nothing suggests that another RANK is to blame."""
         return bool(self.exit_code) and self.blame == Blame.itself
+
+    @property
+    def is_a_victim(self) -> bool:
+        return bool(self.exit_code) and self.blame in (Blame.peer, Blame.timeout)
 
 
 class Alarm(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Finding Python's tracebacks among a child's lines, and the one that tells why it failed."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,6 +17,8 @@ _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}), in (.*)')
 _ASIDE = re.compile(
     r"Exception (ignored|in thread) |Process \S+:$|Task exception was never|future:"
 )
+# Code that handles one of these is usually on an ordinary path, or is about to say more.
+_SAYS_LITTLE = re.compile(r"(StopIteration|_?queue\.Empty|EOFError|Connection\w+Error)\b")
 _POINTS_UP = re.compile(r"(?i)see (the )?root cause above|see stack trace for root cause")
 
 
@@ -43,11 +46,8 @@ def strip_prefix(line: str) -> str:
     return line[found.end() :]
 
 
-def find_first_cause(lines: list[str]) -> list[Traceback]:
-    """The error that started the failure, after any that it was raised `from`.
-
-    A script may log any number of errors that it has handled, so only the last chain counts.
-    """
+def find_last_chain(lines: list[str]) -> list[Traceback]:
+    """The one that ended the process. A script may log any number of errors that it has handled."""
     chains: list[list[Traceback]] = []
     for traceback in _parse([strip_prefix(line) for line in lines]):
         if not chains or traceback.link in (_Link.none, _Link.aside):
@@ -56,9 +56,15 @@ def find_first_cause(lines: list[str]) -> list[Traceback]:
     fatal = [chain for chain in chains if chain[0].link != _Link.aside]
     if len(fatal) > 1 and _POINTS_UP.search(fatal[-1][-1].exception):
         fatal.pop()
-    chain = (fatal or chains or [[]])[-1]
-    later = (index for index, each in enumerate(chain) if index and each.link == _Link.follows)
-    return chain[: next(later, len(chain))]
+    return (fatal or chains or [[]])[-1]
+
+
+def first_cause(chain: list[Traceback]) -> Traceback:
+    """The error that started it. One raised `from` another says the same in better words."""
+    for traceback, following in itertools.pairwise(chain):
+        if following.link == _Link.follows and not _SAYS_LITTLE.match(traceback.exception):
+            return traceback
+    return chain[-1]
 
 
 def _parse(lines: list[str]) -> list[Traceback]:

@@ -13,5 +13,5 @@ A failure that leaves no doubt, when no inquiry is open, ends the replica at onc
 
 `node` and `leader` are the two sides of this, and `messages` is what they say. A node's `observer`
 looks at its children, `hangs` raises the alarm when none makes progress, and `account` draws the
-conclusion.
+conclusion, with `suspects` if there is no plain cause.
 """

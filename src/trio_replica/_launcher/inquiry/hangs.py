@@ -35,7 +35,7 @@ class Quiet(msgspec.Struct, frozen=True):
     """One node's answer."""
 
     since_progress: _Age = None
-    since_excused: _Age = None  # 0 while its children are saving or draining.
+    since_excused: _Age = None  # 0 while its children save, drain, or wait for our reader.
     # Of its running children that use their progress file, the one that has been quiet longest.
     since_touch: _Age = None
     rank: int = 0
@@ -90,9 +90,9 @@ class ProgressMeter:
         ]
         touched, rank = min(touches, default=(-math.inf, 0))
         # A signal that we passed on may have begun a save, and we cannot tell when that ends.
-        excused_until = (
-            math.inf if self._is_excused else self._children.last_forwarded + self._grace
-        )
+        saving_until = self._children.last_forwarded + self._grace
+        held_up = [child.output.last_held_up for child in self._children.launched()]
+        excused_until = math.inf if self._is_excused else max([saving_until, *held_up])
         return Quiet(_age(latest), _age(excused_until), _age(touched), rank)
 
     def _latest(self) -> float:

@@ -9,7 +9,7 @@ import trio
 from trio_replica import Replica
 
 from ..diagnosis.facts import STACKS_QUESTION, Alarm, ChildFacts, Stack, Stacks
-from .account import NO_ANSWER, Account, compare_stacks, full_account
+from .account import Account, full_account
 from .messages import (
     CAUSE_SECONDS,
     FINDINGS,
@@ -23,6 +23,7 @@ from .messages import (
     read,
     send,
 )
+from .suspects import NO_ANSWER, compare_stacks
 
 
 class Inquirer:

@@ -63,6 +63,11 @@ class Inquiry:
         finding = Alarmed(news) if isinstance(news, Alarm) else Ended(news)
         await send(self._replica, FINDINGS, finding, to=0)
 
+    def cut_short(self) -> None:
+        """Fail the replica with what this node knows, if it has trouble of its own."""
+        if self._own_trouble is not None:
+            self._conclude(own_account(self._own_trouble))
+
     async def take_part(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._outwait_the_leader)
@@ -83,5 +88,4 @@ class Inquiry:
         """A leader may be frozen, with a long --silence-timeout still to run."""
         await self._has_trouble.wait()
         await trio.sleep(_LEADER_SECONDS)
-        assert self._own_trouble is not None
-        self._conclude(own_account(self._own_trouble))
+        self.cut_short()

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-from collections.abc import Mapping
 
 import msgspec
 import trio
@@ -12,7 +11,7 @@ from trio_replica._util.text import clip
 
 from ..children import ChildRecord, Children
 from ..diagnosis.errors import read_record
-from ..diagnosis.facts import Blame, ChildFacts, Stack
+from ..diagnosis.facts import Blame, ChildFacts, Quote, Stack
 from ..diagnosis.machine import count_oom_kills, stopped_pids
 from ..job import Job
 from ..stacks.dumps import shorten
@@ -24,6 +23,7 @@ logger = logging.getLogger("trio_replica.run")
 
 _RECORD_SECONDS = 0.5  # The file may be on a shared file system that has stopped answering.
 _FRESH_SECONDS = 30  # A child that lives on for longer after an error has probably handled it.
+_FRESH_LINES = 20
 _STOP_POLL_SECONDS = 2
 _LONGEST_DESCRIPTION = 2000
 _KILLED = 128 + signal.SIGKILL
@@ -38,9 +38,9 @@ class Observer:
         self._stacks = StackReader(children.scratch.stacks if job.stacks else None)
         self._earlier_oom_kills = count_oom_kills()
 
-    def environ(self, rank: int, environ: Mapping[str, str]) -> dict[str, str]:
+    def environ(self, rank: int) -> dict[str, str]:
         """What a child needs in its environment, for us to watch it."""
-        return self._stacks.environ(rank, environ) | self.progress.environ(rank)
+        return self._stacks.environ(rank) | self.progress.environ(rank)
 
     async def examine_ended(
         self, child: ChildRecord, exit_code: int, remark: str = ""
@@ -73,7 +73,7 @@ class Observer:
         if child.pid is None or child.returncode is not None:
             return await self.examine_ended(child, child.exit_code)
         # Asking may wake the child or even end it, so all the rest is noted first.
-        quote = child.quote if child.recorded or self._has_just_written(child) else None
+        quote = child.recorded or self._fresh_traceback(child)
         facts = ChildFacts(
             rank=child.rank,
             node=self._node,
@@ -97,8 +97,11 @@ class Observer:
                     read_record, child.output.error_file, abandon_on_cancel=True
                 )
 
-    def _has_just_written(self, child: ChildRecord) -> bool:
-        return trio.current_time() - child.output.last_error_output < _FRESH_SECONDS
+    def _fresh_traceback(self, child: ChildRecord) -> Quote | None:
+        """A line that merely says "error" is no evidence against a child that is still running."""
+        is_fresh = trio.current_time() - child.output.last_error_output < _FRESH_SECONDS
+        quote = child.quote if is_fresh else None
+        return quote if quote and quote.frames and quote.lines_since <= _FRESH_LINES else None
 
     def _hint_at_memory(self, child: ChildRecord) -> str:
         """The kernel may have chosen one of the child's helpers, so any failure gets the first."""

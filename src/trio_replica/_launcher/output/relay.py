@@ -18,6 +18,7 @@ from .tail import Tail
 logger = logging.getLogger("trio_replica.run")
 
 _LARGEST_PIPE_BYTES = 1024 * 1024
+_HELD_UP_SECONDS = 0.1
 
 
 class Relay:
@@ -33,7 +34,8 @@ class Relay:
     ) -> None:
         self.error: str | None = None  # Why we stopped reading, if the child is not to blame.
         self.last_read = -math.inf  # when the child last wrote
-        self.is_held_up = False  # The child has written more, but our own reader has no room.
+        self._waiting_since = math.inf  # for our own reader to make room
+        self._last_long_wait = -math.inf
         self._lines: PrefixedLines | PlainLines | None = None
         if console:
             self._lines = PrefixedLines(console, prefix) if prefix else PlainLines(console)
@@ -53,6 +55,12 @@ class Relay:
         self._fd: int | None = read_end
         self.write_end = os.fdopen(write_end, "wb", buffering=0)
 
+    @property
+    def last_held_up(self) -> float:
+        """When a slow reader of ours, such as a pager, last kept the child waiting."""
+        now = trio.current_time()
+        return now if now - self._waiting_since > _HELD_UP_SECONDS else self._last_long_wait
+
     async def run(self) -> None:
         while self._fd is not None:
             with trio.move_on_at(self._lines.deadline if self._lines else math.inf):
@@ -60,9 +68,9 @@ class Relay:
                     await trio.lowlevel.wait_readable(self._fd)
                 except trio.ClosedResourceError:
                     break
-            self.is_held_up = True
+            self._waiting_since = trio.current_time()
             await self._wait_for_room()
-            self.is_held_up = False
+            self._last_long_wait, self._waiting_since = self.last_held_up, math.inf
             if not self._read() and self._lines:
                 self._lines.on_pause()
             if self._vital and self._vital.failed_writes > self._failed_writes:

@@ -7,8 +7,6 @@ from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
-import trio
-
 from ..job import Job
 from ..placement import Placement
 from .console import Console
@@ -36,10 +34,11 @@ class ChildOutput:
 
     @property
     def last_progress(self) -> float:
-        """A child that waits for a slow reader of ours, such as a pager, has not hung."""
-        if any(relay.is_held_up for relay in self.relays):
-            return trio.current_time()
         return max((relay.last_read for relay in self.relays), default=-math.inf)
+
+    @property
+    def last_held_up(self) -> float:
+        return max((relay.last_held_up for relay in self.relays), default=-math.inf)
 
     @property
     def error(self) -> str | None:

@@ -14,7 +14,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 
 _CRASH = "Fatal Python error: "
-_OUR_HOOK = "/stacks/hook/sitecustomize.py"
+_OUR_HOOK = "/_trio_replica_hook/stacks.py"
 
 _FILE_CHARACTERS = 160
 _FUNCTION_CHARACTERS = 60

@@ -1,4 +1,4 @@
-"""Asking a child's Python processes for their stacks. `hook/sitecustomize.py` is the other side.
+"""Asking a child's Python processes for their stacks. `../hook/` is the other side.
 
 `faulthandler` can dump stacks from inside a signal handler, with no need for the GIL. But then it
 reads frames that the interpreter may be halfway through changing, and a busy process can crash of
@@ -15,7 +15,6 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +29,6 @@ from .promises import find_hooked
 
 NO_HOOK = "no Python process that has our hook"
 
-_HOOK = Path(__file__).with_name("hook")
 _END = "End\n"  # Only the first step can say that it has finished.
 
 _READ_SECONDS = 2  # for all the processes of one child
@@ -47,19 +45,14 @@ class StackReader:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def environ(self, rank: int, environ: Mapping[str, str]) -> dict[str, str]:
-        """What to add to `environ`, the child's environment."""
+    def environ(self, rank: int) -> dict[str, str]:
+        """What a child needs in its environment, besides the hook."""
         if self._folder is None:
             return {}
         file = self._folder / str(rank)
         with suppress(OSError):  # The hook then does nothing.
             file.touch(0o600)
-        theirs = environ.get("PYTHONPATH")
-        return {
-            "PYTHONPATH": f"{_HOOK}{os.pathsep}{theirs}" if theirs else str(_HOOK),
-            "TRIO_REPLICA_STACKS_FILE": str(file),
-            "TRIO_REPLICA_STACKS_ALONE": "" if theirs else "1",
-        }
+        return {"TRIO_REPLICA_STACKS_FILE": str(file)}
 
     async def read(self, rank: int, pid: int, *, has_failed: bool) -> tuple[Stack, str]:
         """Where the child is, and all that its processes said. One call for a RANK at a time.
