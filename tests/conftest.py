@@ -1,5 +1,6 @@
 import compileall
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A script's background jobs inherit these as ignored, and so would every process that we test.
+    for number, usual in (
+        (signal.SIGINT, signal.default_int_handler),
+        (signal.SIGQUIT, signal.SIG_DFL),
+    ):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, usual)
     # Hundreds of child processes import the package, and may be told not to cache its bytecode.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(config.rootpath / "src", quiet=1)
