@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from msgspec import Raw, json
 
 from trio_replica import format_ranks, printable
 from trio_replica._protocol import messages as wire
@@ -44,9 +45,12 @@ def test_a_gathered_result_is_measured_to_the_byte_in_any_order(excess):
         turn = Turn(3)
         for rank in order:
             assert not turn.complete
-            turn.add(rank, wire.Call("all_gather", value=values[rank]))
+            turn.add(rank, wire.Call("all_gather", value=Raw(json.encode(values[rank]))))
         answer = turn.answer()
-        assert answer.reason == "too_large" if excess else answer.value == values
+        if excess:
+            assert answer.reason == "too_large"
+        else:
+            assert json.encode(answer.value) == json.encode(values)
 
 
 def test_every_set_of_ranks_survives_being_sent_as_ranges():

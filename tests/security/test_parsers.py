@@ -14,6 +14,7 @@ from trio_replica._protocol import limits
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.codec import decode, encode_lines
 from trio_replica._protocol.losses import ProtocolError
+from trio_replica._protocol.values import json_copy
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -108,6 +109,34 @@ def test_a_damaged_message_is_rejected_or_is_a_message(message, place, damage):
     except ProtocolError:
         return
     assert decode(encode_lines([decoded])) == decoded
+
+
+DIGITS = [b"9" * length for length in (1, 199, 200, 211, 309, 1233, 1234, 5000)]
+EXPONENTS = [b"", b".5", b"e99", b"E+99", b"e308", b"E309", b"e+309", b"e0309", b"e-999"]
+NEAR_THE_LIMITS = [
+    *(sign + digits + power for sign in (b"", b"-") for digits in DIGITS for power in EXPONENTS),
+    *(b"[" * depth + b"]" * depth for depth in (64, 65, 900, 5000)),
+    *(b'{"a":' * depth + b"1" + b"}" * depth for depth in (64, 65)),
+    *(b'"%s"' % text for text in (b"\xff", b"\xc3\xa9", rb"\ud800", rb"\ud83d\ude80", b"[" * 99)),
+]
+
+
+def test_a_call_is_taken_if_and_only_if_its_value_is_one_that_we_could_send():
+    for text in NEAR_THE_LIMITS:
+        line = b'{"type":"call","op":"all_gather","value":%s}' % text
+        try:
+            expected = json_copy(msgspec.json.decode(text))
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            with pytest.raises(ProtocolError):
+                decode(line)
+        else:
+            assert msgspec.json.decode(decode(line).value) == expected
+
+
+def test_nesting_that_a_repeated_key_hides_is_not_passed_on():
+    value = b'{"a":%s,"a":1}' % (b"[" * 200 + b"]" * 200)
+    call = decode(b'{"type":"call","op":"all_gather","value":%s}' % value)
+    assert bytes(call.value) == b'{"a":1}'
 
 
 @pytest.mark.parametrize("name", TARGETS)

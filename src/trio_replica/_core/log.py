@@ -127,6 +127,8 @@ class Log:
                 facts = {**_peer(rank, host), "reason": reason}
                 self._write_rarely(logging.WARNING, "dropped", "dropped", text, **facts)
             case Waiting(joined, _, missing) if missing and missing != (0,):
+                if not LOGGER.isEnabledFor(info):
+                    return  # Naming thousands of ranks takes milliseconds.
                 text = f"{joined} of {workers} workers have joined; missing {name_ranks(missing)}"
                 self._write(info, "waiting", text, joined=joined, missing=missing)
             case Assembled(replica_id, attempt) if workers:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
+import msgspec
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -311,10 +312,12 @@ def as_previous(replica: Replica | None) -> wire.Previous | None:
 
 
 def _call_with(op: wire.Operation, value: object, root: int = 0) -> wire.Call:
-    value = json_copy(value)
-    if (size := json_size(value)) > limits.MAX_RESULT_BYTES:
+    if value is None:
+        return wire.Call(op, root)
+    encoded = msgspec.json.encode(json_copy(value))
+    if (size := len(encoded)) > limits.MAX_RESULT_BYTES:
         return wire.Call(op, root, oversize=size)  # So that every caller raises, not just this.
-    return wire.Call(op, root, value)
+    return wire.Call(op, root, msgspec.Raw(encoded))
 
 
 def _as_detail(what: str, text: str) -> str:

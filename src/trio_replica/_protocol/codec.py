@@ -13,7 +13,7 @@ from .._util.text import clip
 from . import limits
 from . import messages as wire
 from .losses import ProtocolError, Refusal
-from .values import json_copy, json_size
+from .values import checked_encoding
 
 
 class _Envelope(msgspec.Struct):
@@ -37,22 +37,25 @@ def decode(line: bytes | bytearray) -> wire.Message:
     except _UNREADABLE as error:
         raise ProtocolError(f"an unreadable message ({clip(str(error), 200)})") from None
     # The leader passes these values on, so it must not take what it could not send.
-    if type(message) is wire.Call and message.value is not None:
-        _check_value("value", message.value, limits.MAX_LINE)
-    elif type(message) is wire.Leave:
+    if type(message) is wire.Call and message.value != wire.NO_VALUE:
+        # This is also a copy. The decoder's `Raw` would keep its whole line in memory.
+        value = msgspec.Raw(_check_value("value", message.value, limits.MAX_LINE))
+        return msgspec.structs.replace(message, value=value)
+    if type(message) is wire.Leave:
         _check_value("data", message.data, limits.MAX_FAILURE_DATA_BYTES)
     elif type(message) is wire.Join:
         _check_value("config", message.config, limits.MAX_CONFIG_BYTES)
     return message
 
 
-def _check_value(field: str, value: object, limit: int) -> None:
+def _check_value(field: str, value: object, limit: int) -> bytes:
     try:
-        size = json_size(json_copy(value))
-    except ValueError as error:
+        text = checked_encoding(value)
+    except (ValueError, *_UNREADABLE) as error:
         raise ProtocolError(f"a bad `{field}` ({clip(str(error), 200)})") from None
-    if size > limit:
+    if len(text) > limit:
         raise ProtocolError(f"a `{field}` of over {limit} bytes")
+    return text
 
 
 def decode_handshake(line: bytes | bytearray, *, from_leader: bool) -> wire.Message:

@@ -13,8 +13,7 @@ large fails in the same way, for everybody, so that the ranks stay in step.
 from .._util.text import clip, name_ranks
 from .limits import MAX_DETAIL_CHARS, MAX_RESULT_BYTES
 from .losses import ProtocolError
-from .messages import Call, CallFailed, Result
-from .values import json_size
+from .messages import NO_VALUE, Call, CallFailed, Result
 
 
 class Turn:
@@ -34,8 +33,8 @@ class Turn:
             raise ProtocolError(f"a call with root {call.root}")
         wanted = call.op == "all_gather" or (call.op == "broadcast" and call.root == rank)
         if wanted:
-            self._size += call.oversize or json_size(call.value)
-        if call.value is not None and (not wanted or self._size > MAX_RESULT_BYTES):
+            self._size += call.oversize or len(call.value)
+        if call.value != NO_VALUE and (not wanted or self._size > MAX_RESULT_BYTES):
             call = Call(call.op, call.root)  # It will never be sent, so do not hoard it.
         self.calls[rank] = call
 
@@ -58,7 +57,8 @@ class Turn:
             case "barrier":
                 return Result()
             case "broadcast":
-                return Result(self.calls[first.root].value)
+                value = self.calls[first.root].value
+                return Result(None if value == NO_VALUE else value)
             case "all_gather":
                 return Result([self.calls[rank].value for rank in range(self.nnodes)])
             case "finish":

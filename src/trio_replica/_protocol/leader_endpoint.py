@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from .._events import RefusalReason, Refused
 from .._util.address import is_loopback
 from . import messages as wire
-from .codec import encode_lines
+from .codec import decode, encode_lines
 from .effects import (
     LOCAL,
     Close,
@@ -210,7 +210,9 @@ class LeaderEndpoint(Endpoint):
                     line = encode_lines([message])
                     for peer in peers:
                         if peer == LOCAL:
-                            effects += self.route(self.member.receive(message), now)
+                            # A result is made of values that are still encoded.
+                            own = decode(line) if type(message) is wire.Result else message
+                            effects += self.route(self.member.receive(own), now)
                         elif link := self._links.get(peer):
                             effects += link.send(message, now, line)
                 case HangUp(peers):

@@ -24,6 +24,7 @@ CHANNELS, MEMBERS, SEATS = "channels", "members", "seats"
 FEATURES = (CHANNELS, MEMBERS, SEATS)
 # Stands in for the rank of a worker that has none, so that an earlier release refuses it by name.
 NO_RANK = limits.MAX_RANK
+NO_VALUE = msgspec.Raw(b"null")
 
 Rank = Annotated[int, Meta(ge=0, le=limits.MAX_RANK)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -219,7 +220,7 @@ class Call(Message, frozen=True):
 
     op: Operation
     root: Rank = 0
-    value: Any = None
+    value: msgspec.Raw = NO_VALUE  # Still encoded, since the leader only passes it on.
     oversize: Count = 0
 
 

@@ -14,6 +14,8 @@ from .limits import MAX_NESTING
 
 _ALWAYS_FINE = frozenset({str, bool, type(None)})
 _MAX_INTEGER_BITS = 4096
+# Makes every digit a 0 and every opening bracket a [, so that a plain search can find them.
+_SHAPE = bytes.maketrans(b"123456789+{E", b"0000000000[e")
 
 
 def json_copy(value: object, depth: int = 0) -> Any:
@@ -43,6 +45,20 @@ def json_copy(value: object, depth: int = 0) -> Any:
         f"a value of type {type(value).__name__} is not JSON; use None, booleans, numbers, "
         "strings, lists and dicts"
     )
+
+
+def checked_encoding(value: object) -> bytes:
+    """Encode a value from a peer, or raise as `json_copy` would. It may be an undecoded `Raw`.
+
+    Decoding a long list takes far longer than passing it on. So that is done only if the text
+    could hold bad UTF-8, deep nesting, or a number that is too large.
+    """
+    text = msgspec.json.encode(value)
+    shape = text.translate(_SHAPE)
+    may_overflow = b"e000" in shape or b"0" * 200 in shape
+    if may_overflow or shape.count(b"[") > MAX_NESTING or not text.isascii():
+        return msgspec.json.encode(json_copy(msgspec.json.decode(text)))
+    return text
 
 
 def json_size(value: object) -> int:

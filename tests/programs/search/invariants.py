@@ -2,6 +2,8 @@
 
 import pickle
 
+from msgspec import json
+
 from trio_replica import Ending
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.member import MemberPhase
@@ -58,7 +60,7 @@ def _check_collectives(seated):
                 mismatch = isinstance(answer, wire.CallFailed) and answer.reason == "mismatch"
                 require(mismatch, "different collectives are a mismatch for all")
                 continue
-            values = [call.value for call in calls]
+            values = [json.decode(call.value) for call in calls]
             expected = {"broadcast": values[calls[0].root], "all_gather": values}.get(calls[0].op)
             require(answer == wire.Result(expected), "a result is made of this turn's values")
 

@@ -7,6 +7,8 @@ decision cannot vouch for itself. It checks on the spot the promises that concer
 
 from dataclasses import dataclass, replace
 
+from msgspec import Raw
+
 from trio_replica import Assembled, Ended, Ending
 from trio_replica._protocol import effects
 from trio_replica._protocol import messages as wire
@@ -39,8 +41,9 @@ def call_for(op, record, padding=0):
     """Each value names its sender and turn, so that a stale or misplaced one shows."""
     value = f"{record.pid}.{len(record.calls)}"
     if op == "broadcast":
-        return wire.Call(op, root=1, value=value + "~" * padding * (record.rank == 1))
-    return wire.Call(op, value=value if op == "all_gather" else None)
+        value += "~" * padding * (record.rank == 1)
+    encoded = wire.NO_VALUE if op in ("barrier", "finish") else Raw(f'"{value}"'.encode())
+    return wire.Call(op, root=int(op == "broadcast"), value=encoded)
 
 
 def _ending(end):
