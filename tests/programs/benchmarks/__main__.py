@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.programs.benchmarks import report
 from tests.programs.benchmarks.cases import CASES
@@ -30,6 +31,8 @@ def main():
             "unshare", [*unshare, sys.executable, "-m", "tests.programs.benchmarks", *sys.argv[1:]]
         )
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # All workers share one address here, and `connect` crawls once half of its ports are taken.
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("12000 65535")
     socket.sethostname("localhost")
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     logging.getLogger("trio_replica").setLevel(logging.ERROR)
@@ -38,8 +41,8 @@ def main():
 
     samples = {}
     for name in options.cases or CASES:
-        print(f"measuring {name}...", file=sys.stderr)
         for work, unit, system, value in CASES[name](options.rounds):
+            print(f"{work}: {system}: {report.figure(value)} {unit}", file=sys.stderr)
             samples.setdefault((work, unit), {}).setdefault(system, []).append(value)
     print(report.table(samples))
     if options.plot:

@@ -1,59 +1,75 @@
-"""The least that trio can do for the same job: a reader task per socket, one byte, one event.
+"""The same job with no protocol: plain sockets, a task for each on the leader, and one byte.
 
+`trio.SocketStream` would be about twice as slow, since each send and receive is a checkpoint.
 A worker has no task but its own, so it notices nothing unless it happens to be reading.
 """
 
 import contextlib
+import socket
 
 import trio
+from trio.lowlevel import wait_readable, wait_writable
+
+
+def prepare(sock):
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+async def receive(sock):
+    await wait_readable(sock)
+    return sock.recv(16)
 
 
 class Leader:
     def __init__(self, nnodes, ping_every):
         self.workers = nnodes - 1
         self.ping_every = ping_every
-        self.streams = []
+        self.sockets = []
         self.heard = 0
         self.everyone = trio.Event()
 
     async def listen(self, listener, nursery):
         while True:
-            stream = await listener.accept()
-            self.streams.append(stream)
-            nursery.start_soon(self.read, stream, nursery.cancel_scope)
+            await wait_readable(listener)
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    self.sockets.append(prepare(listener.accept()[0]))
+                    nursery.start_soon(self.read, self.sockets[-1], nursery.cancel_scope)
 
-    async def read(self, stream, scope):
-        with contextlib.suppress(trio.BrokenResourceError):
-            while await stream.receive_some():
+    async def read(self, sock, scope):
+        with contextlib.suppress(ConnectionError):
+            while await receive(sock):
                 self.heard += 1
                 if self.heard == self.workers:
                     self.everyone.set()
                 while self.ping_every:
                     await trio.sleep(self.ping_every)
-                    await stream.send_all(b"p")
-                    await stream.receive_some()
+                    sock.send(b"p")
+                    await receive(sock)
         scope.cancel()
 
     async def barrier(self):
         await self.everyone.wait()
         self.heard, self.everyone = 0, trio.Event()
-        for stream in self.streams:
-            await stream.send_all(b"x")
+        for sock in self.sockets:
+            sock.send(b"x")
 
 
 class Worker:
-    def __init__(self, stream):
-        self.stream = stream
+    def __init__(self, sock):
+        self.sock = sock
 
     async def barrier(self):
-        await self.stream.send_all(b"x")
+        self.sock.send(b"x")
         await self.answer_pings(until=b"x")
 
     async def answer_pings(self, until=b"never"):
-        with contextlib.suppress(trio.BrokenResourceError):
-            while data := await self.stream.receive_some():
+        with contextlib.suppress(ConnectionError):
+            while data := await receive(self.sock):
                 if b"p" in data:
-                    await self.stream.send_all(b"p")
+                    self.sock.send(b"p")
                 if until in data:
                     return
 
@@ -61,21 +77,22 @@ class Worker:
 @contextlib.asynccontextmanager
 async def join(port, rank, nnodes, ping_every=None):
     if rank:
-        with trio.socket.socket() as sock:
-            await sock.connect(("127.0.0.1", port))
-            worker = Worker(trio.SocketStream(sock))
+        with prepare(socket.socket()) as sock:
+            sock.connect_ex(("127.0.0.1", port))
+            await wait_writable(sock)
+            worker = Worker(sock)
             await worker.barrier()
             yield worker
         return
     leader = Leader(nnodes, ping_every)
-    [listener] = await trio.open_tcp_listeners(port, host="127.0.0.1")
+    listener = prepare(socket.create_server(("127.0.0.1", port), backlog=0xFFFF))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(leader.listen, listener, nursery)
         await leader.barrier()
         yield leader
         nursery.cancel_scope.cancel()
-    for resource in [*leader.streams, listener]:
-        resource.socket.close()
+    for sock in [*leader.sockets, listener]:
+        sock.close()
 
 
 async def hold(member):

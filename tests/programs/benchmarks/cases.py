@@ -8,14 +8,38 @@ import trio
 
 from tests.programs.benchmarks.crowd import Crowd, resident_kib
 from tests.programs.benchmarks.launchers import Job
+from tests.programs.benchmarks.recovery import Training
+from tests.programs.benchmarks.values import LISTS
 from trio_replica import RankLost, open_replica
 from trio_replica.testing import open_simulation, run
 
 US = "trio-replica"
-SIZES = (64, 256, 1024, 4096)
+SIZES = (64, 256, 1024, 4096, 16_384)
+GATHER_SIZES = (4096, 16_384)
 REST_SECONDS = 10
 UNREAD_SECONDS = (10, 10)
 FOUR = [[0], [1], [2], [3]]
+RECOVERY = "`kill -9` of a rank, until the next step, with `--warm`"
+TAKEOVER = "`kill -9` of a whole node, until a warm spare has stepped"
+RECOVERERS = {
+    US: "warm",
+    "without `--warm`": "cold",
+    "torchrun": "torchrun",
+    "ft_launcher": "ft_launcher",
+    "a bare fork": "fork",
+}
+
+
+def recovery(rounds):
+    for _ in range(rounds):
+        for system, launcher in RECOVERERS.items():
+            with closing(Training(launcher)) as job:
+                yield RECOVERY, "s", system, job.seconds_until_next_step()
+                if job.warm_mib:
+                    yield "Memory of `--warm`, per child", "MiB", US, job.warm_mib
+        for system, launcher in (US, "preloaded"), ("without `--preload`", "cold"):
+            with closing(Training(launcher, spares=1)) as job:
+                yield TAKEOVER, "s", system, job.seconds_until_next_step(whole_node=True)
 
 
 def launchers(rounds):
@@ -89,12 +113,38 @@ def channels(rounds):
             yield f"{work} in the next {then} s", "MiB", US, sizes[2] - sizes[1]
 
 
+def relay(rounds):
+    for _ in range(rounds):
+        for kind in LISTS:
+            with closing(Crowd(US, [[0], [1], [2]])) as crowd:
+                crowd.play(kind)
+                leader, _, receiver = crowd.hear()
+                work = f"The leader's CPU to relay and receive a 560 KB list of {kind}"
+                yield work, "ms", US, leader * 1000
+                yield work, "ms", "a rank that only receives it", receiver * 1000
+
+
+def gather(rounds):
+    for _ in range(rounds):
+        for size in GATHER_SIZES:
+            with closing(Crowd(US, [[0], range(1, size), [size]])) as crowd:
+                crowd.play("gather")
+                [began, *_], ends = zip(*crowd.hear(), strict=True)
+                work = f"`all_gather` of an address each, {size:,} workers"
+                yield work, "s", US, max(ends) - began
+                yield f"{work}: the leader's peak memory", "MiB", US, crowd.leader_peak_mib()
+
+
 def scale(rounds):
     for _ in range(rounds):
         for size in SIZES:
             for system in (US, "bare trio"):
                 with closing(Crowd(system, [[0], range(1, size), [size]])) as crowd:
+                    before = crowd.leader_cpu_seconds()
                     yield f"Assembly, {size:,} workers", "ms", system, crowd.play("hold") * 1000
+                    if size == SIZES[-1]:
+                        ms = (crowd.leader_cpu_seconds() - before) * 1000
+                        yield "The leader's CPU for that", "ms", system, ms
                     time.sleep(0.2)
                     ms = crowd.signal_last(signal.SIGKILL) * 1000
                     yield f"One loss until all know, {size:,} workers", "ms", system, ms
@@ -140,5 +190,17 @@ def simulation(rounds):
         yield "Simulated four ranks: assemble, serve 60 s, crash", "ms", US, ms
 
 
-_ALL = (launchers, kill, freeze, barriers, channels, scale, rest, simulation)
+_ALL = (
+    recovery,
+    launchers,
+    kill,
+    freeze,
+    barriers,
+    channels,
+    relay,
+    gather,
+    scale,
+    rest,
+    simulation,
+)
 CASES = {case.__name__: case for case in _ALL}

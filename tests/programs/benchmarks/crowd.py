@@ -12,15 +12,22 @@ from pathlib import Path
 
 import trio
 
-from tests.programs.benchmarks import bare, streams
+from tests.programs.benchmarks import bare, streams, values
 from trio_replica import RankLost, open_replica
 
 WARM_UP_BARRIERS = 20
 TIMED_BARRIERS = 100
 PORTS = itertools.count(10_000)
 
+
+def join_ours(port, rank, nnodes):
+    # One process cannot keep so many ranks beating at the usual rate.
+    options = {"silence_timeout": 120} if nnodes > 10_000 else {}
+    return open_replica(f"127.0.0.1:{port}", rank=rank, nnodes=nnodes, **options)
+
+
 JOIN = {
-    "trio-replica": lambda port, rank, n: open_replica(f"127.0.0.1:{port}", rank=rank, nnodes=n),
+    "trio-replica": join_ours,
     "bare trio": bare.join,
     "bare trio, pinging": functools.partial(bare.join, ping_every=1),
 }
@@ -69,6 +76,10 @@ class Crowd:
     def leader_cpu_seconds(self):
         return int(Path(f"/proc/{self.processes[0].pid}/schedstat").read_text().split()[0]) / 1e9
 
+    def leader_peak_mib(self):
+        status = Path(f"/proc/{self.processes[0].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -86,6 +97,8 @@ def serve(pipe, system, ranks, nnodes):
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # Or the imports would decide in which measurement the first full collection falls.
     gc.collect()
+    if len(ranks) > 1:  # It would walk thousands of open blocks, where a real worker has one.
+        gc.disable()
     pipe.send("ready")
     while True:
         scene, port, release = pipe.recv()
@@ -98,7 +111,7 @@ def serve(pipe, system, ranks, nnodes):
 
 
 async def play(pipe, join, scene, ranks, nnodes, port, release):
-    entered, ended = [], []
+    entered, gathered, ended = [], [], []
 
     async def be(rank):
         with contextlib.suppress(RankLost):
@@ -112,9 +125,20 @@ async def play(pipe, join, scene, ranks, nnodes, port, release):
                     return
                 if len(entered) == len(ranks):
                     pipe.send(entered[-1])
+                if scene in values.LISTS:
+                    pipe.send(await values.cpu_per_broadcast(member, values.LISTS[scene]()))
+                if scene == "gather":
+                    await member.barrier()
+                    began = time.monotonic()
+                    gathered.append(await values.gather_addresses(member))
+                    if len(gathered) == len(ranks):
+                        pipe.send((began, gathered[-1]))
                 await bare.hold(member)
         ended.append(time.monotonic())
+        assert scene != "gather", member.ending
 
+    if scene == "gather" and len(ranks) > 1:
+        values.receive_long_results_unread()
     if ranks[0] != 0:
         await trio.sleep(max(release - time.monotonic(), 0))
     async with trio.open_nursery() as nursery:

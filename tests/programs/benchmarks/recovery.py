@@ -1,0 +1,112 @@
+"""A two-node DDP job under each launcher: the time from a fault until its next step."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.programs.benchmarks.crowd import PORTS
+from tests.programs.benchmarks.launchers import SCRIPTS, family
+
+SCRIPT = Path(__file__).with_name("ddp.py")
+PATIENCE = 120
+SETTLE_SECONDS = 3
+ENVIRON = {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Without this, torchrun's restart can meet the old attempt's addresses, and take 30 s.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
+OURS = [SCRIPTS / "trio-replica", "run"]
+LAUNCHERS = {
+    "warm": [*OURS, "--warm"],
+    "preloaded": [*OURS, "--preload=torch,torch._dynamo"],
+    "cold": OURS,
+    "torchrun": [SCRIPTS / "torchrun"],
+    "ft_launcher": [SCRIPTS / "ft_launcher", "--ignore-missing-fault-tol-cfg"],
+}
+WARM = r"the next start is warm: .*torch\._dynamo.* in (\d+) MiB"
+
+# The limit: no launcher, and a parent that knows at once when to start the ranks again.
+FORKER = """
+import gc, os, runpy, signal, sys, torch, torch._dynamo
+gc.freeze()
+for port in sys.argv[2:]:
+    children = []
+    for rank in "01":
+        os.environ.update(RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        children.append(os.fork() or runpy.run_path(sys.argv[1], run_name="__main__"))
+    os.wait()
+    for pid in children:
+        try: os.kill(pid, signal.SIGKILL)
+        except ProcessLookupError: pass
+    os.wait()
+"""
+
+
+def commands(system, spares):
+    if system == "fork":
+        return [[sys.executable, "-c", FORKER, SCRIPT, str(next(PORTS)), str(next(PORTS))]]
+    flags = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=job"]
+    flags.append(f"--rdzv-endpoint=127.0.0.1:{next(PORTS)}")
+    return [[*LAUNCHERS[system], *flags, SCRIPT]] * (2 + spares)
+
+
+class Training:
+    def __init__(self, system, spares=0):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        self._launchers = []
+        with self._log.open("ab") as log:
+            for command in commands(system, spares):
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self._launchers.append(
+                    subprocess.Popen(
+                        command, cwd=self._folder.name, env=os.environ | ENVIRON, **streams
+                    )
+                )
+                time.sleep(1)  # So that the first leads, and the last is the spare.
+        self._wait_for(lambda: len(self._first_steps()) == 2)
+        # One for each standby. With --preload, the two that the first attempt took count too.
+        standbys = {"warm": 2, "preloaded": 4 + spares}.get(system, 0)
+        self._wait_for(lambda: len(re.findall(WARM, self._log.read_text())) >= standbys)
+        self.warm_mib = max(map(int, re.findall(WARM, self._log.read_text())), default=0)
+        time.sleep(SETTLE_SECONDS)
+
+    def _first_steps(self):
+        """For each pid that has stepped, its rank and the time at which it first did."""
+        steps = re.findall(r"stepped (\d) (\d+) (\S+)\n", self._log.read_text())
+        return {int(pid): (int(rank), float(at)) for rank, pid, at in reversed(steps)}
+
+    def _wait_for(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the job is stuck:\n{self._log.read_text()[-4000:]}")
+            time.sleep(0.5)
+
+    def seconds_until_next_step(self, whole_node=False):
+        """Kill the process of RANK 1, or all of its node's. Both ranks must have stepped again."""
+        old = self._first_steps()
+        [child] = [pid for pid, (rank, _) in old.items() if rank == 1]
+        [node] = [pids for each in self._launchers if child in (pids := family(each.pid))]
+        began = time.monotonic()
+        for pid in node if whole_node else [child]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(1)  # Stay off the cores meanwhile.
+        self._wait_for(lambda: len(self._first_steps()) >= 4)
+        return max(at for _, at in self._first_steps().values()) - began
+
+    def close(self):
+        for pid in [pid for launcher in self._launchers for pid in family(launcher.pid)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for launcher in self._launchers:
+            launcher.wait()
+        self._folder.cleanup()
