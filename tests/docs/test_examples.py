@@ -101,7 +101,11 @@ def broken_links(page):
                 yield link
 
 
-@pytest.mark.parametrize("block", EXAMPLES, ids=str)
+@pytest.mark.parametrize(
+    "block",
+    [pytest.param(b, marks=[pytest.mark.slow] * ("def test_" in b.code)) for b in EXAMPLES],
+    ids=str,
+)
 def test_example_runs(block, tmp_path, capsys):
     run_example(block, tmp_path)
     printed = capsys.readouterr().out.splitlines()

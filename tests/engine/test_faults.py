@@ -5,6 +5,8 @@ import signal
 import openai
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_rank_that_never_joins_is_named_at_the_deadline(cluster):
     absent = cluster.vllm(1, 2, "--sim-never-join")

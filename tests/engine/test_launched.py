@@ -2,7 +2,11 @@
 
 import signal
 
+import pytest
+
 from tests.engine.processes import MODEL, TRIO_REPLICA, fetch, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_sigterm_to_a_workers_launcher_in_mid_stream_loses_no_request(cluster):

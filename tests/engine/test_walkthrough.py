@@ -14,6 +14,8 @@ import pytest
 
 from tests.engine.processes import ENVIRON, PATIENCE
 
+pytestmark = pytest.mark.slow
+
 PAGE = Path(__file__).parents[2] / "docs" / "engine.md"
 END = "=== end of block ==="
 

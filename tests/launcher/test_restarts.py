@@ -86,7 +86,9 @@ async def test_a_command_that_cannot_start_is_final_on_every_node(lab, mode, com
     options = ["--max-restarts=3", *mode]
     nodes = [await lab.node(0, 2, *options, *IDLE), await lab.node(1, 2, *options, command)]
     assert await exit_codes(nodes) == [code, code]
-    assert not any("restart" in node.err or "draining" in node.err for node in nodes)
+    for node in nodes:
+        assert "a restart cannot cure that" in node.last_words()
+        assert "restart 1 of" not in node.err and "draining" not in node.err
 
 
 @pytest.mark.slow

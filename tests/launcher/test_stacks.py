@@ -16,6 +16,8 @@ from trio_replica._launcher.stacks.groups import STOPPED
 from trio_replica._launcher.stacks.places import describe_place
 from trio_replica._launcher.stacks.reader import NO_HOOK, StackReader
 
+pytestmark = pytest.mark.slow
+
 PYTHON = os.path.realpath(sys.executable)  # Outside our virtual environment, if we are in one.
 HEAD = "import ctypes, faulthandler, os, signal, subprocess, sys, threading, time\n"
 UP = "print('up', os.getpid(), flush=True)"
@@ -73,7 +75,6 @@ async def test_it_points_at_the_line_and_the_process_goes_on_waiting(bench, stat
     assert bench.process.running and bench.process.err == ""
 
 
-@pytest.mark.slow
 async def test_a_busy_process_survives_any_number_of_looks(bench):
     # A dump from inside a signal handler crashed Python 3.11 in this code once in four times.
     process = await bench.start("""

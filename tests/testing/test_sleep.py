@@ -189,6 +189,7 @@ async def test_an_endless_loop_fails_at_max_time(autojump_clock, seconds):
     assert trio.current_time() == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pause", [lambda: sleep(0.5), lambda: threading.Event().wait(0.5), lambda: None]
 )

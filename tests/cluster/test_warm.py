@@ -1,0 +1,39 @@
+"""`--warm` around real training scripts."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.launcher.harness import exit_codes
+
+pytestmark = pytest.mark.cluster
+
+TRAINING = Path(__file__).with_name("warm_training.py")
+
+
+@pytest.mark.parametrize(
+    ("kind", "imported"),
+    [("ddp", ["torch._dynamo"]), ("trainer", ["torch._dynamo", "transformers"])],
+)
+async def test_a_warm_attempt_repeats_a_cold_ones_steps_exactly(lab, tmp_path, kind, imported):
+    env = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    env["OMP_NUM_THREADS"] = "1"
+    options = ["--warm", "--max-restarts=1", TRAINING, kind]
+    nodes = await lab.nodes(2, *options, env=env, cwd=tmp_path)
+    pids = [await node.child() for node in nodes]
+    for node in nodes:
+        await node.says(f"the next start is warm: .*{imported[-1]}")
+    os.kill(pids[1], signal.SIGKILL)
+    assert await exit_codes(nodes) == [0, 0]
+
+    for node in nodes:
+        assert re.findall(r"imported already: (.*)", node.out) == ["[]", str(imported)]
+        steps = re.findall(r"step (\d+) gives (.*)", node.out)
+        cold, warm = steps[:13], steps[13:]
+        assert warm[:3] == cold[10:]
+        assert [step for step, _ in warm] == ["11", "12", "13", "14", "15"]
+        assert len({weights for _, weights in cold}) == 13
+        assert "leaves out" not in node.err and "starting cold" not in node.err
