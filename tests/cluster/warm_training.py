@@ -7,9 +7,7 @@ import os
 import sys
 import time
 
-print(
-    "imported already:", [name for name in ("torch._dynamo", "transformers") if name in sys.modules]
-)
+print("imported already:", sorted({"torch._dynamo", "transformers"} & sys.modules.keys()))
 
 import torch  # noqa: E402
 
