@@ -36,4 +36,4 @@ async def test_a_warm_attempt_repeats_a_cold_ones_steps_exactly(lab, tmp_path, k
         assert warm[:3] == cold[10:]
         assert [step for step, _ in warm] == ["11", "12", "13", "14", "15"]
         assert len({weights for _, weights in cold}) == 13
-        assert "leaves out" not in node.err and "starting cold" not in node.err
+        assert not re.search("leaves out|starting cold|ahead of time", node.err)

@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import trio
 
 from tests.launcher.harness import alive, eventually, exit_codes
 from tests.launcher.terminal import open_terminal
+from trio_replica._launcher.warm.standby import Standby
 
 pytestmark = pytest.mark.slow
 
@@ -193,7 +195,7 @@ FAKE_TORCH = "import sys, types; sys.modules['torch.cuda'] = c = types.ModuleTyp
             id="an exception",
         ),
         pytest.param(
-            "import os, __main__; hasattr(__main__, 'time') or os.kill(os.getpid(), 9)",
+            "import os, __main__; hasattr(__main__, 'time') or os.abort()",
             "",
             "has died",
             "None",
@@ -242,6 +244,72 @@ async def test_a_standby_that_is_lost_costs_only_the_warmth(project, number, why
     assert await restart(node) == ("[]", "None")
     assert why in node.err and not alive(standby)
     assert await restart(node, 2) == ("['heavy', 'odd']", "None")
+
+
+# In a standby, the first import of this takes until the file `go` is there.
+SLOW_IN_A_STANDBY = """
+import __main__, os, time
+if not hasattr(__main__, "time") and not os.path.exists("pid"):
+    open("new", "w").write(str(os.getpid())); os.rename("new", "pid")
+    while not os.path.exists("go"): time.sleep(0.01)
+"""
+
+
+async def test_a_kill_from_outside_is_not_blamed_on_the_package_under_way(project):
+    project.install("odd", SLOW_IN_A_STANDBY)
+    node = await project.run("train.py")
+    await eventually((project.folder / "pid").exists)
+    os.kill(int((project.folder / "pid").read_text()), signal.SIGKILL)
+    assert await restart(node, when="starting cold: .* has died") == ("[]", "None")
+    await node.says(f"{READY}: odd, heavy")
+    assert "leaves out" not in node.err
+
+
+async def test_a_standby_that_exits_as_its_turn_comes_is_not_waited_for(autojump_clock):
+    ours, theirs = trio.socket.socketpair()
+    with ours, theirs:
+        standby = Standby(None, ours)
+
+        async def follow():
+            assert [news async for news in standby.news()] == []
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(follow)
+            theirs.shutdown(trio.socket.SHUT_WR)
+            assert not await standby.give_its_turn(["python"], {}, None, None)
+    assert trio.current_time() == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "why", "saw"),
+    [
+        ("os.environ.update(MODE='b')", "the script sets MODE", "b"),
+        ("sys.path.insert(0, os.path.abspath('vendor'))", "the script puts .*vendor", "vendored"),
+    ],
+)
+async def test_a_script_that_prepares_for_a_preloaded_import_is_warned(project, before, why, saw):
+    project.install("odd", "import os; saw = os.getenv('MODE')")
+    project.write("vendor/odd.py", "saw = 'vendored'")
+    project.write("train.py", SCRIPT.format(before=before))
+    node = await project.run("--preload=odd", "train.py")
+    await node.says(f"odd was imported ahead of time, but {why}")
+    await node.says(f"leaves out odd: {why}")
+    assert await restart(node, when=f"{READY}: heavy") == ("['heavy']", saw)
+
+
+@pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]])
+async def test_a_plain_assignment_is_found_before_the_first_start(project, command):
+    project.install("odd", "import os; saw = os.getenv('MODE')")
+    project.write("train.py", SCRIPT.format(before="os.environ['MODE'] = 'b'"))
+    node = await project.run("--preload=odd", *command)
+    assert await node.says(r"saw (.*)\n") == "b"
+
+
+async def test_the_users_own_sitecustomize_never_runs_in_a_standby(project):
+    project.write("own/sitecustomize.py", "")
+    project.environ["PYTHONPATH"] += f":{project.folder / 'own'}"
+    node = await project.run("train.py")
+    assert await restart(node, when="a sitecustomize of your own") == ("[]", "None")
 
 
 async def test_no_standby_outlives_a_launcher_that_is_killed(project):

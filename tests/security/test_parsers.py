@@ -117,6 +117,8 @@ NEAR_THE_LIMITS = [
     *(sign + digits + power for sign in (b"", b"-") for digits in DIGITS for power in EXPONENTS),
     *(b"[" * depth + b"]" * depth for depth in (64, 65, 900, 5000)),
     *(b'{"a":' * depth + b"1" + b"}" * depth for depth in (64, 65)),
+    *(b'["%s",' % text * 65 + b"0" + b"]" * 65 for text in (b"]", rb"\"]", rb"\\")),
+    rb'["\"",1e999]',
     *(b'"%s"' % text for text in (b"\xff", b"\xc3\xa9", rb"\ud800", rb"\ud83d\ude80", b"[" * 99)),
 ]
 

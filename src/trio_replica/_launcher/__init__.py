@@ -7,6 +7,6 @@ A node calls `run_replica`, whose body is an `attempt`: a `job_attempt`, or with
 it, and `terminal` does job control. What the children write passes through `output`.
 
 When something goes wrong, an `inquiry` weighs the `diagnosis` and the `stacks` of each child. It
-ends in a `failure`, which every node logs and puts in its `report`. `restarts` prepares for the next
-attempt, and `warm` starts that attempt's children early.
+ends in a `failure`, which every node logs and puts in its `report`. `restarts` prepares for the
+next attempt, and `warm` starts that attempt's children early.
 """

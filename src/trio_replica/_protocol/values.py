@@ -5,6 +5,7 @@ bytes into base64 and integer keys into strings, and the other ranks would never
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +15,10 @@ from .limits import MAX_NESTING
 
 _ALWAYS_FINE = frozenset({str, bool, type(None)})
 _MAX_INTEGER_BITS = 4096
-# Makes every digit a 0 and every opening bracket a [, so that a plain search can find them.
-_SHAPE = bytes.maketrans(b"123456789+{E", b"0000000000[e")
+_ESCAPE = re.compile(rb"\\.")
+# Makes all digits alike, and all brackets, so that a plain search can find them.
+_SHAPE = bytes.maketrans(b"123456789+E{}", b"0000000000e[]")
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]"))
 
 
 def json_copy(value: object, depth: int = 0) -> Any:
@@ -50,15 +53,24 @@ def json_copy(value: object, depth: int = 0) -> Any:
 def checked_encoding(value: object) -> bytes:
     """Encode a value from a peer, or raise as `json_copy` would. It may be an undecoded `Raw`.
 
-    Decoding a long list takes far longer than passing it on. So that is done only if the text
-    could hold bad UTF-8, deep nesting, or a number that is too large.
+    Decoding a long list takes far longer than passing it on. Its syntax has been checked, so all
+    that can still be wrong is its UTF-8, its nesting or the size of a number. It is decoded only
+    if one of the last two looks suspicious.
     """
     text = msgspec.json.encode(value)
-    shape = text.translate(_SHAPE)
-    may_overflow = b"e000" in shape or b"0" * 200 in shape
-    if may_overflow or shape.count(b"[") > MAX_NESTING or not text.isascii():
+    text.decode()
+    between_strings = _ESCAPE.sub(b"", text).split(b'"')[::2]
+    shape = b"".join(between_strings).translate(_SHAPE)
+    if _is_too_deep(shape) or b"e000" in shape or b"0" * 200 in shape:
         return msgspec.json.encode(json_copy(msgspec.json.decode(text)))
     return text
+
+
+def _is_too_deep(shape: bytes) -> bool:
+    brackets = shape.translate(None, _ALL_BUT_BRACKETS)
+    for _ in range(MAX_NESTING):
+        brackets = brackets.replace(b"[]", b"")  # The innermost level.
+    return bool(brackets)
 
 
 def json_size(value: object) -> int:

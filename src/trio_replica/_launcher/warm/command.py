@@ -16,6 +16,7 @@ _SKIPS_THE_HOOK = re.compile(r"-[bBdiOPqRsuvx]*[IES]")
 _ENDS_THE_OPTIONS = re.compile(r"[^-]|--?$|-[bBdiOPqRsuvx]*[cm]")
 _TAKES_A_VALUE = re.compile(r"-[bBdiOPqRsuvx]*[WX]$|--check-hash-based-pycs$")
 _PROBE_SECONDS = 10
+_OWN_SITECUSTOMIZE = 3  # The hook's exit code for that.
 
 
 async def why_not_warm(argv: Sequence[str], environ: Mapping[str, str]) -> str | None:
@@ -44,8 +45,10 @@ async def why_not_warm(argv: Sequence[str], environ: Mapping[str, str]) -> str |
             grace=0,
         ) as probe:
             with trio.move_on_after(_PROBE_SECONDS):
-                if await probe.wait() == 0:
+                if (code := await probe.wait()) == 0:
                     return None
+                if code == _OWN_SITECUSTOMIZE:
+                    return "a sitecustomize of your own is on the path, and must not run early"
     except OSError as error:
         return f"{argv[0]} could not be started: {error.strerror}"
     return f"{argv[0]} does not run our hook; it must be Python 3.8 or later, and heed PYTHONPATH"

@@ -2,6 +2,7 @@
 
 import array
 import errno
+import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from .command import STANDBY_VARIABLE
 _ANSWER_SECONDS = 3  # It listens between any two modules. A slower one is stopped or stuck.
 _START_SECONDS = 60
 _LINE_BYTES = 1024 * 1024
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -63,7 +65,8 @@ class Standby:
         self.process = process
         self.released = trio.Event()  # Whoever took it over has done with it.
         self._connection = connection
-        self._taken = trio.Event()
+        self._is_taken = False
+        self._answered = trio.Event()  # Or it never will.
 
     async def news(self) -> AsyncIterator[News]:
         """All that it says, until it has started or exited."""
@@ -74,8 +77,11 @@ class Standby:
                 for line in lines:
                     news = msgspec.json.decode(line, type=News)
                     if isinstance(news, Taken):
-                        self._taken.set()
+                        self._is_taken = True
+                    if isinstance(news, Taken | SteppedAside):
+                        self._answered.set()
                     yield news
+        self._answered.set()
 
     async def give_its_turn(
         self,
@@ -88,8 +94,14 @@ class Standby:
         streams = [stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
         with trio.move_on_after(_ANSWER_SECONDS), suppress(OSError):
             await _send(self._connection, {"argv": argv, "environ": environ}, streams)
-            await self._taken.wait()
-        return self._taken.is_set()
+            await self._answered.wait()
+        return self._is_taken
+
+    async def was_killed(self) -> bool:
+        """For one that has gone: whether that came from outside, as when memory runs out."""
+        with trio.move_on_after(_ANSWER_SECONDS):
+            return (code := await self.process.wait()) < 0 and -code not in _CRASHES
+        return False
 
     @asynccontextmanager
     async def taken_over(self) -> AsyncIterator[None]:

@@ -93,8 +93,9 @@ class WarmStart:
                 if await standby.give_its_turn(argv, environ, stdout, stderr):
                     process = standby.process
                 else:
-                    _say_once("the process that was standing by does not answer")
-                    await stack.aclose()
+                    _say_once("the process that was standing by has gone, or does not answer")
+                    with suppress(ChildStuck):  # It has run none of the job, so it holds nothing.
+                        await stack.aclose()
             elif self._has_started or job.preload:
                 _say_once("no process was standing by yet")
             process = process or await stack.enter_async_context(
@@ -125,7 +126,7 @@ class WarmStart:
             left_out=self._left_out,
             volatile=volatile,
         )
-        blamed = len(self._left_out)
+        left_out_before = len(self._left_out)
         async with AsyncExitStack() as stack:
             stack.enter_context(suppress(ChildStuck))  # If it was a child, its attempt has said so.
             try:
@@ -145,7 +146,9 @@ class WarmStart:
                 return
             self._standby = None
             self._set_ready(None)
-            self._is_preparing = blamed < len(self._left_out) <= _MOST_LEFT_OUT
+            # Another may do better without that module. If none is to blame, wait for a restart.
+            found_the_cause = len(self._left_out) > left_out_before
+            self._is_preparing = found_the_cause and len(self._left_out) <= _MOST_LEFT_OUT
             if self._is_preparing:
                 self._nursery.start_soon(self._prepare, 0)
 
@@ -164,7 +167,8 @@ class WarmStart:
                 case Started():
                     return
         if standby is self._standby:
-            self._leave_out(importing, "the process that was standing by has died")
+            blamed = "" if await standby.was_killed() else importing
+            self._leave_out(blamed, "the process that was standing by has died")
 
     def _set_ready(self, ready: Ready | None) -> None:
         self.ready = ready

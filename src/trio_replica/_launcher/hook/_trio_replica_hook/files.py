@@ -19,9 +19,12 @@ _ASSIGNMENT = re.compile(
 )
 
 
-def read_script() -> str:
-    with suppress(OSError), open(sys.argv[0], encoding="latin-1") as file:
-        return file.read(_SCRIPT_BYTES)
+def read_script(word: str) -> str:
+    """`word` is the last of the command before the script's arguments."""
+    module = word.replace(".", os.sep)
+    for path in (f"{module}.py", f"{module}/__main__.py") if sys.argv[0] == "-m" else (word,):
+        with suppress(OSError), open(path, encoding="latin-1") as file:
+            return file.read(_SCRIPT_BYTES)
     return ""
 
 

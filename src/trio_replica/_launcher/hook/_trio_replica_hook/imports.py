@@ -5,7 +5,8 @@ repeats the rest. And it is noted only once it has finished: a package that does
 work as it is imported must never be imported early.
 
 Each line of the file is a Python literal: the module's name, and what the script had done by then
-that may affect it. That is the variables that it had changed, and its `sys.path`.
+that may affect it. That is the variables that it had changed, and its `sys.path`. A fourth item
+is a reason to leave the module out, from `surprises`.
 """
 
 import _frozen_importlib
@@ -51,14 +52,17 @@ class _Recorder:
 
     def _note(self, name: str, line: str) -> None:
         self._under_way.pop(name, None)
-        if not is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""):
-            return
-        try:
-            with open(self._path, "a", encoding="ascii") as file:
-                if file.tell() < _MOST_BYTES:
-                    file.write(line + "\n")
-        except OSError:
-            pass  # The next attempt is then less warm.
+        if is_installed(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""):
+            note(self._path, line)
+
+
+def note(path: str, line: str) -> None:
+    try:
+        with open(path, "a", encoding="ascii") as file:
+            if file.tell() < _MOST_BYTES:
+                file.write(line + "\n")
+    except OSError:
+        pass  # The next attempt is then less warm.
 
 
 def _is_nested() -> bool:

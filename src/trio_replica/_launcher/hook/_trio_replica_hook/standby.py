@@ -19,7 +19,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
-from . import streams
+from . import streams, surprises
 from .captures import MARKER, Captures, has_opened_a_gpu
 from .connection import Connection
 from .files import hidden_by_our_imports, read_script, set_in_script, version
@@ -27,12 +27,15 @@ from .imports import is_importing, is_installed
 from .priority import Background
 
 _LOOK_SECONDS = 0.5  # How often we look for more to import.
+_OWN_SITECUSTOMIZE = 3  # An exit code, which `warm/command.py` knows.
 
 
 def start(descriptor: str) -> None:
     """Return when our turn has come, which lets the script run."""
     if descriptor == "probe":
-        os._exit(0)
+        # It would run ahead of its attempt, and before we could watch what it reads.
+        file = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+        os._exit(_OWN_SITECUSTOMIZE if file and not is_installed(file) else 0)
     try:
         standby = _Standby(Connection(int(descriptor)))
         try:
@@ -64,6 +67,7 @@ class _Standby:
         sys.meta_path.remove(self)
         self._check_that_nothing_has_changed()
         self._take_our_turn()
+        surprises.watch_for(self._imported, self._plan["imports"])
         self._launcher.tell("Started")
         self._launcher.socket.close()
 
@@ -86,11 +90,15 @@ class _Standby:
                     told = len(self._imported)
                 launcher.listen(_LOOK_SECONDS)
 
-    def _import(self, name: str, changed: dict[str, str | None], path: list[str]) -> None:
+    def _import(
+        self, name: str, changed: dict[str, str | None], path: list[str], unsafe: str = ""
+    ) -> None:
         left_out = any(f"{name}.".startswith(f"{each}.") for each in self._plan["left_out"])
         if left_out:
             return
         self._importing = name
+        if unsafe:
+            self.step_aside(unsafe)
         self._launcher.tell("Importing", module=name)
         # Earlier imports may have made the same changes here as they did in the child.
         by_script = {key: value for key, value in changed.items() if os.environ.get(key) != value}
@@ -101,7 +109,7 @@ class _Standby:
             if self._imported[name].kept_the_environment:
                 self.step_aside("it keeps a copy of the environment as it is imported")
         if name in self._imported:
-            self._check_variables(name, [*by_script, *set_in_script(read_script(), name)])
+            self._check_variables(name, [*by_script, *set_in_script(self._script(), name)])
         self._importing = ""
         self._launcher.tell("Importing", module="")
 
@@ -141,6 +149,9 @@ class _Standby:
 
     # Being safe
 
+    def _script(self) -> str:
+        return read_script(self._plan["argv"][self._words_before_arguments - 1])
+
     def _on_read(self, variable: str) -> None:
         if variable in self._plan["volatile"]:
             self.step_aside(f"it reads {variable} as it is imported, and each attempt has its own")
@@ -156,7 +167,7 @@ class _Standby:
         assert self._launcher.turn
         environ, argv = self._launcher.turn["environ"], self._launcher.turn["argv"]
         changed = self._changes_in(environ)
-        script = read_script()
+        script = self._script()
         for module, captures in self._imported.items():
             self._check_variables(module, [*set_in_script(script, module)])
             self._importing = ""
