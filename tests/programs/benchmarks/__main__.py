@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.programs.benchmarks")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default, all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--plot", metavar="FILE", help="draw the `scale` case to this image")
+    parser.add_argument("--plot", metavar="FOLDER", type=Path, help="draw `recovery` and `scale`")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")

@@ -1,9 +1,9 @@
-"""Samples as a Markdown table, and as a plot of cost against size."""
+"""Samples as a Markdown table, and as plots."""
 
 import math
 from statistics import median
 
-from tests.programs.benchmarks.cases import SIZES, US
+from tests.programs.benchmarks.cases import RECOVERY, SIZES, US
 from tests.programs.benchmarks.launchers import PATIENCE
 
 
@@ -27,11 +27,40 @@ def table(samples):
     return "\n".join(rows)
 
 
-def plot(samples, path):
+def plot(samples, folder):
+    """Draw whichever of the two were measured."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    picture = Figure(figsize=(8, 3.2), layout="constrained")
+    for name, draw, needs, height in (
+        ("recovery", draw_recovery, (RECOVERY, "s"), 2.4),
+        ("scaling", draw_scaling, (f"Assembly, {SIZES[0]} workers", "ms"), 3.2),
+    ):
+        if needs in samples:
+            picture = Figure(figsize=(8, height), layout="constrained")
+            draw(samples, picture)
+            with rc_context({"svg.fonttype": "none"}):
+                picture.savefig(folder / f"{name}.svg")
+
+
+def draw_recovery(samples, picture):
+    runs = sorted(samples[RECOVERY, "s"].items(), key=lambda item: -median(item[1]))
+    names = {US: f"{US} --warm", "without `--warm`": US}
+    axes = picture.subplots()
+    for system, seconds in runs:
+        middle = median(seconds)
+        bar = axes.barh(
+            names.get(system, system),
+            middle,
+            xerr=[[middle - min(seconds)], [max(seconds) - middle]],
+            color="C0" if system in names else "0.7",
+        )
+        axes.bar_label(bar, [f"{figure(middle)} s"], padding=4)
+    axes.set(xlabel="seconds from kill -9 until the next training step")
+    axes.margins(x=0.1)
+
+
+def draw_scaling(samples, picture):
     works = ("Assembly", "One loss until all know")
     for axes, work in zip(picture.subplots(1, 2, sharey=True), works, strict=True):
         for system in (US, "bare trio"):
@@ -47,5 +76,3 @@ def plot(samples, path):
         axes.minorticks_off()
     picture.axes[0].set(ylabel="milliseconds per worker", ylim=(0, None))
     picture.axes[1].legend()
-    with rc_context({"svg.fonttype": "none"}):
-        picture.savefig(path)
