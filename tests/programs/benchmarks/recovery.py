@@ -72,9 +72,9 @@ class Training:
                 )
                 time.sleep(1)  # So that the first leads, and the last is the spare.
         self._wait_for(lambda: len(self._first_steps()) == 2)
-        # One for each standby. With --preload, the two that the first attempt took count too.
-        standbys = {"warm": 2, "preloaded": 4 + spares}.get(system, 0)
-        self._wait_for(lambda: len(re.findall(WARM, self._log.read_text())) >= standbys)
+        if system in ("warm", "preloaded"):
+            # The first attempt does not wait for its standbys, so only the later ones say this.
+            self._wait_for(lambda: len(re.findall(WARM, self._log.read_text())) >= 2 + spares)
         self.warm_mib = max(map(int, re.findall(WARM, self._log.read_text())), default=0)
         time.sleep(SETTLE_SECONDS)
 

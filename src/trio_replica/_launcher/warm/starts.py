@@ -36,6 +36,8 @@ _UNKNOWN_BEFORE_ASSEMBLY = [
     *("TORCHELASTIC_RUN_ID", "TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES"),
 ]
 _HEAD_START_SECONDS = 1  # for a child that has just started, before the next one's imports begin
+# RANK 0 hosts PyTorch's store. A rank that dials before it listens sleeps for about half a second.
+_RANK_0_LEAD_SECONDS = 0.05
 _MOST_LEFT_OUT = 16  # Each costs another standby, which imports all the rest again.
 _NAMED = 8
 
@@ -90,6 +92,8 @@ class WarmStart:
                 self._standby, self._is_preparing = None, False
                 self._set_ready(None)
                 await stack.enter_async_context(standby.taken_over())
+                if environ["RANK"] != "0":
+                    await trio.sleep(_RANK_0_LEAD_SECONDS)
                 if await standby.give_its_turn(argv, environ, stdout, stderr):
                     process = standby.process
                 else:

@@ -51,7 +51,8 @@ class _FirstImport:
     def _surprise(self) -> str | None:
         for variable in {*os.environ, *self._environ}:
             is_changed = os.environ.get(variable) != self._environ.get(variable)
-            if is_changed and self._captures.may_have_read(variable):
+            is_ours = variable.startswith("TRIO_REPLICA_")  # The rest of the hook changes those.
+            if is_changed and not is_ours and self._captures.may_have_read(variable):
                 return (
                     f"the script sets {variable} before importing it; set that outside the script"
                 )
