@@ -14,6 +14,8 @@ import trio
 
 from tests.programs.benchmarks import bare, streams, values
 from trio_replica import RankLost, open_replica
+from trio_replica._protocol import member as member_rules
+from trio_replica._util.text import from_ranges
 
 WARM_UP_BARRIERS = 20
 TIMED_BARRIERS = 100
@@ -92,13 +94,21 @@ def resident_kib(pid):
     return pages * resource.getpagesize() / 1024
 
 
+def spare_the_costs_of_sharing():
+    """Two costs grow with the ranks in a process. A real worker is only one."""
+    gc.disable()  # It would walk thousands of open blocks.
+    # Every few seconds, each worker would spell out the same thousands of missing ranks.
+    spell_out = functools.lru_cache(from_ranges)
+    member_rules.from_ranges = lambda ranges: spell_out(tuple(ranges))
+
+
 def serve(pipe, system, ranks, nnodes):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # Or the imports would decide in which measurement the first full collection falls.
     gc.collect()
-    if len(ranks) > 1:  # It would walk thousands of open blocks, where a real worker has one.
-        gc.disable()
+    if len(ranks) > 1:
+        spare_the_costs_of_sharing()
     pipe.send("ready")
     while True:
         scene, port, release = pipe.recv()
