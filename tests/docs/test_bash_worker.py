@@ -14,7 +14,10 @@ from tests.docs.pages import ROOT
 from tests.security.peers import ASSEMBLED, SEATED, posing_as_leader
 from trio_replica import JoinRefused, Listening, RankLost, Refused, open_replica
 
-pytestmark = pytest.mark.skipif(not shutil.which("jq"), reason="worker.sh needs jq")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("jq"), reason="worker.sh needs jq"),
+]
 
 
 class Bash:

@@ -26,6 +26,8 @@ from tests.process.programs import held_at_exit, kill
 from trio_replica._launcher.output.sink import CHUNK_BYTES
 from trio_replica._launcher.placement import Placement
 
+pytestmark = pytest.mark.slow
+
 
 async def test_children_get_torchruns_variables_on_nodes_of_unequal_size(lab, tmp_path):
     script = tmp_path / "dump.py"
@@ -200,7 +202,6 @@ async def test_a_plain_run_imports_nothing_that_it_does_not_use(lab):
     assert not imported & {"rich", "h11", "prometheus_client"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; echo unreached', "sh"]])
 async def test_after_sigterm_a_script_still_has_its_data_loader_while_it_saves(lab, wrapper):
     script = python("""
@@ -219,7 +220,6 @@ print("saved", loader.communicate("the last batch")[0])
     assert node.out.endswith("saved the last batch\n")
 
 
-@pytest.mark.slow
 async def test_the_children_of_a_node_are_all_asked_before_any_has_stopped(lab):
     node = await lab.run("--nproc-per-node=3", "--grace=600", *shell("trap 'echo asked' TERM"))
     children = [await node.child(n) for n in (1, 2, 3)]
@@ -230,7 +230,6 @@ async def test_the_children_of_a_node_are_all_asked_before_any_has_stopped(lab):
     assert await node.exit_code() == 143
 
 
-@pytest.mark.slow
 async def test_a_killed_guardian_costs_nothing_that_the_entrypoint_started(lab):
     entrypoint = ["sh", "-c", 'sleep 600 >&- 2>&- & echo sidecar $!; exec "$@"', "sh"]
     launcher = [sys.executable, "-m", "trio_replica", "run", "--nproc-per-node=2"]
@@ -249,7 +248,6 @@ async def test_a_killed_guardian_costs_nothing_that_the_entrypoint_started(lab):
         kill(sidecar)
 
 
-@pytest.mark.slow
 async def test_no_restart_happens_beside_a_child_that_cannot_be_killed(lab):
     impatient = (
         "import runpy, trio_replica._process.child as rules; rules.STUCK_SECONDS = 0.5; "

@@ -21,6 +21,8 @@ from trio_replica import RankLost, open_replica, query_status
 from trio_replica._launcher.joining import VERSION_CONFIG
 from trio_replica._restart.budget import MAX_RESTARTS_KEY
 
+pytestmark = pytest.mark.slow
+
 DRAINS = shell("trap 'echo draining' TERM; trap 'exit 0' USR2")
 SAYS_STOPPED = shell("trap 'echo stopped; exit 0' TERM")
 
@@ -100,7 +102,6 @@ print("saved", signal.sigpending())
     assert node.out.endswith("saved set()\n")
 
 
-@pytest.mark.slow
 async def test_a_script_behind_a_shell_that_traps_sigterm_still_gets_it(lab):
     saver = python("""
 import os, signal
@@ -248,7 +249,6 @@ async def test_the_drain_waits_for_a_server_whose_wrapper_died_at_once(lab):
     assert await node.exit_code() == 0
 
 
-@pytest.mark.slow
 async def test_a_signalled_worker_does_not_wait_for_a_frozen_leader(lab):
     leader, worker = await lab.nodes(2, "--max-restarts=1", "--silence-timeout=600", *IDLE)
     await worker.child()
@@ -262,7 +262,6 @@ async def test_a_signalled_worker_does_not_wait_for_a_frozen_leader(lab):
     assert "restart 1" not in leader.err
 
 
-@pytest.mark.slow
 async def test_a_signal_in_the_last_attempt_is_not_blamed_on_the_budget(lab):
     second_time = shell("[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exit 3")
     nodes = await lab.nodes(2, "--max-restarts=1", *second_time)
@@ -286,7 +285,6 @@ async def signalled_just_after_assembly(lab, *numbers, command=IDLE):
         yield replica
 
 
-@pytest.mark.slow
 async def test_two_ctrl_cs_just_after_assembly_are_no_success(lab):
     with pytest.raises(RankLost):
         async with signalled_just_after_assembly(lab, signal.SIGINT, signal.SIGINT):
@@ -294,7 +292,6 @@ async def test_two_ctrl_cs_just_after_assembly_are_no_success(lab):
     assert await lab.processes[0].exit_code() == 130
 
 
-@pytest.mark.slow
 async def test_a_signal_just_after_assembly_does_not_hide_the_next(lab):
     with pytest.raises(RankLost, match="the launcher got SIGTERM"):
         async with signalled_just_after_assembly(lab, signal.SIGUSR1, signal.SIGTERM) as replica:
@@ -303,7 +300,6 @@ async def test_a_signal_just_after_assembly_does_not_hide_the_next(lab):
     assert await lab.processes[0].exit_code() == 143
 
 
-@pytest.mark.slow
 async def test_a_signal_to_save_spares_a_child_that_is_yet_to_start(lab):
     slow_starter = shell("sleep 0.3")
     async with signalled_just_after_assembly(lab, signal.SIGUSR1, command=slow_starter) as replica:
