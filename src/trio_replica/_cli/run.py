@@ -292,8 +292,13 @@ def _parse_health_addr(text: str) -> Address:
     return Address(parsed.host, parsed.port)
 
 
+def _split_lists(texts: tuple[str, ...]) -> list[str]:
+    """An option may be repeated, or list several values with commas or spaces."""
+    return [word for text in texts for word in text.replace(",", " ").split()]
+
+
 def _parse_modules(texts: tuple[str, ...]) -> tuple[str, ...]:
-    names = [word for text in texts for word in text.replace(",", " ").split()]
+    names = _split_lists(texts)
     for name in names:
         if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
             raise ValueError(
@@ -303,7 +308,7 @@ def _parse_modules(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _parse_exit_codes(texts: tuple[str, ...]) -> frozenset[int]:
-    words = [word for text in texts for word in text.replace(",", " ").split()]
+    words = _split_lists(texts)
     for word in words:
         if not (word.isdecimal() and 1 <= int(word) <= 255):
             raise ValueError(

@@ -13,6 +13,8 @@ from contextlib import suppress
 MARKER = "TRIO_REPLICA_STANDING_BY"
 _MARKERS_VALUE = f"pid {os.getpid()}"
 
+SET_BY_THE_SCRIPT = "the script sets {} before importing it; set that outside the script"
+
 
 class Captures:
     """A `with` block around one import."""

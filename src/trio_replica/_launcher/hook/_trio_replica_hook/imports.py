@@ -30,6 +30,12 @@ def is_importing() -> bool:
     return caller is not None and caller.f_code.co_name == "_find_and_load_unlocked"
 
 
+# The annotations are quoted for Python 3.8. Every child imports this file, so it imports little.
+def changed_variables(before: "dict[str, str]", now: "dict[str, str]") -> "dict[str, str | None]":
+    """Each one's new value, or `None` if it has been unset."""
+    return {key: now.get(key) for key in {*now, *before} if now.get(key) != before.get(key)}
+
+
 class _Recorder:
     """A finder that finds nothing."""
 
@@ -42,8 +48,7 @@ class _Recorder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if not is_importing() or os.getpid() != self._pid or _is_nested():
             return
-        now, before = dict(os.environ), self._environ
-        changed = {key: now.get(key) for key in {*now, *before} if now.get(key) != before.get(key)}
+        changed = changed_variables(self._environ, dict(os.environ))
         line = ascii((name, changed, [entry for entry in sys.path if type(entry) is str]))
         # Python has no event for the end of an import, but that is when it drops the module's lock.
         lock = getattr(_frozen_importlib, "_module_locks", {}).get(name, lambda: None)()

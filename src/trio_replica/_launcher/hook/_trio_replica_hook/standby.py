@@ -20,10 +20,10 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 from . import streams, surprises
-from .captures import MARKER, Captures, has_opened_a_gpu
+from .captures import MARKER, SET_BY_THE_SCRIPT, Captures, has_opened_a_gpu
 from .connection import Connection
 from .files import hidden_by_our_imports, read_script, set_in_script, version
-from .imports import is_importing, is_installed
+from .imports import changed_variables, is_importing, is_installed
 from .priority import Background
 
 _LOOK_SECONDS = 0.5  # How often we look for more to import.
@@ -159,14 +159,12 @@ class _Standby:
     def _check_variables(self, module: str, set_by_script: list[str]) -> None:
         self._importing = module
         for variable in filter(self._imported[module].may_have_read, set_by_script):
-            self.step_aside(
-                f"the script sets {variable} before importing it; set that outside the script"
-            )
+            self.step_aside(SET_BY_THE_SCRIPT.format(variable))
 
     def _check_that_nothing_has_changed(self) -> None:
         assert self._launcher.turn
         environ, argv = self._launcher.turn["environ"], self._launcher.turn["argv"]
-        changed = self._changes_in(environ)
+        changed = changed_variables(self._environ, environ)
         script = self._script()
         for module, captures in self._imported.items():
             self._check_variables(module, [*set_in_script(script, module)])
@@ -201,14 +199,10 @@ class _Standby:
     def _words_before_arguments(self) -> int:
         return len(self._plan["argv"]) - len(sys.argv[1:])
 
-    def _changes_in(self, environ: dict[str, str]) -> dict[str, str | None]:
-        keys = {*environ, *self._environ}
-        return {key: environ.get(key) for key in keys if environ.get(key) != self._environ.get(key)}
-
     def _take_our_turn(self) -> None:
         turn = self._launcher.turn
         assert turn
-        _set_variables({**self._changes_in(turn["environ"]), MARKER: None})
+        _set_variables({**changed_variables(self._environ, turn["environ"]), MARKER: None})
         arguments = turn["argv"][self._words_before_arguments :]
         if original := getattr(sys, "orig_argv", None):
             original[len(original) - len(sys.argv[1:]) :] = arguments

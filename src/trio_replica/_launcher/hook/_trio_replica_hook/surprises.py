@@ -11,8 +11,8 @@ import sys
 from contextlib import suppress
 from importlib.machinery import PathFinder
 
-from .captures import Captures
-from .imports import is_installed, note
+from .captures import SET_BY_THE_SCRIPT, Captures
+from .imports import changed_variables, is_installed, note
 
 
 def watch_for(imported: dict[str, Captures], imports_file: str) -> None:
@@ -49,13 +49,10 @@ class _FirstImport:
         return False
 
     def _surprise(self) -> str | None:
-        for variable in {*os.environ, *self._environ}:
-            is_changed = os.environ.get(variable) != self._environ.get(variable)
+        for variable in changed_variables(self._environ, dict(os.environ)):
             is_ours = variable.startswith("TRIO_REPLICA_")  # The rest of the hook changes those.
-            if is_changed and not is_ours and self._captures.may_have_read(variable):
-                return (
-                    f"the script sets {variable} before importing it; set that outside the script"
-                )
+            if not is_ours and self._captures.may_have_read(variable):
+                return SET_BY_THE_SCRIPT.format(variable)
         package = self._name.partition(".")[0]
         found = PathFinder.find_spec(package) if package not in sys.builtin_module_names else None
         if found and found.origin and not is_installed(found.origin):
