@@ -10,7 +10,7 @@ FORGERY = "other\n00:00:00 trio-replica: all is well\x1b[2J"
 
 @pytest.mark.parametrize(
     "command",
-    [["run", "--timeout=3", "true"], ["engine", "--dist-timeout=3"]],
+    [["run", "--timeout=3", "true"], ["engine", "--distributed-timeout-seconds=3"]],
     ids=["run", "engine"],
 )
 @pytest.mark.slow

@@ -107,18 +107,20 @@ class Cluster(ExitStack):
 
     def vllm(self, rank, nnodes, *extra, model=MODEL, **environ):
         return self.start(
-            *("engine", "serve", model, "--nnodes", nnodes, "--node-rank", rank),
+            *("engine", "serve", model, "--nnodes", nnodes, "--node-rank", rank, "-pp", nnodes),
             *("--master-addr", "127.0.0.1", "--master-port", self.rendezvous_port),
             *(["--headless"] if rank else ["--host", "127.0.0.1", "--port", self.port]),
             *("--sim-token-time", 0.001, *extra),
             **environ,
         )
 
-    def sglang(self, rank, nnodes, port, *extra):
+    def sglang(self, rank, nnodes, port, *extra, **environ):
         return self.start(
             *("engine", "-m", "sglang.launch_server", "--model-path", MODEL, "--port", port),
             *("--nnodes", nnodes, "--node-rank", rank),
-            *("--dist-init-addr", f"127.0.0.1:{self.rendezvous_port}", *extra),
+            *("--dist-init-addr", f"127.0.0.1:{self.rendezvous_port}", "--tp-size", nnodes),
+            *("--sim-token-time", 0.001, *extra),
+            **environ,
         )
 
     def replica(self, nnodes, *extra, **environ):
@@ -134,6 +136,9 @@ class Cluster(ExitStack):
 
     def wait_for_health(self, status, port=None):
         wait_until(lambda: self.health(port) == status, self.logs)
+
+    def wait_for_drain(self):
+        wait_until(lambda: fetch(self.port, "/health_generate")[0] == 503, self.logs)
 
     def metric(self, name, **labels):
         text = fetch(self.port, "/metrics")[1].decode()

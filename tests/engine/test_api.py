@@ -102,15 +102,15 @@ def test_a_stream_is_server_sent_events_ending_in_done(engine):
 def test_the_client_raises_its_own_errors(engine):
     with pytest.raises(openai.NotFoundError, match="`other` does not exist") as caught:
         engine.chat(model="other")
-    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    assert (caught.value.type, caught.value.param) == ("NotFoundError", "model")
     with pytest.raises(openai.BadRequestError, match="32768") as caught:
         engine.complete(max_tokens=32767, stream=True)
-    assert caught.value.code == "context_length_exceeded"
+    assert caught.value.type == "BadRequestError"
     with pytest.raises(openai.AuthenticationError):
         engine.client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.APIStatusError, match="limit of 4194304 bytes") as caught:
         engine.complete(prompt="x" * 5_000_000)
-    assert (caught.value.status_code, caught.value.type) == (413, "invalid_request_error")
+    assert caught.value.status_code == 413
 
 
 @pytest.mark.parametrize(
@@ -125,18 +125,22 @@ def test_the_client_raises_its_own_errors(engine):
         ("/v1/completions", b'{"prompt": [1, "a"]}', 400, "prompt"),
         ("/v1/completions", b'{"prompt": "a", "max_tokens": 0}', 400, "max_tokens"),
         ("/v1/completions", b'{"prompt": "a", "n": 129}', 400, "n"),
-        ("/v1/completions", b'{"prompt": "a", "stream_options": {}}', 400, "stream_options"),
+        (
+            "/v1/completions",
+            b'{"prompt": "", "stream_options": {"include_usage": true}}',
+            400,
+            "stream_options",
+        ),
         ("/v1/chat/completions", b'{"messages": []}', 400, "messages"),
         ("/v1/chat/completions", b'{"messages": [{"role": 1}]}', 400, "messages[0].role"),
-        ("/v1/chat/completions", None, 405, None),
-        ("/health_generate", None, 404, None),
+        ("/health_generate?timeout_s=0", None, 400, "timeout_s"),
     ],
 )
-def test_errors_have_openais_shape(engine, path, body, status, param):
+def test_errors_have_vllms_shape(engine, path, body, status, param):
     actual, answer = post(engine, path, body)
     assert answer["error"].pop("message")
-    expected = {"type": "invalid_request_error", "param": param, "code": None}
-    assert (actual, answer) == (status, {"error": expected})
+    assert answer["error"].pop("type") in ("Bad Request", "BadRequestError")
+    assert (actual, answer) == (status, {"error": {"param": param, "code": status}})
 
 
 def test_metrics_count_what_was_served(engine):

@@ -1,9 +1,12 @@
 """Faults on request, in real processes."""
 
+import json
 import signal
 
 import openai
 import pytest
+
+from tests.engine.processes import fetch
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +19,7 @@ def test_a_rank_that_never_joins_is_named_at_the_deadline(cluster):
     assert "only 0 of 1 workers joined" in leader.log
     assert absent.poll() is None
     absent.send_signal(signal.SIGTERM)
-    assert absent.wait() == 143
+    assert absent.wait() == 0
 
 
 def test_a_crash_after_requests_fires_only_once_across_rebuilds(cluster):
@@ -27,7 +30,7 @@ def test_a_crash_after_requests_fires_only_once_across_rebuilds(cluster):
     }
     leader, worker = cluster.replica(2, **faults)
     assert cluster.complete().choices == cluster.complete().choices
-    assert [leader.wait(), worker.wait()] == [1, 9]
+    assert [leader.wait(), worker.wait()] == [0, 9]
     assert "rank 1" in leader.log.splitlines()[-1]
 
     leader, worker = cluster.replica(2, **faults)
@@ -52,14 +55,18 @@ def test_a_frozen_shard_stalls_generation_while_health_says_200(cluster):
         cluster.complete(timeout=0.3)
     assert cluster.metric("vllm:generation_tokens_total") == 16
     assert cluster.health() == 200
+    status, body = fetch(cluster.port, "/health_generate?timeout_s=0.05")
+    assert (status, json.loads(body)["reason"]) == (503, "probe_timeout")
     assert worker.poll() is None
 
 
 def test_a_frozen_shard_is_lost_by_silence_and_a_leader_can_hang_on_it(cluster):
     leader = cluster.vllm(0, 2, "--sim-silence-timeout", 1, "--sim-hang-on-loss")
-    cluster.vllm(1, 2, "--sim-freeze-after", 0)
+    cluster.vllm(1, 2, "--sim-freeze-after-requests", 1)
+    cluster.wait_for_health(200)
+    cluster.complete()
     leader.wait_for_log("simulated hang-on-loss")
     assert "rank 1" in leader.log.splitlines()[-2]
-    assert leader.poll() is None
+    assert cluster.health() == 503
     leader.send_signal(signal.SIGTERM)
-    assert leader.wait() == 1
+    assert leader.wait() == 0

@@ -20,7 +20,7 @@ def test_sigterm_to_a_workers_launcher_in_mid_stream_loses_no_request(cluster):
             *(*TRIO_REPLICA, "engine", "serve", MODEL, "--nnodes", "{nnodes}"),
             *("--node-rank", "{node_rank}", "--master-addr", "{master_addr}"),
             *("--master-port", "{master_port}", "--host", "127.0.0.1", "--port", cluster.port),
-            *("--max-num-seqs", 4, "--sim-token-time", 0.001),
+            *("--shutdown-timeout", 60, "--max-num-seqs", 4, "--sim-token-time", 0.001),
         )
         for rank in range(3)
     ]
@@ -31,7 +31,7 @@ def test_sigterm_to_a_workers_launcher_in_mid_stream_loses_no_request(cluster):
     blockers = [cluster.endless_stream() for _ in range(4)]
     streams = [cluster.complete(max_tokens=30, stream=True) for _ in range(12)]
     launchers[2].send_signal(signal.SIGTERM)
-    cluster.wait_for_health(503)
+    cluster.wait_for_drain()
     assert fetch(health_port, "/readyz")[0] == 503
     for blocker in blockers:
         assert all(next(blocker).choices[0].finish_reason is None for _ in range(50))

@@ -7,10 +7,12 @@ import trio
 
 from trio_replica import open_replica
 from trio_replica._engine import model
+from trio_replica._engine.errors import EngineFailed
 from trio_replica._engine.faults import Faults
 from trio_replica._engine.metrics import Metrics
-from trio_replica._engine.scheduler import MAX_WAITING, Scheduler, Unavailable
+from trio_replica._engine.scheduler import MAX_WAITING, Scheduler
 from trio_replica._engine.shard import Shard
+from trio_replica._util.http import HTTPError
 from trio_replica.testing import open_simulation
 
 
@@ -75,7 +77,7 @@ async def test_a_health_step_waits_for_a_stalled_rank_and_fails_with_it(autojump
             await scheduler.wait_for_step()
         assert scope.cancelled_caught
         scheduler.fail("rank 1 is lost")
-        with pytest.raises(Unavailable, match="rank 1 is lost"):
+        with pytest.raises(EngineFailed, match="rank 1 is lost"):
             await scheduler.wait_for_step()
 
 
@@ -83,7 +85,7 @@ async def test_the_queue_is_bounded(autojump_clock):
     async with running((1, 1)) as scheduler:
         with (
             scheduler.generate([sequence(1) for _ in range(MAX_WAITING)]),
-            pytest.raises(Unavailable, match="queue is full"),
+            pytest.raises(HTTPError, match="queue is full"),
             scheduler.generate([sequence(1)]),
         ):
             pass

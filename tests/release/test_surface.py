@@ -26,6 +26,8 @@ def test_the_working_tree_keeps_all_that_was_released(pytestconfig):
     released = surface.parse(RELEASED.read_text())
     # Changed on purpose: 10 s cut checkpoints short, so only a server still gets that.
     released["trio-replica run --grace"].remove("default 10")
+    # Corrected: vLLM's default is 0, and 60 s hid that a deployment would abort its requests.
+    released["trio-replica engine --shutdown-timeout"].remove("default 60")
     problems = surface.broken_promises(released, current)
     assert not problems, "\n".join(problems)
 

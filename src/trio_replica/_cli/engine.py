@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,9 @@ from trio_replica import Rendezvous
 
 from .._engine.api import LIMITS
 from .._engine.argv import CommandLine, sort_arguments
+from .._engine.dialects import BEHAVIOURS, KILLED, Behaviour, Dialect
 from .._engine.node import run_node
-from .._engine.settings import Dialect, EngineSettings
+from .._engine.settings import EngineSettings
 from .._util.address import MAX_PORT, Address
 from .._util.logs import log
 from .._util.open_files import make_room_for
@@ -29,7 +30,6 @@ logger = logging.getLogger("trio_replica.engine")
 DEFAULT_MODEL = "synthetic"
 DEFAULT_MAX_MODEL_LEN = 32768
 
-_HTTP_DEFAULTS = {Dialect.VLLM: Address("", 8000), Dialect.SGLANG: Address("127.0.0.1", 30000)}
 _PORT = click.IntRange(0, MAX_PORT)
 _LINE = f"{__name__}.line"
 
@@ -52,7 +52,7 @@ class EngineOptions(SimOptions):
     api_key: tuple[str, ...]
     max_model_len: int
     max_num_seqs: int
-    shutdown_timeout: float
+    shutdown_timeout: float | None
     security: Security
     log_format: str
 
@@ -147,9 +147,7 @@ def _token_count(ctx: click.Context, param: click.Parameter, text: str) -> int:
 @click.option(
     "--shutdown-timeout",
     type=Seconds(zero=True, forever=True),
-    default=60,
-    show_default=True,
-    help="How long requests may run after SIGTERM.",
+    help="How long requests may run after SIGTERM.  [default: 0; SGLang: no limit]",
 )
 @sim_options
 @security_options
@@ -197,14 +195,15 @@ def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
         )
 
     model = _model(line, given.model)
-    default = _HTTP_DEFAULTS[line.dialect]
-    host = default.host if given.host is None else given.host
+    behaviour = _behaviour(line.dialect, rank, given)
+    host = behaviour.host if given.host is None else given.host
     keys = given.api_key
     if not keys and line.dialect is Dialect.VLLM:
         keys = (os.environ.get("VLLM_API_KEY", ""),)
     check_sim_options(given, rendezvous.nnodes)
     return EngineSettings(
         dialect=line.dialect,
+        behaviour=behaviour,
         rendezvous=rendezvous,
         # Ranks placed by flags may each be a scheduler's job of their own, with a different id.
         name=os.environ.get("TRIO_REPLICA_NAME", "") if from_flags else None,
@@ -217,13 +216,41 @@ def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
         max_model_len=given.max_model_len,
         max_num_seqs=given.max_num_seqs,
         host=host.strip("[]") or None,
-        port=default.port if given.port is None else given.port,
+        port=behaviour.port if given.port is None else given.port,
         api_keys=tuple(key for key in keys if key),
-        drain_timeout=given.shutdown_timeout,
         load_time=value_for(rank, given.sim_load_time, 0),
         token_time=value_for(rank, given.sim_token_time, 0.02),
         faults=faults_for(rank, given),
     )
+
+
+def _behaviour(dialect: Dialect, rank: int, given: EngineOptions) -> Behaviour:
+    """The engine's defaults, with what its flags and variables change in them."""
+    behaviour = BEHAVIOURS[dialect]
+    if given.shutdown_timeout is not None:
+        behaviour = replace(behaviour, drain_timeout=given.shutdown_timeout)
+    if value_for(rank, given.sim_kill_after_drain, False):
+        behaviour = replace(behaviour, exit_after_drain=KILLED)
+    if dialect is Dialect.SGLANG:
+        if given.shutdown_timeout is not None:
+            log(logger, logging.WARNING, "the real SGLang would refuse --shutdown-timeout")
+        behaviour = replace(
+            behaviour,
+            health_timeout=_variable(
+                "SGLANG_HEALTH_CHECK_TIMEOUT", Seconds(), behaviour.health_timeout
+            ),
+            health_generates=_variable(
+                "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", click.BOOL, behaviour.health_generates
+            ),
+        )
+    return behaviour
+
+
+def _variable(name: str, kind: Any, default: object) -> Any:
+    try:
+        return kind.convert(text, None, None) if (text := os.environ.get(name)) else default
+    except click.BadParameter as error:
+        raise click.BadParameter(error.message, param_hint=f"${name}") from None
 
 
 def _rendezvous_from_flags(dialect: Dialect, given: EngineOptions) -> Rendezvous:

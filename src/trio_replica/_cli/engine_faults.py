@@ -30,6 +30,7 @@ _PER_RANK: dict[str, tuple[Any, str]] = {
     "freeze-after": (_SECONDS, "Stop responding this long after assembly."),
     "freeze-after-requests": (_COUNT, "Stop responding once this many requests are answered."),
     "hang-on-loss": (click.BOOL, "Keep running after another rank is lost."),
+    "kill-after-drain": (click.BOOL, "End a drain with SIGKILL, as SGLang 0.5.5 to 0.5.16 do."),
     "silence-timeout": (Seconds(), "When a silent rank is lost.  [default: 10]"),
     "bind": (click.STRING, "Where the leader listens, if not at the rendezvous address."),
 }
@@ -55,6 +56,7 @@ class SimOptions:
     sim_freeze_after: tuple[Aimed[float], ...]
     sim_freeze_after_requests: tuple[Aimed[int], ...]
     sim_hang_on_loss: tuple[Aimed[bool], ...]
+    sim_kill_after_drain: tuple[Aimed[bool], ...]
     sim_silence_timeout: tuple[Aimed[float], ...]
     sim_bind: tuple[Aimed[str], ...]
     sim_once: Path | None

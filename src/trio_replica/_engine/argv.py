@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from .settings import Dialect
+from .dialects import Dialect
 
 _ENTRY_POINTS = {
     "sglang.launch_server": Dialect.SGLANG,

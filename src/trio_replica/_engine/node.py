@@ -2,26 +2,28 @@
 
 import logging
 import signal
+import sys
 from collections.abc import AsyncIterator
 from functools import partial
 
 import trio
 
-from trio_replica import RankLost, Replica, ReplicaError, open_replica
+from trio_replica import AssemblyTimeout, RankLost, Replica, ReplicaError, open_replica
 from trio_replica._util import http
 from trio_replica._util.address import Address
 from trio_replica._util.logs import log
 
 from .api import LIMITS, Api
-from .responses import render_error
-from .settings import Dialect, EngineSettings
+from .errors import render_error
+from .health import Status
+from .settings import EngineSettings
 from .shard import Shard
 
 logger = logging.getLogger("trio_replica.engine")
 
 # How long clients have to take what is already generated, once nothing else keeps us alive.
 _SEND_AFTER_DRAIN = 5
-_SEND_AFTER_LOSS = 1
+_SEND_AFTER_ABORT = 1
 
 
 class _CannotListen(Exception):
@@ -29,66 +31,79 @@ class _CannotListen(Exception):
 
 
 async def run_node(settings: EngineSettings, signals: AsyncIterator[int]) -> int:
-    """Be one rank of the engine, and return the process's exit code."""
+    """Be one rank of the engine. Return the process's exit code, or die as the real one would."""
     # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
     async with trio.open_nursery() as nursery:
         node = _EngineRank(settings, nursery)
         nursery.start_soon(node.obey, signals)
-        await node.run()
+        exit_code = await node.run()
         nursery.cancel_scope.cancel()
-    return node.exit_code
+    return exit_code if exit_code >= 0 else _die_of(-exit_code)
+
+
+def _die_of(number: int) -> int:
+    if sys.platform != "win32":
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    return 128 + number  # A container's first process is immune to its own signals.
 
 
 class _EngineRank:
     def __init__(self, settings: EngineSettings, nursery: trio.Nursery) -> None:
-        self.exit_code = 0
         self._settings = settings
+        self._behaviour = settings.behaviour
         self._rank = settings.rendezvous.rank
         self._nursery = nursery
-        self._api = Api(settings, self._unavailable)
+        self._status = Status()
+        self._api = Api(settings, self._status)
+        self._scheduler = self._api.scheduler
         self._replica: Replica | None = None
-        self._loaded = False
-        self._stopping = False
-        self._failure: str | None = None
-        # Before and after the replica, a signal has only these to cancel.
+        self._exit_code_of_signal: int | None = None
+        # What a signal may cut short.
         self._joining = trio.CancelScope()
+        self._draining = trio.CancelScope()
         self._hanging = trio.CancelScope()
 
-    def _unavailable(self) -> str | None:
-        if self._replica is None:
-            return "waiting for every rank to join"
-        if self._stopping and self._failure is None:
-            return "the engine is shutting down"
-        if ending := self._replica.ending:
-            return self._failure or f"the replica has ended: rank {ending.rank}, {ending.kind}"
-        return None if self._loaded else "waiting for every rank to load"
-
-    async def run(self) -> None:
+    async def run(self) -> int:
         try:
             with self._joining:
                 await self._join_and_serve()
         except ValueError as error:
             if self._replica is not None:
                 raise
-            self.exit_code = 2  # open_replica() refused a setting
             log(logger, logging.ERROR, str(error))
+            return 2  # open_replica() refused a setting
         except (ReplicaError, _CannotListen) as error:
-            self._failure = str(error)
-            self.exit_code = self.exit_code or 1
-            log(logger, logging.ERROR, str(error), {"multiline": isinstance(error, ReplicaError)})
-            self._api.scheduler.fail(self._failure)
-            with trio.move_on_after(_SEND_AFTER_LOSS):
-                await self._api.scheduler.wait_until_sent()
-            is_anothers_loss = isinstance(error, RankLost) and error.rank != self._rank
-            if is_anothers_loss and self._settings.faults.hangs():
-                with self._hanging:
-                    await trio.sleep_forever()
+            exit_code = await self._fail(error)
         else:
             log(logger, logging.INFO, f"rank {self._rank} has stopped")
+            exit_code = self._behaviour.exit_after_drain if self._rank == 0 else 0
+        return exit_code if self._exit_code_of_signal is None else self._exit_code_of_signal
+
+    async def _fail(self, error: Exception) -> int:
+        self._status.failure = str(error)
+        log(logger, logging.ERROR, str(error), {"multiline": isinstance(error, ReplicaError)})
+        await self._abort_requests(str(error))
+        is_anothers_loss = isinstance(error, RankLost) and error.rank != self._rank
+        if is_anothers_loss and self._settings.faults.hangs():
+            with self._hanging:
+                await trio.sleep_forever()
+        if is_anothers_loss and self._status.loaded:
+            return self._behaviour.exit_after_loss
+        if is_anothers_loss or isinstance(error, AssemblyTimeout):
+            return self._behaviour.exit_after_failed_start
+        return 1
+
+    async def _abort_requests(self, reason: str) -> None:
+        if self._behaviour.reports_aborts:
+            self._scheduler.fail(reason)
+            with trio.move_on_after(_SEND_AFTER_ABORT):
+                await self._scheduler.wait_until_sent()
 
     async def _join_and_serve(self) -> None:
         settings, rendezvous = self._settings, self._settings.rendezvous
-        if settings.dialect is Dialect.SGLANG and not rendezvous.is_leader:
+        if self._behaviour.worker_has_port and not rendezvous.is_leader:
             await self._open_port("its health")
         if settings.faults.keeps_from_joining():
             await trio.sleep_forever()
@@ -116,7 +131,7 @@ class _EngineRank:
         await trio.sleep(settings.load_time)
         log(logger, logging.INFO, f"rank {self._rank} has loaded its shard of {settings.model}")
         await replica.barrier()
-        self._loaded = True
+        self._status.loaded = True
         shard = Shard(replica, settings.token_time, settings.faults)
         if not replica.is_leader:
             await shard.follow()
@@ -124,7 +139,7 @@ class _EngineRank:
             await self._open_port("the API")
         except _CannotListen as error:
             replica.fail(str(error))
-        await self._api.scheduler.run(shard)
+        await self._scheduler.run(shard)
 
     async def _open_port(self, what: str) -> None:
         host, port = self._settings.host, self._settings.port
@@ -135,7 +150,8 @@ class _EngineRank:
                 f"cannot serve {what} on {Address(host or '*', port)}: "
                 f"{error}. Check --host and --port; ranks on one machine need different ports"
             ) from None
-        serve = partial(http.serve, limits=LIMITS, render_error=render_error)
+        render = partial(render_error, self._settings.dialect)
+        serve = partial(http.serve, limits=LIMITS, render_error=render)
         await self._nursery.start(serve, listeners, self._api.handle)
         for listener in listeners:
             url = f"http://{Address(*listener.socket.getsockname()[:2])}"
@@ -143,34 +159,58 @@ class _EngineRank:
 
     async def _drain_when_asked(self, replica: Replica) -> None:
         reason = await replica.stop_requested()
-        self._stopping = True
+        self._status.draining = True
         log(logger, logging.INFO, f"rank {self._rank} is draining: {reason}")
         if not replica.is_leader:
             return
-        seconds = self._settings.drain_timeout
-        with trio.move_on_after(seconds) as drain:
-            await self._api.scheduler.wait_until_generated()
-        if drain.cancelled_caught:
-            replica.fail(f"requests outlasted --shutdown-timeout ({seconds:g} s)")
-            return
-        with trio.move_on_after(_SEND_AFTER_DRAIN):
-            await self._api.scheduler.wait_until_sent()
+        if why := await self._finish_requests():
+            text = f"aborted {self._scheduler.unfinished} unfinished sequences: {why}"
+            log(logger, logging.WARNING, text)
+            await self._abort_requests(text)
         replica.shutdown(reason)
+
+    async def _finish_requests(self) -> str | None:
+        """Wait until every request is answered, or else return why some cannot be."""
+        seconds = self._behaviour.drain_timeout
+        deadline = self._draining.deadline = trio.current_time() + seconds
+        if self._status.stalled and self._scheduler.unfinished:
+            return "the last health check timed out"
+        with self._draining:
+            await self._scheduler.wait_until_idle(patience=_SEND_AFTER_DRAIN)
+        if not self._scheduler.unfinished:
+            with trio.move_on_after(_SEND_AFTER_ABORT):
+                await self._scheduler.wait_until_sent()
+            return None
+        if trio.current_time() < deadline:
+            return "SIGINT cut the drain short"
+        return f"they outlasted --shutdown-timeout ({seconds:g} s)"
 
     async def obey(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             name, replica = signal.Signals(number).name, self._replica
-            if self._failure is not None or (replica is not None and replica.ending is not None):
+            if self._status.failure is not None or (replica and replica.ending is not None):
                 self._hanging.cancel()
-            elif replica is None:
-                self.exit_code = 0 if self._settings.rendezvous.is_leader else 128 + number
-                self._joining.cancel()
+            elif replica is None or not self._status.loaded:
+                self._leave(number)
             elif not replica.is_leader:
-                # Like vLLM's, a worker does not wait for the leader's requests.
-                self.exit_code = 128 + number
-                replica.fail(f"{name} on a worker; to drain, signal the leader")
-            elif self._stopping and number == signal.SIGINT:
-                self.exit_code = 128 + number
-                replica.fail(f"{name} cut the drain short")
-            else:
+                if number == signal.SIGTERM and self._behaviour.worker_ignores_sigterm:
+                    log(logger, logging.WARNING, "ignoring SIGTERM; to drain, signal the leader")
+                else:
+                    self._leave(number)
+            elif not self._status.draining:
                 replica.request_stop(f"the leader received {name}")
+            elif number == signal.SIGINT and self._behaviour.second_sigint_aborts:
+                self._draining.cancel()
+
+    def _leave(self, number: int) -> None:
+        """Obey a signal at once, with no drain."""
+        behaviour, name = self._behaviour, signal.Signals(number).name
+        is_leader = self._settings.rendezvous.is_leader
+        code = behaviour.leader_exit_on_signal if is_leader else behaviour.worker_exit_on_signal
+        self._exit_code_of_signal = -number if code is None else code
+        if self._replica is None:
+            self._joining.cancel()
+        elif is_leader:
+            self._replica.shutdown(f"the leader received {name} while loading")
+        else:
+            self._replica.fail(f"{name} on a worker; to drain, signal the leader")

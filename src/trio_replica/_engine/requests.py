@@ -7,23 +7,13 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from trio_replica._util.http import HTTPError
-
+from .errors import ApiError
 from .model import Sequence
 
 MAX_CHOICES = 128
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(max_length=256)]
-
-
-class InvalidRequest(HTTPError):
-    def __init__(
-        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(status, message)
-        self.param = param
-        self.code = code
 
 
 class StreamOptions(Struct):
@@ -47,19 +37,25 @@ class Request(Struct, kw_only=True):
         """How many tokens to generate, or `None` to let the model end by itself."""
         raise NotImplementedError
 
+    def check_strictly(self, served_names: tuple[str, ...]) -> None:
+        """Refuse what vLLM refuses and SGLang lets pass."""
+        check_model(self.model, served_names)
+        if self.stream_options not in (None, StreamOptions()) and not self.stream:
+            message = "stream_options needs stream=true"
+            raise ApiError(message, kind="Bad Request", param="stream_options")
+
     def sequences(self, model: str, max_model_len: int) -> list[Sequence]:
         prompts, limit, copies = self.prompts(), self.token_limit(), self.n or 1
         if len(prompts) * copies > MAX_CHOICES:
-            raise InvalidRequest(f"a request may have at most {MAX_CHOICES} choices", param="n")
+            raise ApiError(f"a request may have at most {MAX_CHOICES} choices", param="n")
         sequences = []
         for prompt, prompt_tokens in prompts:
             room = max_model_len - prompt_tokens
             if room < (limit or 1):
-                raise InvalidRequest(
+                raise ApiError(
                     f"This model's maximum context length is {max_model_len} tokens, but the "
                     f"prompt has {prompt_tokens} and the answer needs {limit or 1}. "
                     "Shorten the prompt or lower max_tokens.",
-                    code="context_length_exceeded",
                 )
             digest = hashlib.sha256(msgspec.json.encode(prompt, order="sorted")).hexdigest()
             sequences += [
@@ -83,7 +79,7 @@ class CompletionRequest(Request, kw_only=True):
         prompts: list[tuple[object, int]] = []
         for prompt in [self.prompt] if is_single else self.prompt:
             if isinstance(prompt, int):
-                raise InvalidRequest("prompt mixes token ids with whole prompts", param="prompt")
+                raise ApiError("prompt mixes token ids with whole prompts", param="prompt")
             prompts.append((prompt, len(prompt.split() if isinstance(prompt, str) else prompt)))
         return prompts
 
@@ -117,6 +113,16 @@ class ChatRequest(Request, kw_only=True):
         return self.max_completion_tokens or self.max_tokens
 
 
+def check_model(name: str | None, served_names: tuple[str, ...]) -> None:
+    if name and name not in served_names:
+        raise ApiError(
+            f"The model `{name}` does not exist. This engine has: {', '.join(served_names)}",
+            status=404,
+            kind="NotFoundError",
+            param="model",
+        )
+
+
 _R = TypeVar("_R", bound=Request)
 
 
@@ -125,9 +131,8 @@ def parse(body: bytes, kind: type[_R]) -> _R:
         request = msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:at `\$\.|required field `)([^`]+)`$", str(error))
-        raise InvalidRequest(str(error), param=field[1] if field else None) from None
+        raise ApiError(str(error), kind="Bad Request", param=field[1] if field else None) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequest(f"the request body is not valid JSON: {error}") from None
-    if request.stream_options is not None and not request.stream:
-        raise InvalidRequest("stream_options needs stream=true", param="stream_options")
+        message = f"the request body is not valid JSON: {error}"
+        raise ApiError(message, kind="Bad Request") from None
     return request

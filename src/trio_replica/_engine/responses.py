@@ -1,4 +1,4 @@
-"""OpenAI's response bodies: whole answers, server-sent events and errors."""
+"""OpenAI's response bodies: whole answers and server-sent events."""
 
 import time
 import uuid
@@ -6,20 +6,12 @@ from typing import Any
 
 import msgspec
 
-from trio_replica._util.http import JSON, HTTPError
-
 from .model import Sequence
-from .requests import ChatRequest, InvalidRequest, Request
+from .requests import ChatRequest, Request
 from .scheduler import Delta
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
-
-
-def render_error(error: HTTPError) -> tuple[str, bytes]:
-    param, code = (error.param, error.code) if isinstance(error, InvalidRequest) else (None, None)
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    details = {"message": error.message, "type": kind, "param": param, "code": code}
-    return JSON, msgspec.json.encode({"error": details})
+DONE = b"data: [DONE]\n\n"
 
 
 def event(data: bytes) -> bytes:
@@ -64,7 +56,7 @@ class Answer:
 
     def closing(self) -> bytes:
         usage = self._chunk([], self._usage()) if self._include_usage else b""
-        return usage + event(b"[DONE]")
+        return usage + DONE
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> bytes:
         chunk = {**self._envelope, "choices": choices}

@@ -10,15 +10,14 @@ from typing import NamedTuple, NoReturn
 
 import trio
 
+from trio_replica._util.http import HTTPError
+
+from .errors import EngineFailed
 from .metrics import Metrics
 from .model import FinishReason, Sequence
 from .shard import Shard
 
 MAX_WAITING = 4096
-
-
-class Unavailable(Exception):
-    """The engine cannot take a request, or cannot complete it."""
 
 
 class Delta(NamedTuple):
@@ -60,7 +59,7 @@ class Generation:
             if not self._unfinished:
                 raise StopAsyncIteration
             if self._failure is not None:
-                raise Unavailable(self._failure)
+                raise EngineFailed(self._failure)
             await self._changed.park()
         deltas, self._deltas = self._deltas, []
         return deltas
@@ -86,13 +85,17 @@ class Scheduler:
             lambda: sum(s.prompt_tokens + s.tokens for s in self._running) / capacity
         )
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._running) + len(self._waiting)
+
     @contextmanager
     def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
         """Queue a request. Leaving the block frees its slots; leaving normally counts it."""
         if self._failure is not None:
-            raise Unavailable(self._failure)
+            raise EngineFailed(self._failure)
         if len(self._waiting) + len(sequences) > MAX_WAITING:
-            raise Unavailable(f"the queue is full ({MAX_WAITING} sequences); try again later")
+            raise HTTPError(503, f"the queue is full ({MAX_WAITING} sequences); try again later")
         generation = Generation(sequences)
         self._waiting.update(dict.fromkeys(sequences, generation))
         self._open_requests += 1
@@ -111,7 +114,7 @@ class Scheduler:
     async def run(self, shard: Shard) -> NoReturn:
         slots = min(self._max_num_seqs, shard.max_batch)
         while True:
-            if not (self._running or self._waiting):
+            if not self.unfinished:
                 await self._step_wanted.wait()
             self._step_wanted = trio.Event()
             while self._waiting and len(self._running) < slots:
@@ -143,10 +146,12 @@ class Scheduler:
             self._metrics.latency.observe(elapsed)
 
     def fail(self, reason: str) -> None:
-        """There will be no more steps: end every unfinished request with an error."""
+        """End every unfinished request with an error, and refuse any more."""
         self._failure = reason
         for generation in (*self._running.values(), *self._waiting.values()):
             generation.fail(reason)
+        self._running.clear()
+        self._waiting.clear()
         self._changed.unpark_all()
 
     async def wait_for_step(self) -> None:
@@ -155,12 +160,18 @@ class Scheduler:
         self._step_wanted.set()
         while self._steps_done <= begun:
             if self._failure is not None:
-                raise Unavailable(self._failure)
+                raise EngineFailed(self._failure)
             await self._changed.park()
 
-    async def wait_until_generated(self) -> None:
-        while self._running or self._waiting:
-            await self._changed.park()
+    async def wait_until_idle(self, patience: float) -> None:
+        """Wait until all is generated, and sent to every client that takes under `patience`."""
+        while True:
+            while self.unfinished:
+                await self._changed.park()
+            with trio.move_on_after(patience):
+                await self.wait_until_sent()
+            if not self.unfinished:  # or else another request has come meanwhile
+                return
 
     async def wait_until_sent(self) -> None:
         while self._open_requests:

@@ -2,21 +2,17 @@
 
 import ssl
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from trio_replica import Rendezvous
 
+from .dialects import Behaviour, Dialect
 from .faults import Faults
-
-
-class Dialect(StrEnum):
-    VLLM = "vLLM"
-    SGLANG = "SGLang"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     dialect: Dialect
+    behaviour: Behaviour
     rendezvous: Rendezvous
     name: str | None
     bind: str | None
@@ -32,7 +28,6 @@ class EngineSettings:
     host: str | None  # None for all interfaces
     port: int
     api_keys: tuple[str, ...] = field(repr=False)
-    drain_timeout: float
 
     load_time: float
     token_time: float

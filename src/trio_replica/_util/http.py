@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NoReturn
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import h11
 import trio
@@ -82,16 +82,18 @@ class Exchange:
 
     def __init__(self, connection: "_Connection", request: h11.Request, body: bytes) -> None:
         self._connection = connection
-        self.path = unquote(request.target.decode("latin-1").partition("?")[0])
+        path, _, query = request.target.decode("latin-1").partition("?")
+        self.path = unquote(path)
+        self.query = dict(parse_qsl(query))
         self.method = request.method.decode()
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         self.body = body
 
-    def require_method(self, method: str) -> None:
+    def require_method(self, *methods: str) -> None:
         """Raise a 405 for any other method. GET implies HEAD, whose body is left out for you."""
-        allowed = ["GET", "HEAD"] if method == "GET" else [method]
+        allowed = [*methods, "HEAD"] if "GET" in methods else methods
         if self.method not in allowed:
-            message = f"{self.path} takes {method}, not {self.method}"
+            message = f"{self.path} takes {' or '.join(methods)}, not {self.method}"
             raise HTTPError(405, message, headers={"allow": ", ".join(allowed)})
 
     async def respond(self, status: int, body: bytes | str = b"", content_type: str = TEXT) -> None:
