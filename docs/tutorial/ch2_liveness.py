@@ -1,4 +1,4 @@
-"""Chapter 2: the connection is the liveness. Usage: python ch2_liveness.py RANK"""
+"""Chapter 2: noticing a dead rank. Usage: python ch2_liveness.py RANK"""
 
 import math
 import os
