@@ -58,9 +58,9 @@ class Process:
     def running(self):
         return self._process.poll() is None
 
-    async def says(self, pattern, count=1):
+    async def says(self, pattern, count=1, patience=PATIENCE):
         """Wait for the `count`th match on either stream, and return it."""
-        with trio.move_on_after(PATIENCE):
+        with trio.move_on_after(patience):
             while True:
                 found = re.findall(pattern, self.out) or re.findall(pattern, self.err)
                 if len(found) >= count:

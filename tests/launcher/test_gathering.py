@@ -8,11 +8,11 @@ from tests.core.story import results, simulate, start
 from trio_replica._launcher.gathering import gather_reports
 
 
-def ready_at(when):
+def draining_at(when):
     async def body(replica):
         reached = trio.Event()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(gather_reports, replica, "ready", reached)
+            nursery.start_soon(gather_reports, replica, "draining", reached)
             await trio.sleep_until(when)
             reached.set()
         returned_at = trio.current_time()
@@ -25,9 +25,9 @@ def ready_at(when):
 async def test_only_the_leader_waits_for_the_slowest(autojump_clock, caplog):
     caplog.set_level(logging.INFO, "trio_replica.run")
     async with simulate(4) as sim:
-        ranks = start(sim, ready_at(70), ready_at(1), ready_at(130), ready_at(130))
+        ranks = start(sim, draining_at(70), draining_at(1), draining_at(130), draining_at(130))
         assert await results(ranks) == [130, 1, 130, 130]
     assert [r.getMessage() for r in caplog.records if r.name == "trio_replica.run"] == [
-        "waiting for nodes 0, 2-3 to be ready",
-        "waiting for nodes 2-3 to be ready",
+        "waiting for nodes 0, 2-3 to be draining",
+        "waiting for nodes 2-3 to be draining",
     ]

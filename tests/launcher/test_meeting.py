@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.launcher.test_options import PET, SLURM, invoke  # noqa: F401
+from tests.launcher.test_options import PET, SLURM
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint a:7000"
 TASK_0 = SLURM | {"SLURM_PROCID": "0"}
@@ -33,7 +33,7 @@ FOREIGN = "203.0.113.5"  # Reserved for examples, so no host has it.
 
 
 @pytest.fixture
-def job(invoke, caplog, monkeypatch):  # noqa: F811
+def job(invoke, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "trio_replica")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
@@ -183,7 +183,7 @@ def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nn
         ("--rdzv-endpoint a:b", {}, "--rdzv-endpoint: bad address"),
     ],
 )
-def test_what_is_still_refused(invoke, line, env, advice):  # noqa: F811
+def test_what_is_still_refused(invoke, line, env, advice):
     assert advice in invoke(f"{line} train.py", env)
 
 

@@ -4,16 +4,13 @@ import json
 import logging
 import math
 import os
-import shlex
 import sys
 
 import pytest
 import trustme
-from click.testing import CliRunner
 
-from tests.launcher.harness import clean_environ
 from trio_replica import Rendezvous
-from trio_replica._cli import devices, main, output, run
+from trio_replica._cli import devices, output
 
 SLURM = {
     "SLURM_JOB_ID": "7",
@@ -24,25 +21,6 @@ SLURM = {
     "SLURM_STEP_NODELIST": "gpu[3-4]",
 }
 PET = {"PET_NNODES": "2:2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "pod0"}
-
-
-@pytest.fixture
-def invoke(monkeypatch, tmp_path):
-    """Return the job, or the text of the usage error."""
-    jobs = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(run, "configure_logging", lambda *args: logging.NullHandler())
-    monkeypatch.setattr(run, "_launch", lambda job, log_format: jobs.append(job))
-    for name in set(os.environ) - set(clean_environ()):
-        monkeypatch.delenv(name)
-
-    def invoke(line, env=None):
-        arguments = ["run", *shlex.split(line)]
-        result = CliRunner().invoke(main, arguments, env=env, catch_exceptions=False)
-        assert result.exit_code == (0 if jobs else 2)
-        return jobs.pop() if jobs else result.stderr
-
-    return invoke
 
 
 @pytest.mark.parametrize(
@@ -91,7 +69,7 @@ def test_finding_the_others(invoke, line, env, addr, rank, nnodes, master_port):
     ],
 )
 def test_the_command(invoke, line, command):
-    assert invoke(line).command == command
+    assert invoke(line).leader_program.command == command
 
 
 def test_pet_variables_yield_to_flags(invoke):
@@ -105,7 +83,10 @@ def test_pet_variables_yield_to_flags(invoke):
         "--nproc-per-node '' --max_restarts 5 --timeout inf x", env | {"PYTHON_EXEC": "py"}
     )
     assert (job.nproc, job.max_restarts, job.name) == (4, 5, "j")
-    assert (job.command, job.rendezvous.timeout) == (["py", "-u", "-m", "x"], math.inf)
+    assert (job.leader_program.command, job.rendezvous.timeout) == (
+        ["py", "-u", "-m", "x"],
+        math.inf,
+    )
 
 
 def test_counting_processes(invoke, monkeypatch, tmp_path):

@@ -233,6 +233,42 @@ async def test_a_worker_that_crashes_in_mid_drain_fails_it(lab):
     assert await node.exit_code() == 137
 
 
+async def test_a_server_goes_on_for_the_drain_delay_while_no_node_is_ready(lab):
+    options = ["--serve", "--drain-delay=600", "--health-addr=127.0.0.1:0"]
+    leader, worker = await lab.nodes(2, *options, *DRAINS)
+    child = await leader.child()
+    await worker.says("every node is ready")
+    worker.signal(signal.SIGTERM)
+    await leader.says("serving for --drain-delay 600 more")
+    for node in leader, worker:
+        assert await node.get("/readyz") == (503, "draining\n")
+        assert (await node.status())["not_ready"] == "the replica is draining"
+    os.kill(child, signal.SIGUSR2)  # If the server ends, there is nothing left to wait for.
+    assert await leader.exit_code() == 0
+    assert "draining" not in leader.out
+
+
+@pytest.mark.parametrize(
+    "wrapper", [[], ["sh", "-c", 'trap : TERM; "$@" & wait; kill $!; wait $!', "-"]]
+)
+async def test_a_server_may_end_its_drain_by_killing_itself(lab, wrapper):
+    node = await lab.run("--serve", *wrapper, *shell("trap 'kill -KILL $$' TERM"))
+    await node.child()
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 0
+    assert "after we sent SIGTERM; some engines end a drain so" in node.err
+
+
+async def test_a_server_that_is_killed_during_the_drain_delay_has_failed(lab):
+    node = await lab.run("--serve", "--drain-delay=600", *DRAINS)
+    child = await node.child()
+    await node.says("every node is ready")
+    node.signal(signal.SIGTERM)
+    await node.says("serving for --drain-delay")
+    os.kill(child, signal.SIGKILL)
+    assert await node.exit_code() == 137
+
+
 async def test_the_drain_waits_for_a_server_whose_wrapper_died_at_once(lab):
     options = ["--serve", "--health-addr=127.0.0.1:0", "--grace=0"]
     node = await lab.run(*options, "sh", "-c", '"$@"; echo unreached', "sh", *DRAINS)

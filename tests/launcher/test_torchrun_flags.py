@@ -14,7 +14,6 @@ import trustme
 from click.testing import CliRunner
 
 from tests.launcher.harness import exit_codes
-from tests.launcher.test_options import invoke as invoke
 from trio_replica._cli import main, program
 from trio_replica._launcher.error_file import write_error_file
 from trio_replica._launcher.failure import Failure
@@ -36,7 +35,7 @@ TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
 def test_abbreviations_mean_what_they_do_in_torchrun(invoke, line):
     job = invoke(f"{line} echo --nproc 3 -t=1")
     assert (job.nproc, job.output.tee, job.role) == (2, (BOTH, BOTH), "x")
-    assert job.command == ["echo", "--nproc", "3", "-t=1"]
+    assert job.leader_program.command == ["echo", "--nproc", "3", "-t=1"]
 
 
 def test_our_own_flags_do_not_make_an_abbreviation_ambiguous(invoke, tmp_path):
@@ -98,7 +97,7 @@ def test_usage_errors_say_what_to_do(invoke, line, env, advice):
 )
 def test_what_has_no_effect_is_named_and_the_job_runs(invoke, caplog, line, env, named):
     job = invoke(f"{line} true", env)
-    assert (job.command, job.grace, job.local_addr) == (["true"], 30, None)
+    assert (job.leader_program.command, job.grace, job.local_addr) == (["true"], 30, None)
     assert (job.visible_devices, job.bound_cpus) == (None, None)
     assert named in caplog.text
 
@@ -158,7 +157,7 @@ def test_filters(invoke):
     [("--run-path --no-python -m train", {}), ("--no-py x.py", {"PET_RUN_PATH": "1"})],
 )
 def test_run_path_runs_a_script_under_python(invoke, line, env):
-    assert invoke(line, env).command == [sys.executable, "-u", line.split()[-1]]
+    assert invoke(line, env).leader_program.command == [sys.executable, "-u", line.split()[-1]]
 
 
 @pytest.mark.parametrize(

@@ -131,19 +131,21 @@ class Security:
         if is_leader and not self.cert:
             raise click.UsageError("with TLS, the leader needs a certificate: pass --tls-cert")
         purpose = ssl.Purpose.CLIENT_AUTH if is_leader else ssl.Purpose.SERVER_AUTH
-        with _loading(f"--tls-ca {self.ca!a}", "certificates"):
+        with loading_pem(f"--tls-ca {self.ca!a}", "certificates"):
             context = ssl.create_default_context(purpose, cafile=self.ca)
         if is_leader and self.ca:
             context.verify_mode = ssl.CERT_REQUIRED
         if self.cert:
             key = f"--tls-key {self.key!a}" if self.key else "no --tls-key"
-            with _loading(f"--tls-cert {self.cert!a} with {key}", "a certificate and its own key"):
+            with loading_pem(
+                f"--tls-cert {self.cert!a} with {key}", "a certificate and its own key"
+            ):
                 context.load_cert_chain(self.cert, self.key, password=_refuse_password)
         return context
 
 
 @contextmanager
-def _loading(files: str, expected: str) -> Iterator[None]:
+def loading_pem(files: str, expected: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -2,7 +2,11 @@
 
 import os
 import re
+import shlex
 import sys
+from collections.abc import Iterable, Sequence
+
+from trio_replica._launcher.job import Program
 
 from .run_options import RunOptions
 
@@ -14,7 +18,25 @@ def python() -> str:
     return os.environ.get("PYTHON_EXEC") or sys.executable
 
 
-def full_command(given: RunOptions, *, run_path: bool) -> list[str]:
+def programs(given: RunOptions, *, run_path: bool) -> tuple[Program, Program]:
+    """The leader's, and the workers'."""
+    leaders = Program(command=_full_command(given, run_path), name=script_name(given.command))
+    if given.worker_command is None:
+        return leaders, leaders
+    words = split_words("--worker-command", [given.worker_command])
+    if not words[0].strip():
+        raise ValueError("--worker-command names no program; is a variable unset?")
+    return leaders, Program(command=_with_python(words, given), name=script_name(words))
+
+
+def split_words(flag: str, texts: Iterable[str]) -> list[str]:
+    try:
+        return [word for text in texts for word in shlex.split(text)]
+    except ValueError as error:
+        raise ValueError(f"{flag} is split into words as a shell would: {error}") from None
+
+
+def _full_command(given: RunOptions, run_path: bool) -> list[str]:
     command = list(given.command)
     if not command[0].strip():
         raise ValueError("the command is empty; is a variable unset?")
@@ -24,12 +46,16 @@ def full_command(given: RunOptions, *, run_path: bool) -> list[str]:
         raise ValueError("-m runs a Python module, so it cannot go with --no-python")
     if given.module:
         return [python(), "-u", "-m", *command]
+    return _with_python(command, given)
+
+
+def _with_python(command: list[str], given: RunOptions) -> list[str]:
     if command[0].endswith(".py") and not given.no_python:
         return [python(), "-u", *command]
     return command
 
 
-def script_name(command: tuple[str, ...]) -> str:
+def script_name(command: Sequence[str]) -> str:
     """`train.py` for `python -u train.py`, and `run.sh` for `bash -e run.sh`."""
     program, *arguments = command
     interpreter = os.path.basename(program)

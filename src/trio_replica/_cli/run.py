@@ -6,23 +6,21 @@ import gc
 import logging
 import math
 import os
-import shlex
 from collections.abc import Callable
 from typing import Any, NoReturn
-from urllib.parse import urlsplit
 
 import click
 
-from trio_replica._launcher.job import Job, ProbeSettings
+from trio_replica._launcher.job import Job
 from trio_replica._launcher.output.console import Console
-from trio_replica._launcher.placement import PLACEHOLDER
+from trio_replica._launcher.placement import check_worker_port
 from trio_replica._launcher.signals import DRAINING, signals_to_catch
 from trio_replica._launcher.supervisor import Supervisor
 from trio_replica._launcher.wording import reword_record
 from trio_replica._util.address import Address
 from trio_replica._util.signals import fatal_signals
 
-from . import program, torchrun, torchrun_values
+from . import probe, program, torchrun, torchrun_values
 from .devices import count_processes
 from .meeting import find_meeting
 from .options import (
@@ -74,6 +72,7 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
         "--addr": "Finding the others",
         "--leader-args": "Running and stopping COMMAND",
         "--hang-timeout": "Watching",
+        "--serve": "Serving and probing",
         "--secret-file": "Security",
         "--master-addr": "As in torchrun, with PET_ variables and abbreviations",
         "--log-dir": "The children's output, as in torchrun",
@@ -107,14 +106,18 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
 @option("--bind", metavar="HOST:PORT", help="Where the leader listens, if not at --addr.")
 @option("--config", multiple=True, metavar="KEY=VALUE", help="Refuse nodes where this differs.")
 @option("--leader-args", multiple=True, metavar="ARGS", help="Added to COMMAND on the leader.")
-@option("--worker-args", multiple=True, metavar="ARGS", help="Added to COMMAND on workers.")
-@option("--serve", is_flag=True, help="COMMAND should never exit, and a signal drains it.")
+@option("--worker-args", multiple=True, metavar="ARGS", help="Added to the workers' command.")
+@option("--worker-command", metavar="'CMD ...'", help="Workers run this in place of COMMAND.")
+@option(
+    "--worker-port",
+    metavar="PORT",
+    help="Workers start first. The leader's child starts once this port accepts on them all.",
+)
 @option(
     "--grace",
     type=Seconds(zero=True),
     help="Time between SIGTERM and SIGKILL.  [default: 30, or 10 with --serve]",
 )
-@_seconds("--drain-timeout", 60, "With --serve, time for the leader's child to stop.", forever=True)
 @option(
     "--max-restarts",
     type=click.IntRange(min=0),
@@ -155,7 +158,25 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     help="Fail when no child has written anything for this long, and show their stacks.",
 )
 @option("--no-stacks", is_flag=True, help="Put no hook for reading stacks into Python children.")
+@option("--health-addr", metavar="[HOST]:PORT", help="Serve /livez, /readyz, /metrics, /status.")
+@log_format_option
+@option("--serve", is_flag=True, help="COMMAND should never exit, and a signal drains it.")
+@_seconds("--drain-delay", 0, "Time to keep serving after /readyz turns 503.", zero=True)
+@_seconds("--drain-timeout", 60, "Then, time for the leader's child to stop.", forever=True)
 @option("--probe", metavar="URL", help="GET this: 2xx means ready, and later failures end all.")
+@option("--probe-body", metavar="JSON|@FILE", help="POST this to the URL, to make it do work.")
+@option(
+    "--probe-header",
+    multiple=True,
+    metavar="'NAME: VALUE'|@FILE",
+    help="Sent with the probe, and never logged. ${NAME} in it is read from the environment.",
+)
+@option(
+    "--probe-ca",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Trust this certificate authority for an https:// URL.",
+)
+@option("--probe-command", metavar="COMMAND", help="In place of a URL. A shell runs it; 0 passes.")
 @option(
     "--probe-on",
     type=click.Choice(["leader", "all"]),
@@ -174,10 +195,11 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     help="Failures in a row that end the replica.",
 )
 @_seconds(
-    "--startup-timeout", math.inf, "Time for the first progress, or the first 2xx.", forever=True
+    "--startup-timeout",
+    math.inf,
+    "Time for the probe or --worker-port to pass, or for the first progress.",
+    forever=True,
 )
-@option("--health-addr", metavar="[HOST]:PORT", help="Serve /livez, /readyz, /metrics, /status.")
-@log_format_option
 @_with_logging_and_signals
 @security_options
 @torchrun.options
@@ -188,8 +210,10 @@ def command(**values: Any) -> None:
     Address, rank and size come from the scheduler's variables unless given. A COMMAND that ends
     in .py runs under Python, and torchrun's flags work.
 
-    No shell is involved, but {node_rank}, {nnodes}, {master_addr}, {master_port} and
-    {master_endpoint} are replaced in COMMAND. To try it on one machine:
+    No shell is involved, but these are replaced in COMMAND: {node_rank}, {nnodes}, {master_addr},
+    {master_port}, {master_endpoint}, {node_addr}, {node_addrs} and {worker_endpoints}.
+
+    To try it on one machine:
 
     \b
       trio-replica run --local --nnodes 2 echo 'I am {node_rank} of {nnodes}'
@@ -242,6 +266,9 @@ def _build_job(given: RunOptions) -> Job:
     automatic = not isinstance(meeting.rendezvous.rank, int)
     may_lead = bool(given.security.cert) if automatic else meeting.rendezvous.is_leader
     preload = _parse_modules(given.preload)
+    leaders, workers = program.programs(given, run_path=torchrun_values.run_path(given))
+    if given.drain_delay and not given.serve:
+        raise ValueError("--drain-delay is for a server, since a job is not drained; add --serve")
     return Job(
         rendezvous=meeting.rendezvous,
         preferred_rank=meeting.preferred_rank,
@@ -254,10 +281,11 @@ def _build_job(given: RunOptions) -> Job:
         secret=given.security.secret,
         leader_tls=given.security.tls(is_leader=True) if may_lead else None,
         worker_tls=given.security.tls(is_leader=False),
-        command=program.full_command(given, run_path=torchrun_values.run_path(given)),
-        script=program.script_name(given.command),
-        leader_args=_split("--leader-args", given.leader_args),
-        worker_args=_split("--worker-args", given.worker_args),
+        leader_program=leaders,
+        worker_program=workers,
+        worker_port=_parse_worker_port(given.worker_port) if given.worker_port else None,
+        leader_args=program.split_words("--leader-args", given.leader_args),
+        worker_args=program.split_words("--worker-args", given.worker_args),
         nproc=nproc,
         visible_devices=torchrun_values.visible_devices(given, nproc),
         bound_cpus=torchrun_values.bound_cpus(given, nproc),
@@ -268,6 +296,7 @@ def _build_job(given: RunOptions) -> Job:
         grace=torchrun_values.grace(given),
         signals=torchrun_values.signals(given),
         replace_preempted=given.replace_preempted,
+        drain_delay=given.drain_delay,
         drain_timeout=given.drain_timeout,
         max_restarts=given.max_restarts,
         stable_after=given.stable_after,
@@ -276,7 +305,9 @@ def _build_job(given: RunOptions) -> Job:
         before_attempt_timeout=given.before_attempt_timeout,
         warm=given.warm or bool(preload),
         preload=preload,
-        probe=_build_probe(given),
+        probe=probe.build_probe(given),
+        probe_on_workers=given.probe_on == "all",
+        probe_timing=probe.build_timing(given),
         hang_timeout=given.hang_timeout,
         startup_timeout=given.startup_timeout,
         stacks=not given.no_stacks,
@@ -329,36 +360,12 @@ def _parse_config(pairs: tuple[str, ...]) -> dict[str, str]:
     return config
 
 
-def _split(flag: str, texts: tuple[str, ...]) -> list[str]:
+def _parse_worker_port(text: str) -> str:
     try:
-        return [word for text in texts for word in shlex.split(text)]
-    except ValueError as error:
-        raise ValueError(f"{flag} is split into words as a shell would: {error}") from None
-
-
-def _build_probe(given: RunOptions) -> ProbeSettings | None:
-    if given.probe is None:
-        if math.isfinite(given.startup_timeout) and given.hang_timeout is None:
-            raise ValueError(
-                "--startup-timeout limits the wait for --probe URL, or for the first progress "
-                "under --hang-timeout; add one of those too"
-            )
-        return None
-    url = given.probe.strip()
-    try:
-        parts = urlsplit(PLACEHOLDER.sub("1", url))
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        check_worker_port(text.strip())
     except ValueError:
-        usable = False
-    if usable and "@" in parts.netloc:
-        raise ValueError("--probe takes no user or password, since its URL is logged")
-    if not (usable and url.isascii() and url.isprintable() and " " not in url):
-        raise ValueError(f"--probe takes a URL such as http://localhost:8000/health, not {url!a}")
-    return ProbeSettings(
-        url=url,
-        on_workers=given.probe_on == "all",
-        interval=given.probe_interval,
-        timeout=given.probe_timeout,
-        failures=given.probe_failures,
-        startup_timeout=given.startup_timeout,
-    )
+        raise ValueError(
+            f"--worker-port takes a port, such as 50052 or '5005{{node_rank}}', not {text!a}. It "
+            "may use {node_rank}, {nnodes}, {master_port} and ${local_rank}"
+        ) from None
+    return text.strip()

@@ -25,10 +25,13 @@ class RunOptions:
     security: Security
 
     # Running and stopping the command
+    worker_command: str | None
+    worker_port: str | None
     leader_args: tuple[str, ...]
     worker_args: tuple[str, ...]
     serve: bool
     grace: float | None
+    drain_delay: float
     drain_timeout: float
     max_restarts: int
     stable_after: float
@@ -43,6 +46,10 @@ class RunOptions:
     hang_timeout: float | None
     no_stacks: bool
     probe: str | None
+    probe_body: str | None
+    probe_header: tuple[str, ...]
+    probe_ca: str | None
+    probe_command: str | None
     probe_on: Literal["leader", "all"]
     probe_interval: float
     probe_timeout: float

@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -15,7 +16,6 @@ from trio_replica._util.text import clip
 from .children import ChildRecord, Children
 from .diagnosis.facts import Alarm, Kind
 from .failure import NO_RESTART, FailureData
-from .gathering import gather_reports
 from .inquiry import hangs
 from .inquiry.account import Account, own_account
 from .inquiry.leader import Inquirer
@@ -23,7 +23,12 @@ from .inquiry.node import Inquiry
 from .inquiry.observer import Observer
 from .job import Job
 from .placement import Placement
+from .readiness.check import GaveUp
+from .readiness.tally import Tally
 from .status import NodeStatus, State
+
+if TYPE_CHECKING:
+    from .readiness.node import NodeChecks
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -52,8 +57,11 @@ class Attempt(abc.ABC):
         self._has_begun = False
         self._preempted = trio.Event()
         self._ready_since = math.inf
+        self._tally = Tally(replica)
+        self._checks: NodeChecks | None = None
+        self._before_the_start = trio.CancelScope()  # If this is cancelled, no child starts.
+        self._start_is_over = trio.Event()
         self._probing = trio.CancelScope()
-        self._has_been_healthy = trio.Event()
         self._children_done = trio.Event()
 
     @abc.abstractmethod
@@ -83,16 +91,11 @@ class Attempt(abc.ABC):
     async def run(self, placement: Placement) -> None:
         # Start no child for a replica that has ended.
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._has_begun = True
         try:
-            members = await self._replica.members() if self._replica.is_leader else ()
-            await self._children.start(self._observer.environ)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch_children)
-                nursery.start_soon(self._watch_health, placement)
-                nursery.start_soon(self._await_readiness)
+                nursery.start_soon(self._run_children, placement)
+                nursery.start_soon(self._follow_readiness)
                 nursery.start_soon(self._watch_preemption)
-                nursery.start_soon(self._watch_for_trouble, placement, members)
                 await self._work()
                 if self._inquiry.has_trouble:
                     await trio.sleep_forever()
@@ -129,6 +132,21 @@ class Attempt(abc.ABC):
 
     # The children
 
+    async def _run_children(self, placement: Placement) -> None:
+        members = await self._replica.members() if self._replica.is_leader else ()
+        with self._before_the_start:
+            await self._wait_for_our_turn(placement)
+        if self._before_the_start.cancel_called or not self.is_live:
+            self._children_done.set()
+            return
+        self._has_begun = True
+        await self._children.start(self._observer.environ)
+        self._start_is_over.set()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch_children)
+            nursery.start_soon(self._run_checks, placement)
+            nursery.start_soon(self._watch_for_trouble, placement, members)
+
     async def _watch_children(self) -> None:
         for _ in range(self._job.nproc):
             try:
@@ -147,7 +165,7 @@ class Attempt(abc.ABC):
             self._request_stop(NO_RESTART)
             remark += "; a restart cannot cure that" if self._job.max_restarts else ""
         facts = await self._observer.examine_ended(child, exit_code, remark)
-        if at_once:
+        if at_once or self._holds_up_the_leader:
             self._conclude(own_account(facts))
         else:
             await self._inquiry.report(facts)
@@ -194,41 +212,55 @@ class Attempt(abc.ABC):
 
     # Readiness
 
-    async def _watch_health(self, placement: Placement) -> None:
+    async def _wait_for_our_turn(self, placement: Placement) -> None:
+        """With --worker-port, the leader's turn to start its children comes after the workers'."""
+        if not self._job.has_checks:
+            return
+        from .readiness.node import NodeChecks  # A plain job need not load this.
+
+        tell = self._tally.set_own_problem
+        self._checks = NodeChecks(self._job, self._replica, placement, self._children, tell)
+        try:
+            await self._checks.before_the_start()
+        except GaveUp as error:
+            self._fail(Kind.probe, str(error))
+
+    async def _run_checks(self, placement: Placement) -> None:
         await self._children.started.wait()
         self._log_start(placement)
-        probe = self._job.probe
-        if probe is None or not (self._replica.is_leader or probe.on_workers):
-            self._set_healthy(True)
+        if self._checks is None:
+            self._tally.set_own_problem(None)
             return
-        from .probe import watch
-
         with self._probing:
-            problem = await watch(probe, placement.fill(probe.url), self._set_healthy)
-            self._set_healthy(False)
-            lines = tuple(self._children.launched()[0].stderr.last_lines())
-            await self._inquiry.report(
-                Alarm(Kind.probe, self._replica.rank, clip(problem, 2000), lines)
-            )
+            try:
+                await self._checks.after_the_start()
+            except GaveUp as error:
+                lines = tuple(self._children.launched()[0].stderr.last_lines())
+                alarm = Alarm(Kind.probe, self._replica.rank, clip(str(error), 2000), lines)
+                if self._holds_up_the_leader:
+                    self._conclude(own_account(alarm))
+                else:
+                    await self._inquiry.report(alarm)
 
-    def _set_healthy(self, healthy: bool) -> None:
-        self._status.healthy = healthy
-        if healthy:
-            self._has_been_healthy.set()
+    @property
+    def _holds_up_the_leader(self) -> bool:
+        """Until our --worker-port accepts, the leader has no children and holds no inquiry."""
+        return self._checks is not None and self._checks.awaits_own_port
 
-    async def _await_readiness(self) -> None:
-        replica, job = self._replica, self._job
-        all_ready = replica.channel("all ready")
-        try:
-            await gather_reports(replica, "ready", self._has_been_healthy)
-            await (all_ready.send(None) if replica.is_leader else all_ready.receive())
-        except (trio.EndOfChannel, trio.ClosedResourceError):
-            return  # The replica has finished already.
-        self._ready_since = trio.current_time()
-        if self._status.state == State.starting:
-            self._status.state = State.running
-            if job.speaks(replica.rank) and (job.serve or job.probe):
-                log(logger, logging.INFO, "every node is ready")
+    async def _follow_readiness(self) -> None:
+        job, tally, status = self._job, self._tally, self._status
+        speaks, is_awaited = job.speaks(self._replica.rank), job.serve or job.has_checks
+        status.tally = tally
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(tally.exchange_news)
+            if speaks:
+                nursery.start_soon(tally.log_reasons, lambda: status.wants_to_be_ready, is_awaited)
+            await tally.wait_until_ready()
+            self._ready_since = trio.current_time()
+            if status.state == State.starting:
+                status.state = State.running
+                if speaks and is_awaited:
+                    log(logger, logging.INFO, "every node is ready")
 
     def _log_start(self, placement: Placement) -> None:
         rank, launched = self._replica.rank, self._children.launched()

@@ -168,7 +168,7 @@ class Children:
         for local_rank, child in enumerate(self._children):
             child.rank = placement.first_rank + local_rank
             child.argv = placement.argv(self._job, local_rank)
-            child.name = self._job.script
+            child.name = self._job.program(placement.node_rank).name
             child.output = await self._router.connect(local_rank, child.rank, child.stderr)
             for relay in child.output.relays:
                 self._nursery.start_soon(relay.run)

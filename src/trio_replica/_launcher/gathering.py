@@ -1,7 +1,6 @@
 """Every node tells the leader that it has reached some point.
 
-A barrier would do that too. But a node cannot walk away from a barrier, and a node that is still
-waiting to become ready must be free to drain or to finish.
+A barrier would do that too. But it would hold up the workers, which need not wait for each other.
 """
 
 import logging
@@ -19,7 +18,7 @@ _REMINDER_SECONDS = 60
 
 
 async def gather_reports(replica: Replica, word: str, reached: trio.Event) -> None:
-    """Report that this node is `word`, such as "ready", once `reached` is set.
+    """Report that this node is `word`, such as "draining", once `reached` is set.
 
     The leader returns only when every node has reported. Meanwhile, it logs who has not.
     """

@@ -42,6 +42,9 @@ async def serve(
     listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
     addr = str(Address(*listeners[0].socket.getsockname()[:2]))
     log(logger, logging.INFO, f"health endpoints are at http://{addr}", {"health_addr": addr})
+    if launcher.job.serve and launcher.job.probe is None and launcher.nodes[0].rank in (0, None):
+        text = "/readyz will not ask the engine, and is 200 once it has started; give --probe"
+        log(logger, logging.WARNING, text)
     await http.serve(listeners, partial(_answer, launcher), task_status=task_status)
 
 
@@ -101,6 +104,7 @@ def _status(launcher: Launcher) -> dict[str, Any]:
     return {
         "state": node.state,
         "ready": _is_ready(launcher),
+        "not_ready": next(filter(None, (each.why_not_ready() for each in launcher.nodes)), None),
         "rank": node.rank,
         "nnodes": launcher.job.rendezvous.nnodes,
         "missing": sorted(node.missing),

@@ -8,9 +8,21 @@ from trio_replica._util.address import Address
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProbeSettings:
+class Program:
+    command: list[str]
+    name: str  # What messages call it: its script or module, not the interpreter.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpProbe:
     url: str
-    on_workers: bool
+    body: bytes | None  # JSON to POST. Without it, the request is a GET.
+    headers: dict[str, str] = field(repr=False)  # The names are in lower case.
+    tls: ssl.SSLContext | None  # `None` for http://.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeTiming:
     interval: float
     timeout: float
     failures: int
@@ -50,8 +62,9 @@ class Job:
     worker_tls: ssl.SSLContext | None
 
     # The children
-    command: list[str]
-    script: str  # What messages call the command: its script or module, not the interpreter.
+    leader_program: Program
+    worker_program: Program  # The same, unless the user gave --worker-command.
+    worker_port: str | None  # It may hold placeholders.
     leader_args: list[str]
     worker_args: list[str]
     nproc: int
@@ -67,6 +80,7 @@ class Job:
     grace: float
     signals: tuple[int, ...]  # Those that end the job. Others are only passed on.
     replace_preempted: bool
+    drain_delay: float
     drain_timeout: float
     max_restarts: int
     stable_after: float
@@ -77,7 +91,9 @@ class Job:
     preload: tuple[str, ...]  # Modules to import before the first attempt. It implies `warm`.
 
     # Watching
-    probe: ProbeSettings | None
+    probe: HttpProbe | str | None  # Text is a shell command.
+    probe_on_workers: bool
+    probe_timing: ProbeTiming  # It serves for the workers' ports too.
     hang_timeout: float | None  # `None` does not watch for progress at all.
     startup_timeout: float
     stacks: bool  # whether Python children get the hook that lets us read their stacks
@@ -87,6 +103,14 @@ class Job:
     def re_forms(self) -> bool:
         """Whether the user expects the replica to outlive an attempt."""
         return self.max_restarts > 0 or self.replace_preempted
+
+    @property
+    def has_checks(self) -> bool:
+        """Whether readiness takes more than starting the children."""
+        return bool(self.probe or self.worker_port)
+
+    def program(self, node_rank: int) -> Program:
+        return self.leader_program if node_rank == 0 else self.worker_program
 
     def speaks(self, rank: int) -> bool:
         """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""

@@ -14,6 +14,8 @@ from .job import Job
 from .saving import announce_save, keep_track_of_saves, wait_for_saves
 from .status import State
 
+_DONE = "done"  # A channel, on which the leader says that its children have exited with 0.
+
 
 def ends_the_job(job: Job, number: int) -> bool:
     return number in (signal.SIGTERM, signal.SIGINT, *job.signals)
@@ -31,25 +33,35 @@ class JobAttempt(Attempt):
     _signal_expiry = -math.inf
 
     async def _work(self) -> None:
-        await self._children_done.wait()
+        replica = self._replica
+        if self._job.worker_port and not replica.is_leader:
+            # Such a worker is a server, which would never exit by itself.
+            await replica.channel(_DONE).receive()
+        else:
+            await self._children_done.wait()
         self._probing.cancel()
         if self.was_preempted:
             await trio.sleep_forever()  # They may have saved and exited, with work left to do.
         if not self._inquiry.opened.is_set():
             self._status.state = State.done
+            if self._job.worker_port and replica.is_leader:
+                await replica.channel(_DONE).send(None)
 
     async def _judge(self, child: ChildRecord) -> None:
         if self.was_preempted:
             return  # Its siblings may still be saving, along with the other nodes' children.
+        remark = ""
         if child.exit_code:
             exit_code = child.exit_code
+        elif self._holds_up_the_leader:
+            exit_code, remark = 1, " before its --worker-port had accepted"
         elif trio.current_time() <= self._signal_expiry:
             exit_code = 128 + self._recent_signal
         else:
             exit_code = 0
         if exit_code and self._job.replace_preempted:
             await wait_for_saves(self._replica, trio.current_time() + self._job.grace)
-        await self._report(child, exit_code)
+        await self._report(child, exit_code, remark)
 
     async def _watch_preemption(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -61,6 +73,7 @@ class JobAttempt(Attempt):
     async def _save_and_leave(self) -> None:
         """The replica goes on while our children save, since a save may need every RANK."""
         deadline = trio.current_time() + self._job.grace
+        await self._start_is_over.wait()
         self._probing.cancel()
         if self._status.state == State.done:
             await trio.sleep_until(deadline)  # The job may yet finish, and need no replacement.

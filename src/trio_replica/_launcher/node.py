@@ -74,7 +74,7 @@ class LauncherNode:
 
     async def run(self, addr: str) -> Failure | None:
         # Outside our scope, since a warm child's block is in here, and leaving must not kill it.
-        async with open_warm_starts(self._job) as self._warm_starts:
+        async with open_warm_starts(self._job, self._rank) as self._warm_starts:
             return await self._run(addr)
 
     async def _run(self, addr: str) -> Failure | None:

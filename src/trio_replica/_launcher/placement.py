@@ -10,24 +10,28 @@ import socket
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import msgspec
 
 from trio_replica import Replica
-from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address, is_loopback
+from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address, is_loopback, quoted
 from trio_replica._util.logs import log
 
 from .interface import interface_variables
-from .job import Job
+from .job import HttpProbe, Job
 
 logger = logging.getLogger("trio_replica.run")
 
-PLACEHOLDER = re.compile(r"\{(node_rank|nnodes|master_addr|master_port|master_endpoint)\}")
+_ADDRESSES = "node_addr|node_addrs|worker_endpoints"  # These need the list of members.
+PLACEHOLDER = re.compile(
+    rf"\{{(node_rank|nnodes|master_addr|master_port|master_endpoint|{_ADDRESSES})\}}"
+)
 MAX_NPROC = 1024
 USUAL_MASTER_PORT = 29500
 
+_NEEDS_ADDRESSES = re.compile(rf"\{{({_ADDRESSES})\}}")
 _LOCAL_RANK = re.compile(r"(?<!\$)\$(?:\{local_rank\}|local_rank\b)")
 _SETS_LOCAL_RANK = re.compile(
     r"(?:^|[\s;&|(])(?:local_rank=(?!\$\{?local_rank)|(?:for|read) local_rank\b)"
@@ -65,6 +69,8 @@ class Placement:
     restarts_spent: int
     run_started: int  # Microseconds since 1970. It is the same on all nodes, in all attempts.
     any_node_checks: bool  # with --before-attempt
+    addresses: tuple[str, ...] = ()  # Each node's. They are fetched only if the job uses them.
+    worker_port: str | None = None
 
     def fill(self, text: str) -> str:
         return PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
@@ -73,9 +79,38 @@ class Placement:
     def master_endpoint(self) -> str:
         return str(Address(self.master_addr, self.master_port))
 
+    @property
+    def node_addr(self) -> str:
+        return self.addresses[self.node_rank]
+
+    @property
+    def node_addrs(self) -> str:
+        return ",".join(self.addresses)
+
+    @property
+    def worker_endpoints(self) -> str:
+        return ",".join(str(at) for node in range(self.nnodes) for at in self.endpoints_of(node))
+
+    def endpoints_of(self, node: int) -> list[Address]:
+        """Where a worker's children are to listen. They may share a port, or have one each."""
+        if node == 0 or self.worker_port is None:
+            return []
+        text = replace(self, node_rank=node).fill(self.worker_port)
+        ports = [_fill_local_rank(text, n) for n in range(len(self.ranks_by_node[node]))]
+        try:
+            return [Address(self.addresses[node], _parse_port(p)) for p in dict.fromkeys(ports)]
+        except ValueError as error:
+            raise ValueError(f"--worker-port {self.worker_port} on node {node}: {error}") from None
+
     def argv(self, job: Job, local_rank: int) -> list[str]:
-        by_role = job.leader_args if self.node_rank == 0 else job.worker_args
-        return [_fill_local_rank(self.fill(word), local_rank) for word in (*job.command, *by_role)]
+        return [_fill_local_rank(self.fill(w), local_rank) for w in _words(job, self.node_rank)]
+
+    def node_environ(self, job: Job) -> dict[str, str]:
+        """For a command that checks the whole node. A child may see only its own GPU."""
+        environ = self.environ(job, 0)
+        if job.visible_devices:
+            environ["CUDA_VISIBLE_DEVICES"] = ",".join(job.visible_devices)
+        return environ
 
     def environ(self, job: Job, local_rank: int) -> dict[str, str]:
         rank = self.first_rank + local_rank
@@ -125,6 +160,22 @@ def bind_to_cpus(job: Job, local_rank: int, argv: list[str]) -> list[str]:
     return argv
 
 
+def check_worker_port(text: str) -> None:
+    """Raise `ValueError` unless this would be a port on the first worker."""
+    _parse_port(_fill_local_rank(re.sub(r"\{(node_rank|nnodes|master_port)\}", "1", text), 0))
+
+
+def _parse_port(text: str) -> int:
+    if text.isdecimal() and 1 <= int(text) <= MAX_PORT:
+        return int(text)
+    raise ValueError(f"a port is a number from 1 to {MAX_PORT}, not {quoted(text)}")
+
+
+def _words(job: Job, node_rank: int) -> list[str]:
+    by_role = job.leader_args if node_rank == 0 else job.worker_args
+    return [*job.program(node_rank).command, *by_role]
+
+
 def _fill_local_rank(argument: str, local_rank: int) -> str:
     """torchrun's one macro. A shell script that has a variable of that name keeps it."""
     if _SETS_LOCAL_RANK.search(argument):
@@ -159,7 +210,8 @@ async def agree_on_placement(
     # Workers may have reached the leader by several addresses, and so will their children.
     inner_host = "" if listens_everywhere else replica.leader_host
     firsts = [0, *itertools.accumulate(offer.nproc for offer in offers)]
-    return Placement(
+    members = await replica.members() if _uses_addresses(job, replica.rank) else ()
+    placement = Placement(
         node_rank=replica.rank,
         nnodes=replica.nnodes,
         first_rank=firsts[replica.rank],
@@ -175,7 +227,31 @@ async def agree_on_placement(
         restarts_spent=max(offer.restarts_spent for offer in offers),
         run_started=min(offer.run_started for offer in offers),
         any_node_checks=any(offer.checks for offer in offers),
+        addresses=tuple(member.address for member in members),
+        worker_port=job.worker_port,
     )
+    if job.worker_port:
+        _check_endpoints(placement)
+    return placement
+
+
+def _uses_addresses(job: Job, node_rank: int) -> bool:
+    """If every node of a large job fetched the list, that would be a large part of its start."""
+    probe = job.probe.url if isinstance(job.probe, HttpProbe) else job.probe or ""
+    texts = [*_words(job, node_rank), probe]
+    return bool(job.worker_port) or any(map(_NEEDS_ADDRESSES.search, texts))
+
+
+def _check_endpoints(placement: Placement) -> None:
+    """Otherwise one worker's port would pass for another's."""
+    users: dict[Address, int] = {}
+    for node in range(placement.nnodes):
+        for address in placement.endpoints_of(node):
+            if (other := users.setdefault(address, node)) != node:
+                raise ValueError(
+                    f"nodes {other} and {node} would both listen at {address}; for workers that "
+                    "share a host, put {node_rank} in --worker-port and in their command"
+                )
 
 
 def _choose_master_addr(replica: Replica, leaders: _Offer) -> str:

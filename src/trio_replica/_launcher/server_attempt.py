@@ -1,6 +1,7 @@
 """An attempt at serving: it goes on until a signal, and then the leader drains first."""
 
 import logging
+import math
 import signal
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ logger = logging.getLogger("trio_replica.run")
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
+_KILLED = 128 + signal.SIGKILL
 _PREEMPTED = "preempted"  # a channel
 
 
@@ -54,6 +56,7 @@ class ServerAttempt(Attempt):
             # to take its child's exit for a crash.
             await gather_reports(replica, "draining", self._draining)
             if replica.is_leader:
+                await self._wait_for_routers()
                 await self._drain()
                 if not self._is_final:
                     self._end_for_preemption(f"it has drained, because {reason}")
@@ -75,6 +78,14 @@ class ServerAttempt(Attempt):
         with suppress(trio.ClosedResourceError):  # A drain for a stop has just finished.
             await self._replica.channel(_PREEMPTED).send(None, to=range(self._replica.nnodes))
 
+    async def _wait_for_routers(self) -> None:
+        """They go on sending requests for a while after /readyz has turned 503."""
+        if (delay := self._job.drain_delay) and self._ready_since < math.inf:
+            text = f"/readyz is 503 on every node; serving for --drain-delay {delay:g} more"
+            log(logger, logging.INFO, text)
+            with trio.move_on_after(delay):
+                await self._children_done.wait()
+
     async def _drain(self) -> None:
         children = self._children
         children.ask_to_stop(signal.SIGTERM)
@@ -84,13 +95,16 @@ class ServerAttempt(Attempt):
                 await children.gone.wait()  # A wrapper script dies at once; its server drains on.
         if drain.cancelled_caught:
             limit = f"--drain-timeout {self._job.drain_timeout:g}"
-            lines = children.launched()[0].stderr.last_lines()
+            lines = [
+                line for child in children.launched()[:1] for line in child.stderr.last_lines()
+            ]
             self._fail(Kind.drain, f"the drain did not complete within {limit}", 1, lines)
             children.kill()
 
     def _begin_draining(self) -> None:
         self._inquiry.cut_short()  # It would take the children that we stop for culprits.
         self._draining.set()
+        self._before_the_start.cancel()
         self._probing.cancel()
         self._observer.progress.excuse()
         if self.is_live:
@@ -98,13 +112,22 @@ class ServerAttempt(Attempt):
 
     async def _judge(self, child: ChildRecord) -> None:
         if self._draining.is_set():
-            if child.exit_code in _STOPPED_CLEANLY:
+            if child.exit_code in _STOPPED_CLEANLY or self._killed_itself(child):
                 return
             if not self._replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
         remark = "" if child.exit_code else ", though nobody asked it to stop"
         # A drain ends the other children anyway, so an inquiry would learn nothing from them.
         await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())
+
+    def _killed_itself(self, child: ChildRecord) -> bool:
+        """SGLang 0.5.5 to 0.5.16 end a clean drain that way. We cannot see who sent the signal."""
+        was_asked_to_stop = child.signals[-1:] == [signal.SIGTERM]
+        if child.exit_code != _KILLED or not was_asked_to_stop or self._observer.saw_an_oom_kill():
+            return False
+        text = f"{child.describe()}; some engines end a drain so, and it counts as complete"
+        log(logger, logging.WARNING, text)
+        return True
 
     def handle_signal(self, number: int) -> None:
         rank = self._replica.rank

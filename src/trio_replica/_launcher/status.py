@@ -26,6 +26,8 @@ from trio_replica import (
 from .children import ChildRecord, Children
 from .diagnosis.facts import Stacks
 from .failure import Failure
+from .readiness.tally import Tally
+from .wording import name_nodes
 
 
 class State(StrEnum):
@@ -36,6 +38,14 @@ class State(StrEnum):
     done = "done"  # Our children exited with 0, and we wait for the others.
     draining = "draining"
     stopping = "stopping"
+
+
+_WHY_NOT_READY = {
+    State.spare: "this node is a spare",
+    State.starting: "the children have not started",
+    State.done: "this node's children have finished",
+    State.draining: "the replica is draining",
+}
 
 
 def is_this_process(host: str, pid: int) -> bool:
@@ -63,7 +73,7 @@ class NodeStatus:
         self.children: Children | None = None
         self.seconds_since_progress: Callable[[], float | None] = lambda: None
         self.read_stacks: Callable[[], Awaitable[Stacks]] | None = None  # on the leader
-        self.healthy = False  # as this node's latest probe found
+        self.tally: Tally | None = None
 
     def _set_missing(self, ranks: set[int]) -> None:
         self.missing = ranks
@@ -76,7 +86,23 @@ class NodeStatus:
     @property
     def ready(self) -> bool:
         is_live = self.replica is not None and self.replica.ending is None
-        return self.state == State.running and self.healthy and is_live
+        all_pass = self.tally is not None and self.tally.is_ready
+        return self.state == State.running and all_pass and is_live
+
+    @property
+    def wants_to_be_ready(self) -> bool:
+        return self.state in (State.starting, State.running)
+
+    def why_not_ready(self) -> str | None:
+        if self.ready:
+            return None
+        if self.state == State.assembling:
+            if 0 in self.missing:
+                return "dialling the leader"
+            who = name_nodes(self.missing) if self.missing else "the other nodes"
+            return f"waiting for {who} to join"
+        why = self.tally.why_not_ready() if self.tally and self.wants_to_be_ready else None
+        return why or _WHY_NOT_READY.get(self.state, "the attempt is ending")
 
     def launched(self) -> list[ChildRecord]:
         return self.children.launched() if self.children else []

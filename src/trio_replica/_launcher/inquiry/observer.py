@@ -103,12 +103,15 @@ class Observer:
         quote = child.quote if is_fresh else None
         return quote if quote and quote.frames and quote.lines_since <= _FRESH_LINES else None
 
+    def saw_an_oom_kill(self) -> bool:
+        before, now = self._earlier_oom_kills, count_oom_kills()
+        return before is not None and now is not None and now > before
+
     def _hint_at_memory(self, child: ChildRecord) -> str:
         """The kernel may have chosen one of the child's helpers, so any failure gets the first."""
-        before, now = self._earlier_oom_kills, count_oom_kills()
-        if before is not None and now is not None and now > before:
+        if self.saw_an_oom_kill():
             return "; its cgroup shows an out-of-memory kill during this attempt"
-        if now is None and child.exit_code == _KILLED and not child.signals:
+        if count_oom_kills() is None and child.exit_code == _KILLED and not child.signals:
             return "; if nobody killed it, look in `dmesg` for an out-of-memory kill"
         return ""
 

@@ -71,10 +71,8 @@ async def open_check(
     with ExitStack() as stack:
         for step in relay.show_all, relay.stop_reading, relay.catch_up, relay.write_end.close:
             stack.callback(step)  # They run in the opposite order.
-        environ = placement.environ(job, 0)
+        environ = placement.node_environ(job)
         environ[VARIABLE] = stack.enter_context(listed_in_a_file(leftovers))
-        if job.visible_devices:  # A child sees only its own GPU, but a check is for the node.
-            environ["CUDA_VISIBLE_DEVICES"] = ",".join(job.visible_devices)
         async with (
             open_child(
                 ["/bin/sh", "-c", job.before_attempt],

@@ -17,6 +17,7 @@ from trio_replica._util.logs import log
 
 from ..hooking import has_hook, hook_environ
 from ..job import Job
+from ..joining import Rank
 from ..placement import lasting_environ
 from ..starting import open_cold
 from .command import why_not_warm
@@ -54,6 +55,7 @@ class WarmStart:
     def __init__(
         self,
         job: Job,
+        command: list[str],
         local_rank: int,
         folder: str,
         nursery: trio.Nursery,
@@ -71,8 +73,8 @@ class WarmStart:
         self._is_preparing = False  # From before `_standby` is set, until it is taken or has gone.
         self._has_started = False
         # What the next standby is started with. Until a child has run, this is a guess.
-        self._argv = job.command
-        self._environ = _early_environ(job, local_rank)
+        self._argv = command
+        self._environ = _early_environ(job, command, local_rank)
 
     @asynccontextmanager
     async def open_child(
@@ -184,14 +186,14 @@ class WarmStart:
             self._left_out.append(module)
 
 
-def _early_environ(job: Job, local_rank: int) -> dict[str, str]:
+def _early_environ(job: Job, command: list[str], local_rank: int) -> dict[str, str]:
     environ, output = lasting_environ(job, local_rank), job.output
     is_relayed = "stdout" in output.tee[local_rank] | output.redirects[local_rank]
     if is_relayed or output.prefix_all or output.log_dir not in (None, os.devnull):
         environ.setdefault("PYTHONUNBUFFERED", "1")
     if job.hang_timeout is not None:
         environ["PYTHONUNBUFFERED"] = "1"
-    return environ | hook_environ(environ, job.command)
+    return environ | hook_environ(environ, command)
 
 
 class _Announcer:
@@ -222,26 +224,33 @@ class _Announcer:
 
 
 @asynccontextmanager
-async def open_warm_starts(job: Job) -> AsyncIterator[list[WarmStart]]:
+async def open_warm_starts(job: Job, rank: Rank) -> AsyncIterator[list[WarmStart]]:
     """One for each local rank, or none. The block must outlast every child that they start."""
     starts: list[WarmStart] = []
+    command = job.program(1 if rank == "auto" else rank).command
     async with AsyncExitStack() as stack:
-        if job.warm and (folder := await _prepare_folder(job, stack)):
+        if job.warm and (folder := await _prepare_folder(job, rank, command, stack)):
             nursery = await stack.enter_async_context(trio.open_nursery())
             stack.callback(nursery.cancel_scope.cancel)
             announce = _Announcer(starts)
-            starts += [WarmStart(job, n, folder, nursery, announce) for n in range(job.nproc)]
+            starts += [
+                WarmStart(job, command, n, folder, nursery, announce) for n in range(job.nproc)
+            ]
             async with trio.open_nursery() as preloading:
                 for start in starts if job.preload else ():
                     preloading.start_soon(start.preload)
         yield starts
 
 
-async def _prepare_folder(job: Job, stack: AsyncExitStack) -> str | None:
+async def _prepare_folder(
+    job: Job, rank: Rank, command: list[str], stack: AsyncExitStack
+) -> str | None:
     """`None` if no child of this job can start warm."""
     if not (job.re_forms or job.preload):
         _say_once("--warm speeds up restarts, and this job has none; add --max-restarts N")
-    elif reason := await why_not_warm(job.command, _early_environ(job, 0)):
+    elif rank == "auto" and job.worker_program != job.leader_program:
+        _say_once("with --worker-command, a node needs a --rank to know which program to prepare")
+    elif reason := await why_not_warm(command, _early_environ(job, command, 0)):
         _say_once(reason)
     else:
         try:

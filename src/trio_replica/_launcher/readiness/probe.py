@@ -1,0 +1,103 @@
+"""Repeat a check: first until it passes, and then for as long as it keeps passing.
+
+A first pass proves little by itself. The last job's engine may still hold the port, and answer
+for ours while ours loads its model. So a pass counts at once only if Linux shows that this
+attempt's own process listens there. That cannot be demanded, since an engine may be in a container
+or behind a proxy. Any other pass counts only if the check has been failing, which we find out by
+running it once before the children start.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from trio_replica import printable
+from trio_replica._util.address import Address
+from trio_replica._util.logs import log
+
+from ..job import ProbeTiming
+from .check import Check, CheckFailed, GaveUp
+from .strangers import Owners
+
+logger = logging.getLogger("trio_replica.run")
+
+_FIRST_PAUSE, _LONGEST_STARTUP_PAUSE = 0.05, 1
+
+# It is told what is wrong after each check, or `None`.
+Listener = Callable[[str | None], None]
+FindOwners = Callable[[Address], Awaitable[Owners]]
+
+
+class Probe:
+    def __init__(self, check: Check, timing: ProbeTiming, find_owners: FindOwners | None) -> None:
+        """Without `find_owners`, every pass counts."""
+        self._check = check
+        self._timing = timing
+        self._find_owners = find_owners
+        self._passes_without_us = False  # It passed before the start, and has not failed since.
+
+    async def look_before_the_start(self) -> None:
+        self._passes_without_us = await self._run_check() is None
+
+    async def wait_for_a_pass(self, tell: Listener, deadline: float, limit: str) -> None:
+        """`limit` names the deadline in the message."""
+        name, timing = self._check.name, self._timing
+        problem: str | None = "no answer yet"
+        tell(f"{name}: {problem}")
+        with trio.move_on_at(deadline):
+            pause = _FIRST_PAUSE
+            while problem := await self._run_check() or await self._doubt_the_pass():
+                tell(f"{name}: {problem}")
+                await trio.sleep(min(pause, timing.interval))
+                pause = min(2 * pause, _LONGEST_STARTUP_PAUSE)
+            return
+        raise GaveUp(f"{name} was not ready within {limit}: {problem}")
+
+    async def watch(self, tell: Listener) -> None:
+        """Call this after a pass. It ends only by raising `GaveUp`."""
+        name, timing = self._check.name, self._timing
+        tell(None)
+        failures = 0
+        while failures < timing.failures:
+            await trio.sleep(timing.interval)
+            problem = await self._run_check()
+            failures = failures + 1 if problem else 0
+            tell(problem and f"{name}: {problem}")
+            if problem:
+                text = f"probe {failures} of {timing.failures} failed: {name}: {problem}"
+                log(logger, logging.WARNING, text)
+        raise GaveUp(f"{failures} probes of {name} failed in a row; the last: {problem}")
+
+    async def _run_check(self) -> str | None:
+        """Return what is wrong, if anything."""
+        with trio.move_on_after(self._timing.timeout):
+            try:
+                await self._check.run()
+            except CheckFailed as failure:
+                # A timeout does not do this, since a stranger that is slow is still there.
+                self._passes_without_us = False
+                return printable(str(failure))
+            return None
+        return f"no answer within {self._timing.timeout:g} s"
+
+    async def _doubt_the_pass(self) -> str | None:
+        """Return why the answer may not have been our engine's, if there is a reason."""
+        peer, find_owners = self._check.peer, self._find_owners
+        owners = await find_owners(peer) if peer and find_owners else Owners()
+        stranger = printable(owners.stranger or "")
+        advice = "stop it, or use another port"
+        if owners.has_ours:
+            # With SO_REUSEPORT, which vLLM sets, both listen and either may get a request.
+            return f"{stranger} listens at that port too; {advice}" if stranger else None
+        if owners.is_another_attempts:
+            return f"the answer is from {stranger}, which another launcher started; {advice}"
+        if self._passes_without_us:
+            problem = "it passed before our child had started, and has not failed since"
+            if peer is None:
+                return f"{problem}; it must fail until the engine is ready"
+            return f"{problem}, so the answer is from {stranger or 'another server'}; {advice}"
+        if stranger:
+            text = f"{self._check.name} is answered by {stranger}, which is not our child"
+            log(logger, logging.WARNING, f"{text}; taking it for the engine's container or proxy")
+        return None

@@ -1,0 +1,120 @@
+"""Which processes listen at a port on this host, and whether we started them.
+
+Only Linux can tell us, and only about processes that we may inspect. Where it cannot, a listener
+has no known owner, and `probe` goes by what it saw before the children started.
+"""
+
+import ipaddress
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from trio_replica._util.address import Address
+
+from ..diagnosis.machine import family_of
+from ..interface import can_listen_at
+
+_PROC = Path("/proc")
+_LISTENING = "0A"  # a socket's state in /proc/net/tcp
+_A_LAUNCHERS_CHILD = b"TRIO_REPLICA_NAME=run-"  # A launcher's own name for the attempt follows.
+
+
+@dataclass(frozen=True)
+class Owners:
+    """Who listens at an address."""
+
+    has_ours: bool = False  # whether a process of this attempt does
+    stranger: str | None = None  # another that does, as in "nginx (pid 812)"
+    is_another_attempts: bool = False  # whether a launcher started that one, but not for us
+
+
+async def find_owners(address: Address, children: Iterable[int], replica_id: str) -> Owners:
+    # A busy host has many sockets and processes to read through.
+    return await trio.to_thread.run_sync(
+        _find_owners, address, list(children), replica_id, abandon_on_cancel=True
+    )
+
+
+async def listening_hosts(port: int) -> set[str]:
+    listeners = await trio.to_thread.run_sync(_listeners, port, abandon_on_cancel=True)
+    return set(listeners.values())
+
+
+def _find_owners(address: Address, children: list[int], replica_id: str) -> Owners:
+    sockets = _sockets_that_answer(address)
+    ours = {each for child in children for pid in family_of(child) for each in _open_files(pid)}
+    has_ours = bool(sockets & ours)
+    if not (others := sockets - ours):
+        return Owners(has_ours)
+    pids = (int(name) for name in os.listdir(_PROC) if name.isdigit())
+    pid = next((pid for pid in pids if others & _open_files(pid)), None)
+    if pid is None:
+        return Owners(has_ours, "a process that we cannot inspect")
+    attempt = _attempt_of(pid)
+    if attempt == replica_id:  # It has left its parent, or is another node's child on this host.
+        return Owners(has_ours=True)
+    name = _read(pid, "comm").decode(errors="replace").strip()
+    return Owners(has_ours, f"{name} (pid {pid})", is_another_attempts=attempt is not None)
+
+
+def _sockets_that_answer(address: Address) -> set[str]:
+    """Linux gives a connection to the listeners whose address fits it most closely."""
+    if not can_listen_at(address.host):
+        return set()  # It is another host's.
+    listeners = _listeners(address.port)
+    any_address = "::" if ":" in address.host else "0.0.0.0"
+    for wanted in address.host, any_address, "::":
+        if found := {name for name, host in listeners.items() if host == wanted}:
+            return found
+    return set()
+
+
+def _listeners(port: int) -> dict[str, str]:
+    """Each listening socket, named as in /proc/PID/fd, with its IP address."""
+    found = {}
+    for _, local, _, state, _, _, _, _, _, inode, *_ in _socket_table():
+        host, _, its_port = local.partition(":")
+        if state == _LISTENING and int(its_port, 16) == port:
+            found[f"socket:[{inode}]"] = _parse_host(host)
+    return found
+
+
+def _socket_table() -> Iterator[list[str]]:
+    for name in "tcp", "tcp6":
+        with suppress(OSError), open(_PROC / "net" / name) as table:
+            yield from map(str.split, table)
+
+
+def _parse_host(digits: str) -> str:
+    """The address is written as 32-bit numbers, each in this machine's byte order."""
+    numbers = (int(digits[start : start + 8], 16) for start in range(0, len(digits), 8))
+    host = ipaddress.ip_address(b"".join(number.to_bytes(4, sys.byteorder) for number in numbers))
+    return str(getattr(host, "ipv4_mapped", None) or host)
+
+
+def _open_files(pid: int) -> set[str]:
+    names = set()
+    with suppress(OSError):
+        for descriptor in (_PROC / str(pid) / "fd").iterdir():
+            with suppress(OSError):  # It has just been closed.
+                names.add(os.readlink(descriptor))
+    return names
+
+
+def _attempt_of(pid: int) -> str | None:
+    for variable in _read(pid, "environ").split(b"\0"):
+        if variable.startswith(_A_LAUNCHERS_CHILD):
+            return variable.removeprefix(_A_LAUNCHERS_CHILD).decode(errors="replace")
+    return None
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        return (_PROC / str(pid) / name).read_bytes()
+    except OSError:
+        return b""

@@ -1,0 +1,169 @@
+"""Repeating a check, and believing only this attempt's own engine."""
+
+import math
+import signal
+
+import pytest
+import trio
+
+from tests.launcher.engines import Engine, once_there_is, server
+from tests.launcher.harness import IDLE, eventually, exit_codes, shell
+from trio_replica._launcher.job import ProbeTiming
+from trio_replica._launcher.readiness.check import Check, CheckFailed, GaveUp
+from trio_replica._launcher.readiness.probe import Probe
+
+HEALTH = "--health-addr=127.0.0.1:0"
+HANGS = object()
+
+
+class Scripted(Check):
+    def __init__(self, answer):
+        super().__init__("URL")
+        self._answer = answer
+
+    async def run(self):
+        if (problem := self._answer()) is HANGS:
+            await trio.sleep_forever()
+        if problem:
+            raise CheckFailed(problem)
+
+
+async def probe_until_it_gives_up(answer, deadline=math.inf):
+    timing = ProbeTiming(interval=5, timeout=5, failures=3, startup_timeout=deadline)
+    probe, told = Probe(Scripted(answer), timing, None), []
+    await probe.look_before_the_start()
+    with pytest.raises(GaveUp) as gave_up:
+        await probe.wait_for_a_pass(told.append, deadline, "the limit")
+        await probe.watch(told.append)
+    return str(gave_up.value), told
+
+
+async def test_startup_has_no_limit_and_only_failures_in_a_row_count(autojump_clock):
+    later = iter([None, "a", "b", None, "c", "d", HANGS])
+    problem, told = await probe_until_it_gives_up(
+        lambda: "loading" if trio.current_time() < 900 else next(later)
+    )
+    assert problem == "3 probes of URL failed in a row; the last: no answer within 5 s"
+    assert told[-8:-1] == ["URL: loading", None, "URL: a", "URL: b", None, "URL: c", "URL: d"]
+    assert 935 <= trio.current_time() <= 936
+
+
+async def test_the_startup_timeout_names_the_last_problem(autojump_clock):
+    problem, told = await probe_until_it_gives_up(lambda: "status\n503", deadline=60)
+    assert problem == "URL was not ready within the limit: status\\n503"
+    assert None not in told and trio.current_time() == 60
+
+
+@pytest.mark.parametrize(("between", "is_believed"), [(None, False), (HANGS, False), ("no", True)])
+async def test_what_passed_before_the_start_must_fail_once(autojump_clock, between, is_believed):
+    first = iter([None, None, between])
+    _, told = await probe_until_it_gives_up(
+        lambda: next(first, "late" if trio.current_time() > 90 else None), deadline=60
+    )
+    assert "it passed before our child had started" in told[1]
+    assert (None in told) == is_believed
+
+
+async def why_not_ready(node, expected):
+    """Wait until /status gives this reason."""
+
+    async def has_it():
+        return expected in ((await node.status())["not_ready"] or "")
+
+    await eventually(has_it)
+    assert (await node.get("/readyz"))[0] == 503
+
+
+@pytest.mark.slow
+async def test_a_server_left_on_the_port_is_never_taken_for_ours(lab, tmp_path):
+    port = lab.reserve_port()
+    leftover = await lab.spawn(server(port))
+    await leftover.says("listening")
+    ours = server(port, before=once_there_is(tmp_path / "loaded"))
+    node = await lab.run("--serve", HEALTH, f"--probe=http://127.0.0.1:{port}/", *ours)
+    await node.says(rf"not ready: .* so the answer is from \S+ \(pid {leftover.pid}\); stop it")
+
+    (tmp_path / "loaded").touch()
+    await why_not_ready(node, f"(pid {leftover.pid}) listens at that port too")
+    await leftover.kill()
+    await node.says("every node is ready")
+    assert node.err.count("every node is ready") == 1
+
+
+@pytest.mark.slow
+async def test_another_jobs_engine_is_not_ours_though_it_starts_later(lab):
+    port = lab.reserve_port()
+    node = await lab.run("--serve", HEALTH, f"--probe=http://127.0.0.1:{port}/", *IDLE)
+    await node.child()
+    other = await lab.run(*server(port))
+    await why_not_ready(node, f"(pid {await other.child()}), which another launcher started")
+
+
+@pytest.mark.slow
+async def test_every_node_says_why_and_none_repeats_the_token(lab, nursery, tmp_path):
+    engine = await Engine().start(nursery)
+    engine.status, engine.text = 401, "s3cret is wrong"
+    options = [
+        *("--serve", HEALTH, f"--probe={engine.url}", "--probe-header=Key: ${KEY}"),
+        *("--probe-interval=0.05", "--probe-failures=1000", "--log-format=json"),
+    ]
+    nodes = await lab.nodes(2, *options, *IDLE, env={"KEY": "s3cret"})
+    for node in nodes:
+        await node.says(f"not ready: on node 0, {engine.url}: status 401")
+        await why_not_ready(node, "status 401")
+    assert engine.asked.headers["key"] == "s3cret"
+
+    engine.status = 200
+    await nodes[1].says("every node is ready")
+    assert "which is not our child; taking it for the engine's container" in nodes[0].err
+    engine.status = 500
+    await why_not_ready(nodes[1], "status 500")
+    for node in nodes:
+        assert "s3cret" not in node.err + (await node.get("/status"))[1]
+
+
+@pytest.mark.slow
+async def test_a_command_probes_with_the_childrens_variables(lab, tmp_path):
+    test = f"--probe-command=cat {tmp_path}/$RANK-of-{{nnodes}}"
+    options = ["--local", "--nnodes=2", "--serve", HEALTH, "--probe-on=all", "--probe-failures=1"]
+    node = await lab.run(*options, test, "--probe-interval=0.05", *IDLE)
+    await node.child(2)
+    (tmp_path / "0-of-2").touch()
+    await why_not_ready(node, "on node 1, --probe-command: exit code 1 (cat: ")
+    (tmp_path / "1-of-2").touch()
+    await node.says("every node is ready")
+    (tmp_path / "1-of-2").unlink()
+    assert await node.exit_code() == 1
+    assert "node 1 on" in node.last_words() and "No such file" in node.last_words()
+
+
+@pytest.mark.slow
+async def test_workers_probe_when_asked_to(lab):
+    url = f"http://127.0.0.1:{lab.reserve_port()}/"
+    options = [f"--probe={url}", "--probe-on=all", "--startup-timeout=0.1"]
+    nodes = [await lab.node(0, 2, *IDLE), await lab.node(1, 2, *options, *IDLE)]
+    assert await exit_codes(nodes) == [1, 1]
+    assert f"{url} was not ready within --startup-timeout 0.1" in nodes[0].last_words()
+
+
+@pytest.mark.slow
+async def test_probes_stop_for_a_drain(lab, nursery):
+    engine = await Engine().start(nursery)
+    options = [f"--probe={engine.url}", "--probe-interval=0.01", "--probe-failures=1"]
+    node = await lab.run("--serve", *options, *shell("trap 'echo slowly; sleep 0.5; exit 0' TERM"))
+    await node.child()
+    engine.status = 200
+    await node.says("every node is ready")
+    node.signal(signal.SIGTERM)
+    await node.says("slowly")
+    engine.status = 503
+    assert await node.exit_code() == 0
+
+
+@pytest.mark.slow
+async def test_a_server_that_was_never_ready_is_drained_with_no_delay(lab):
+    probe = f"--probe=http://127.0.0.1:{lab.reserve_port()}/"
+    node = await lab.run("--local", "--nnodes=2", "--serve", "--drain-delay=600", probe, *IDLE)
+    await node.child(2)
+    node.signal(signal.SIGTERM)
+    assert await node.exit_code() == 0
