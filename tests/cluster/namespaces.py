@@ -126,10 +126,12 @@ class Host(Namespace):
     def python(self, *args):
         return self.spawn(*self._boot, sys.executable, *args)
 
+    def command(self, *argv):
+        """The command line that runs `argv` on this host, for `lab.spawn`."""
+        return ["ip", "netns", "exec", self.id, *self._boot, *argv]
+
     def launcher(self, *args):
-        """The command line of `trio-replica run` on this host, for `lab.spawn`."""
-        inside = ["ip", "netns", "exec", self.id, *self._boot]
-        return [*inside, sys.executable, "-m", "trio_replica", "run", *args]
+        return self.command(sys.executable, "-m", "trio_replica", "run", *args)
 
     def rank(self, rank, nnodes, addr="node0", **options):
         """Start `network_rank`, with these arguments for `open_replica`."""

@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from tests.launcher import harness
-from tests.launcher.test_options import invoke as invoke
+from tests.launcher.conftest import invoke as invoke
 from trio_replica._cli import torchrun
 
 pytestmark = pytest.mark.cluster

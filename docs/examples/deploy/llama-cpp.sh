@@ -1,0 +1,14 @@
+#!/bin/sh
+# llama.cpp, with its layers spread over the workers. Build it with -DGGML_RPC=ON.
+# Run this on each node. Under a scheduler, leave out the address, the size and the rank:
+#
+#   MODEL=model.gguf sh llama-cpp.sh --addr node0 --nnodes 3 --rank auto
+#
+# rpc-server has no authentication, so use a private network. On GPUs, take out "-d CPU".
+# llama-server drops its requests on SIGTERM, so --drain-delay must outlast the longest one.
+exec trio-replica run --serve --max-restarts 3 --health-addr :8081 --drain-delay 30 \
+  --worker-command 'rpc-server -d CPU -H {node_addr} -p 50052' --worker-port 50052 \
+  --probe http://127.0.0.1:8080/completion --probe-body '{"prompt": "Hi", "n_predict": 1}' \
+  --probe-timeout 20 "$@" -- \
+  llama-server -m "${MODEL:?give the path of a GGUF file}" -ngl 999 --rpc '{worker_endpoints}' \
+  --host 0.0.0.0 --port 8080
