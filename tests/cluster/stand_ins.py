@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 DEPLOY = Path(__file__).parents[2] / "docs" / "examples" / "deploy"
+CLIENT = Path(__file__).with_name("long_request.py")
 
 
 def path_with_stand_ins(folder):

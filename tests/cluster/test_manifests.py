@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cluster.namespaces import HANG_SECONDS, open_network
-from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
+from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
 from trio_replica._cli import run, torchrun_values
+from trio_replica._engine.dialects import BEHAVIOURS, Dialect
 
 pytestmark = pytest.mark.cluster
 
@@ -54,16 +55,30 @@ def test_schemas(name):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in DEPLOY.glob("*.yaml")))
 def test_the_kubelet_waits_for_longer_than_a_stop_can_take(name):
-    manifest = load(name)
+    pod = pod_of(load(name))
+    given = launchers_options(pod)
+    drain = given.drain_delay + given.drain_timeout if given.serve else 0
+    assert pod["terminationGracePeriodSeconds"] > drain + torchrun_values.grace(given)
+
+
+@pytest.mark.parametrize("name", ["vllm-lws.yaml", "sglang-lws.yaml"])
+def test_the_probe_does_work_and_outwaits_a_busy_engine(name):
+    given = launchers_options(pod_of(load(name)))
+    engine = BEHAVIOURS[Dialect.VLLM if "vllm" in name else Dialect.SGLANG]
+    assert given.probe.endswith("/health_generate") or engine.health_generates
+    assert given.probe_timeout > engine.health_timeout
+
+
+def pod_of(manifest):
     if "Job" in manifest:
-        pod = manifest["Job"]["spec"]["template"]["spec"]
-    else:
-        pod = manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
+        return manifest["Job"]["spec"]["template"]["spec"]
+    return manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
+
+
+def launchers_options(pod):
     (container,) = pod["containers"]
     _, _, *words = container["command"] + container["args"]
-    given = SimpleNamespace(**run.command.make_context("run", words).params)
-    longest_stop = torchrun_values.grace(given) + (given.drain_timeout if given.serve else 0)
-    assert pod["terminationGracePeriodSeconds"] > longest_stop
+    return SimpleNamespace(**run.command.make_context("run", words).params)
 
 
 def start_pod(host, pod, injected, image):
@@ -113,28 +128,62 @@ def test_a_leader_worker_set_serves_and_drains(name, image):
                 time.sleep(0.2)
             assert ask(host, ports[liveness["port"]], liveness["path"]) == 200
         api = ports[manifest["Service"]["spec"]["ports"][0]["targetPort"]]
-        request = json.dumps({"model": "Qwen/Qwen3-235B-A22B", "prompt": "Hello"})
-        assert ask(hosts[0], api, "/v1/completions", request) == 200
+        client = hosts[1].python(CLIENT, hosts[0].ip, api, launchers_options(pod).drain_delay)
+        client.expect("streaming")
 
+        # The kubelet sends SIGTERM before the pod has left the Service's endpoints.
         for process in pods:
             os.kill(process.pid, signal.SIGTERM)
+        while ask(hosts[0], ports[readiness["port"]], readiness["path"]) == 200:
+            assert time.monotonic() < deadline
+        request = json.dumps({"prompt": "Hello", "max_tokens": 1})
+        late = ask(hosts[0], api, "/v1/completions", request)
+        assert {"late": late, "in flight": client.expect("ended")["whole"]} == {
+            "late": 200,
+            "in flight": True,
+        }
         assert [process.wait() for process in pods] == [0] * len(pods)
 
 
-def test_an_indexed_job_runs_to_completion(image):
+def run_indexed_job(image, script):
+    """Return the pods' exit codes."""
     manifest = load("indexed-job.yaml")
-    job = manifest["Job"]["spec"]
-    pod = job["template"]["spec"]
+    pod = pod_of(manifest)
     assert pod["subdomain"] == manifest["Service"]["metadata"]["name"]
     first_pod = f"{manifest['Job']['metadata']['name']}-0.{pod['subdomain']}"
-    (image["cwd"] / "train.py").write_text(
-        "import os\nopen('done-{RANK}-of-{WORLD_SIZE}'.format(**os.environ), 'w').close()\n"
-    )
+    (image["cwd"] / "train.py").write_text(script)
     with open_network() as network:
-        hosts, pods = network.add_hosts(job["completions"]), []
+        hosts, pods = network.add_hosts(manifest["Job"]["spec"]["completions"]), []
         for index, host in enumerate(hosts):
             host.set_names({first_pod: hosts[0].ip})
             pods.append(start_pod(host, pod, {"JOB_COMPLETION_INDEX": str(index)}, image))
-        assert [process.wait() for process in pods] == [0, 0, 0]
+        return [process.wait() for process in pods]
+
+
+def test_an_indexed_job_runs_to_completion(image):
+    script = "import os\nopen('done-{RANK}-of-{WORLD_SIZE}'.format(**os.environ), 'w').close()\n"
+    assert run_indexed_job(image, script) == [0, 0, 0]
     done = {path.name for path in image["cwd"].glob("done-*")}
     assert done == {f"done-{rank}-of-24" for rank in range(24)}
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "is_evicted", "action"),
+    [
+        (1, False, "FailJob"),  # The launcher has spent its restarts on a crash.
+        (127, False, "FailJob"),
+        (143, True, "Ignore"),
+        (143, False, "Count"),  # Another pod was evicted.
+        (137, False, "Count"),  # The whole container was killed, and the others wait for it.
+    ],
+)
+def test_an_indexed_job_does_not_retry_what_the_launcher_gave_up_on(exit_code, is_evicted, action):
+    def matches(rule):
+        if codes := rule.get("onExitCodes"):
+            return (exit_code in codes["values"]) == (codes["operator"] == "In")
+        return (
+            is_evicted and {"type": "DisruptionTarget", "status": "True"} in rule["onPodConditions"]
+        )
+
+    rules = load("indexed-job.yaml")["Job"]["spec"].get("podFailurePolicy", {"rules": []})["rules"]
+    assert next((rule["action"] for rule in rules if matches(rule)), "Count") == action

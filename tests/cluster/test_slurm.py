@@ -1,11 +1,12 @@
 """The launcher under a real Slurm."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
+from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
 
 pytestmark = pytest.mark.cluster
 
@@ -138,14 +139,14 @@ async def test_under_srun_pty_only_a_typed_line_is_one_node(placements):
 async def test_the_sbatch_example_serves_and_drains_on_usr1(slurm, tmp_path):
     script = (DEPLOY / "vllm.sbatch").read_text()
     (tmp_path / "job.sbatch").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))
-    job = await slurm("""
+    job = await slurm(f"""
         touch log; tail -f log >&2 &
         sbatch --wait --output=log job.sbatch & batch=$!
         until [ "$(grep -c 'every node is ready' log)" = 2 ]; do kill -0 $batch; sleep 0.1; done
-        scancel --signal=USR1 1
+        {sys.executable} {CLIENT} gpu1 8000 0 | {{ read -r _; scancel --signal=USR1 1; cat; }}
         wait $batch
         scontrol show job 1
     """)
     assert await job.exit_code() == 0, job
-    assert "JobState=COMPLETED" in job.out
+    assert '"whole": true' in job.out and "JobState=COMPLETED" in job.out
     assert (tmp_path / "log").read_text().count("the launcher got SIGUSR1") == 2

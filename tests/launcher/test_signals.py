@@ -243,9 +243,10 @@ async def test_a_server_goes_on_for_the_drain_delay_while_no_node_is_ready(lab):
     for node in leader, worker:
         assert await node.get("/readyz") == (503, "draining\n")
         assert (await node.status())["not_ready"] == "the replica is draining"
-    os.kill(child, signal.SIGUSR2)  # If the server ends, there is nothing left to wait for.
-    assert await leader.exit_code() == 0
     assert "draining" not in leader.out
+
+    os.kill(child, signal.SIGUSR2)  # vLLM, too, exits with 0 when it has lost a worker.
+    await worker.says("exited with code 0, though nobody asked it to stop")
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,17 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # The launcher restarts failed children itself. An eviction ends all three pods; allow two.
+  # An eviction ends the other two pods as well, and those two count. This allows three evictions.
   backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # The launcher restarts failed children itself, so its failure is final, unless a signal
+      # ended it: 137 is SIGKILL, and 143 is SIGTERM on this pod or another.
+      - action: FailJob
+        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
   template:
     spec:
       subdomain: train

@@ -14,7 +14,7 @@ spec:
     # With no leaderTemplate, the leader uses this one too.
     workerTemplate:
       spec:
-        # More than --drain-timeout (60) plus --grace (10).
+        # More than --drain-delay plus --drain-timeout (60) plus --grace (10).
         terminationGracePeriodSeconds: 90
         containers:
           - name: sglang
@@ -28,8 +28,12 @@ spec:
               # The leader's name outlives a rollout, so the revision keeps old pods out.
               - --name=$(LWS_LEADER_ADDRESS)/$(REVISION)
               - --max-restarts=3
+              # This generates a token, which may take a busy engine 20 s.
               - --probe=http://127.0.0.1:30000/health
+              - --probe-timeout=25
               - --health-addr=:8081
+              # SIGTERM comes before the pod has left the Service, so requests still arrive.
+              - --drain-delay=5
               - --
             args:
               - python3

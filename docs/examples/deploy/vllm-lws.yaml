@@ -14,7 +14,7 @@ spec:
     # With no leaderTemplate, the leader uses this one too.
     workerTemplate:
       spec:
-        # More than --drain-timeout (60) plus --grace (10).
+        # More than --drain-delay plus --drain-timeout (60) plus --grace (10).
         terminationGracePeriodSeconds: 90
         containers:
           - name: vllm
@@ -28,14 +28,20 @@ spec:
               # The leader's name outlives a rollout, so the revision keeps old pods out.
               - --name=$(LWS_LEADER_ADDRESS)/$(REVISION)
               - --max-restarts=3
-              - --probe=http://127.0.0.1:8000/health
+              # /health stays 200 with a frozen worker. This route does work, for up to 20 s.
+              - --probe=http://127.0.0.1:8000/health_generate
+              - --probe-timeout=25
               - --health-addr=:8081
+              # SIGTERM comes before the pod has left the Service, so requests still arrive.
+              - --drain-delay=5
               - --worker-args=--headless
               - --
             args:
               - vllm
               - serve
               - Qwen/Qwen3-235B-A22B
+              # By default vLLM aborts its requests on SIGTERM. Keep this below --drain-timeout.
+              - --shutdown-timeout=50
               - --tensor-parallel-size=8
               - --pipeline-parallel-size={nnodes}
               - --nnodes={nnodes}

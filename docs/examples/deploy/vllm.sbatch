@@ -13,8 +13,11 @@
 TRIO_REPLICA_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export TRIO_REPLICA_SECRET
 
-srun trio-replica run --serve --max-restarts 3 \
-  --probe http://127.0.0.1:8000/health --worker-args=--headless -- \
-  vllm serve Qwen/Qwen3-235B-A22B --tensor-parallel-size 8 --pipeline-parallel-size '{nnodes}' \
+# vLLM's /health stays 200 with a frozen worker, whereas /health_generate does work, for up to 20 s.
+# Without --shutdown-timeout, vLLM aborts its requests on SIGTERM. Keep it below --drain-timeout.
+srun trio-replica run --serve --max-restarts 3 --worker-args=--headless \
+  --probe http://127.0.0.1:8000/health_generate --probe-timeout 25 -- \
+  vllm serve Qwen/Qwen3-235B-A22B --shutdown-timeout 50 \
+  --tensor-parallel-size 8 --pipeline-parallel-size '{nnodes}' \
   --nnodes '{nnodes}' --node-rank '{node_rank}' \
   --master-addr '{master_addr}' --master-port '{master_port}'

@@ -21,6 +21,8 @@ def replica_options(job: Job, rank: Rank) -> dict[str, Any]:
         flags["--replace-preempted"] = True
     if job.hang_timeout is not None:
         flags["--hang-timeout"] = f"{job.hang_timeout:g}"  # As text, since JSON has no `inf`.
+    if job.drain_delay:
+        flags["--drain-delay"] = job.drain_delay
     if job.worker_port:
         flags["--worker-port"] = job.worker_port
     if job.no_restart_on:

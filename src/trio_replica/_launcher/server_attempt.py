@@ -24,7 +24,9 @@ logger = logging.getLogger("trio_replica.run")
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
-_KILLED = 128 + signal.SIGKILL
+# SGLang 0.5.5 to 0.5.16 end a clean drain with SIGKILL. vLLM turns SIGTERM into a SIGINT while it
+# is still starting.
+_OWN_SIGNALS = (128 + signal.SIGKILL, 128 + signal.SIGINT)
 _PREEMPTED = "preempted"  # a channel
 
 
@@ -39,6 +41,7 @@ class ServerAttempt(Attempt):
     ) -> None:
         super().__init__(job, replica, children, status, may_stop)
         self._draining = trio.Event()
+        self._delay_ends = math.inf  # Until then, every child is meant to keep serving.
         self._is_final = False  # whether we drain for a stop, and not only for a preemption
         self._send_reason, self._reasons = trio.open_memory_channel[str](2)
 
@@ -78,13 +81,17 @@ class ServerAttempt(Attempt):
         with suppress(trio.ClosedResourceError):  # A drain for a stop has just finished.
             await self._replica.channel(_PREEMPTED).send(None, to=range(self._replica.nnodes))
 
+    @property
+    def _delay(self) -> float:
+        """No router sends requests to a replica that has never been ready."""
+        return self._job.drain_delay if self._ready_since < math.inf else 0
+
     async def _wait_for_routers(self) -> None:
         """They go on sending requests for a while after /readyz has turned 503."""
-        if (delay := self._job.drain_delay) and self._ready_since < math.inf:
+        if delay := self._delay:
             text = f"/readyz is 503 on every node; serving for --drain-delay {delay:g} more"
             log(logger, logging.INFO, text)
-            with trio.move_on_after(delay):
-                await self._children_done.wait()
+            await trio.sleep(delay)
 
     async def _drain(self) -> None:
         children = self._children
@@ -103,6 +110,7 @@ class ServerAttempt(Attempt):
 
     def _begin_draining(self) -> None:
         self._inquiry.cut_short()  # It would take the children that we stop for culprits.
+        self._delay_ends = min(self._delay_ends, trio.current_time() + self._delay)
         self._draining.set()
         self._before_the_start.cancel()
         self._probing.cancel()
@@ -111,8 +119,8 @@ class ServerAttempt(Attempt):
             self._status.state = State.draining
 
     async def _judge(self, child: ChildRecord) -> None:
-        if self._draining.is_set():
-            if child.exit_code in _STOPPED_CLEANLY or self._killed_itself(child):
+        if trio.current_time() >= self._delay_ends:
+            if child.exit_code in _STOPPED_CLEANLY or self._signalled_itself(child):
                 return
             if not self._replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
@@ -120,10 +128,12 @@ class ServerAttempt(Attempt):
         # A drain ends the other children anyway, so an inquiry would learn nothing from them.
         await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())
 
-    def _killed_itself(self, child: ChildRecord) -> bool:
-        """SGLang 0.5.5 to 0.5.16 end a clean drain that way. We cannot see who sent the signal."""
+    def _signalled_itself(self, child: ChildRecord) -> bool:
+        """We cannot see who sent the signal, so it counts only after our SIGTERM."""
         was_asked_to_stop = child.signals[-1:] == [signal.SIGTERM]
-        if child.exit_code != _KILLED or not was_asked_to_stop or self._observer.saw_an_oom_kill():
+        if child.exit_code not in _OWN_SIGNALS or not was_asked_to_stop:
+            return False
+        if self._observer.saw_an_oom_kill():
             return False
         text = f"{child.describe()}; some engines end a drain so, and it counts as complete"
         log(logger, logging.WARNING, text)
