@@ -12,6 +12,7 @@ How a block is checked depends on what it is:
 Names that a block leaves to the reader's imagination are defined in `<!-- given: CODE -->`
 above it. In a simulation, that code may use `_simulation` and `_node`, to define a program or to
 send a signal. A `text` block under `<!-- output: -->` holds lines that the block before it prints.
+A block under `<!-- continued: -->` is run together with the block before it.
 """
 
 import ast
@@ -33,8 +34,14 @@ EXCERPTS = [block for block in BLOCKS if block.noted("from")]
 EXAMPLES = [block for block in BLOCKS if block.language == "python" and block not in EXCERPTS]
 
 
+def whole_source(block):
+    if block.noted("continued") is not None:
+        return f"{whole_source(BLOCKS[BLOCKS.index(block) - 1])}\n{block.code}"
+    return f"{block.noted('given') or ''}\n{block.code}"
+
+
 def run_example(block, directory):
-    source = f"{block.noted('given') or ''}\n{block.code}"
+    source = whole_source(block)
     if re.search(r"^(async )?def test_", source, re.MULTILINE):
         return run_with_pytest(source, directory)
     tree = ast.parse(source)

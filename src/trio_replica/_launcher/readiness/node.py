@@ -13,9 +13,9 @@ from ..placement import Placement
 from ..wording import name_nodes
 from .check import Check
 from .command_check import CommandCheck
+from .owners import Owners, find_owners
 from .port_check import PortCheck
 from .probe import Listener, Probe
-from .strangers import Owners, find_owners
 
 _LISTENING = "listening"  # A channel, on which a worker says that its ports accept.
 _REACH_SECONDS = 30  # for the leader to reach a port that is known to be open

@@ -3,7 +3,7 @@
 from trio_replica._util.address import Address
 
 from .check import Check, CheckFailed
-from .strangers import listening_hosts
+from .owners import listening_hosts
 
 
 class PortCheck(Check):

@@ -18,7 +18,7 @@ from trio_replica._util.logs import log
 
 from ..job import ProbeTiming
 from .check import Check, CheckFailed, GaveUp
-from .strangers import Owners
+from .owners import Owners
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -75,7 +75,7 @@ class Probe:
             try:
                 await self._check.run()
             except CheckFailed as failure:
-                # A timeout does not do this, since a stranger that is slow is still there.
+                # A timeout does not do this, since an outsider that is slow is still there.
                 self._passes_without_us = False
                 return printable(str(failure))
             return None
@@ -85,19 +85,19 @@ class Probe:
         """Return why the answer may not have been our engine's, if there is a reason."""
         peer, find_owners = self._check.peer, self._find_owners
         owners = await find_owners(peer) if peer and find_owners else Owners()
-        stranger = printable(owners.stranger or "")
+        outsider = printable(owners.outsider or "")
         advice = "stop it, or use another port"
         if owners.has_ours:
             # With SO_REUSEPORT, which vLLM sets, both listen and either may get a request.
-            return f"{stranger} listens at that port too; {advice}" if stranger else None
+            return f"{outsider} listens at that port too; {advice}" if outsider else None
         if owners.is_another_attempts:
-            return f"the answer is from {stranger}, which another launcher started; {advice}"
+            return f"the answer is from {outsider}, which another launcher started; {advice}"
         if self._passes_without_us:
             problem = "it passed before our child had started, and has not failed since"
             if peer is None:
                 return f"{problem}; it must fail until the engine is ready"
-            return f"{problem}, so the answer is from {stranger or 'another server'}; {advice}"
-        if stranger:
-            text = f"{self._check.name} is answered by {stranger}, which is not our child"
+            return f"{problem}, so the answer is from {outsider or 'another server'}; {advice}"
+        if outsider:
+            text = f"{self._check.name} is answered by {outsider}, which is not our child"
             log(logger, logging.WARNING, f"{text}; taking it for the engine's container or proxy")
         return None

@@ -29,7 +29,7 @@ class Owners:
     """Who listens at an address."""
 
     has_ours: bool = False  # whether a process of this attempt does
-    stranger: str | None = None  # another that does, as in "nginx (pid 812)"
+    outsider: str | None = None  # another that does, as in "nginx (pid 812)"
     is_another_attempts: bool = False  # whether a launcher started that one, but not for us
 
 
