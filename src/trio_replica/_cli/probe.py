@@ -73,7 +73,7 @@ def _check_url(url: str) -> str:
 
 
 def _parse_body(text: str) -> bytes:
-    body = os.fsencode(_text_or_file("--probe-body", text).strip())
+    body = _text_or_file("--probe-body", text).strip().encode(errors="surrogateescape")
     try:
         msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

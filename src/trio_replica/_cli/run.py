@@ -66,13 +66,14 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
         "--rank",
         "--max-restarts",
         "--serve",
+        "--probe",
         "--local",
     ],
     sections={
         "--addr": "Finding the others",
         "--leader-args": "Running and stopping COMMAND",
         "--hang-timeout": "Watching",
-        "--serve": "Serving and probing",
+        "--serve": "Serving, with --serve and --probe",
         "--secret-file": "Security",
         "--master-addr": "As in torchrun, with PET_ variables and abbreviations",
         "--log-dir": "The children's output, as in torchrun",
@@ -162,8 +163,12 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
 @log_format_option
 @option("--serve", is_flag=True, help="COMMAND should never exit, and a signal drains it.")
 @_seconds("--drain-delay", 0, "Time to keep serving after /readyz turns 503.", zero=True)
-@_seconds("--drain-timeout", 60, "Then, time for the leader's child to stop.", forever=True)
-@option("--probe", metavar="URL", help="GET this: 2xx means ready, and later failures end all.")
+@_seconds("--drain-timeout", 60, "Time for the leader's child to finish, after that.", forever=True)
+@option(
+    "--probe",
+    metavar="URL",
+    help="Ask this URL. A 2xx means ready, and later failures end the replica.",
+)
 @option("--probe-body", metavar="JSON|@FILE", help="POST this to the URL, to make it do work.")
 @option(
     "--probe-header",
@@ -176,7 +181,11 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     type=click.Path(exists=True, dir_okay=False),
     help="Trust this certificate authority for an https:// URL.",
 )
-@option("--probe-command", metavar="COMMAND", help="In place of a URL. A shell runs it; 0 passes.")
+@option(
+    "--probe-command",
+    metavar="COMMAND",
+    help="A shell command to use in place of a URL. Exit code 0 passes.",
+)
 @option(
     "--probe-on",
     type=click.Choice(["leader", "all"]),
