@@ -51,6 +51,7 @@ class Process:
             )
         self.send_signal = self._popen.send_signal
         self.poll = self._popen.poll
+        self.pid = self._popen.pid
 
     @property
     def log(self):

@@ -143,6 +143,51 @@ def test_errors_have_vllms_shape(engine, path, body, status, param):
     assert (actual, answer) == (status, {"error": {"param": param, "code": status}})
 
 
+def test_a_missing_key_or_route_has_a_shape_of_its_own(engine):
+    assert fetch(engine.port, "/v1/models") == (401, b'{"error":"Unauthorized"}')
+    for path, expected in ("/v1/completions", 405), ("/generate", 404):
+        status, answer = post(engine, path, None)
+        assert (status, list(answer)) == (expected, ["detail"])
+
+
+def test_the_routes_that_routers_call_need_no_key(engine):
+    for path, body in ("/ping", None), ("/ping", b""), ("/health_generate", None):
+        assert fetch(engine.port, path, body) == (200, b"")
+    assert fetch(engine.port, "/version") == (200, b'{"version":"0.35.0"}')
+    assert {model.owned_by for model in engine.client.models.list()} == {"vllm"}
+    slots = {"block_size": "16", "num_gpu_blocks": str(200 * 32768 // 16)}
+    assert engine.metric("vllm:cache_config_info", **slots) == 1
+
+
+def test_tokenize_counts_as_generation_does(engine):
+    _, answer = post(engine, "/tokenize", b'{"prompt": "one two one"}')
+    one, two, again = answer["tokens"]
+    assert one == again != two
+    assert (answer["count"], answer["max_model_len"]) == (3, 32768)
+    _, answer = post(engine, "/tokenize", b'{"messages": [{"role": "user", "content": "one two"}]}')
+    assert answer["count"] == engine.chat().usage.prompt_tokens
+    assert post(engine, "/tokenize", b'{"prompt": "a", "model": "other"}')[0] == 404
+    for body in b"{}", b'{"prompt": "%s"}' % (b"a " * 140_000):
+        assert post(engine, "/tokenize", body)[0] == 400
+
+
+def test_continuous_usage_is_in_every_chunk_but_only_with_include_usage(engine):
+    options = {"continuous_usage_stats": True}
+    stream = engine.chat(stream=True, max_tokens=3, stream_options=options)
+    assert [chunk.usage for chunk in stream] == [None] * 4
+    options["include_usage"] = True
+    stream = engine.chat(stream=True, max_tokens=3, stream_options=options)
+    counts = [(chunk.usage.prompt_tokens, chunk.usage.completion_tokens) for chunk in stream]
+    assert counts == [(3, 0), (3, 1), (3, 2), (3, 3), (3, 3)]
+
+
+def test_a_prompt_may_fill_the_context_but_not_exceed_it(engine):
+    assert engine.complete(prompt="a " * 32767, max_tokens=1).usage.total_tokens == 32768
+    for words, message in (32768, "prompt has 32768 and"), (50_000, "prompt has more than that"):
+        with pytest.raises(openai.BadRequestError, match=message):
+            engine.complete(prompt="a " * words, max_tokens=1)
+
+
 def test_metrics_count_what_was_served(engine):
     def read():
         return [

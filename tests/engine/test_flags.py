@@ -44,7 +44,7 @@ def parse(monkeypatch):
             0,
         ),
         (
-            "m -n3 -r 1 -dpr 2 --headless --master-addr fd00::1",
+            "m -n3 -r 1 -dcp 2 --headless --master-addr fd00::1",
             Rendezvous("[fd00::1]:29501", 1, 3),
             None,
             8000,
@@ -142,6 +142,20 @@ def test_sim_switches(parse, value, on):
         ("serve ''", "cannot be a model's name"),
         ("--model-path m --nnodes 2", "needs --dist-init-addr"),
         ("--model-path m --headless", "--headless is vLLM's and --model-path is SGLang's"),
+        ("m -tp 3 --nnodes 2", "must divide the number of GPUs, which is 3"),
+        ("m -tp 3 -pp 3 -dp 2 -n 4", "must divide the number of GPUs, which is 18"),
+        ("--model-path m --tp 3 --data-parallel-size 2 --nnodes 2 --dist-init-addr n:1", "is 3"),
+        ("m -dp 2 --data-parallel-external-lb", "--data-parallel-external-lb asks for external"),
+        ("m -dp 2 -dpn 1", "-dpn asks for external load balancing"),
+        ("m -dp 4 -dpl 2 --data_parallel_hybrid_lb", "--data-parallel-hybrid-lb asks for hybrid"),
+        ("m -dp 4 -dpl 2 -dpr 2", "without --headless asks for hybrid"),
+        ("m -dp 4 -dpl 2 -dpr 3 --headless", "goes beyond --data-parallel-size 4"),
+        ("m -dp 4 -dpl 0 --headless", "must be above 0"),
+        ("m -dp 4 -dpl 2 -dpa n0:1", "--data-parallel-address takes a host"),
+        ("m --config", "--config needs a value"),
+        ("m --config a.yaml --config b.yaml", "only once"),
+        ("m --config a.json", "must end in .yaml or .yml"),
+        ("m --config absent.yaml", "'absent.yaml': cannot read the file"),
         ("-m http.server", "-m takes sglang.launch_server"),
         ("--max-model-len 0", "a number of tokens"),
         ("--sim-crash-afer 1", "--sim-crash-after"),
@@ -155,6 +169,99 @@ def test_launch_mistakes_are_refused(parse, line, message):
     with pytest.raises(click.UsageError) as caught:
         parse(line)
     assert message in caught.value.format_message()
+
+
+@pytest.mark.parametrize(("line", "code"), [("m -tp 3 -n 2", 1), ("m -tp three", 2)])
+def test_only_what_the_real_parser_refuses_exits_with_2(parse, line, code):
+    with pytest.raises(click.UsageError) as caught:
+        parse(line)
+    assert caught.value.exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("flags", "rendezvous", "further_ranks"),
+    [
+        ("", Rendezvous("", 0, 1), ()),
+        ("-dpl 4 -dpa n0", Rendezvous("", 0, 1), ()),
+        ("-dpl 2 -dpb ray", Rendezvous("", 0, 1), ()),
+        ("-dpl 2", Rendezvous("127.0.0.1:29550", 0, 5), (1, 4)),
+        ("-dpl 2 -dpr 2 -dpa n0 -dpp 7 --headless", Rendezvous("n0:7", 2, 5), (3,)),
+        ("--data-parallel-size-local=0 --master-addr n0", Rendezvous("n0:29550", 0, 5), ()),
+        ("--data-parallel-address n0 --headless", Rendezvous("n0:29550", 1, 5), (2, 3, 4)),
+        ("-dpl 2 -n 2 -r 1 --headless", Rendezvous("127.0.0.1:29501", 1, 2), ()),
+    ],
+)
+def test_each_data_parallel_engine_is_a_rank(parse, flags, rendezvous, further_ranks):
+    settings = parse(f"serve m -dp 4 --max-num-seqs 3 {flags}")
+    assert (settings.rendezvous, settings.further_ranks) == (rendezvous, further_ranks)
+    assert settings.max_num_seqs == 12
+
+
+CONFIG = """\
+# A comment, café.
+model: from/file
+served-model-name: [one, two]
+port: 1
+nnodes: 2
+node_rank: 1
+tensor-parallel-size: 2
+headless: true
+enforce-eager: false
+hf-overrides: {a: [1]}
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_gives_flags_and_the_command_line_wins(parse, tmp_path, encoding, newline):
+    (path := tmp_path / "engine.yaml").write_text(CONFIG, encoding, newline=newline)
+    settings = parse(f"serve --config {path}")
+    assert (settings.model, settings.served_names, settings.port) == (
+        "from/file",
+        ("one", "two"),
+        1,
+    )
+    assert settings.rendezvous == Rendezvous("127.0.0.1:29501", 1, 2)
+    settings = parse(f"serve m --port 2 --served-model-name three -n 4 -tp 4 --config {path}")
+    assert (settings.model, settings.served_names, settings.port) == ("m", ("three",), 2)
+    assert settings.rendezvous.nnodes == 4
+    assert parse(f"serve m --config={path}").port == 8000  # as in both engines
+
+
+def test_a_config_file_can_select_sglang(parse, tmp_path):
+    (path := tmp_path / "engine.yml").write_text("model-path: m\nenable-metrics: true\n")
+    settings = parse(f"--config {path}")
+    assert (settings.model, settings.port, settings.enable_metrics) == ("m", 30000, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "expected a line for each flag"),
+        (b"- port\n", "expected a line for each flag"),
+        (b"--port: 1\n", "'--port' is no flag's name"),
+        (b"port: 1\napi-key: sesame: x\n", "line 2"),
+        (b"model: caf\xe9\n", "expected YAML in UTF-8"),
+        (b"port: eighty\n", "'--port'"),
+    ],
+)
+def test_a_bad_config_file_is_refused_without_showing_its_keys(parse, tmp_path, content, message):
+    (path := tmp_path / "engine.yaml").write_bytes(content)
+    with pytest.raises(click.UsageError) as caught:
+        parse(f"m --config {path}")
+    assert message in caught.value.format_message()
+    assert "sesame" not in caught.value.format_message()
+
+
+def test_sglangs_variables_set_its_health_check(parse):
+    behaviour = parse("--model-path m").behaviour
+    assert (behaviour.health_timeout, behaviour.health_generates) == (20, True)
+    environ = {"SGLANG_HEALTH_CHECK_TIMEOUT": "3", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+    behaviour = parse("--model-path m", **environ).behaviour
+    assert (behaviour.health_timeout, behaviour.health_generates) == (3, False)
+    with pytest.raises(click.UsageError, match="number of seconds"):
+        parse("--model-path m", SGLANG_HEALTH_CHECK_TIMEOUT="soon")
 
 
 def test_a_misspelt_variable_is_refused(parse):

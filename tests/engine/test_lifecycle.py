@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_port_opens_only_when_every_rank_has_joined_and_loaded(cluster):
-    leader = cluster.vllm(0, 2, "-tp", 2, "--enforce-eager", "--hf-token=hush", "-tp", 2)
+    leader = cluster.vllm(0, 2, "-ep", "--enforce-eager", "--hf-token=hush", "-ep")
     stranger = cluster.vllm(1, 2, model="other/model")
     assert stranger.wait() == 1
     assert "demo/model" in stranger.log and "other/model" in stranger.log
@@ -29,7 +29,7 @@ def test_the_port_opens_only_when_every_rank_has_joined_and_loaded(cluster):
     assert [leader.wait(), worker.wait()] == [-signal.SIGINT, 0]
     assert "serves the API" not in leader.log
     assert leader.log.count("ignoring") == 1
-    assert "ignoring -pp -tp --enforce-eager --hf-token\n" in leader.log
+    assert "ignoring -ep --enforce-eager --hf-token\n" in leader.log
 
 
 def test_a_lost_shard_breaks_streams_closes_the_port_and_is_named_by_all(cluster):
@@ -158,6 +158,7 @@ def test_sglang_kills_itself_after_a_loss_and_its_worker_serves_only_health(clus
     assert fetch(port, "/v1/models")[0] == fetch(port, "/metrics")[0] == 404
 
     leader.wait_for_log("serves the API")
+    assert b"sglang:" not in fetch(cluster.port, "/metrics")[1]  # without --enable-metrics
     stream = cluster.endless_stream()
     worker.send_signal(signal.SIGINT)
     with pytest.raises(openai.APIConnectionError):

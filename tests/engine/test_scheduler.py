@@ -18,7 +18,7 @@ from trio_replica.testing import open_simulation
 
 @asynccontextmanager
 async def running(token_times, slots=256):
-    scheduler = Scheduler(Metrics("m"), max_num_seqs=slots, max_model_len=100)
+    scheduler = Scheduler(Metrics(), max_num_seqs=slots)
 
     async def node():
         async with open_replica() as replica:
@@ -79,6 +79,20 @@ async def test_a_health_step_waits_for_a_stalled_rank_and_fails_with_it(autojump
         scheduler.fail("rank 1 is lost")
         with pytest.raises(EngineFailed, match="rank 1 is lost"):
             await scheduler.wait_for_step()
+
+
+async def test_a_drain_waits_for_a_request_that_is_still_to_be_parsed(autojump_clock):
+    async def request():
+        with scheduler.expect_request():
+            await trio.sleep(10)
+        await finishing_times(scheduler, [3])
+
+    async with running((1, 1)) as scheduler, trio.open_nursery() as nursery:
+        began = trio.current_time()
+        nursery.start_soon(request)
+        await trio.sleep(1)
+        await scheduler.wait_until_idle(patience=1)
+        assert trio.current_time() - began == pytest.approx(13)
 
 
 async def test_the_queue_is_bounded(autojump_clock):

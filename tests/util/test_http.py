@@ -1,7 +1,9 @@
 """The shared HTTP server, over in-memory streams that have no buffer, on the mock clock."""
 
 import math
+import tempfile
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -49,6 +51,9 @@ class Server(trio.abc.Listener):
                 await exchange.respond(200, exchange.headers["host"])
             case "/body":
                 await exchange.respond(200, exchange.body)
+            case "/take":
+                exchange.take_body()
+                await trio.sleep_forever()
             case "/get":
                 exchange.require_method("GET")
                 await exchange.respond(200, "hello")
@@ -74,11 +79,11 @@ class Server(trio.abc.Listener):
 
 
 @asynccontextmanager
-async def running():
+async def running(limits=LIMITS):
     server = Server()
     with trio.fail_after(1000):
         async with trio.open_nursery() as nursery:
-            await nursery.start(partial(serve, [server], server.handle, limits=LIMITS))
+            await nursery.start(partial(serve, [server], server.handle, limits=limits))
             yield server
             nursery.cancel_scope.cancel()
 
@@ -138,6 +143,50 @@ async def test_an_idle_connection_is_closed_without_a_word(autojump_clock):
     async with running() as server:
         assert await read_to_end(await server.connect()) == b""
         assert trio.current_time() == LIMITS.idle_seconds
+
+
+async def test_a_used_connection_is_kept_alive_for_a_time_of_its_own(autojump_clock):
+    async with running(replace(LIMITS, keep_alive_seconds=5)) as server:
+        client = await server.connect()
+        await trio.sleep(10)
+        await client.send_all(request("/get"))
+        assert (await read_to_end(client)).endswith(b"hello")
+        assert trio.current_time() == 15
+
+
+BODY = bytes(range(250)) * 400
+ROOM_FOR_TWO = Limits(body_bytes=len(BODY), all_bodies_in_memory=150_000, all_bodies=250_000)
+
+
+def upload(target):
+    return request(target, f"Content-Length: {len(BODY)}", "Connection: close") + BODY
+
+
+async def test_all_bodies_together_have_a_bound_that_spares_small_requests(autojump_clock):
+    async with running(ROOM_FOR_TWO) as server:
+        await server.connect(upload("/take"))  # This one no longer counts.
+        first, second = [await server.connect(upload("/body")[:-1]) for _ in range(2)]
+        async with trio.open_nursery() as nursery:
+            third = await server.connect()
+            nursery.start_soon(third.send_all, upload("/body"))
+            assert (await read_to_end(third)).startswith(b"HTTP/1.1 503")
+        assert (await server.ask(request("/get"))).endswith(b"hello")
+        await first.aclose()
+        await second.send_all(BODY[-1:])
+        assert (await read_to_end(second)).endswith(BODY)
+        await server.connect(upload("/wait"))
+        assert (await read_to_end(await server.connect(upload("/body")))).endswith(BODY)
+
+
+async def test_a_temporary_folder_is_needed_only_past_the_bound_on_memory(
+    autojump_clock, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    async with running(ROOM_FOR_TWO) as server, trio.open_nursery() as nursery:
+        await server.connect(upload("/wait"))
+        client = await server.connect()
+        nursery.start_soon(client.send_all, upload("/body"))
+        assert b"no room for the request's body (No such file" in await read_to_end(client)
 
 
 async def test_a_trickled_request_has_one_deadline(autojump_clock):

@@ -133,23 +133,23 @@ def check_sim_options(given: SimOptions, nnodes: int) -> None:
             raise click.UsageError(f"--sim-once needs a directory to write in: {error}") from None
 
 
-def value_for(rank: int, values: tuple[Aimed[T], ...], default: D) -> T | D:
-    """The last of `values` that applies to this rank."""
+def value_for(ranks: tuple[int, ...], values: tuple[Aimed[T], ...], default: D) -> T | D:
+    """The last of `values` that applies to one of this process's ranks."""
     for aimed in reversed(values):
-        if not aimed.ranks or any(rank in span for span in aimed.ranks):
+        if not aimed.ranks or any(rank in span for span in aimed.ranks for rank in ranks):
             return aimed.value
     return default
 
 
-def faults_for(rank: int, given: SimOptions) -> Faults:
+def faults_for(ranks: tuple[int, ...], given: SimOptions) -> Faults:
     return Faults(
-        rank,
-        never_join=value_for(rank, given.sim_never_join, False),
-        crash_after=value_for(rank, given.sim_crash_after, math.inf),
-        crash_after_requests=value_for(rank, given.sim_crash_after_requests, math.inf),
-        crash_code=value_for(rank, given.sim_crash_code, 1),
-        freeze_after=value_for(rank, given.sim_freeze_after, math.inf),
-        freeze_after_requests=value_for(rank, given.sim_freeze_after_requests, math.inf),
-        hang_on_loss=value_for(rank, given.sim_hang_on_loss, False),
+        ranks[0],
+        never_join=value_for(ranks, given.sim_never_join, False),
+        crash_after=value_for(ranks, given.sim_crash_after, math.inf),
+        crash_after_requests=value_for(ranks, given.sim_crash_after_requests, math.inf),
+        crash_code=value_for(ranks, given.sim_crash_code, 1),
+        freeze_after=value_for(ranks, given.sim_freeze_after, math.inf),
+        freeze_after_requests=value_for(ranks, given.sim_freeze_after_requests, math.inf),
+        hang_on_loss=value_for(ranks, given.sim_hang_on_loss, False),
         once=given.sim_once,
     )

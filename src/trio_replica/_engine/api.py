@@ -2,31 +2,34 @@
 
 import hmac
 
-from trio_replica._util.http import Exchange, Handler, HTTPError, Limits
+from trio_replica._util.http import Exchange, Handler, HTTPError
 
 from . import metrics
 from .dialects import Dialect
 from .generating import Generating
 from .health import Health, Status
 from .information import Information
+from .reading import BodyReader
 from .scheduler import Scheduler
 from .settings import EngineSettings
-
-LIMITS = Limits(body_bytes=4 * 1024 * 1024, connections=4096)
 
 _GET, _POST = ("GET",), ("POST",)
 Routes = dict[str, tuple[tuple[str, ...], Handler]]
 
 
+def _metrics_for(settings: EngineSettings) -> metrics.Metrics:
+    if settings.dialect is Dialect.VLLM:
+        return metrics.VllmMetrics(settings.served_names[0], settings.token_slots)
+    if settings.enable_metrics:
+        return metrics.SglangMetrics(settings.served_names[0], settings.token_slots)
+    return metrics.Metrics()
+
+
 class Api:
     def __init__(self, settings: EngineSettings, status: Status) -> None:
         self._settings = settings
-        self._metrics = metrics.Metrics(settings.served_names[0])
-        self.scheduler = Scheduler(
-            self._metrics,
-            max_num_seqs=settings.max_num_seqs,
-            max_model_len=settings.max_model_len,
-        )
+        self._metrics = _metrics_for(settings)
+        self.scheduler = Scheduler(self._metrics, max_num_seqs=settings.max_num_seqs)
         self._routes = self._list_routes(status)
 
     def _list_routes(self, status: Status) -> Routes:
@@ -36,8 +39,9 @@ class Api:
             paths = "/health", "/health_generate", "/ping"
             return dict.fromkeys(paths, (_GET, health.sglang_worker_health))
 
-        generating = Generating(settings, status, self.scheduler)
-        information = Information(settings)
+        reader = BodyReader()
+        generating = Generating(settings, status, self.scheduler, reader)
+        information = Information(settings, self.scheduler, reader)
         common: Routes = {
             "/metrics": (_GET, self._render_metrics),
             "/v1/models": (_GET, information.models),
@@ -50,12 +54,18 @@ class Api:
                 "/ping": (_GET + _POST, health.vllm_health),
                 "/health_generate": (_GET, health.vllm_health_generate),
                 "/version": (_GET, information.version),
+                "/tokenize": (_POST, information.tokenize),
             }
         return common | {
             "/health": (_GET, health.sglang_health),
             "/health_generate": (_GET, health.sglang_health_generate),
             "/ping": (_GET, health.sglang_ready),
             "/ready": (_GET, health.sglang_ready),
+            "/generate": (("POST", "PUT"), generating.generate),
+            "/model_info": (_GET, information.model_info),
+            "/get_model_info": (_GET, information.model_info),
+            "/server_info": (_GET, information.server_info),
+            "/get_server_info": (_GET, information.server_info),
         }
 
     def _needs_key(self, path: str) -> bool:

@@ -20,8 +20,14 @@ _DIALECT_FLAGS = {
         "--master-port",
         "--headless",
         "--distributed-timeout-seconds",
+        *("-tp", "-pp", "-dp", "-dpl", "-dpr", "-dpa", "-dpp"),
+        *("--data-parallel-size-local", "--data-parallel-start-rank"),
+        *("--data-parallel-address", "--data-parallel-rpc-port"),
     ),
-    Dialect.SGLANG: ("--model-path", "--dist-init-addr", "--nccl-init-addr", "--dist-timeout"),
+    Dialect.SGLANG: (
+        *("--model-path", "--dist-init-addr", "--nccl-init-addr", "--dist-timeout"),
+        *("--tp-size", "--pp-size", "--enable-metrics"),
+    ),
 }
 _TAKE_MANY = ("--served-model-name", "--api-key")
 _LIKELY_SWITCHES = ("--enable-", "--disable-", "--no-", "--trust-remote-code", "--enforce-eager")
@@ -38,9 +44,12 @@ class CommandLine:
 
 
 def sort_arguments(
-    args: list[str], *, options: Collection[str], switches: Collection[str]
+    args: list[str], from_file: list[str], *, options: Collection[str], switches: Collection[str]
 ) -> CommandLine:
-    """Our `options` take a value and our `switches` do not. Raises `ValueError`."""
+    """Our `options` take a value and our `switches` do not. Raises `ValueError`.
+
+    Each of `from_file` is `--flag` or `--flag=value`, and gives way to the same flag in `args`.
+    """
     line = CommandLine()
     evidence: dict[Dialect, str] = {}
     if args[:1] == ["serve"]:  # both engines have this subcommand
@@ -60,9 +69,12 @@ def sort_arguments(
         elif arg != "--":
             (groups[-1][1] if groups else line.positional).append(arg)
 
+    given = {_flag_of(arg) for arg, _ in groups}
+    groups[:0] = [(arg, []) for arg in from_file if _flag_of(arg) not in given]
+
     for arg, words in groups:
-        spelling, equals, attached = arg.partition("=")
-        flag = spelling.replace("_", "-")
+        _, equals, attached = arg.partition("=")
+        flag = _flag_of(arg)
         values = [attached, *words] if equals else words
         evidence |= {dialect: flag for dialect, flags in _DIALECT_FLAGS.items() if flag in flags}
         if flag in switches:
@@ -70,7 +82,7 @@ def sort_arguments(
             line.positional += words
         elif flag in options:
             count = len(values) if flag in _TAKE_MANY else 1
-            joint = "=" if flag.startswith("--") else ""
+            joint = "=" if len(flag) > 2 else ""
             line.ours += [flag + joint + value for value in values[:count]] or [flag]
             line.positional += values[count:]
         elif flag.startswith("--sim-"):
@@ -88,3 +100,7 @@ def sort_arguments(
         )
     line.dialect = next(iter(evidence), Dialect.VLLM)
     return line
+
+
+def _flag_of(arg: str) -> str:
+    return arg.partition("=")[0].replace("_", "-")

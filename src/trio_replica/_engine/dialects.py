@@ -28,6 +28,7 @@ class Behaviour:
     worker_has_port: bool
 
     checks_requests_strictly: bool  # the model's name, and `stream_options` without `stream`
+    running_usage_needs_include: bool  # `continuous_usage_stats` needs `include_usage`
     health_timeout: float  # how long a health check that does work waits for a step
     health_generates: bool  # whether `/health` does that work too
 
@@ -52,6 +53,7 @@ BEHAVIOURS = {
         port=8000,
         worker_has_port=False,
         checks_requests_strictly=True,
+        running_usage_needs_include=True,
         health_timeout=20,
         health_generates=False,
         drain_timeout=0,
@@ -71,6 +73,7 @@ BEHAVIOURS = {
         port=30000,
         worker_has_port=True,
         checks_requests_strictly=False,
+        running_usage_needs_include=False,
         health_timeout=20,
         health_generates=True,
         drain_timeout=math.inf,

@@ -5,6 +5,8 @@ multiplier, so the text does not depend on the number of nodes.
 """
 
 import hashlib
+import zlib
+from array import array
 from collections.abc import Iterable
 from typing import Literal
 
@@ -15,12 +17,17 @@ FinishReason = Literal["stop", "length"]
 _MODULUS = 2**32
 _MULTIPLIER = 1664525
 _INCREMENT = 1013904223
+_VOCABULARY = 10_000
 
 
 def forward(states: list[int], rank: int, nnodes: int) -> list[int]:
     """One rank's share of the next state of each sequence."""
     weight = _MULTIPLIER * (rank + 1) // nnodes - _MULTIPLIER * rank // nnodes
     return [state * weight % _MODULUS for state in states]
+
+
+def token_id(word: str) -> int:
+    return zlib.crc32(word.encode()) % _VOCABULARY
 
 
 class Sequence:
@@ -37,23 +44,29 @@ class Sequence:
     ) -> None:
         self.state = int.from_bytes(hashlib.sha256(msgspec.json.encode(identity)).digest()[:4])
         self.prompt_tokens = prompt_tokens
-        self.tokens = 0
+        self.token_ids = array("H")
+        self.matched_stop: str | None = None
         self.finish_reason: FinishReason | None = None
         self._max_tokens = max_tokens
         self._natural_length = 16 + self.state % 32 if ends_itself else None
         self._stop = [text for text in stop if text]
         self._withheld = ""
 
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
+
     def advance(self, shares: Iterable[int]) -> str:
         """Make a token from every rank's share, and return the text that may now be shown."""
         self.state = (sum(shares) + _INCREMENT) % _MODULUS
         space = " " if self.tokens else ""
-        text = f"{self._withheld}{space}tok{self.state * 10_000 // _MODULUS:04}"
-        self.tokens += 1
+        self.token_ids.append(self.state * _VOCABULARY // _MODULUS)
+        text = f"{self._withheld}{space}tok{self.token_ids[-1]:04}"
 
-        if stops := [text.index(stop) for stop in self._stop if stop in text]:
+        if stops := [(text.index(stop), stop) for stop in self._stop if stop in text]:
             self.finish_reason = "stop"
-            return text[: min(stops)]
+            end, self.matched_stop = min(stops)
+            return text[:end]
         if self.tokens in (self._natural_length, self._max_tokens):
             self.finish_reason = "stop" if self.tokens == self._natural_length else "length"
             return text

@@ -2,20 +2,21 @@
 
 import logging
 import signal
+import ssl
 import sys
 from collections.abc import AsyncIterator
-from functools import partial
+from contextlib import AbstractAsyncContextManager
+from typing import Literal
 
 import trio
 
-from trio_replica import AssemblyTimeout, RankLost, Replica, ReplicaError, open_replica
-from trio_replica._util import http
-from trio_replica._util.address import Address
+from trio_replica import AssemblyTimeout, JoinRefused, RankLost, Replica, ReplicaError, open_replica
 from trio_replica._util.logs import log
 
-from .api import LIMITS, Api
-from .errors import render_error
+from .api import Api
+from .faults import Faults
 from .health import Status
+from .port import CannotListen, open_port
 from .settings import EngineSettings
 from .shard import Shard
 
@@ -24,10 +25,6 @@ logger = logging.getLogger("trio_replica.engine")
 # How long clients have to take what is already generated, once nothing else keeps us alive.
 _SEND_AFTER_DRAIN = 5
 _SEND_AFTER_ABORT = 1
-
-
-class _CannotListen(Exception):
-    pass
 
 
 async def run_node(settings: EngineSettings, signals: AsyncIterator[int]) -> int:
@@ -59,6 +56,7 @@ class _EngineRank:
         self._api = Api(settings, self._status)
         self._scheduler = self._api.scheduler
         self._replica: Replica | None = None
+        self._refusal: JoinRefused | None = None  # of one of our further ranks
         self._exit_code_of_signal: int | None = None
         # What a signal may cut short.
         self._joining = trio.CancelScope()
@@ -69,12 +67,14 @@ class _EngineRank:
         try:
             with self._joining:
                 await self._join_and_serve()
+            if self._refusal is not None:
+                raise self._refusal
         except ValueError as error:
             if self._replica is not None:
                 raise
             log(logger, logging.ERROR, str(error))
             return 2  # open_replica() refused a setting
-        except (ReplicaError, _CannotListen) as error:
+        except (ReplicaError, CannotListen) as error:
             exit_code = await self._fail(error)
         else:
             log(logger, logging.INFO, f"rank {self._rank} has stopped")
@@ -108,23 +108,43 @@ class _EngineRank:
         if settings.faults.keeps_from_joining():
             await trio.sleep_forever()
 
-        async with open_replica(
+        for rank in settings.further_ranks:
+            self._nursery.start_soon(self._be_further_rank, rank)
+        async with self._open_replica(rendezvous.rank, settings.tls) as replica:
+            self._replica = replica
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(settings.faults.fire_on_time)
+                nursery.start_soon(self._drain_when_asked, replica)
+                await self._serve(replica)
+
+    def _open_replica(
+        self, rank: int | Literal["auto"], tls: ssl.SSLContext | None
+    ) -> AbstractAsyncContextManager[Replica]:
+        settings, rendezvous = self._settings, self._settings.rendezvous
+        return open_replica(
             rendezvous.addr,
-            rank=rendezvous.rank,
+            rank=rank,
             nnodes=rendezvous.nnodes,
             timeout=rendezvous.timeout,
             silence_timeout=settings.silence_timeout,
             name=settings.name,
             config={"model": settings.model},
             secret=settings.secret,
-            tls=settings.tls,
-            bind=settings.bind,
-        ) as replica:
-            self._replica = replica
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(settings.faults.fire_on_time)
-                nursery.start_soon(self._drain_when_asked, replica)
-                await self._serve(replica)
+            tls=tls,
+            bind=settings.bind if rank == rendezvous.rank else None,
+        )
+
+    async def _be_further_rank(self, rank: int) -> None:
+        """Be another data-parallel engine on this node. It loads and fails with the first."""
+        try:
+            async with self._open_replica(rank, self._settings.further_ranks_tls) as replica:
+                await replica.barrier()
+                await Shard(replica, self._settings.token_time, Faults(rank)).follow()
+        except JoinRefused as error:
+            self._refusal = error
+            self._joining.cancel()
+        except (ReplicaError, ValueError):
+            pass  # Our first rank meets the same error, and reports it.
 
     async def _serve(self, replica: Replica) -> None:
         settings = self._settings
@@ -137,24 +157,12 @@ class _EngineRank:
             await shard.follow()
         try:
             await self._open_port("the API")
-        except _CannotListen as error:
+        except CannotListen as error:
             replica.fail(str(error))
         await self._scheduler.run(shard)
 
     async def _open_port(self, what: str) -> None:
-        host, port = self._settings.host, self._settings.port
-        try:
-            listeners = await trio.open_tcp_listeners(port, host=host)
-        except (OSError, UnicodeError) as error:
-            raise _CannotListen(
-                f"cannot serve {what} on {Address(host or '*', port)}: "
-                f"{error}. Check --host and --port; ranks on one machine need different ports"
-            ) from None
-        render = partial(render_error, self._settings.dialect)
-        serve = partial(http.serve, limits=LIMITS, render_error=render)
-        await self._nursery.start(serve, listeners, self._api.handle)
-        for listener in listeners:
-            url = f"http://{Address(*listener.socket.getsockname()[:2])}"
+        for url in await open_port(self._nursery, self._settings, self._api.handle, what):
             log(logger, logging.INFO, f"rank {self._rank} serves {what} at {url}", {"url": url})
 
     async def _drain_when_asked(self, replica: Replica) -> None:

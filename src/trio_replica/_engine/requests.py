@@ -12,25 +12,28 @@ from .model import Sequence
 
 MAX_CHOICES = 128
 
-_Positive = Annotated[int, Meta(ge=1)]
+Positive = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(max_length=256)]
+Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
+_ModelName = Annotated[str, Meta(max_length=1024)]  # Every chunk of an answer repeats it.
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Request(Struct, kw_only=True):
-    model: str | None = None
-    max_tokens: _Positive | None = None
-    n: _Positive | None = None
+    model: _ModelName | None = None
+    max_tokens: Positive | None = None
+    n: Positive | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
+    stop: Stops | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
-    def prompts(self) -> list[tuple[object, int]]:
-        """Each prompt, with its number of tokens. A token is a word."""
+    def prompts(self, most: int) -> list[tuple[object, int]]:
+        """Each prompt, with its number of tokens. Counting may stop once it is past `most`."""
         raise NotImplementedError
 
     def token_limit(self) -> int | None:
@@ -45,16 +48,16 @@ class Request(Struct, kw_only=True):
             raise ApiError(message, kind="Bad Request", param="stream_options")
 
     def sequences(self, model: str, max_model_len: int) -> list[Sequence]:
-        prompts, limit, copies = self.prompts(), self.token_limit(), self.n or 1
-        if len(prompts) * copies > MAX_CHOICES:
-            raise ApiError(f"a request may have at most {MAX_CHOICES} choices", param="n")
+        prompts, limit, copies = self.prompts(max_model_len), self.token_limit(), self.n or 1
+        _check_choices(len(prompts) * copies)
         sequences = []
         for prompt, prompt_tokens in prompts:
             room = max_model_len - prompt_tokens
             if room < (limit or 1):
+                count = prompt_tokens if room >= 0 else "more than that"
                 raise ApiError(
                     f"This model's maximum context length is {max_model_len} tokens, but the "
-                    f"prompt has {prompt_tokens} and the answer needs {limit or 1}. "
+                    f"prompt has {count} and the answer needs {limit or 1}. "
                     "Shorten the prompt or lower max_tokens.",
                 )
             digest = hashlib.sha256(msgspec.json.encode(prompt, order="sorted")).hexdigest()
@@ -71,27 +74,40 @@ class Request(Struct, kw_only=True):
         return sequences
 
 
+def _count_words(text: str, most: int) -> int:
+    """A token is a word."""
+    return len(text.split(maxsplit=most))
+
+
+def _check_choices(count: int) -> None:
+    if count > MAX_CHOICES:
+        raise ApiError(f"a request may have at most {MAX_CHOICES} choices", param="n")
+
+
 class CompletionRequest(Request, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
-    def prompts(self) -> list[tuple[object, int]]:
-        is_single = isinstance(self.prompt, str) or all(isinstance(p, int) for p in self.prompt)
+    def prompts(self, most: int) -> list[tuple[object, int]]:
+        is_single = isinstance(self.prompt, str) or set(map(type, self.prompt)) == {int}
+        _check_choices(1 if is_single else len(self.prompt))
         prompts: list[tuple[object, int]] = []
         for prompt in [self.prompt] if is_single else self.prompt:
             if isinstance(prompt, int):
                 raise ApiError("prompt mixes token ids with whole prompts", param="prompt")
-            prompts.append((prompt, len(prompt.split() if isinstance(prompt, str) else prompt)))
+            tokens = _count_words(prompt, most) if isinstance(prompt, str) else len(prompt)
+            prompts.append((prompt, tokens))
         return prompts
 
     def token_limit(self) -> int:
         return self.max_tokens or 16
 
 
-class ContentPart(Struct):
+# A request may hold 300,000 of these two, and none can be part of a cycle.
+class ContentPart(Struct, gc=False):
     text: str = "<media>"
 
 
-class ChatMessage(Struct):
+class ChatMessage(Struct, gc=False):
     role: str
     content: str | list[ContentPart] | None = None
 
@@ -103,14 +119,27 @@ class ChatMessage(Struct):
 
 class ChatRequest(Request, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    max_completion_tokens: _Positive | None = None
+    max_completion_tokens: Positive | None = None
 
-    def prompts(self) -> list[tuple[object, int]]:
-        turns = [(message.role, message.text()) for message in self.messages]
-        return [(turns, sum(1 + len(text.split()) for _, text in turns))]
+    def prompts(self, most: int) -> list[tuple[object, int]]:
+        turns = [(message.role, message.text()) for message in self.messages[: most + 1]]
+        return [(turns, sum(1 + _count_words(text, most) for _, text in turns))]
 
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+
+class TokenizeRequest(Struct):
+    model: _ModelName | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+
+    def words(self) -> list[str]:
+        if self.prompt is not None:
+            return self.prompt.split()
+        if self.messages is None:
+            raise ApiError("give a prompt or messages", kind="Bad Request", param="prompt")
+        return [word for each in self.messages for word in (each.role, *each.text().split())]
 
 
 def check_model(name: str | None, served_names: tuple[str, ...]) -> None:
@@ -123,16 +152,15 @@ def check_model(name: str | None, served_names: tuple[str, ...]) -> None:
         )
 
 
-_R = TypeVar("_R", bound=Request)
+_R = TypeVar("_R", bound=Struct)
 
 
 def parse(body: bytes, kind: type[_R]) -> _R:
     try:
-        request = msgspec.json.decode(body, type=kind)
+        return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:at `\$\.|required field `)([^`]+)`$", str(error))
         raise ApiError(str(error), kind="Bad Request", param=field[1] if field else None) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         message = f"the request body is not valid JSON: {error}"
         raise ApiError(message, kind="Bad Request") from None
-    return request

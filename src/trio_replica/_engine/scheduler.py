@@ -4,6 +4,7 @@ The loop never waits for a client. It leaves text in a `Generation`, which can h
 the request asked for, and the request's own task sends it on.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
@@ -13,27 +14,30 @@ import trio
 from trio_replica._util.http import HTTPError
 
 from .errors import EngineFailed
-from .metrics import Metrics
+from .metrics import Load, Metrics
 from .model import FinishReason, Sequence
 from .shard import Shard
 
 MAX_WAITING = 4096
+_DELTAS_AT_ONCE = 1024  # Rendering more would keep other tasks waiting.
 
 
 class Delta(NamedTuple):
     choice: int
     text: str
+    tokens: int  # so far
     finish_reason: FinishReason | None
 
 
 class Generation:
     """The sequences of one request, and the text that its client has yet to be sent."""
 
-    def __init__(self, sequences: list[Sequence]) -> None:
+    def __init__(self, sequences: list[Sequence], streaming: bool) -> None:
+        self.streaming = streaming
         self.arrived = trio.current_time()
         self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
         self._unfinished = len(sequences)
-        self._deltas: list[Delta] = []
+        self._deltas: deque[Delta] = deque()
         self._failure: str | None = None
         self._changed = trio.lowlevel.ParkingLot()
 
@@ -41,7 +45,8 @@ class Generation:
         if sequence.finish_reason:
             self._unfinished -= 1
         if text or sequence.finish_reason:
-            self._deltas.append(Delta(self._choices[sequence], text, sequence.finish_reason))
+            choice = self._choices[sequence]
+            self._deltas.append(Delta(choice, text, sequence.tokens, sequence.finish_reason))
             self._changed.unpark_all()
 
     def fail(self, reason: str) -> None:
@@ -52,7 +57,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Delta]:
-        """All that is new, so that a client that fell behind catches up in one write."""
+        """What is new, so that a client that fell behind catches up in few writes."""
         if self._deltas:
             await trio.lowlevel.checkpoint()
         while not self._deltas:
@@ -61,16 +66,16 @@ class Generation:
             if self._failure is not None:
                 raise EngineFailed(self._failure)
             await self._changed.park()
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        return [self._deltas.popleft() for _ in range(min(len(self._deltas), _DELTAS_AT_ONCE))]
 
 
 class Scheduler:
-    def __init__(self, metrics: Metrics, *, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(self, metrics: Metrics, *, max_num_seqs: int) -> None:
         self._metrics = metrics
         self._max_num_seqs = max_num_seqs
         self._waiting: dict[Sequence, Generation] = {}
         self._running: dict[Sequence, Generation] = {}
+        self._expected = 0
         self._open_requests = 0
         self._answered = 0
         self._steps_begun = self._steps_done = 0
@@ -78,25 +83,36 @@ class Scheduler:
         self._changed = trio.lowlevel.ParkingLot()
         self._failure: str | None = None
 
-        metrics.running.set_function(lambda: len(self._running))
-        metrics.waiting.set_function(lambda: len(self._waiting))
-        capacity = max_num_seqs * max_model_len
-        metrics.cache_usage.set_function(
-            lambda: sum(s.prompt_tokens + s.tokens for s in self._running) / capacity
-        )
+        metrics.watch(self._load)
+
+    def _load(self) -> Load:
+        tokens = sum(sequence.prompt_tokens + sequence.tokens for sequence in self._running)
+        return Load(len(self._running), len(self._waiting), tokens)
 
     @property
     def unfinished(self) -> int:
-        return len(self._running) + len(self._waiting)
+        return len(self._running) + len(self._waiting) + self._expected
 
     @contextmanager
-    def generate(self, sequences: list[Sequence]) -> Iterator[Generation]:
+    def expect_request(self) -> Iterator[None]:
+        """A request has arrived and is waiting to be parsed. A drain waits for it too."""
+        self._expected += 1
+        try:
+            yield
+        finally:
+            self._expected -= 1
+            self._changed.unpark_all()
+
+    @contextmanager
+    def generate(
+        self, sequences: list[Sequence], *, streaming: bool = False
+    ) -> Iterator[Generation]:
         """Queue a request. Leaving the block frees its slots; leaving normally counts it."""
         if self._failure is not None:
             raise EngineFailed(self._failure)
         if len(self._waiting) + len(sequences) > MAX_WAITING:
             raise HTTPError(503, f"the queue is full ({MAX_WAITING} sequences); try again later")
-        generation = Generation(sequences)
+        generation = Generation(sequences, streaming)
         self._waiting.update(dict.fromkeys(sequences, generation))
         self._open_requests += 1
         self._step_wanted.set()
@@ -107,14 +123,14 @@ class Scheduler:
         finally:
             for sequence in sequences:
                 if self._waiting.pop(sequence, None) or self._running.pop(sequence, None):
-                    self._metrics.finished["abort"].inc()
+                    self._metrics.aborted()
             self._open_requests -= 1
             self._changed.unpark_all()
 
     async def run(self, shard: Shard) -> NoReturn:
         slots = min(self._max_num_seqs, shard.max_batch)
         while True:
-            if not self.unfinished:
+            if not (self._running or self._waiting):
                 await self._step_wanted.wait()
             self._step_wanted = trio.Event()
             while self._waiting and len(self._running) < slots:
@@ -125,25 +141,23 @@ class Scheduler:
             self._steps_begun += 1
             results = await shard.lead([sequence.state for sequence in batch], self._answered)
             self._steps_done += 1
-            for sequence, shares in zip(batch, results, strict=True):
-                if sequence in self._running:  # or else its client left during the step
-                    self._advance(sequence, shares)
-            if batch:
-                self._metrics.step_tokens.observe(len(batch))
+            # A client may have left during the step.
+            kept = [pair for pair in zip(batch, results, strict=True) if pair[0] in self._running]
+            for sequence, shares in kept:
+                self._advance(sequence, shares)
+            if kept:
+                self._metrics.stepped(len(kept))
             self._changed.unpark_all()
 
     def _advance(self, sequence: Sequence, shares: tuple[int, ...]) -> None:
         generation = self._running[sequence]
         generation.add(sequence, sequence.advance(shares))
         elapsed = trio.current_time() - generation.arrived
-        self._metrics.generation_tokens.inc()
         if sequence.tokens == 1:
-            self._metrics.prompt_tokens.inc(sequence.prompt_tokens)
-            self._metrics.first_token.observe(elapsed)
+            self._metrics.began(sequence, elapsed, generation.streaming)
         if sequence.finish_reason:
             del self._running[sequence]
-            self._metrics.finished[sequence.finish_reason].inc()
-            self._metrics.latency.observe(elapsed)
+            self._metrics.finished(sequence, elapsed, generation.streaming)
 
     def fail(self, reason: str) -> None:
         """End every unfinished request with an error, and refuse any more."""

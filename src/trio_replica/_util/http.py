@@ -20,6 +20,7 @@ from urllib.parse import parse_qsl, unquote
 import h11
 import trio
 
+from .http_bodies import Body, BodyStore
 from .logs import log
 
 logger = logging.getLogger("trio_replica.http")
@@ -28,15 +29,19 @@ TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
 
 _LINGER_SECONDS = 2
+_BODY_READ_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
 class Limits:
     header_bytes: int = 16 * 1024
     body_bytes: int = 64 * 1024
+    all_bodies_in_memory: int = 32 * 1024**2  # Further bytes wait in temporary files.
+    all_bodies: int = 1024**3
     connections: int = 256
-    idle_seconds: float = 75  # until a request's first byte
-    request_seconds: float = 30  # from there to its last byte
+    idle_seconds: float = 75  # until a connection's first byte
+    keep_alive_seconds: float = 75  # from a response to the next request
+    request_seconds: float = 30  # from a request's first byte to its last
     send_seconds: float = 30  # for a client to take one write
 
 
@@ -80,14 +85,25 @@ async def serve(
 class Exchange:
     """One whole request, and the means to answer it: `respond`, or `start_stream` and `send`."""
 
-    def __init__(self, connection: "_Connection", request: h11.Request, body: bytes) -> None:
+    def __init__(self, connection: "_Connection", request: h11.Request, body: Body) -> None:
         self._connection = connection
         path, _, query = request.target.decode("latin-1").partition("?")
         self.path = unquote(path)
         self.query = dict(parse_qsl(query))
         self.method = request.method.decode()
         self.headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
-        self.body = body
+        self._body = body
+        self.body_size = body.size
+
+    @property
+    def body(self) -> bytes:
+        return self._body.read()
+
+    def take_body(self) -> bytes:
+        """Return the body and stop holding it, for a handler that runs for long."""
+        data = self._body.read()
+        self._body.discard()
+        return data
 
     def require_method(self, *methods: str) -> None:
         """Raise a 405 for any other method. GET implies HEAD, whose body is left out for you."""
@@ -126,16 +142,16 @@ class _Connection:
         self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.header_bytes)
         self._omit_body = False
 
-    async def receive(self) -> bool:
+    async def receive(self, most: int | None = None) -> bool:
         """Pass some bytes to the parser. False at the end of the stream."""
         try:
-            data = await self._stream.receive_some(self._limits.header_bytes)
+            data = await self._stream.receive_some(most or self._limits.header_bytes)
         except trio.BrokenResourceError:
             data = b""
         self.h11.receive_data(bytes(data))
         return bool(data)
 
-    async def read_request(self) -> Exchange:
+    async def read_request(self, body: Body) -> Exchange:
         self._omit_body = False
         seconds = self._limits.request_seconds
         with trio.move_on_after(seconds):
@@ -144,28 +160,31 @@ class _Connection:
                 if not isinstance(request, h11.Request):
                     raise _ClientGone
                 self._omit_body = request.method == b"HEAD"
-                return Exchange(self, request, await self._read_body(request))
+                await self._read_body(request, body)
+                return Exchange(self, request, body)
             except h11.RemoteProtocolError as error:
                 raise HTTPError(error.error_status_hint, f"bad HTTP request: {error}") from None
         raise HTTPError(408, f"the request did not arrive in full within {seconds:g} s")
 
-    async def _read_body(self, request: h11.Request) -> bytes:
+    async def _read_body(self, request: h11.Request, body: Body) -> None:
         self._check_body_size(int(dict(request.headers).get(b"content-length", 0)))
         if self.h11.they_are_waiting_for_100_continue:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
-        body = bytearray()
-        while isinstance(event := await self._next_event(), h11.Data):
-            body += event.data
-            self._check_body_size(len(body))
-        return bytes(body)
+        while isinstance(event := await self._next_event(_BODY_READ_BYTES), h11.Data):
+            self._check_body_size(body.size + len(event.data))
+            try:
+                body.append(event.data)
+            except OSError as error:
+                message = f"no room for the request's body ({error.strerror}); try again later"
+                raise HTTPError(503, message) from None
 
     def _check_body_size(self, size: int) -> None:
         if size > (limit := self._limits.body_bytes):
             raise HTTPError(413, f"the request body is over the limit of {limit} bytes")
 
-    async def _next_event(self) -> object:
+    async def _next_event(self, most: int | None = None) -> object:
         while (event := self.h11.next_event()) is h11.NEED_DATA:
-            await self.receive()
+            await self.receive(most)
         return event
 
     async def send(self, *events: h11.Event) -> None:
@@ -208,6 +227,9 @@ class _Server:
         self._handler = handler
         self._limits = limits
         self._render_error = render_error
+        self._bodies = BodyStore(
+            memory_bytes=limits.all_bodies_in_memory, total_bytes=limits.all_bodies
+        )
         self._open: set[trio.CancelScope] = set()
         self._awaiting_request: dict[trio.CancelScope, None] = {}  # oldest first
 
@@ -220,8 +242,13 @@ class _Server:
                 return
             self._open.add(scope)
             try:
-                while await self._serve_request(connection, scope):
+                idle_seconds = self._limits.idle_seconds
+                while True:
+                    with self._bodies.new_body() as body:
+                        if not await self._serve_request(connection, scope, body, idle_seconds):
+                            break
                     connection.h11.start_next_cycle()
+                    idle_seconds = self._limits.keep_alive_seconds
             finally:
                 self._open.discard(scope)
 
@@ -234,17 +261,20 @@ class _Server:
             oldest.cancel("another client needs the room")
         return len(self._open) < self._limits.connections
 
-    async def _serve_request(self, connection: _Connection, scope: trio.CancelScope) -> bool:
+    async def _serve_request(
+        self, connection: _Connection, scope: trio.CancelScope, body: Body, idle_seconds: float
+    ) -> bool:
         """Return whether the connection can take another request."""
         self._awaiting_request[scope] = None
         try:
             if not connection.h11.trailing_data[0]:
-                with trio.move_on_after(self._limits.idle_seconds) as idle:
+                with trio.move_on_after(idle_seconds) as idle:
                     await connection.receive()
                 if idle.cancelled_caught:
                     return False
-            exchange = await connection.read_request()
+            exchange = await connection.read_request(body)
         except HTTPError as error:
+            body.discard()
             await self._refuse(connection, error, close=True)
             await connection.linger()
             return False
