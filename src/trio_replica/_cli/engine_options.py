@@ -105,7 +105,7 @@ _OPTIONS = [
         "--port", type=_PORT, metavar="PORT", help="The HTTP port.  [default: 8000; SGLang: 30000]"
     ),
     click.option(
-        "--api-key", multiple=True, metavar="KEY...", help="Require one of these under /v1."
+        "--api-key", multiple=True, metavar="KEY...", help="Clients must send one of these."
     ),
     click.option(
         "--max-model-len",

@@ -23,7 +23,7 @@ def take_config(args: list[str]) -> tuple[list[str], list[str]]:
 def _load(path: Path) -> object:
     import yaml
 
-    if path.suffix not in (".yaml", ".yml"):
+    if path.suffix.lower() not in (".yaml", ".yml"):
         raise ValueError("the file's name must end in .yaml or .yml")
     try:
         # Given a file, PyYAML finds the encoding, and quotes no line, which might hold a key.
