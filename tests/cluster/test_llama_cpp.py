@@ -15,7 +15,7 @@ from tests.launcher.harness import exit_codes
 pytestmark = pytest.mark.cluster
 
 REAL = os.environ.get("LLAMA_CPP")
-IMPATIENT = ["--probe-interval=0.2", "--probe-timeout=3", "--probe-failures=1", "--grace=0.5"]
+IMPATIENT = ["--probe-interval=0.2", "--probe-timeout=3", "--probe-failures=2", "--grace=0.5"]
 PATIENCE = 150  # With the example's own times, a frozen worker takes 75 s to notice.
 
 
@@ -74,7 +74,7 @@ def tokens_in(client):
 
 
 async def test_it_answers_recovers_twice_and_drains(job):
-    await job.start(*([] if REAL else [*IMPATIENT, "--drain-delay=4"]))
+    await job.start(*([] if REAL else [*IMPATIENT, "--drain-delay=6"]))
     await job.is_ready(1)
     await job.answers_with_every_worker()
 

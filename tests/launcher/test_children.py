@@ -80,6 +80,8 @@ def test_the_endpoint_is_bracketed_for_ipv6():
     fields = dict.fromkeys(Placement.__dataclass_fields__, 0)
     placement = Placement(**fields | {"master_addr": "fd00::1", "master_port": 29500})
     assert placement.fill("{master_endpoint} {master_addr}") == "[fd00::1]:29500 fd00::1"
+    for host in "{master_addr}", "[{master_addr}]":
+        assert placement.fill_url(f"http://{host}:80/") == "http://[fd00::1]:80/"
 
 
 async def test_children_can_form_a_replica_of_their_own_with_the_same_secret(lab, tmp_path):

@@ -41,6 +41,18 @@ async def test_a_slow_culprit_has_time_to_show_its_error(lab, culprits_rank):
         )
 
 
+@pytest.mark.parametrize("ending", ["exit 0", "kill -KILL $$"])
+async def test_a_server_that_ends_itself_for_a_lost_peer_is_not_the_cause(lab, ending):
+    complains = shell(f"trap 'echo Connection closed by peer >&2; {ending}' USR2")
+    victim = await lab.node(0, 2, "--serve", *complains)
+    culprit = await lab.node(1, 2, "--serve", "--health-addr=127.0.0.1:0", *IDLE)
+    pid = await culprit.child()
+    await fail_the_victim(victim, culprit)
+    os.kill(pid, signal.SIGKILL)
+    assert await exit_codes([victim, culprit]) == [137, 137]
+    assert victim.last_words().startswith("first failure: node 1 ")
+
+
 async def test_a_culprit_that_never_exits_is_a_suspect_by_its_error_file(lab):
     record = json.dumps({"message": {"message": "ValueError: bad batch"}})
     records = f"echo '{record}' > $TORCHELASTIC_ERROR_FILE"

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from dataclasses import replace
 
 import pytest
 import trio
@@ -10,10 +11,16 @@ from tests.launcher.engines import Engine, once_there_is, server
 from tests.launcher.harness import IDLE, eventually, exit_codes, shell
 from trio_replica._launcher.job import ProbeTiming
 from trio_replica._launcher.readiness.check import Check, CheckFailed, GaveUp
+from trio_replica._launcher.readiness.owners import Owners
 from trio_replica._launcher.readiness.probe import Probe
+from trio_replica._util.address import Address
 
 HEALTH = "--health-addr=127.0.0.1:0"
 HANGS = object()
+
+
+REFUSED = "refused"
+OUTSIDER = Owners(outsider="old (pid 7)")
 
 
 class Scripted(Check):
@@ -22,15 +29,20 @@ class Scripted(Check):
         self._answer = answer
 
     async def run(self):
-        if (problem := self._answer()) is HANGS:
+        problem = self._answer()
+        self.peer = None if problem == REFUSED else Address("127.0.0.1", 8000)
+        if problem is HANGS:
             await trio.sleep_forever()
         if problem:
             raise CheckFailed(problem)
 
 
-async def probe_until_it_gives_up(answer, deadline=math.inf):
+async def probe_until_it_gives_up(answer, deadline=math.inf, owners=OUTSIDER):
+    async def find_owners(address):
+        return owners
+
     timing = ProbeTiming(interval=5, timeout=5, failures=3, startup_timeout=deadline)
-    probe, told = Probe(Scripted(answer), timing, None), []
+    probe, told = Probe(Scripted(answer), timing, find_owners), []
     await probe.look_before_the_start()
     with pytest.raises(GaveUp) as gave_up:
         await probe.wait_for_a_pass(told.append, deadline, "the limit")
@@ -41,10 +53,10 @@ async def probe_until_it_gives_up(answer, deadline=math.inf):
 async def test_startup_has_no_limit_and_only_failures_in_a_row_count(autojump_clock):
     later = iter([None, "a", "b", None, "c", "d", HANGS])
     problem, told = await probe_until_it_gives_up(
-        lambda: "loading" if trio.current_time() < 900 else next(later)
+        lambda: REFUSED if trio.current_time() < 900 else next(later)
     )
     assert problem == "3 probes of URL failed in a row; the last: no answer within 5 s"
-    assert told[-8:-1] == ["URL: loading", None, "URL: a", "URL: b", None, "URL: c", "URL: d"]
+    assert told[-8:-1] == ["URL: refused", None, "URL: a", "URL: b", None, "URL: c", "URL: d"]
     assert 935 <= trio.current_time() <= 936
 
 
@@ -54,14 +66,29 @@ async def test_the_startup_timeout_names_the_last_problem(autojump_clock):
     assert None not in told and trio.current_time() == 60
 
 
-@pytest.mark.parametrize(("between", "is_believed"), [(None, False), (HANGS, False), ("no", True)])
-async def test_what_passed_before_the_start_must_fail_once(autojump_clock, between, is_believed):
-    first = iter([None, None, between])
+@pytest.mark.parametrize(
+    ("first_answers", "owners", "is_believed"),
+    [
+        pytest.param([None], Owners(has_ours=True), True, id="ours has the port now"),
+        pytest.param([None], OUTSIDER, False, id="a leftover"),
+        pytest.param([None], Owners(), False, id="a leftover on another host"),
+        pytest.param([HANGS], Owners(), False, id="slow at first"),
+        pytest.param([None, HANGS], Owners(), False, id="slow later"),
+        pytest.param(["loading"], OUTSIDER, False, id="a leftover that was loading"),
+        pytest.param([None, "busy"], OUTSIDER, False, id="a leftover that was busy"),
+        pytest.param([REFUSED], OUTSIDER, True, id="a container"),
+        pytest.param([None, REFUSED], OUTSIDER, True, id="a container, after the last one"),
+        pytest.param(["502"], replace(OUTSIDER, ours_listen_elsewhere=True), True, id="a proxy"),
+        pytest.param(["502"], Owners(), True, id="a proxy on another host"),
+    ],
+)
+async def test_whose_pass_counts(autojump_clock, first_answers, owners, is_believed):
+    first = iter(first_answers)
     _, told = await probe_until_it_gives_up(
-        lambda: next(first, "late" if trio.current_time() > 90 else None), deadline=60
+        lambda: next(first, "late" if trio.current_time() > 90 else None), 60, owners
     )
-    assert "it passed before our child had started" in told[1]
     assert (None in told) == is_believed
+    assert ("which was there before our child started" in told[-1]) != is_believed
 
 
 async def why_not_ready(node, expected):
@@ -81,7 +108,7 @@ async def test_a_server_left_on_the_port_is_never_taken_for_ours(lab, tmp_path):
     await leftover.says("listening")
     ours = server(port, before=once_there_is(tmp_path / "loaded"))
     node = await lab.run("--serve", HEALTH, f"--probe=http://127.0.0.1:{port}/", *ours)
-    await node.says(rf"not ready: .* so the answer is from \S+ \(pid {leftover.pid}\); stop it")
+    await node.says(rf"not ready: .* \(pid {leftover.pid}\), which was there before our child")
 
     (tmp_path / "loaded").touch()
     await why_not_ready(node, f"(pid {leftover.pid}) listens at that port too")
@@ -107,7 +134,7 @@ async def test_every_node_says_why_and_none_repeats_the_token(lab, nursery, tmp_
         *("--serve", HEALTH, f"--probe={engine.url}", "--probe-header=Key: ${KEY}"),
         *("--probe-interval=0.05", "--probe-failures=1000", "--log-format=json"),
     ]
-    nodes = await lab.nodes(2, *options, *IDLE, env={"KEY": "s3cret"})
+    nodes = await lab.nodes(2, *options, *server(0), env={"KEY": "s3cret"})
     for node in nodes:
         await node.says(f"not ready: on node 0, {engine.url}: status 401")
         await why_not_ready(node, "status 401")
@@ -138,6 +165,18 @@ async def test_a_command_probes_with_the_childrens_variables(lab, tmp_path):
 
 
 @pytest.mark.slow
+async def test_a_command_that_passes_with_no_engine_is_not_believed(lab):
+    node = await lab.run("--serve", HEALTH, "--probe-command=true", *IDLE)
+    await why_not_ready(node, "passed before our child had started")
+
+
+@pytest.mark.slow
+async def test_status_names_a_check_that_comes_before_the_children(lab):
+    node = await lab.run("--serve", HEALTH, "--before-attempt=sleep 600", *IDLE)
+    await why_not_ready(node, "the --before-attempt command")
+
+
+@pytest.mark.slow
 async def test_workers_probe_when_asked_to(lab):
     url = f"http://127.0.0.1:{lab.reserve_port()}/"
     options = [f"--probe={url}", "--probe-on=all", "--startup-timeout=0.1"]
@@ -149,10 +188,11 @@ async def test_workers_probe_when_asked_to(lab):
 @pytest.mark.slow
 async def test_probes_stop_for_a_drain(lab, nursery):
     engine = await Engine().start(nursery)
+    engine.status = 200
     options = [f"--probe={engine.url}", "--probe-interval=0.01", "--probe-failures=1"]
+    options.append("--probe-any-server")
     node = await lab.run("--serve", *options, *shell("trap 'echo slowly; sleep 0.5; exit 0' TERM"))
     await node.child()
-    engine.status = 200
     await node.says("every node is ready")
     node.signal(signal.SIGTERM)
     await node.says("slowly")

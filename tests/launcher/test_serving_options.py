@@ -28,6 +28,8 @@ BODY = '{"prompt": "né"}'
         (f"{URL} --probe-header 'A: s3cret' --probe-header 'a: b'", "two values"),
         (f"{URL} --probe-header 'Content-Length: 1'", "follows from --probe-body"),
         (f"{URL} --probe-header 'Host: https://s3cret/'", "no scheme or path"),
+        (f"{URL} --probe-header 'Host: [abc]'", "takes a host's name"),
+        (f"{URL} --probe-header 'A: Bearer $NO_SUCH'", "$NO_SUCH, but that variable is unset"),
         ("--worker-port 70000", "--worker-port takes a port"),
         ("--worker-port 0", "--worker-port takes a port"),
         ("--worker-port {node_addr}", "may use {node_rank}"),

@@ -30,6 +30,7 @@ async def metrics(node):
 async def test_health_follows_assembly_readiness_and_a_hang(lab, nursery):
     engine = await Engine().start(nursery)
     options = ["--serve", HEALTH, f"--probe={engine.url}/{{node_rank}}", "--probe-interval=0.02"]
+    options.append("--probe-any-server")
     leader = await lab.node(0, 2, *options, *IDLE)
     assert await leader.get("/livez") == (200, "ok\n")
     assert await leader.get("/readyz") == (503, "assembling\n")

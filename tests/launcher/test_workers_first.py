@@ -85,13 +85,27 @@ async def test_a_worker_script_runs_under_python_with_the_workers_arguments(lab,
     [
         (["true"], 1, "exited with code 0 before its --worker-port had accepted"),
         (["no-such-program"], 127, "no-such-program could not be started"),
-        (["sh", "-c", "echo ConnectionError: refused >&2; exit 3"], 3, "exited with code 3"),
+        (["sh", "-c", "echo Connection reset by peer >&2; exit 3"], 3, "exited with code 3"),
     ],
 )
 async def test_a_worker_that_ends_first_fails_all(lab, worker, code, cause):
     node = await lab.run("--local", "--nnodes=2", *workers(worker, lab.reserve_port()), "echo", "a")
     assert await node.exit_code() == code
     assert cause in node.last_words() and node.out == ""
+    assert "suspect" not in node.last_words()
+
+
+async def test_a_worker_that_hangs_before_it_listens_is_a_hang(lab):
+    options = ["--local", "--nnodes=2", "--hang-timeout=0.5", *workers(IDLE, lab.reserve_port())]
+    node = await lab.run(*options, "echo", "ran")
+    assert await node.exit_code() == 1
+    assert "the job hangs" in node.last_words() and "RANK 0: not started" in node.last_words()
+    assert "ran" not in node.out
+
+
+async def test_a_shells_variable_is_no_placeholder(lab):
+    node = await lab.run("sh", "-c", 'node_addr=mine; echo "${node_addr} {node_addr}"')
+    assert (await node.exit_code(), node.out) == (0, "mine 127.0.0.1\n")
 
 
 async def test_a_port_that_never_opens_is_named(lab):
@@ -107,7 +121,7 @@ async def test_a_server_left_on_a_workers_port_does_not_start_the_leader(lab):
     leftover = await lab.spawn(server(port))
     await leftover.says("listening")
     node = await lab.run("--local", "--nnodes=2", HEALTH, *workers(IDLE, port), "echo", "ran")
-    await why_not_ready(node, f"(pid {leftover.pid}); stop it")
+    await why_not_ready(node, f"(pid {leftover.pid}), which was there before our child started")
     assert "ran" not in node.out
 
 

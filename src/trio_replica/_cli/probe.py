@@ -13,13 +13,14 @@ import msgspec
 
 from trio_replica._launcher.job import HttpProbe, ProbeTiming
 from trio_replica._launcher.placement import PLACEHOLDER
+from trio_replica._util.address import parse_address
 
 from .options import loading_pem
 from .run_options import RunOptions
 
 _MOST_BYTES = 1024 * 1024
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:\s*(.*?)\s*", re.ASCII | re.DOTALL)
-_VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
+_VARIABLE = re.compile(r"\$\{\w+\}|(?<!\S)\$[A-Za-z_]\w*(?!\S)", re.ASCII)
 _EXAMPLE = "as in --probe-header 'Authorization: Bearer ${API_KEY}', with the quotes"
 
 
@@ -104,14 +105,21 @@ def _parse_header(line: str) -> tuple[str, str]:
         raise ValueError("a --probe-header's value must be printable ASCII, on one line")
     if name == "authorization" and value.lower() in ("bearer", "basic"):
         raise ValueError(f"--probe-header has no token after {value}; is a variable unset?")
-    if name == "host" and not re.fullmatch(r"([\w-]+(\.[\w-]+)*\.?|\[[0-9a-f:]+\])(:\d+)?", value):
+    if name == "host" and not _is_a_host(value):
         raise ValueError("--probe-header 'Host: NAME' takes a host's name, with no scheme or path")
     return name, value
 
 
+def _is_a_host(text: str) -> bool:
+    try:
+        return "/" not in text and bool(parse_address(text).host)
+    except ValueError:
+        return False
+
+
 def _read_variable(match: re.Match[str]) -> str:
     # A Kubernetes Secret that was made with `echo` ends in a newline.
-    if value := os.environ.get(match[1], "").strip():
+    if value := os.environ.get(match[0].strip("${}"), "").strip():
         return value
     raise ValueError(f"--probe-header uses {match[0]}, but that variable is unset or empty")
 

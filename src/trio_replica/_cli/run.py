@@ -187,6 +187,11 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     help="A shell command to use in place of a URL. Exit code 0 passes.",
 )
 @option(
+    "--probe-any-server",
+    is_flag=True,
+    help="Believe a pass even from a server that was there before our child.",
+)
+@option(
     "--probe-on",
     type=click.Choice(["leader", "all"]),
     default="leader",
@@ -316,6 +321,7 @@ def _build_job(given: RunOptions) -> Job:
         preload=preload,
         probe=probe.build_probe(given),
         probe_on_workers=given.probe_on == "all",
+        probe_any_server=given.probe_any_server,
         probe_timing=probe.build_timing(given),
         hang_timeout=given.hang_timeout,
         startup_timeout=given.startup_timeout,

@@ -50,6 +50,7 @@ class RunOptions:
     probe_header: tuple[str, ...]
     probe_ca: str | None
     probe_command: str | None
+    probe_any_server: bool
     probe_on: Literal["leader", "all"]
     probe_interval: float
     probe_timeout: float

@@ -54,13 +54,13 @@ class Attempt(abc.ABC):
         self._may_stop = may_stop
         self._observer = Observer(job, replica.rank, children)
         self._inquiry = Inquiry(replica, children, self._observer, self._conclude)
-        self._has_begun = False
         self._preempted = trio.Event()
         self._ready_since = math.inf
         self._tally = Tally(replica)
         self._checks: NodeChecks | None = None
-        self._before_the_start = trio.CancelScope()  # If this is cancelled, no child starts.
-        self._start_is_over = trio.Event()
+        self._waiting_to_start = trio.CancelScope()  # If this is cancelled, no child starts.
+        self._has_begun = False  # to start the children, which takes a moment
+        self._start_has_returned = trio.Event()  # even if some child could not be started
         self._probing = trio.CancelScope()
         self._children_done = trio.Event()
 
@@ -134,18 +134,18 @@ class Attempt(abc.ABC):
 
     async def _run_children(self, placement: Placement) -> None:
         members = await self._replica.members() if self._replica.is_leader else ()
-        with self._before_the_start:
-            await self._wait_for_our_turn(placement)
-        if self._before_the_start.cancel_called or not self.is_live:
-            self._children_done.set()
-            return
-        self._has_begun = True
-        await self._children.start(self._observer.environ)
-        self._start_is_over.set()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._watch_children)
-            nursery.start_soon(self._run_checks, placement)
             nursery.start_soon(self._watch_for_trouble, placement, members)
+            with self._waiting_to_start:
+                await self._wait_for_our_turn(placement)
+            if self._waiting_to_start.cancel_called or not self.is_live:
+                self._children_done.set()
+                return
+            self._has_begun = True
+            await self._children.start(self._observer.environ)
+            self._start_has_returned.set()
+            nursery.start_soon(self._watch_children)
+            await self._run_checks(placement)
 
     async def _watch_children(self) -> None:
         for _ in range(self._job.nproc):
@@ -165,7 +165,7 @@ class Attempt(abc.ABC):
             self._request_stop(NO_RESTART)
             remark += "; a restart cannot cure that" if self._job.max_restarts else ""
         facts = await self._observer.examine_ended(child, exit_code, remark)
-        if at_once or self._holds_up_the_leader:
+        if at_once:
             self._conclude(own_account(facts))
         else:
             await self._inquiry.report(facts)
@@ -223,7 +223,8 @@ class Attempt(abc.ABC):
         try:
             await self._checks.before_the_start()
         except GaveUp as error:
-            self._fail(Kind.probe, str(error))
+            await self._raise_the_alarm(error)
+            await trio.sleep_forever()  # The inquiry ends the attempt.
 
     async def _run_checks(self, placement: Placement) -> None:
         await self._children.started.wait()
@@ -235,17 +236,12 @@ class Attempt(abc.ABC):
             try:
                 await self._checks.after_the_start()
             except GaveUp as error:
-                lines = tuple(self._children.launched()[0].stderr.last_lines())
-                alarm = Alarm(Kind.probe, self._replica.rank, clip(str(error), 2000), lines)
-                if self._holds_up_the_leader:
-                    self._conclude(own_account(alarm))
-                else:
-                    await self._inquiry.report(alarm)
+                await self._raise_the_alarm(error)
 
-    @property
-    def _holds_up_the_leader(self) -> bool:
-        """Until our --worker-port accepts, the leader has no children and holds no inquiry."""
-        return self._checks is not None and self._checks.awaits_own_port
+    async def _raise_the_alarm(self, error: GaveUp) -> None:
+        lines = tuple(self._children.records[0].stderr.last_lines())
+        detail = clip(str(error), 2000)
+        await self._inquiry.report(Alarm(Kind.probe, self._replica.rank, detail, lines))
 
     async def _follow_readiness(self) -> None:
         job, tally, status = self._job, self._tally, self._status

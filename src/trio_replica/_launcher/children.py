@@ -154,11 +154,18 @@ class Children:
         """This attempt's, under --log-dir."""
         return self._router.log_folder
 
+    @property
+    def records(self) -> Sequence[ChildRecord]:
+        """Every child, whether or not it has been started."""
+        return self._children
+
     def launched(self) -> list[ChildRecord]:
         return [child for child in self._children if child.pid or child.start_errno is not None]
 
     async def prepare(self, placement: Placement) -> None:
         self.placement = placement
+        for local_rank, child in enumerate(self._children):
+            child.rank = placement.first_rank + local_rank
         await self._router.prepare(placement)
 
     async def start(self, more_environ: Callable[[int], dict[str, str]]) -> None:
@@ -166,7 +173,6 @@ class Children:
         placement = self.placement
         assert placement is not None
         for local_rank, child in enumerate(self._children):
-            child.rank = placement.first_rank + local_rank
             child.argv = placement.argv(self._job, local_rank)
             child.name = self._job.program(placement.node_rank).name
             child.output = await self._router.connect(local_rank, child.rank, child.stderr)

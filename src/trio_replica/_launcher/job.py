@@ -93,6 +93,7 @@ class Job:
     # Watching
     probe: HttpProbe | str | None  # Text is a shell command.
     probe_on_workers: bool
+    probe_any_server: bool  # Whether a pass counts even if our child cannot have caused it.
     probe_timing: ProbeTiming  # It serves for the workers' ports too.
     hang_timeout: float | None  # `None` does not watch for progress at all.
     startup_timeout: float

@@ -53,7 +53,7 @@ class JobAttempt(Attempt):
         remark = ""
         if child.exit_code:
             exit_code = child.exit_code
-        elif self._holds_up_the_leader:
+        elif self._checks and self._checks.awaits_own_port:
             exit_code, remark = 1, " before its --worker-port had accepted"
         elif trio.current_time() <= self._signal_expiry:
             exit_code = 128 + self._recent_signal
@@ -73,7 +73,7 @@ class JobAttempt(Attempt):
     async def _save_and_leave(self) -> None:
         """The replica goes on while our children save, since a save may need every RANK."""
         deadline = trio.current_time() + self._job.grace
-        await self._start_is_over.wait()
+        await self._start_has_returned.wait()
         self._probing.cancel()
         if self._status.state == State.done:
             await trio.sleep_until(deadline)  # The job may yet finish, and need no replacement.

@@ -24,14 +24,14 @@ from .job import HttpProbe, Job
 
 logger = logging.getLogger("trio_replica.run")
 
-_ADDRESSES = "node_addr|node_addrs|worker_endpoints"  # These need the list of members.
+# These need the list of members. `${node_addr}` is left to the shell, whose variable it is.
+_AN_ADDRESS = re.compile(r"(?<!\$)\{(?:node_addr|node_addrs|worker_endpoints)\}")
 PLACEHOLDER = re.compile(
-    rf"\{{(node_rank|nnodes|master_addr|master_port|master_endpoint|{_ADDRESSES})\}}"
+    rf"\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint)\}}|{_AN_ADDRESS.pattern}"
 )
 MAX_NPROC = 1024
 USUAL_MASTER_PORT = 29500
 
-_NEEDS_ADDRESSES = re.compile(rf"\{{({_ADDRESSES})\}}")
 _LOCAL_RANK = re.compile(r"(?<!\$)\$(?:\{local_rank\}|local_rank\b)")
 _SETS_LOCAL_RANK = re.compile(
     r"(?:^|[\s;&|(])(?:local_rank=(?!\$\{?local_rank)|(?:for|read) local_rank\b)"
@@ -73,7 +73,14 @@ class Placement:
     worker_port: str | None = None
 
     def fill(self, text: str) -> str:
-        return PLACEHOLDER.sub(lambda match: str(getattr(self, match[1])), text)
+        return PLACEHOLDER.sub(lambda match: str(getattr(self, match[0][1:-1])), text)
+
+    def fill_url(self, url: str) -> str:
+        """An IPv6 address needs brackets there."""
+        host = re.search(r"(?<=://)\{(master|node)_addr\}", url)
+        if host and ":" in self.fill(host[0]):
+            url = url.replace(host[0], f"[{host[0]}]", 1)
+        return self.fill(url)
 
     @property
     def master_endpoint(self) -> str:
@@ -239,7 +246,7 @@ def _uses_addresses(job: Job, node_rank: int) -> bool:
     """If every node of a large job fetched the list, that would be a large part of its start."""
     probe = job.probe.url if isinstance(job.probe, HttpProbe) else job.probe or ""
     texts = [*_words(job, node_rank), probe]
-    return bool(job.worker_port) or any(map(_NEEDS_ADDRESSES.search, texts))
+    return bool(job.worker_port) or any(map(_AN_ADDRESS.search, texts))
 
 
 def _check_endpoints(placement: Placement) -> None:

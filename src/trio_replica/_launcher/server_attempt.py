@@ -102,9 +102,7 @@ class ServerAttempt(Attempt):
                 await children.gone.wait()  # A wrapper script dies at once; its server drains on.
         if drain.cancelled_caught:
             limit = f"--drain-timeout {self._job.drain_timeout:g}"
-            lines = [
-                line for child in children.launched()[:1] for line in child.stderr.last_lines()
-            ]
+            lines = children.records[0].stderr.last_lines()
             self._fail(Kind.drain, f"the drain did not complete within {limit}", 1, lines)
             children.kill()
 
@@ -112,7 +110,7 @@ class ServerAttempt(Attempt):
         self._inquiry.cut_short()  # It would take the children that we stop for culprits.
         self._delay_ends = min(self._delay_ends, trio.current_time() + self._delay)
         self._draining.set()
-        self._before_the_start.cancel()
+        self._waiting_to_start.cancel()
         self._probing.cancel()
         self._observer.progress.excuse()
         if self.is_live:

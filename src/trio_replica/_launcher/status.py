@@ -73,6 +73,7 @@ class NodeStatus:
         self.children: Children | None = None
         self.seconds_since_progress: Callable[[], float | None] = lambda: None
         self.read_stacks: Callable[[], Awaitable[Stacks]] | None = None  # on the leader
+        self.awaits_before_attempt = False
         self.tally: Tally | None = None
 
     def _set_missing(self, ranks: set[int]) -> None:
@@ -101,6 +102,8 @@ class NodeStatus:
                 return "dialling the leader"
             who = name_nodes(self.missing) if self.missing else "the other nodes"
             return f"waiting for {who} to join"
+        if self.awaits_before_attempt and self.state == State.starting:
+            return "waiting for the --before-attempt command to pass on every node"
         why = self.tally.why_not_ready() if self.tally and self.wants_to_be_ready else None
         return why or _WHY_NOT_READY.get(self.state, "the attempt is ending")
 

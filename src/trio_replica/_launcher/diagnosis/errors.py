@@ -15,7 +15,7 @@ _PEER = (
     r"Connection closed by peer|Connection was likely closed|remote process exited|ncclRemoteError"
     r"|(pair\.cc|Dist\w+Error|TCPStore|NCCL).*(?i:connection (reset|closed)|broken pipe)"
     r"|NCCL communicator was aborted|op\.preamble\.length|collective mismatch"
-    r"|mismatch between collectives|\bRankLost\b"
+    r"|mismatch between collectives|\bRankLost\b|, pid \d+\) (disconnected|went silent)\b"
 )
 _TIMEOUT = (
     r"Timed out waiting \d+ms|timeout caused pair closure|collective operation timeout"

@@ -15,6 +15,9 @@ class Frame(msgspec.Struct, frozen=True):
 Frames = tuple[Frame, ...]  # The innermost comes first.
 
 
+NOT_STARTED = "not started"  # A stack's `problem`. With --worker-port, the leader starts last.
+
+
 class Stack(msgspec.Struct, frozen=True):
     """Where one child is."""
 

@@ -77,7 +77,7 @@ class Inquiry:
                         self.opened.set()
                     case Look(number):
                         async with trio.open_nursery() as looking:
-                            for child in self._children.launched():
+                            for child in self._children.records:
                                 looking.start_soon(self._look_at, child, number)
 
     async def _look_at(self, child: ChildRecord, number: int) -> None:

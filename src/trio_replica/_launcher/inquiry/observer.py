@@ -10,8 +10,8 @@ from trio_replica._util.logs import log
 from trio_replica._util.text import clip
 
 from ..children import ChildRecord, Children
-from ..diagnosis.errors import read_record
-from ..diagnosis.facts import Blame, ChildFacts, Quote, Stack
+from ..diagnosis.errors import find_error, read_record
+from ..diagnosis.facts import NOT_STARTED, Blame, ChildFacts, Quote, Stack
 from ..diagnosis.machine import count_oom_kills, stopped_pids
 from ..job import Job
 from ..stacks.dumps import shorten
@@ -34,6 +34,7 @@ class Observer:
     def __init__(self, job: Job, node: int, children: Children) -> None:
         self.progress = ProgressMeter(job, children)
         self._node = node
+        self._serves = job.serve
         self._children = children
         self._stacks = StackReader(children.scratch.stacks if job.stacks else None)
         self._earlier_oom_kills = count_oom_kills()
@@ -48,7 +49,7 @@ class Observer:
         """`exit_code` is the job's, if it fails for this child, or else 0."""
         if child.may_have_an_error:
             await self._read_record(child)
-        quote = child.quote
+        quote = child.quote or self._last_complaint(child)
         frames = quote.frames if quote else ()
         if child.exit_code in _CRASHES and not frames:
             frames, child.dump = self._stacks.read_crash(child.rank, child.stderr.lines())
@@ -69,6 +70,11 @@ class Observer:
 
     async def examine(self, child: ChildRecord, *, has_failed: bool) -> ChildFacts:
         """Any child. One that is running is asked for its stacks."""
+        if child.pid is None and child.start_errno is None:
+            stack = Stack(problem=NOT_STARTED)
+            return ChildFacts(
+                rank=child.rank, node=self._node, description="", exit_code=None, stack=stack
+            )
         await self._read_record(child)
         if child.pid is None or child.returncode is not None:
             return await self.examine_ended(child, child.exit_code)
@@ -103,6 +109,12 @@ class Observer:
         quote = child.quote if is_fresh else None
         return quote if quote and quote.frames and quote.lines_since <= _FRESH_LINES else None
 
+    def _last_complaint(self, child: ChildRecord) -> Quote | None:
+        """After losing a peer, vLLM exits with 0, and SGLang sends itself SIGKILL."""
+        is_fresh = trio.current_time() - child.output.last_error_output < _FRESH_SECONDS
+        quote = find_error(child.stderr.lines()) if self._serves and is_fresh else None
+        return quote if quote and quote.blame in (Blame.peer, Blame.timeout) else None
+
     def saw_an_oom_kill(self) -> bool:
         before, now = self._earlier_oom_kills, count_oom_kills()
         return before is not None and now is not None and now > before
@@ -117,7 +129,7 @@ class Observer:
 
     async def log_stopped_children(self) -> None:
         """A stopped child may be in a debugger's hands, so this alone fails nothing."""
-        sightings = dict.fromkeys(range(len(self._children.launched())), 0)
+        sightings = dict.fromkeys(range(len(self._children.records)), 0)
         while True:
             await trio.sleep(_STOP_POLL_SECONDS)
             for index, child in enumerate(self._children.launched()):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trio_replica._util.text import clip
 
-from ..diagnosis.facts import Blame, ChildFacts, Stacks, Suspect
+from ..diagnosis.facts import NOT_STARTED, Blame, ChildFacts, Stacks, Suspect
 from ..stacks.groups import group_ranks, odd_ranks
 from ..stacks.places import describe_place, is_in_a_collective
 
@@ -24,7 +24,8 @@ def compare_stacks(children: Sequence[ChildFacts], hosts: Sequence[str]) -> Stac
         rules = [_frozen, _failing]  # The failure may have nothing to do with the other RANKs.
     else:
         rules = [_frozen, _standing_out, _failing]
-    found = next(filter(None, (list(rule(children)) for rule in rules)), [])
+    started = [child for child in children if child.stack.problem != NOT_STARTED]
+    found = next(filter(None, (list(rule(started)) for rule in rules)), [])
 
     suspects: dict[int, Suspect] = {}
     for child, reason in found:

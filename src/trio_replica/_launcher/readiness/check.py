@@ -21,7 +21,7 @@ class GaveUp(Exception):
 class Check(abc.ABC):
     def __init__(self, name: str) -> None:
         self.name = name  # what messages call it
-        self.peer: Address | None = None  # the IP address and port that it last connected to
+        self.peer: Address | None = None  # where its latest run connected to, if anywhere
 
     @abc.abstractmethod
     async def run(self) -> None:
@@ -29,6 +29,7 @@ class Check(abc.ABC):
 
     @asynccontextmanager
     async def _connect(self, address: Address) -> AsyncIterator[trio.SocketStream]:
+        self.peer = None
         try:
             stream = await trio.open_tcp_stream(*address)
         except (OSError, ValueError) as error:

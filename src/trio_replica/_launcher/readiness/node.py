@@ -33,11 +33,12 @@ class NodeChecks:
         self._children = children
         self._tell = tell
         self._ports = [
-            self._own(PortCheck(address, is_here=True))
+            self._probe_of_our_child(PortCheck(address, is_here=True))
             for address in placement.endpoints_of(replica.rank)
         ]
-        is_probed = job.probe is not None and (replica.is_leader or job.probe_on_workers)
-        self._probe = self._own(self._users_check()) if is_probed else None
+        self._probe: Probe | None = None
+        if job.probe is not None and (replica.is_leader or job.probe_on_workers):
+            self._probe = self._probe_of_our_child(self._users_check())
         self.awaits_own_port = bool(self._ports)
 
     async def before_the_start(self) -> None:
@@ -83,12 +84,18 @@ class NodeChecks:
         if isinstance(job.probe, HttpProbe):
             from .http_check import HttpCheck  # Only this needs h11.
 
-            return HttpCheck(job.probe, placement.fill(job.probe.url))
+            url = placement.fill_url(job.probe.url)
+            try:
+                return HttpCheck(job.probe, url)
+            except ValueError as error:
+                raise ValueError(f"--probe {job.probe.url} comes to {url}: {error}") from None
         assert job.probe is not None
         return CommandCheck(placement.fill(job.probe), placement.node_environ(job))
 
-    def _own(self, check: Check) -> Probe:
-        return Probe(check, self._job.probe_timing, self._find_owners)
+    def _probe_of_our_child(self, check: Check) -> Probe:
+        """One that does not believe a server which is not ours, unless the user says to."""
+        find = None if self._job.probe_any_server else self._find_owners
+        return Probe(check, self._job.probe_timing, find)
 
     async def _find_owners(self, address: Address) -> Owners:
         running = [child for child in self._children.launched() if child.returncode is None]

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trio
@@ -31,6 +31,7 @@ class Owners:
     has_ours: bool = False  # whether a process of this attempt does
     outsider: str | None = None  # another that does, as in "nginx (pid 812)"
     is_another_attempts: bool = False  # whether a launcher started that one, but not for us
+    ours_listen_elsewhere: bool = False  # If so, that one may be a proxy for them.
 
 
 async def find_owners(address: Address, children: Iterable[int], replica_id: str) -> Owners:
@@ -48,18 +49,18 @@ async def listening_hosts(port: int) -> set[str]:
 def _find_owners(address: Address, children: list[int], replica_id: str) -> Owners:
     sockets = _sockets_that_answer(address)
     ours = {each for child in children for pid in family_of(child) for each in _open_files(pid)}
-    has_ours = bool(sockets & ours)
+    owners = Owners(bool(sockets & ours), ours_listen_elsewhere=bool(_listeners().keys() & ours))
     if not (others := sockets - ours):
-        return Owners(has_ours)
+        return owners
     pids = (int(name) for name in os.listdir(_PROC) if name.isdigit())
     pid = next((pid for pid in pids if others & _open_files(pid)), None)
     if pid is None:
-        return Owners(has_ours, "a process that we cannot inspect")
+        return replace(owners, outsider="a process that we cannot inspect")
     attempt = _attempt_of(pid)
     if attempt == replica_id:  # It has left its parent, or is another node's child on this host.
         return Owners(has_ours=True)
     name = _read(pid, "comm").decode(errors="replace").strip()
-    return Owners(has_ours, f"{name} (pid {pid})", is_another_attempts=attempt is not None)
+    return replace(owners, outsider=f"{name} (pid {pid})", is_another_attempts=attempt is not None)
 
 
 def _sockets_that_answer(address: Address) -> set[str]:
@@ -74,12 +75,12 @@ def _sockets_that_answer(address: Address) -> set[str]:
     return set()
 
 
-def _listeners(port: int) -> dict[str, str]:
+def _listeners(port: int | None = None) -> dict[str, str]:
     """Each listening socket, named as in /proc/PID/fd, with its IP address."""
     found = {}
     for _, local, _, state, _, _, _, _, _, inode, *_ in _socket_table():
         host, _, its_port = local.partition(":")
-        if state == _LISTENING and int(its_port, 16) == port:
+        if state == _LISTENING and port in (None, int(its_port, 16)):
             found[f"socket:[{inode}]"] = _parse_host(host)
     return found
 

@@ -19,7 +19,9 @@ class PortCheck(Check):
                 pass
         except CheckFailed as failure:
             if not self._is_here:
-                advice = "it has accepted on its own host, so look for a firewall"
+                advice = (
+                    "it accepted earlier on its own host, so it has closed, or a firewall blocks it"
+                )
                 raise CheckFailed(f"{failure}; {advice}") from None
             # Many servers listen on loopback alone unless they are told otherwise.
             if others := (await listening_hosts(self._address.port)) - {self._address.host}:

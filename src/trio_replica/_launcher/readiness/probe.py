@@ -3,8 +3,8 @@
 A first pass proves little by itself. The last job's engine may still hold the port, and answer
 for ours while ours loads its model. So a pass counts at once only if Linux shows that this
 attempt's own process listens there. That cannot be demanded, since an engine may be in a container
-or behind a proxy. Any other pass counts only if the check has been failing, which we find out by
-running it once before the children start.
+or behind a proxy. To tell those from a leftover, we run the check once before the children start:
+a container is not listening yet, and a proxy fails until it has an engine of ours to pass on to.
 """
 
 import logging
@@ -35,10 +35,15 @@ class Probe:
         self._check = check
         self._timing = timing
         self._find_owners = find_owners
-        self._passes_without_us = False  # It passed before the start, and has not failed since.
+        # What we saw before the start, for as long as no later check has shown otherwise.
+        self._passes_without_us = False
+        self._listens_without_us = False
 
     async def look_before_the_start(self) -> None:
-        self._passes_without_us = await self._run_check() is None
+        if self._find_owners:
+            self._passes_without_us = self._listens_without_us = True
+            if await self._run_check() and self._check.peer is None:
+                self._passes_without_us = self._listens_without_us = False
 
     async def wait_for_a_pass(self, tell: Listener, deadline: float, limit: str) -> None:
         """`limit` names the deadline in the message."""
@@ -75,8 +80,9 @@ class Probe:
             try:
                 await self._check.run()
             except CheckFailed as failure:
-                # A timeout does not do this, since an outsider that is slow is still there.
+                # A timeout changes neither, since a server that is slow is still there.
                 self._passes_without_us = False
+                self._listens_without_us &= self._check.peer is not None
                 return printable(str(failure))
             return None
         return f"no answer within {self._timing.timeout:g} s"
@@ -86,17 +92,21 @@ class Probe:
         peer, find_owners = self._check.peer, self._find_owners
         owners = await find_owners(peer) if peer and find_owners else Owners()
         outsider = printable(owners.outsider or "")
-        advice = "stop it, or use another port"
+        advice = "stop it or use another port, or give --probe-any-server to believe it"
         if owners.has_ours:
             # With SO_REUSEPORT, which vLLM sets, both listen and either may get a request.
             return f"{outsider} listens at that port too; {advice}" if outsider else None
         if owners.is_another_attempts:
             return f"the answer is from {outsider}, which another launcher started; {advice}"
-        if self._passes_without_us:
-            problem = "it passed before our child had started, and has not failed since"
-            if peer is None:
-                return f"{problem}; it must fail until the engine is ready"
-            return f"{problem}, so the answer is from {outsider or 'another server'}; {advice}"
+        if self._passes_without_us and peer is None:
+            return (
+                "it passed before our child had started, and has not failed since; remove any "
+                "state of an earlier attempt's with --before-attempt, or give --probe-any-server"
+            )
+        is_no_proxy = self._listens_without_us and outsider and not owners.ours_listen_elsewhere
+        if self._passes_without_us or is_no_proxy:
+            who = outsider or "a server"
+            return f"the answer is from {who}, which was there before our child started; {advice}"
         if outsider:
             text = f"{self._check.name} is answered by {outsider}, which is not our child"
             log(logger, logging.WARNING, f"{text}; taking it for the engine's container or proxy")

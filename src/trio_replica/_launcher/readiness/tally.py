@@ -87,14 +87,15 @@ class Tally:
         told: str | None = "" if replica.is_leader else _NOT_STARTED
         while audience:
             with trio.move_on_after(_NEWS_SECONDS if self._problems else math.inf):
-                await self._until_it_is_not(ready=told is None)
+                await self._wait_for_a_change(was_ready=told is None)
             news = self.why_not_ready() if replica.is_leader else self._problems.get(replica.rank)
             if news != told:
                 await self._channel.send(news, to=audience)
                 told = news
 
-    async def _until_it_is_not(self, *, ready: bool) -> None:
-        await self._until(lambda: bool(self._problems) == ready)
+    async def _wait_for_a_change(self, *, was_ready: bool) -> None:
+        """Becoming ready, or ceasing to be, is passed on at once."""
+        await self._until(lambda: (not self._problems) != was_ready)
 
     async def _hear(self) -> None:
         async for message in self._channel:

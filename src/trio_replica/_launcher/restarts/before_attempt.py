@@ -56,12 +56,14 @@ class BeforeAttempt:
         """Return once every node has passed. Otherwise the replica ends, which cancels us."""
         if not placement.any_node_checks:
             return
+        self._status.awaits_before_attempt = True
         async with trio.open_nursery() as nursery:
             if self._job.serve:
                 nursery.start_soon(_shut_down_on_stop, replica)
             if self._job.before_attempt:
                 await self._check(replica, placement)
             await self._compare(replica, None)
+            self._status.awaits_before_attempt = False
             nursery.cancel_scope.cancel()
 
     async def _check(self, replica: Replica, placement: Placement) -> None:
