@@ -15,7 +15,7 @@ from .check import Check
 from .command_check import CommandCheck
 from .owners import Owners, find_owners
 from .port_check import PortCheck
-from .probe import Listener, Probe
+from .probe import Probe, Tell
 
 _LISTENING = "listening"  # A channel, on which a worker says that its ports accept.
 _REACH_SECONDS = 30  # for the leader to reach a port that is known to be open
@@ -25,7 +25,7 @@ class NodeChecks:
     """Its methods raise `GaveUp` when a check has failed for too long."""
 
     def __init__(
-        self, job: Job, replica: Replica, placement: Placement, children: Children, tell: Listener
+        self, job: Job, replica: Replica, placement: Placement, children: Children, tell: Tell
     ) -> None:
         self._job = job
         self._replica = replica

@@ -24,8 +24,8 @@ logger = logging.getLogger("trio_replica.run")
 
 _FIRST_PAUSE, _LONGEST_STARTUP_PAUSE = 0.05, 1
 
-# It is told what is wrong after each check, or `None`.
-Listener = Callable[[str | None], None]
+# A function that is called after each check, with what is wrong or with `None`.
+Tell = Callable[[str | None], None]
 FindOwners = Callable[[Address], Awaitable[Owners]]
 
 
@@ -45,7 +45,7 @@ class Probe:
             if await self._run_check() and self._check.peer is None:
                 self._passes_without_us = self._listens_without_us = False
 
-    async def wait_for_a_pass(self, tell: Listener, deadline: float, limit: str) -> None:
+    async def wait_for_a_pass(self, tell: Tell, deadline: float, limit: str) -> None:
         """`limit` names the deadline in the message."""
         name, timing = self._check.name, self._timing
         problem: str | None = "no answer yet"
@@ -59,7 +59,7 @@ class Probe:
             return
         raise GaveUp(f"{name} was not ready within {limit}: {problem}")
 
-    async def watch(self, tell: Listener) -> None:
+    async def watch(self, tell: Tell) -> None:
         """Call this after a pass. It ends only by raising `GaveUp`."""
         name, timing = self._check.name, self._timing
         tell(None)
