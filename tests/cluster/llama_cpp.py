@@ -25,8 +25,8 @@ def rpc_server(arguments):
     parser.add_argument("-d")
     given = parser.parse_args(arguments)
     time.sleep(START_SECONDS)  # It listens only once it has set up its devices.
-    if given.d != "CPU":
-        sys.exit("No devices found")
+    if given.d not in (None, "CPU"):
+        sys.exit(f"error: unknown device: {given.d}")
     try:
         listener = socket.create_server((given.H, given.p), backlog=1)  # IPv4 only.
     except OSError:

@@ -142,7 +142,7 @@ async def test_every_node_says_why_and_none_repeats_the_token(lab, nursery, tmp_
 
     engine.status = 200
     await nodes[1].says("every node is ready")
-    assert "which is not our child; taking it for the engine's container" in nodes[0].err
+    await nodes[0].says("which is not our child; taking it for the engine's container")
     engine.status = 500
     await why_not_ready(nodes[1], "status 500")
     for node in nodes:
