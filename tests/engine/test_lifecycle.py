@@ -158,7 +158,8 @@ def test_sglang_kills_itself_after_a_loss_and_its_worker_serves_only_health(clus
     assert fetch(port, "/v1/models")[0] == fetch(port, "/metrics")[0] == 404
 
     leader.wait_for_log("serves the API")
-    assert b"sglang:" not in fetch(cluster.port, "/metrics")[1]  # without --enable-metrics
+    status, body = fetch(cluster.port, "/metrics")
+    assert status == 404 and b"--enable-metrics" in body
     stream = cluster.endless_stream()
     worker.send_signal(signal.SIGINT)
     with pytest.raises(openai.APIConnectionError):

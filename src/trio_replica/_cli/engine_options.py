@@ -130,7 +130,7 @@ _OPTIONS = [
         type=Seconds(zero=True, forever=True),
         help="How long requests may run after SIGTERM.  [default: 0; SGLang: no limit]",
     ),
-    click.option("--enable-metrics", is_flag=True, help="SGLang: without it, /metrics is empty."),
+    click.option("--enable-metrics", is_flag=True, help="SGLang: without it, /metrics is 404."),
     click.option("--config", metavar="FILE", help="A YAML file of flags. The command line wins."),
     click.option(
         "--tensor-parallel-size",

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from trio_replica._util.http import HTTPError
+
 from .model import Sequence
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -48,7 +50,7 @@ class Metrics:
         pass
 
     def render(self) -> bytes:
-        return b"# SGLang has no metrics without --enable-metrics.\n"
+        raise HTTPError(404, "SGLang has no /metrics without --enable-metrics")
 
 
 class _Recording(Metrics):
