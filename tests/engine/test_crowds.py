@@ -1,6 +1,7 @@
 """Many large requests, or very many streams, all at once."""
 
 import http.client
+import json
 import re
 import socket
 import sys
@@ -69,12 +70,15 @@ def begin(cluster, body, sent):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
 def test_100_requests_of_4_mb_that_end_together_are_answered_in_bounded_memory(cluster):
     leader, worker = cluster.replica(2)
-    body = b'{"prompt": "%s"}' % (b"ab " * 1_330_000)
-    clients = [begin(cluster, body, body[:-1]) for _ in range(100)]
+    fitting = b'{"prompt": "%s"}' % ((b"a" * 132 + b" ") * 30_000)
+    too_long = b'{"prompt": "%s"}' % (b"ab " * 1_330_000)
+    clients = [begin(cluster, body, body[:-1]) for body in [fitting, too_long] * 50]
     for client in clients:
-        client.send(body[-1:])
+        client.send(b"}")
     assert cluster.health() == 200
-    for client in clients:
+    for client in clients[::2]:
+        assert json.load(client.getresponse())["usage"]["prompt_tokens"] == 30_000
+    for client in clients[1::2]:
         response = client.getresponse()
         assert response.status == 400 and b"maximum context length" in response.read()
     assert cluster.complete().usage.completion_tokens == 16

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from .errors import ApiError
 from .model import Sequence
-from .requests import CompletionRequest, Positive, Stops
+from .requests import CompletionRequest, Positive, Stops, TokenIds
 from .responses import DONE, event
 from .scheduler import Delta
 
@@ -25,7 +25,7 @@ class SamplingParams(Struct):
 
 class GenerateRequest(Struct):
     text: str | Annotated[list[str], _NOT_EMPTY] | None = None
-    input_ids: Annotated[list[int | list[int]], _NOT_EMPTY] | None = None
+    input_ids: Annotated[list[int | TokenIds], _NOT_EMPTY] | None = None
     sampling_params: SamplingParams | None = None
     stream: bool | None = None
 
@@ -44,7 +44,7 @@ class GenerateRequest(Struct):
         )
 
     def is_batch(self) -> bool:
-        has_many = isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], list)
+        has_many = isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], tuple)
         return has_many or (self.sampling_params or SamplingParams()).n not in (None, 1)
 
 

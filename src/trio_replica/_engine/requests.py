@@ -16,6 +16,8 @@ Positive = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(max_length=256)]
 Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
 _ModelName = Annotated[str, Meta(max_length=1024)]  # Every chunk of an answer repeats it.
+# A body may hold a million of these. The garbage collector looks at a tuple of numbers only once.
+TokenIds = tuple[int, ...]
 
 
 class StreamOptions(Struct):
@@ -85,7 +87,7 @@ def _check_choices(count: int) -> None:
 
 
 class CompletionRequest(Request, kw_only=True):
-    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    prompt: str | Annotated[list[str | int | TokenIds], Meta(min_length=1)]
 
     def prompts(self, most: int) -> list[tuple[object, int]]:
         is_single = isinstance(self.prompt, str) or set(map(type, self.prompt)) == {int}
