@@ -238,7 +238,8 @@ def describe_routes():
     paths = {path for file in sources for path in re.findall(r'"(/[\w/]+)"', file.read_text())}
     idle = [sys.executable, "-c", "import time; time.sleep(600)"]
     local = ["--host=127.0.0.1", "--port=0"]
-    sglang = ["engine", "-m", "sglang.launch_server", *local]
+    # Corrected: 0.1.0 served /metrics without that flag, and the real SGLang does not.
+    sglang = ["engine", "-m", "sglang.launch_server", "--enable-metrics", *local]
     with socket.socket() as no_leader:
         no_leader.bind(("127.0.0.1", 0))
         leader = f"--dist-init-addr=127.0.0.1:{no_leader.getsockname()[1]}"
