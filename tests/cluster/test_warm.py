@@ -12,6 +12,13 @@ from tests.launcher.harness import exit_codes
 pytestmark = pytest.mark.cluster
 
 TRAINING = Path(__file__).with_name("warm_training.py")
+GROUP = Path(__file__).with_name("warm_group.py")
+ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
 
 
 @pytest.mark.parametrize(
@@ -19,10 +26,8 @@ TRAINING = Path(__file__).with_name("warm_training.py")
     [("ddp", ["torch._dynamo"]), ("trainer", ["torch._dynamo", "transformers"])],
 )
 async def test_a_warm_attempt_repeats_a_cold_ones_steps_exactly(lab, tmp_path, kind, imported):
-    env = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
-    env["OMP_NUM_THREADS"] = "1"
     options = ["--warm", "--max-restarts=1", TRAINING, kind]
-    nodes = await lab.nodes(2, *options, env=env, cwd=tmp_path)
+    nodes = await lab.nodes(2, *options, env=ENV, cwd=tmp_path)
     pids = [await node.child() for node in nodes]
     for node in nodes:
         await node.says(f"the next start is warm: .*{imported[-1]}")
@@ -37,3 +42,14 @@ async def test_a_warm_attempt_repeats_a_cold_ones_steps_exactly(lab, tmp_path, k
         assert [step for step, _ in warm] == ["11", "12", "13", "14", "15"]
         assert len({weights for _, weights in cold}) == 13
         assert not re.search("leaves out|starting cold|ahead of time", node.err)
+
+
+@pytest.mark.parametrize(("dynamo", "is_held"), [("after", "True"), ("before", "False")])
+async def test_the_process_group_lives_as_long_warm_as_cold(lab, dynamo, is_held):
+    node = await lab.run("--warm", "--max-restarts=1", GROUP, dynamo, env=ENV)
+    pid = await node.child()
+    await node.says("the next start is warm: .*torch._dynamo")
+    os.kill(pid, signal.SIGKILL)
+    assert await node.exit_code() == 0
+    assert re.findall(r"the group is held: (.*)", node.out) == [is_held, is_held]
+    assert not re.search("leaves out|starting cold|ahead of time", node.err)

@@ -21,12 +21,14 @@ class Captures:
 
     def __init__(self, on_read: Callable[[str], None]) -> None:
         self.variables: set[str] = set()  # Those that Python code asked for by name.
+        self.modules: set[str] = set()  # All that the import loaded.
         self.kept_the_environment = False
         self._on_read = on_read
         self._libraries: set[str] = set()
         self._searched: dict[str, bool] = {}
 
     def __enter__(self) -> None:
+        self.modules = set(sys.modules)
         self._libraries = _mapped_libraries()
         self._references = sys.getrefcount(_MARKERS_VALUE)
         self._get = get = os._Environ.__getitem__
@@ -44,6 +46,7 @@ class Captures:
 
     def __exit__(self, *exception: object) -> None:
         os._Environ.__getitem__ = self._get  # type: ignore[method-assign]
+        self.modules = set(sys.modules) - self.modules
         self._libraries = _mapped_libraries() - self._libraries
         self.kept_the_environment = sys.getrefcount(_MARKERS_VALUE) > self._references
 

@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 from importlib.machinery import PathFinder
 
+from . import process_group
 from .captures import SET_BY_THE_SCRIPT, Captures
 from .imports import changed_variables, is_installed, note
 
@@ -28,7 +29,7 @@ _FLAG = "_initializing"
 
 
 class _FirstImport:
-    """A false value that checks its module when it is first tested."""
+    """A false value. It is first tested where a cold child would have imported its module."""
 
     def __init__(
         self, spec: object, name: str, captures: Captures, environ: dict[str, str], file: str
@@ -42,6 +43,7 @@ class _FirstImport:
     def __bool__(self) -> bool:
         setattr(self._spec, _FLAG, False)
         with suppress(Exception):  # The script's import must not fail for our sake.
+            process_group.keep_as_they_would(self._captures.modules)
             if reason := self._surprise():
                 note(self._file, ascii((self._name, {}, [], reason)))
                 warning = f"{self._name} was imported ahead of time, but {reason}"
