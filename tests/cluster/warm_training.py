@@ -3,6 +3,7 @@
 The first attempt waits to be killed three steps after a checkpoint, so those steps are run twice.
 """
 
+import gc
 import os
 import sys
 import time
@@ -73,6 +74,9 @@ def with_trainer():
     rows = [{"input_ids": row, "labels": row} for row in TOKENS]
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Report()])
     trainer.train(resume_from_checkpoint=os.path.exists(f"out/checkpoint-{SAVE_AT}"))
+    # PyTorch can deadlock if the model outlives the group, warm or cold. See docs/hangs.md.
+    del trainer, model, arguments
+    gc.collect()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
