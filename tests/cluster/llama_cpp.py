@@ -42,6 +42,7 @@ class Model:
     def __init__(self, endpoints):
         self.is_loaded = False
         self.working = threading.Lock()
+        self.requests = set()
         self.workers = []
         for endpoint in endpoints.split(","):
             host, _, port = endpoint.partition(":")
@@ -58,8 +59,20 @@ class Model:
                     worker.sendall(b".")
                     if worker.recv(1):  # It waits for ever for a worker that is frozen.
                         continue
-                print("Remote RPC server crashed or returned malformed response", file=sys.stderr)
-                os.abort()
+                blame_a_worker()
+
+    def on_sigterm(self, *_):
+        # During a request it is nearly always reading from a worker. The signal interrupts that
+        # read, which it takes for the worker's death.
+        if self.requests:
+            blame_a_worker()
+        self.make_a_token()  # It asks each worker one last thing.
+        os._exit(0)
+
+
+def blame_a_worker():
+    print("Remote RPC server crashed or returned malformed response", file=sys.stderr)
+    os.abort()
 
 
 def llama_server(arguments):
@@ -79,6 +92,13 @@ def llama_server(arguments):
             self.begin()  # /health knows nothing of the workers.
 
         def do_POST(self):
+            model.requests.add(self)
+            try:
+                self.complete()
+            finally:
+                model.requests.remove(self)
+
+        def complete(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             count = request["n_predict"]
             end = json.dumps({"content": "word " * count, "tokens_predicted": count})
@@ -102,8 +122,7 @@ def llama_server(arguments):
     server = ThreadingHTTPServer((given.host, int(given.port)), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     time.sleep(START_SECONDS)  # It listens before it loads the model.
-    # SIGTERM loses the requests in flight. It then asks each worker one last thing, and exits.
-    signal.signal(signal.SIGTERM, lambda *_: (model.make_a_token(), os._exit(0)))
+    signal.signal(signal.SIGTERM, model.on_sigterm)
     model.is_loaded = True
     time.sleep(3600)
 

@@ -101,4 +101,9 @@ async def test_without_its_drain_delay_it_loses_the_request(job):
     client = await job.stream_through_a_drain(3000)
     await client.exit_code()
     assert client.out.count("data: ") < 3000
-    assert await exit_codes(job.nodes) == [0, 0, 0]
+    codes = await exit_codes(job.nodes)
+    if REAL and codes == [0, 0, 0]:
+        return  # The real server does not abort if the signal comes between two of its reads.
+    assert codes == [128 + signal.SIGABRT] * 3
+    for node in job.nodes:
+        assert "killed by SIGABRT after we sent SIGTERM" in node.last_words()
