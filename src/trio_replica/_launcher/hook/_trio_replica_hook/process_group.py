@@ -2,7 +2,8 @@
 
 Some of PyTorch's modules have the default group as a default argument. Imported after
 `init_process_group`, they keep it until Python exits. That happens in most scripts, since an
-optimizer imports `torch._dynamo`, which imports the first of them. A standby has no group yet.
+optimizer imports `torch._dynamo`, which imports `torch.distributed.nn.functional`. A standby has
+no group yet.
 
 The accident protects a script. Without it, the last to let go of the group may be a DDP model. It
 holds the GIL while it waits for Gloo's threads, which may need the GIL, and the job never ends.
