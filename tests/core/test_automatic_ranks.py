@@ -1,6 +1,7 @@
 """`rank="auto"` within one block: who leads, who gets which rank, and what a spare does."""
 
 import gc
+import random
 import time
 import weakref
 
@@ -26,6 +27,7 @@ from trio_replica import (
 )
 from trio_replica._protocol.limits import MAX_SPARES
 from trio_replica._util.hosts import is_this_host
+from trio_replica.testing import open_simulation
 
 pytestmark = seeded
 
@@ -347,3 +349,20 @@ async def test_a_loss_names_the_ranks_that_gave_notice_and_notice_alone_ends_not
         nodes[2].node.crash()
         for node in nodes[:2]:
             assert (await node.raises(RankLost)).leaving == (1,)
+
+
+@pytest.mark.replica_seeds(40)
+async def test_a_leader_gives_way_while_others_on_its_host_are_dialling(autojump_clock):
+    """With no latency, a connection waits to be accepted just as the listener is closed."""
+
+    async def launch(wish):
+        for _ in range(turns.randrange(12)):  # Real processes start a few turns of the loop apart.
+            await trio.lowlevel.checkpoint()
+        async with open_replica(preferred_rank=wish) as replica:
+            await replica.finish()
+        return replica.rank
+
+    async with open_simulation(8, latency=0) as sim:
+        turns = random.Random(sim.seed)
+        nodes = [sim.start("auto", launch, wish, host="node0") for wish in range(8)]
+        assert sorted([await node.wait() for node in nodes]) == list(range(8))

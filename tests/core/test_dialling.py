@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from tests.core.story import ASSEMBLED, HOP, Rank, finish, results, seeded, simulate
-from trio_replica import LeaderUnreachable, open_replica
+from trio_replica import LeaderUnreachable, open_replica, query_status
 from trio_replica._net.seam import simulated_network
 
 pytestmark = seeded
@@ -120,3 +120,40 @@ async def test_a_name_is_resolved_afresh_for_each_attempt(port):
         nursery.start_soon(join, 0, f"127.0.0.1:{port}")
         nursery.start_soon(join, 1, f"leader.invalid:{port}")
     assert list(answers) == []
+
+
+async def test_a_leader_that_is_off_is_dialled_until_the_timeout(autojump_clock):
+    """From the fourth dial on, each cancels an earlier one in the middle of connecting."""
+    async with simulate(2) as sim:
+        Rank(sim, 0).node.power_off()
+        worker = Rank(sim, 1, timeout=120)
+        assert "no answer" in str(await worker.raises(LeaderUnreachable))
+    assert worker.left_at == 120
+
+
+@pytest.mark.parametrize("rank", [1, "auto"])
+async def test_a_leader_that_comes_back_at_another_address_is_joined(autojump_clock, rank):
+    async with simulate(2) as sim:
+        Rank(sim, 0).node.power_off()
+        worker = Rank(sim, 1, finish, rank=rank)
+        await trio.sleep(60)
+        sim.dns("node0", "reborn")
+        await results([Rank(sim, 0, finish, host="reborn"), worker])
+    assert 60 < worker.entered_at < 70
+
+
+@pytest.mark.parametrize("when", [0.1, 7, 30])
+async def test_a_worker_that_is_cancelled_while_connecting_raises_nothing(autojump_clock, when):
+    async with simulate(2) as sim:
+        sim.partition([0], [1])
+        worker = Rank(sim, 1)
+        worker.scope.deadline = when
+        await worker.returns()
+    assert worker.scope.cancelled_caught and worker.left_at == when
+
+
+async def test_an_observer_whose_packets_vanish_is_told_so(autojump_clock):
+    async with simulate(2) as sim:
+        Rank(sim, 0).node.power_off()
+        with pytest.raises(LeaderUnreachable, match="no answer within 5 s"):
+            await query_status("node0")

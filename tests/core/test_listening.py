@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from tests.core.loopback import PATIENCE, join
-from trio_replica import BindError, Listening, open_replica, query_status
+from trio_replica import BindError, LeaderUnreachable, Listening, open_replica, query_status
 
 
 def has_ipv6_loopback():
@@ -105,3 +105,16 @@ async def test_a_second_leader_cannot_bind_and_the_first_is_unharmed(port):
 async def test_an_address_of_another_machine_points_to_bind():
     with pytest.raises(BindError, match=r"192\.0\.2\.7:0.*`bind`"):
         await lead("192.0.2.7:0")
+
+
+async def test_real_dials_by_name_that_get_no_answer_go_on_until_the_deadline(port, monkeypatch):
+    """A listener whose queue is full drops the packets of any further dial."""
+    monkeypatch.setattr("trio_replica._protocol.timers.DIAL_SECONDS", 0.02)
+    with socket.create_server(("127.0.0.1", port), backlog=0), socket.socket() as queued:
+        queued.connect(("127.0.0.1", port))
+        deadline = trio.current_time() + 0.5
+        with pytest.raises(BaseException) as caught:  # A stray `Cancelled` would end the test.
+            async with open_replica(f"localhost:{port}", rank=1, nnodes=2, timeout=0.5):
+                pass
+    assert caught.type is LeaderUnreachable
+    assert trio.current_time() >= deadline

@@ -138,11 +138,14 @@ async def listen(session: Session, listener: Listener, nursery: trio.Nursery) ->
     """The leader's listener. It starts a `watch` task for each connection."""
     peers = itertools.count(LOCAL + 1)  # Numbers for the connections. `LOCAL` is our own rank's.
     with trio.CancelScope(shield=True), _Supervised(session):
-        while session.listener is not None:
+        while session.listener is listener:
             try:
                 await listener.wait_acceptable()
+                # Another task may have run since we were woken, and ended our turn as the leader.
+                if session.listener is not listener:
+                    return
                 for peer in itertools.islice(peers, session.accepts_at_once()):
-                    if session.listener is None or not (connection := listener.accept_nowait()):
+                    if not (connection := listener.accept_nowait()):
                         break
                     session.connected(peer, connection)
                     nursery.start_soon(watch, session, peer)
@@ -176,7 +179,8 @@ async def dial(session: Session, peer: Peer, scope: trio.CancelScope) -> None:
     """One of a worker's attempts to reach the leader. The session cancels `scope` to end it."""
     network, leader = session.settings.network, session.settings.leader
     name = leader.host_to_dial
-    with scope, _Supervised(session):
+    # In this order, because a dial's cancellation comes in an exception group. That is no crash.
+    with _Supervised(session), scope:
         try:
             # A process without a rank, on the leader's host, first tries to be the leader itself.
             could_lead = session.may_lead and await network.is_own(name)
