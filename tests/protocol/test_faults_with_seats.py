@@ -23,7 +23,7 @@ from trio_replica.testing._kernel.process import Process
 
 pytestmark = pytest.mark.slow
 
-SEEDS = [seed for seed in range(1000) if isinstance(story_of(seed), SeatingStory)]
+SEEDS = [seed for seed in range(2000) if isinstance(story_of(seed), SeatingStory)]
 
 
 @pytest.fixture(autouse=True)
@@ -120,19 +120,19 @@ BUGS = [
     (LeaderState, "assemble", seat_a_spare_too, 19, "no rank is seated twice"),
     (LeaderState, "join", take_a_fixed_rank_for_any, 99, "a fixed rank wins its seat"),
     (LeaderState, "join", take_a_late_rank_for_a_duplicate, 99, "nobody is refused"),
-    (seating, "_rank_in", lambda *_: None, 34, "a survivor keeps its rank"),
+    (seating, "_rank_in", lambda *_: None, 289, "a survivor keeps its rank"),
     (bench, "plan_seats", ignore_wishes, 59, "a wish is granted"),
     (bench, "plan_seats", hold_no_seats, 19, "a seat waits for its holder"),
     (member, "seats_freed_by", lambda _: [], 54, "a free seat is filled at once"),
     (MemberState, "give_notice", lambda _: [], 44, "a verdict lists those who gave notice"),
-    (Session, "may_lead", MAY_ALWAYS_LEAD, 94, "a process that has been a worker or a spare"),
+    (Session, "may_lead", MAY_ALWAYS_LEAD, 44, "a process that has been a worker or a spare"),
     (Process, "is_own", always, 4, "only the leader's host binds"),
     (LeaderState, "lost", end_with_the_spare, 34, "a spare ends nothing"),
     (LeaderEndpoint, "ready_for_silence", Endpoint.ready_for_silence, 59, "a spare delays nothing"),
     (Session, "_perform_one", ignoring(*DEADLINE_EFFECTS), 4, "a spare has no deadline"),
     (Session, "_perform_one", ignoring(RestartDeadline), 64, "without a leader"),
     (LeaderState, "_end", tell_the_workers_only, 4, "a spare hears that it was not needed"),
-    (late_stop, "tell", tell_nobody, 79, "a spare raises the failure"),
+    (late_stop, "tell", tell_nobody, 1019, "a spare raises the failure"),
     (MemberState, "_hear_verdict_as_spare", take_any_end_for_good, 19, "no failure passes"),
     (Bench, "has_room_for", room_for_one, 4, "once faults stop"),
 ]

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import trio
 
 from .._events import Event
-from .._util.hosts import is_this_host
+from .._util.hosts import is_this_host, lookup_failed
 from .._util.open_files import make_room_for
 from .seam import Connection, Listener, Network, simulated_network, simulated_route
 
@@ -169,30 +169,36 @@ class _SystemNetwork:
     async def dial(self, host: str, port: int) -> Connection:
         if simulated := _simulated_route_to(host):
             return await simulated.dial(host, port)
-        try:
-            if _IPV4.fullmatch(host):  # Nothing to look up, and no addresses to race.
-                return _TcpConnection(await _connect_ipv4(host, port))
-            stream = await trio.open_tcp_stream(host, port)
-        except socket.gaierror as error:
-            raise _lookup_failed(host, error) from None
-        except OSError as error:
-            # trio's own error only says that all attempts failed.
-            attempts = getattr(error.__cause__, "exceptions", [error])
-            refused = [e for e in attempts if isinstance(e, ConnectionRefusedError)]
-            raise _plain((refused or attempts)[0]) from None
-        return _TcpConnection(socket.socket(fileno=stream.socket.detach()))
+        if _IPV4.fullmatch(host):  # Nothing to look up, and no addresses to race.
+            return _TcpConnection(await _connect_ipv4(host, port))
+        sock = await connect_by_name(host, port)
+        return _TcpConnection(socket.socket(fileno=sock.detach()))
 
     async def is_own(self, host: str) -> bool:
-        try:
-            return await is_this_host(host)
-        except socket.gaierror as error:
-            raise _lookup_failed(host, error) from None
+        return await is_this_host(host)
 
     def random_hex(self, nbytes: int) -> str:
         return os.urandom(nbytes).hex()
 
     def observe(self, event: Event) -> None:
         pass
+
+
+async def connect_by_name(host: str, port: int) -> trio.socket.SocketType:
+    """A simulated node runs this too, so that its dials fail and are cancelled as real ones are.
+
+    There is a nursery inside, so a cancellation comes out of this in an exception group.
+    """
+    try:
+        stream = await trio.open_tcp_stream(host, port)
+    except socket.gaierror as error:
+        raise lookup_failed(host, error) from None
+    except OSError as error:
+        # trio's own error only says that all attempts failed.
+        attempts = getattr(error.__cause__, "exceptions", [error])
+        refused = [e for e in attempts if isinstance(e, ConnectionRefusedError)]
+        raise _plain((refused or attempts)[0]) from None
+    return stream.socket
 
 
 async def _connect_ipv4(host: str, port: int) -> socket.socket:
@@ -208,10 +214,6 @@ async def _connect_ipv4(host: str, port: int) -> socket.socket:
         sock.close()
         raise
     return sock
-
-
-def _lookup_failed(host: str, error: socket.gaierror) -> socket.gaierror:
-    return socket.gaierror(error.errno, f"looking up {host}: {error.strerror}")
 
 
 def _plain(error: OSError) -> OSError:

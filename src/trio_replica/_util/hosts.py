@@ -1,22 +1,35 @@
 """Whether a name or an address is this machine's."""
 
 import socket
+from collections.abc import Callable
+from typing import Any
 
 import trio
 
+# Given a family and a socket address, as `getaddrinfo` returns them.
+HasAddress = Callable[[int, Any], bool]
 
-async def is_this_host(host: str) -> bool:
+
+def has_address(family: int, address: Any) -> bool:
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as trial:
+            trial.bind((address[0], 0, *address[2:]))
+            # A host that is set up for a floating address lets any address be bound. It still
+            # has no route from one that it lacks. Connecting a UDP socket sends nothing.
+            trial.connect(address)
+    except OSError:
+        return False
+    return True
+
+
+async def is_this_host(host: str, has_address: HasAddress = has_address) -> bool:
     """Whether `host` resolves to one of this machine's addresses. Raises `socket.gaierror`."""
-    for family, kind, _, _, address in await trio.socket.getaddrinfo(
-        host, 9, type=socket.SOCK_DGRAM
-    ):
-        try:
-            with socket.socket(family, kind) as trial:
-                trial.bind((address[0], 0, *address[2:]))
-                # A host that is set up for a floating address lets any address be bound. It still
-                # has no route from one that it lacks. Connecting a UDP socket sends nothing.
-                trial.connect(address)
-        except OSError:
-            continue
-        return True
-    return False
+    try:
+        found = await trio.socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    except socket.gaierror as error:
+        raise lookup_failed(host, error) from None
+    return any(has_address(family, address) for family, _, _, _, address in found)
+
+
+def lookup_failed(host: str, error: socket.gaierror) -> socket.gaierror:
+    return socket.gaierror(error.errno, f"looking up {host}: {error.strerror}")

@@ -4,7 +4,9 @@ import ipaddress
 import itertools
 import random
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
+
+import trio
 
 from ..._util.address import is_loopback
 from .._trace import Recorder
@@ -32,7 +34,6 @@ class Host:
 
 Path = tuple[Host, Host]  # from, to
 Latency = tuple[float, float]  # the least, the most
-Sleep = Callable[[float], Awaitable[None]]
 
 
 def _key(name: str) -> str:
@@ -103,7 +104,7 @@ class Cluster:
         """What a lookup that ends now finds."""
         if (key := _key(name)) in self._answers:
             host = self._answers[key]
-            error = socket.EAI_AGAIN, f"looking up {name}: Temporary failure in name resolution"
+            error = socket.EAI_AGAIN, "Temporary failure in name resolution"
         else:
             host = asker if is_loopback(key) else self._named(name)
             error = socket.EAI_NONAME, "Name or service not known (the simulated leader is node0)"
@@ -111,15 +112,15 @@ class Cluster:
             raise socket.gaierror(*error)
         return host
 
-    async def look_up(self, name: str, asker: Host, sleep: Sleep | None = None) -> Host:
-        sleep = sleep or self.timers.sleep
+    async def look_up(self, name: str, asker: Host) -> Host:
+        # Our own timers stop with the simulation, which a task of the test may outlive.
         if delay := self.lookup_delay(name):
-            await sleep(delay)
+            await trio.sleep(delay)
         try:
             return self.answer(name, asker)
         except socket.gaierror:
             if not delay:  # Even a prompt refusal has to come from the name server.
-                await sleep(self.round_trip(asker, asker))
+                await trio.sleep(self.round_trip(asker, asker))
             raise
 
     def _named(self, name: str) -> Host | None:

@@ -1,12 +1,11 @@
 """Opening a connection. This is the kernel's work, so it goes on while the process is frozen."""
 
 import errno
-from collections.abc import Sequence
 
 from ..._util.address import is_loopback
 from .cluster import Host
 from .ports import LOOPBACK_IPV4, LOOPBACK_IPV6, os_error
-from .sockets import Listener, Owner, Socket
+from .sockets import Endpoint, Listener, Owner, Socket
 from .waiting import Readiness
 
 _SYN_PAUSES = (1, 2, 4, 8, 16, 32, 64)  # Linux's
@@ -20,24 +19,12 @@ def source_ip(source: Host, target_ip: str) -> str:
 
 
 class Dial:
-    def __init__(
-        self,
-        owner: Owner,
-        target: Host,
-        ips: Sequence[str],
-        port: int,
-        *,
-        from_ip: str | None = None,
-        from_port: int = 0,
-    ) -> None:
-        """`ips` are addresses of `target`. The first at which somebody listens is taken."""
+    def __init__(self, owner: Owner, target: Host, ours: Endpoint, theirs: Endpoint) -> None:
         self._owner = owner
         self._cluster = owner.cluster
         self._target = target
-        self._port = port
-        self._ips = ips
-        self._from_ip = from_ip
-        self._from_port = from_port or owner.host.ports.pick()
+        self._ours = ours
+        self._theirs = theirs
         self._pauses = iter(_SYN_PAUSES)
         self._outcome: Socket | int | None = None  # a connection, or an errno
         self.settled = Readiness()
@@ -85,10 +72,7 @@ class Dial:
             return errno.ENETDOWN
         if not self._cluster.connects(source, target):
             return None
-        for ip in self._ips:
-            if found := target.ports.listeners(ip, self._port):
-                break
-        else:
+        if not (found := target.ports.listeners(*self._theirs)):
             recorder.add("refuse", target.name, source.name)
             return errno.ECONNREFUSED
         listener = found[0] if len(found) == 1 else self._cluster.random.choice(found)
@@ -96,8 +80,7 @@ class Dial:
         if listener.full:
             return None
         recorder.add("connect", source.name, target.name)
-        ours = self._from_ip or source_ip(source, ip), self._from_port
-        return Socket.connect(self._owner, listener, ours, (ip, self._port))
+        return Socket.connect(self._owner, listener, self._ours, self._theirs)
 
     def _settle(self, outcome: Socket | int) -> None:
         self._outcome = outcome

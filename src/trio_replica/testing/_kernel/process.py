@@ -2,16 +2,24 @@
 
 import errno
 from collections.abc import Callable, Mapping
+from typing import Protocol, cast
 
 from ..._events import Event
 from ..._net.seam import simulated_network
+from ..._net.tcp import connect_by_name
 from ..._util.address import is_loopback
+from ..._util.hosts import is_this_host
 from .cluster import Cluster, Host
-from .dial import Dial
-from .ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Binding, os_error
+from .ports import ANY_IPV4, ANY_IPV6, Binding, os_error
 from .sockets import Listener, Owner, Socket
 
 _LEAST_BACKLOG = 128
+
+
+class _HookedSocket(Protocol):
+    """What `trio.socket.socket()` gives on a node."""
+
+    def take_connection(self) -> Socket: ...
 
 
 class Process(Owner):
@@ -26,7 +34,7 @@ class Process(Owner):
     def bind(self, binding: Binding, port: int) -> None:
         if not self.alive:
             raise os_error(errno.ENETDOWN)
-        if not (binding.ip in (ANY_IPV4, ANY_IPV6, self.host.ip) or is_loopback(binding.ip)):
+        if not (binding.ip in (ANY_IPV4, ANY_IPV6) or self._has_address(binding.ip)):
             raise os_error(errno.EADDRNOTAVAIL)
         self.host.ports.bind(binding, port)
 
@@ -37,16 +45,20 @@ class Process(Owner):
 
     async def dial(self, host: str, port: int) -> Socket:
         await self.debt.paid()
-        target = await self.cluster.look_up(host, self.host)
-        if host == "localhost":
-            ips = [LOOPBACK_IPV4, LOOPBACK_IPV6]
-        else:
-            ips = [host if is_loopback(host) else target.ip]
-        return await Dial(self, target, ips, port).run()
+        # trio's hooks give out the sockets of whoever is running, and the test may dial for us.
+        caller = simulated_network.set(self)
+        try:
+            sock = await connect_by_name(host, port)
+        finally:
+            simulated_network.reset(caller)
+        return cast(_HookedSocket, sock).take_connection()
 
     async def is_own(self, host: str) -> bool:
         await self.debt.paid()
-        return await self.cluster.look_up(host, self.host) is self.host
+        return await is_this_host(host, lambda _, address: self._has_address(address[0]))
+
+    def _has_address(self, ip: str) -> bool:
+        return ip == self.host.ip or is_loopback(ip)
 
     def random_hex(self, nbytes: int) -> str:
         return self.cluster.random.randbytes(nbytes).hex()

@@ -72,6 +72,8 @@ class Listener:
         await self._acceptable.wait(bool(self._queue))
 
     def accept_nowait(self) -> "Socket | None":
+        if self._acceptable.closed:
+            raise os_error(errno.EBADF)
         return self._queue.popleft() if self._queue else None
 
     def close(self) -> None:

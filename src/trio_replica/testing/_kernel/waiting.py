@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NoReturn
 
+import outcome
 import trio
 
 
@@ -67,11 +68,13 @@ class Readiness:
         if self._task is not None:
             raise trio.BusyResourceError("another task is already waiting on this socket")
         if ready or self.closed:
+            was_closed = self.closed
             await trio.lowlevel.checkpoint()
         else:
             self._task = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
-        if self.closed:
+            was_closed = await trio.lowlevel.wait_task_rescheduled(self._abort)
+        # As in trio, a task that has been woken is not told of a close that comes before it runs.
+        if was_closed:
             raise trio.ClosedResourceError("this socket was closed")
 
     def wake(self) -> None:
@@ -81,7 +84,7 @@ class Readiness:
             self._missed = True
         else:
             self._task = None
-            trio.lowlevel.reschedule(task)
+            trio.lowlevel.reschedule(task, outcome.Value(self.closed))
 
     def defer(self, deferring: bool) -> None:
         """Keep wake-ups back, or stop doing so and deliver the one that was missed."""

@@ -173,7 +173,7 @@ class Descriptor:
         ours = source_ip(host, ip) if binding.ip in (ANY_IPV4, ANY_IPV6) else binding.ip
         if (is_loopback(ours) and target is not host) or (":" in ours) != (":" in ip):
             raise os_error(errno.EINVAL)
-        self._dial = Dial(self.process, target, [ip], port, from_ip=ours, from_port=binding.port)
+        self._dial = Dial(self.process, target, (ours, binding.port), (ip, port))
 
     async def finish_connecting(self) -> None:
         assert self._dial is not None
@@ -188,6 +188,15 @@ class Descriptor:
         self._watchdog = Watchdog(self.process.cluster, connection, self.options)
         connection.record_send = self._record_send
         self._apply_options()
+
+    def take_connection(self) -> Socket:
+        """Give the connection to the library, which has its own timeouts and its own trace."""
+        connection, self._connection = self._connection, None
+        assert connection is not None and self._watchdog is not None
+        self._watchdog.stop()
+        connection.record_send = self.process.cluster.recorder.sent
+        self.close()
+        return connection
 
     # Data
 

@@ -10,8 +10,6 @@ import socket
 import time
 from typing import Any
 
-import trio
-
 from ..._util.address import is_loopback
 from .._kernel.ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
 from .._kernel.process import Process
@@ -53,8 +51,7 @@ async def resolve(process: Process, name: str) -> list[str]:
     if is_numeric(name):
         return [name]
     await process.debt.paid()
-    # The network's own timers stop with the simulation, which a task of the test may outlive.
-    target = await process.cluster.look_up(name, process.host, trio.sleep)
+    target = await process.cluster.look_up(name, process.host)
     return _ips(process, name, target.ip)
 
 

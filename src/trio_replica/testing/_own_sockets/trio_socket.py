@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import trio
 
+from .._kernel.sockets import Socket
 from .descriptor import Address, Descriptor, refuse
 from .stdlib_socket import DEFAULT_BACKLOG, no_descriptor, view_of
 
@@ -95,6 +96,10 @@ class TrioSocket(trio.socket.SocketType):
 
     def detach(self) -> NoReturn:
         no_descriptor()
+
+    def take_connection(self) -> Socket:
+        """What `detach()` does for the library on a real machine."""
+        return self._descriptor.take_connection()
 
     def dup(self) -> NoReturn:
         no_descriptor()

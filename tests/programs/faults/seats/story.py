@@ -55,6 +55,10 @@ class SeatingStory:
         self.faults = rng.choice(FAULTS)
         self._latecomers = rng.choice((0, 1, 3))
         self._claims = self._draw_claims(rng.choice(("none", "none", "wishes", "mixed", "mixed")))
+        # The wishes of processes that start on the leader's host at the very beginning. Without
+        # latency, one is then being accepted as another makes the leader give way.
+        is_crowded = self.neighbours and self.latency == (0, 0)
+        self._crowd = (0, 1, None, None) if is_crowded else ()
         self._slots = {}  # the latest node in each place that a scheduler keeps filled
         self._hosts = (f"late{number}" for number in itertools.count())
         self._final = {}
@@ -82,6 +86,8 @@ class SeatingStory:
             async with bare_nursery() as self._nursery:
                 for slot in range(self.neighbours):
                     self._nursery.start_soon(self._keep_running, slot, "node0")
+                for wish in self._crowd:
+                    self._nursery.start_soon(self._start_with_the_first, wish)
                 result = await sim.chaos(
                     self._run_under_chaos,
                     faults=self.faults,
@@ -126,6 +132,11 @@ class SeatingStory:
         node = self.sim.start("auto", self._run_process, claim, host=host)
         self.history.add(node)
         return node
+
+    async def _start_with_the_first(self, wish):
+        for _ in range(self.rng.randrange(12)):
+            await trio.lowlevel.checkpoint()
+        self._slots[object()] = self._start("node0", (None, wish))
 
     async def _keep_running(self, slot, host):
         """Be the scheduler, where chaos is not, or is no longer."""
