@@ -93,7 +93,7 @@ def test_is_host_does_not_move_the_port_at_which_the_nodes_meet(job, env, port, 
         ("--rdzv-endpoint a --master-port 7000", "a:7100", 7000),
         # These two worked in 0.1.0, at the usual ports.
         ("--rdzv-endpoint a --node-rank 1", "a:29600", None),
-        ("--rdzv-endpoint a --nnodes 1", "a:29600", None),
+        ("--rdzv-endpoint localhost --nnodes 1", "localhost:29600", None),
         ("", "127.0.0.1:29600", None),
     ],
 )
@@ -188,7 +188,7 @@ def test_what_is_still_refused(invoke, line, env, advice):
 
 
 def test_node_rank_0_with_no_size_anywhere_is_one_node(job):
-    assert job(f"{C10D} --node-rank 0", INDEXED).rendezvous.nnodes == 1
+    assert job(f"{C10D} --node-rank 0", {"JOB_COMPLETION_INDEX": "0"}).rendezvous.nnodes == 1
 
 
 def test_tasks_may_share_a_node_if_nnodes_counts_them(job):
@@ -243,8 +243,8 @@ def test_loopback_in_a_job_on_several_hosts_is_named(job, caplog, line, env, war
     [
         ("--rdzv-conf timeout=900", {}, 900),
         ("--rdzv-conf 'join_timeout=700, timeout = 900'", {}, 900),
-        (f"{C10D} --rdzv-conf join_timeout=700,timeout=900", {}, 700),
-        (f"{C10D} --rdzv-conf timeout=900", {}, 900),
+        (f"{C10D} --rdzv-conf join_timeout=700,timeout=900", SLURM, 700),
+        (f"{C10D} --rdzv-conf timeout=900", SLURM, 900),
         ("--rdzv-conf timeout=900 --timeout 300", {}, 300),
         ("", {"PET_RDZV_CONF": "timeout=900"}, 900),
     ],

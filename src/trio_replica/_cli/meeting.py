@@ -17,9 +17,11 @@ from trio_replica._config.rendezvous import DEFAULT_TIMEOUT, IncompleteRendezvou
 from trio_replica._config.source import port_beside
 from trio_replica._launcher.placement import USUAL_MASTER_PORT
 from trio_replica._util.address import MAX_PORT, Address, is_loopback
+from trio_replica._util.hosts import is_this_host
 from trio_replica._util.logs import log
 
 from .listening import listen_as_torchrun, warn_of_loopback
+from .lookup import look_up
 from .options import parse_addr
 from .outer_job import OuterJob, find_outer_job
 from .rdzv_conf import read_rdzv_conf
@@ -83,6 +85,8 @@ def find_meeting(given: RunOptions) -> Meeting:
     if conf.is_host is not None and not preferred:
         preferred = 0 if conf.is_host else None
     rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
+    if not rendezvous.multi and not (conf.is_host or _is_told_to_lead(given, outer)):
+        _refuse_another_hosts_job(given, master, outer)
     bind = given.bind
     if not (bind or given.addr) and master.host is not None:
         bind = listen_as_torchrun(rendezvous, outer)
@@ -106,12 +110,16 @@ def _parse_nnodes(text: str | None) -> int | None:
         raise ValueError(f"--nnodes (or PET_NNODES) takes a whole number, not {text!a}")
     least, most = int(match[1]), int(match[2] or match[1])
     if least != most:
-        raise ValueError(
+        problem = (
             f"a range of sizes ({least}:{most}) is not supported, since a replica has a fixed "
-            f"size; use --nnodes {most}, with --max-restarts to let a lost node be replaced. Or "
-            f"use --nnodes {max(least, 1)}: under --rdzv-backend c10d or --rank auto, further "
-            "nodes wait as spares"
+            f"size; use --nnodes {most}, with --max-restarts to let a lost node be replaced"
         )
+        if least > 1:  # A job of one node has no spares.
+            problem += (
+                f". Or use --nnodes {least}: under --rdzv-backend c10d or --rank auto, further "
+                "nodes wait as spares"
+            )
+        raise ValueError(problem)
     if least == 0:
         raise ValueError("--nnodes counts the leader, so it is at least 1")
     return least
@@ -191,6 +199,53 @@ def _is_torchruns(given: RunOptions) -> bool:
 def _needs_peers(given: RunOptions) -> bool:
     """Whether this node was told that it is a worker. Under c10d, that is only a wish."""
     return given.rdzv_backend != "c10d" and given.rank not in (None, 0, "auto")
+
+
+# A job of one node
+
+
+def _is_told_to_lead(given: RunOptions, outer: OuterJob) -> bool:
+    """Whether this node was given rank 0, so that the job's address may be forwarded to it."""
+    is_c10d = given.rdzv_backend == "c10d"
+    if is_c10d and (outer.rank or (outer.size or 1) > 1):
+        return False  # c10d ignores the rank, so batch scripts give --node-rank 0 to every task.
+    if given.rank is not None:
+        return given.rank == 0
+    if outer.is_ours:
+        return False  # The variables hold our place in the outer job.
+    if rank := _own("RANK") or _pet_unless_ours("NODE_RANK", "RANK"):
+        return rank == "0"
+    return outer.size == 1 and not is_c10d
+
+
+def _refuse_another_hosts_job(given: RunOptions, master: _Master, outer: OuterJob) -> None:
+    """A single node meets nobody, so each host that runs the line would train as RANK 0."""
+    host = master.host
+    if given.addr:
+        host = parse_addr("--addr", given.addr).host
+    elif host is None and _own("ADDR") and not outer.is_ours:
+        host = parse_addr("TRIO_REPLICA_ADDR", os.environ["TRIO_REPLICA_ADDR"]).host
+    if not host:
+        return
+    if doubt := _why_not_this_host(host):
+        raise ValueError(
+            f"the job has one node, which runs at the job's address, but {doubt}. A second node "
+            "would also train as RANK 0. For a separate job on this host, add --standalone. For "
+            "one job on several hosts, give their number as --nnodes. If the address is forwarded "
+            "to this host, give --node-rank 0 here alone, or under c10d --rdzv-conf is_host=1"
+        )
+
+
+def _why_not_this_host(host: str) -> str | None:
+    wanted, own = host.lower().removesuffix("."), socket.gethostname().lower()
+    if is_loopback(wanted) or wanted == own:
+        return None
+    try:
+        return None if look_up(host, is_this_host) else f"{host} is another host"
+    except ValueError as error:
+        # A pod's full name may resolve only once the pod is ready.
+        differs_by_domain = wanted.startswith(f"{own}.") or own.startswith(f"{wanted}.")
+        return None if differs_by_domain else f"we {error}"
 
 
 # The rank

@@ -10,15 +10,17 @@ import math
 import os
 import re
 import signal
-import socket
 from collections.abc import Callable
 from typing import TypeVar
+
+import trio
 
 from trio_replica import Rendezvous
 from trio_replica._launcher.job import OutputSettings
 from trio_replica._util.address import parse_host, quoted
 
 from . import devices, program
+from .lookup import look_up
 from .run_options import RunOptions
 from .torchrun import variable_for, warn_ignored
 
@@ -103,8 +105,9 @@ def local_addr(given: RunOptions, rendezvous: Rendezvous) -> str | None:
         _warn_of_value("--local-addr", given.local_addr, advice)
         return None
     try:
-        found = socket.getaddrinfo(parse_host(given.local_addr.strip()), None)
-    except (OSError, ValueError) as error:
+        host = parse_host(given.local_addr.strip())
+        found = look_up(host, lambda host: trio.socket.getaddrinfo(host, None))
+    except ValueError as error:
         _warn_of_value("--local-addr", given.local_addr, f"{error}; give this node's IP address")
         return None
     addresses = [ipaddress.ip_address(entry[4][0]) for entry in found]
