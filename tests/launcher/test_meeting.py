@@ -77,29 +77,46 @@ def test_which_rank_a_node_asks_for(job, line, env, rank, preferred):
     assert (found.rendezvous.rank, found.preferred_rank) == (rank, preferred)
 
 
-@pytest.mark.parametrize(("env", "port"), [({}, 29500), (TASK_0, 29600)])
-@pytest.mark.parametrize("is_host", ["true", "false"])
-def test_is_host_does_not_move_the_port_at_which_the_nodes_meet(job, env, port, is_host):
-    line = "--rdzv-backend c10d --rdzv-endpoint a --nnodes 2"
-    assert job(line, env).rendezvous.port == port
-    assert job(f"{line} --rdzv-conf is_host={is_host}", env).rendezvous.port == port
+@pytest.mark.parametrize(
+    ("line", "env"),
+    [
+        ("", {}),
+        ("--rank auto", {}),
+        ("--node-rank 0", {}),
+        ("--node-rank 1", {}),
+        ("--rdzv-conf is_host=true", {}),
+        ("--rdzv-conf is_host=false", TASK_0),
+        ("", SLURM),
+        ("", {"PET_NODE_RANK": "1"}),
+        ("", {"TRIO_REPLICA_RANK": "1"}),
+    ],
+)
+def test_c10ds_port_is_29400_on_every_node(job, line, env):
+    found = job(f"--rdzv-backend c10d --rdzv-endpoint a --nnodes 2 {line}", env)
+    assert (found.rendezvous.addr, found.master_port) == ("a:29500", 29400)
 
 
 @pytest.mark.parametrize(
     ("line", "addr", "master_port"),
     [
-        ("--rdzv-endpoint a", "a:29500", 29400),
         ("--rdzv-endpoint [fd00::1]", "[fd00::1]:29500", 29400),
+        ("--master-addr a --node-rank 1", "a:29500", 29400),
         ("--rdzv-endpoint a --master-port 7000", "a:7100", 7000),
-        # These two worked in 0.1.0, at the usual ports.
-        ("--rdzv-endpoint a --node-rank 1", "a:29600", None),
-        ("--rdzv-endpoint localhost --nnodes 1", "localhost:29600", None),
+        ("--rdzv-endpoint localhost:0", "localhost:29600", None),
+        ("--rdzv-endpoint localhost:0 --node-rank 1", "localhost:29600", None),
         ("", "127.0.0.1:29600", None),
     ],
 )
-def test_the_endpoints_port_is_29400_under_c10d(job, line, addr, master_port):
+def test_c10ds_port_is_for_an_endpoint_that_names_none(job, line, addr, master_port):
     found = job(f"--rdzv-backend c10d --nnodes 2 {line}")
     assert (found.rendezvous.addr, found.master_port) == (addr, master_port)
+
+
+@pytest.mark.parametrize(
+    ("line", "env"), [("--nnodes 1", {}), ("", {}), ("", TASK_0 | {"SLURM_STEP_NUM_TASKS": "1"})]
+)
+def test_jobs_of_one_node_do_not_compete_for_c10ds_port(job, line, env):
+    assert job(f"--rdzv-backend c10d --rdzv-endpoint localhost {line}", env).master_port is None
 
 
 def test_fixed_and_automatic_ranks_of_one_step_have_one_name(job):

@@ -77,11 +77,9 @@ def find_meeting(given: RunOptions) -> Meeting:
         nnodes, rank, preferred = 1, 0, None
     else:
         rank, preferred = _choose_rank(given, nnodes, master, outer)
-    # With a known rank this line worked in 0.1.0, at the usual ports, which a firewall may allow.
-    is_rankless = rank == "auto" and preferred is None and nnodes != 1
-    if given.rdzv_backend == "c10d" and is_rankless and master.host is not None:
+    port_if_alone = _port_on_this_machine(given, master)  # No other node needs to guess that one.
+    if given.rdzv_backend == "c10d" and master.host is not None and not master.is_private:
         master = replace(master, port=master.port or _C10D_PORT)
-    # This differs between the nodes of one job, so it must have no bearing on the port.
     if conf.is_host is not None and not preferred:
         preferred = 0 if conf.is_host else None
     rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
@@ -93,7 +91,7 @@ def find_meeting(given: RunOptions) -> Meeting:
     warn_of_loopback(rendezvous, outer, bind)
     return Meeting(
         rendezvous=rendezvous,
-        master_port=master.port if rendezvous.multi else _port_on_this_machine(given, master),
+        master_port=master.port if rendezvous.multi else port_if_alone,
         name=name,
         bind=bind,
         preferred_rank=preferred if rendezvous.rank == "auto" else None,
