@@ -31,6 +31,7 @@ VALUES = {
     "--rdzv-conf": "timeout=7",
     "--local-addr": "127.0.0.7",
     "--start-method": "fork",
+    "--event-log-handler": "console",
     "--redirects": "3",
     "--tee": "3",
     "--numa-binding": "node",
@@ -159,6 +160,20 @@ def test_every_abbreviation_that_torchrun_takes_means_the_same(parser):
         meanings = {spellings[match[1]] for match in parser._get_option_tuples(prefix)}
         if len(meanings) == 1:
             assert torchrun._expand(prefix.replace("_", "-"), None) == meanings.pop()
+
+
+def test_every_key_that_torchrun_reads_from_rdzv_conf_is_accepted(outcome):
+    from torch.distributed.elastic import rendezvous
+
+    folder = Path(rendezvous.__file__).parent
+    names = "c10d_rendezvous_backend", "dynamic_rendezvous", "static_tcp_rendezvous"
+    source = "".join((folder / f"{name}.py").read_text() for name in names)
+    keys = set(re.findall(r'params\.(?:config\.)?(?:get\w*\(|config\[)"(\w+)"', source))
+    keys |= {f"{name}_timeout" for name in re.findall(r'_get_timeout\(params, "(\w+)"', source)}
+    assert {"read_timeout", "close_timeout", "store_type", "timeout", "rank"} <= keys
+    for key in keys:
+        job, said = outcome(f"--rdzv-conf {key}={'tcp' if key == 'store_type' else 1}")
+        assert job is not None, said
 
 
 def test_output_flags_are_read_as_torchrun_reads_them(parser, invoke):

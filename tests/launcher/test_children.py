@@ -136,11 +136,12 @@ async def test_many_children_that_write_at_once_lose_nothing(lab, tmp_path):
     assert (tmp_path / "out").read_bytes().count(b"] \n") == 40 * 70000
 
 
-async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab):
-    node = await lab.run("--log-dir=/dev/null/logs", "echo", "fine")
+async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab, tmp_path):
+    script = "test -f logs && exec echo fine; rm -r logs; touch logs; exit 1"
+    node = await lab.run("--log-dir=logs", "--max-restarts=1", "sh", "-c", script, cwd=tmp_path)
     assert await node.exit_code() == 0
     assert node.out == "fine\n"
-    assert "warning: cannot write /dev/null/logs/" in node.err
+    assert "warning: cannot write " in node.err
 
 
 async def test_a_child_gets_sigpipe_when_our_reader_leaves(lab):

@@ -277,16 +277,34 @@ def test_rdzv_conf_sets_the_time_for_assembly(job, caplog, line, env, timeout):
         ("read_timeout=60", "--timeout"),
         ("keep_alive_interval=5", "--silence-timeout"),
         ("last_call_timeout=1", "--nnodes"),
-        ("store_type=file", "--rdzv-endpoint"),
+        ("rank=0", "--node-rank"),
+        ("use_libuv=False", "USE_LIBUV"),
         ("is_host=1", "c10d"),
-        ("timeout=soon", "number of seconds"),
-        ("timeout=0", "number of seconds"),
-        ("timeout", "number of seconds"),
-        ("\x1b[2J=1", "the keys are"),
     ],
 )
-def test_any_other_pair_in_rdzv_conf_is_named_with_what_to_use(job, caplog, pair, advice):
+def test_a_good_pair_that_has_no_effect_is_named_with_what_to_use(job, caplog, pair, advice):
     assert job(f"--rdzv-conf '{pair}'").rendezvous.timeout == 300
     [record] = caplog.records
     assert record.message.startswith(f"ignoring {pair!a} in --rdzv-conf: ")
     assert advice in record.message
+
+
+@pytest.mark.parametrize("backend", ["static", "c10d"])
+@pytest.mark.parametrize(
+    ("pair", "advice"),
+    [
+        ("timeout=soon", "seconds above 0"),
+        ("join_timeout=0", "seconds above 0"),
+        ("timeout", "seconds above 0"),
+        ("read_timeout=1m", "seconds above 0"),
+        ("keep_alive_max_attempt=", "whole number"),
+        ("is_host=maybe", "true or false"),
+        ("store_type=file", "--rdzv-endpoint"),
+        ("join_timout=900", "join_timeout"),
+        ("\x1b[2J=1", "the keys"),
+    ],
+)
+def test_a_bad_pair_in_rdzv_conf_is_a_usage_error(invoke, backend, pair, advice):
+    error = invoke(f"--rdzv-backend {backend} --rdzv-conf 'timeout=5,{pair}' train.py")
+    assert isinstance(error, str), "the job ran"
+    assert ascii(pair) in error and advice in error

@@ -95,7 +95,7 @@ def test_an_address_must_be_shown_to_be_this_hosts(invoke, host, why):
     assert "--standalone" in error
 
 
-@pytest.mark.parametrize("flag", [C10D])
+@pytest.mark.parametrize("flag", [C10D, "--local-addr"])
 def test_a_lookup_that_hangs_is_given_up(invoke, monkeypatch, flag):
     monkeypatch.setattr(lookup, "_PATIENCE_SECONDS", 0.1)
     assert "cannot look up slow: no answer in 0.1 s" in str(invoke(f"{flag} slow train.py"))

@@ -70,41 +70,103 @@ def test_usage_errors_say_what_to_do(invoke, line, env, advice):
 
 
 @pytest.mark.parametrize(
+    ("flag", "value", "advice"),
+    [
+        ("--tee", "yes", "a map such as 0:3,1:2, not 'yes'"),
+        ("--tee", "4", "3 (both)"),
+        ("--redirects", "0:4", "a map such as 0:3,1:2, not '0:4'"),
+        ("--local-ranks-filter", "first", "as in 0,1, not 'first'"),
+        ("--local-ranks-filter", "0,", "as in 0,1"),
+        ("--local-addr", "a b", "is not a host name"),
+        ("--local-addr", "0.0.0.0", "other nodes can dial"),
+        ("--local-addr", "fe80::1", "other nodes can dial"),
+        ("--log-dir", "/dev/null/logs", "'/dev/null' is not a folder"),
+        ("--shutdown-timeout", "soon", "give a number of seconds"),
+        ("--signals-to-handle", "SIGNOPE", "as in SIGTERM,SIGUSR1, not 'SIGNOPE'"),
+        ("--signals-to-handle", "SIGTERM,SIGSTOP", "not 'SIGSTOP'"),
+        ("--signals-to-handle", ",", "as in SIGTERM,SIGUSR1"),
+        ("--numa-binding", "near", "node, socket"),
+        ("--numa-binding", "node", "with numactl"),
+        ("--monitor-interval", "often", "seconds above 0"),
+        ("--monitor-interval", "0", "seconds above 0"),
+        ("--start-method", "clone", "spawn, fork or forkserver"),
+        ("--event-log-handler", "syslog", "--log-format json"),
+        ("--logs-specs", "mine", "use --log-dir"),
+        ("--nproc-per-node", "all", "auto, cpu or gpu"),
+        ("--nnodes", "two", "whole number"),
+        ("--max-restarts", "-1", "x>=0"),
+        ("--master-port", "http", "not a valid integer"),
+        ("--master-addr", "a:1", "add --master-port"),
+        ("--rdzv-endpoint", "a:b", "the port must be a number"),
+        ("--rdzv-backend", "etcd", "use --rdzv-backend c10d"),
+        ("--rdzv-conf", "timeout=soon", "seconds above 0"),
+    ],
+)
+@pytest.mark.parametrize("is_variable", [False, True])
+def test_a_bad_value_is_a_usage_error(invoke, flag, value, advice, is_variable):
+    name, line, env = flag, f"{flag} '{value}'", {}
+    if is_variable:
+        name = "PET_" + flag[2:].replace("-", "_").upper()
+        line, env = "", {name: value}
+    error = invoke(f"{line} true", env | {"PYTHON_EXEC": "false"})
+    assert isinstance(error, str), "the job ran"
+    assert name in error and advice in error
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "advice"),
+    [
+        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "inf"}, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT: give"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": ""}, "need a GPU each"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "maybe"}, "PET_VIRTUAL_LOCAL_RANK: expected 1 or 0"),
+        ("", {"PET_RUN_PATH": "maybe"}, "PET_RUN_PATH: expected 1 or 0"),
+        ("", {"PET_STANDALONE": "maybe"}, "PET_STANDALONE"),
+        (f"{TWO_NODES} --local-addr 'a b'", {}, "is not a host name"),
+    ],
+)
+def test_other_bad_values(invoke, line, env, advice):
+    error = invoke(f"{line} true", env)
+    assert isinstance(error, str), "the job ran"
+    assert advice in error
+
+
+def test_a_log_dir_must_be_one_that_we_may_make(invoke, monkeypatch, tmp_path):
+    assert invoke("--log-dir new/logs true").output.log_dir == "new/logs"
+    assert not (tmp_path / "new").exists()
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write anywhere.
+    assert f"{str(tmp_path)!a} is not a folder that we may write in" in invoke("--log-dir a/b true")
+
+
+def test_a_flag_overrides_its_variables_bad_value(invoke):
+    env = {"PET_TEE": "yes", "PET_SIGNALS_TO_HANDLE": "SIGNOPE", "PET_SHUTDOWN_TIMEOUT": "soon"}
+    job = invoke("--tee 1 --signals-to-handle SIGUSR1 --grace 5 true", env)
+    assert (job.output.tee, job.signals, job.grace) == ((OUT,), (signal.SIGUSR1,), 5)
+
+
+@pytest.mark.parametrize(
     ("line", "env", "named"),
     [
         ("--monitor_interval 5", {}, "--monitor-interval"),
+        ("--monitor_interval 1e-1", {}, "--monitor-interval"),
         ("", {"PET_START_METHOD": "fork"}, "PET_START_METHOD"),
         ("--event-log-handler console", {}, "use --log-format json"),
-        ("--logs-specs mine", {}, "use --log-dir"),
         ("", {"TORCHELASTIC_HEALTH_CHECK_PORT": "80"}, "use --health-addr"),
-        ("", {"TORCHELASTIC_ENABLE_FILE_TIMER": "1"}, "use --probe"),
-        # Release 0.1.0 ran all of the following, whatever their values.
-        ("--tee yes", {}, "'yes': taking 3"),
-        ("--redirects 0:4", {}, "'0:4': taking 0"),
-        ("--local-ranks-filter first", {}, "as in 0,1"),
-        ("--local-addr 'a b'", {}, "this node's IP address"),
-        ("--local-addr 0.0.0.0", {}, "other nodes can dial"),
+        ("", {"TORCHELASTIC_ENABLE_FILE_TIMER": "1"}, "use --hang-timeout"),
         (f"{TWO_NODES} --local-addr 127.0.0.2", {}, "only under --rdzv-backend c10d"),
-        ("", {"PET_SHUTDOWN_TIMEOUT": "soon"}, "PET_SHUTDOWN_TIMEOUT: give a number"),
-        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "inf"}, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT: give"),
-        ("", {"PET_SIGNALS_TO_HANDLE": "SIGNOPE"}, "PET_SIGNALS_TO_HANDLE"),
-        ("", {"PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGSTOP"}, "'SIGSTOP'"),
-        ("", {"PET_NUMA_BINDING": "node", "PYTHON_EXEC": "false"}, "PET_NUMA_BINDING"),
-        ("", {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": ""}, "need a GPU each"),
-        ("", {"PET_VIRTUAL_LOCAL_RANK": "maybe"}, "expected 1 or 0"),
-        ("", {"PET_RUN_PATH": "1"}, "pass --run-path"),
     ],
 )
-def test_what_has_no_effect_is_named_and_the_job_runs(invoke, caplog, line, env, named):
+def test_a_good_value_that_has_no_effect_is_named_and_the_job_runs(
+    invoke, caplog, line, env, named
+):
     job = invoke(f"{line} true", env)
-    assert (job.leader_program.command, job.grace, job.local_addr) == (["true"], 30, None)
-    assert (job.visible_devices, job.bound_cpus) == (None, None)
+    assert (job.leader_program.command, job.local_addr) == (["true"], None)
     assert named in caplog.text
 
 
 def test_asking_for_what_we_do_anyway_is_no_warning(invoke, caplog):
     env = {"LOGLEVEL": "INFO", "PET_RUN_PATH": "0", "PET_VIRTUAL_LOCAL_RANK": "0"}
-    assert invoke("--start-method spawn --event-log-handler null -r 0 true", env).nproc == 1
+    line = "--start-method spawn --event-log-handler null --logs-specs default -r 0"
+    assert invoke(f"{line} --rdzv-conf store_type=TCP true", env).nproc == 1
     assert "ignoring" not in caplog.text
 
 
@@ -136,7 +198,6 @@ def test_signals_are_named_in_any_usual_way(invoke):
         ("", (NONE, NONE), (NONE, NONE), False),
         ("-t 1 -r 3", (OUT, OUT), (ERR, ERR), True),
         ("-t 1:2,12:3 -r 0:1", (NONE, ERR), (OUT, NONE), False),
-        ("-t yes", (BOTH, BOTH), (NONE, NONE), True),
     ],
 )
 def test_which_streams_go_where(invoke, line, tee, redirects, prefix_all):
@@ -154,7 +215,11 @@ def test_filters(invoke):
 
 @pytest.mark.parametrize(
     ("line", "env"),
-    [("--run-path --no-python -m train", {}), ("--no-py x.py", {"PET_RUN_PATH": "1"})],
+    [
+        ("--run-path --no-python -m train", {}),
+        ("--no-py x.py", {"PET_RUN_PATH": "1"}),
+        ("train", {"PET_RUN_PATH": "1"}),
+    ],
 )
 def test_run_path_runs_a_script_under_python(invoke, line, env):
     assert invoke(line, env).leader_program.command == [sys.executable, "-u", line.split()[-1]]

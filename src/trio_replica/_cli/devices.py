@@ -58,7 +58,7 @@ def count_processes(text: str, python: str) -> int:
         if gpus := _count_gpus(python):
             return gpus
         raise ValueError("--nproc-per-node gpu found no GPU; give a number, or auto")
-    usage = f"--nproc-per-node takes 1 to {MAX_NPROC}, auto, cpu or gpu"
+    usage = f"--nproc-per-node (or PET_NPROC_PER_NODE) takes 1 to {MAX_NPROC}, auto, cpu or gpu"
     if not re.fullmatch("[a-z]{1,3}pu|cuda|mlu|mtia|musa", text):
         raise ValueError(f"{usage}, or a PyTorch device such as xpu, not {text!a}")
     try:

@@ -26,6 +26,7 @@ from .options import parse_addr
 from .outer_job import OuterJob, find_outer_job
 from .rdzv_conf import read_rdzv_conf
 from .run_options import RunOptions
+from .torchrun import with_variable
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -56,9 +57,9 @@ def find_meeting(given: RunOptions) -> Meeting:
     """Raises `ValueError`, with advice, if the settings are incomplete or contradict each other."""
     if given.rdzv_backend not in (None, "static", "c10d"):
         raise ValueError(
-            f"--rdzv-backend {given.rdzv_backend!a} is not supported, since the leader is the "
-            "rendezvous; use --rdzv-backend c10d, with the leader's host as --rdzv-endpoint (or "
-            "--master-addr)"
+            f"{with_variable('--rdzv-backend')} cannot be {given.rdzv_backend!a}, since the leader "
+            "is the rendezvous; use --rdzv-backend c10d, with the leader's host as --rdzv-endpoint "
+            "(or --master-addr)"
         )
     if given.bind:
         parse_addr("--bind", given.bind)
@@ -303,12 +304,15 @@ def _find_master(given: RunOptions) -> _Master:
         endpoint = _pet_unless_ours("RDZV_ENDPOINT", "ADDR")
         host = _pet_unless_ours("MASTER_ADDR", "ADDR")
     if endpoint:
-        parsed = parse_addr("--rdzv-endpoint", endpoint)
+        parsed = parse_addr(
+            "--rdzv-endpoint" if given.rdzv_endpoint else "PET_RDZV_ENDPOINT", endpoint
+        )
         if re.search(r":\s*[0-9]+\s*$", endpoint):
             return _Master(parsed.host, parsed.port or None, is_private=parsed.port == 0)
         return _Master(parsed.host, port or None)
     if host and host.count(":") == 1:
-        raise ValueError(f"--master-addr takes a host alone, not {host!a}; add --master-port")
+        name = with_variable("--master-addr")
+        raise ValueError(f"{name} takes a host alone, not {host!a}; add --master-port")
     return _Master(host and host.strip().strip("[]"), port or None)
 
 

@@ -6,11 +6,11 @@ What their values come to is in `torchrun_values.py`, and for the rendezvous in 
 import itertools
 import logging
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from trio_replica._util.address import MAX_PORT
+from trio_replica._util.address import MAX_PORT, quoted
 from trio_replica._util.logs import log
 
 from .options import Command, SectionedCommand, option
@@ -54,15 +54,15 @@ FLAGS = (
     "--virtual-local-rank",
 )
 
+_FOR_HANGS = "to catch a hang, use --hang-timeout"
 # What has no effect here: the values that ask for just what we do anyway, and advice for the rest.
 _UNUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--monitor-interval": ((), "a child's exit is noticed at once, so leave it out"),
     "--start-method": (("spawn",), "each child is a new program, as with spawn"),
     "--event-log-handler": (("null",), "for events, use --log-format json"),
-    "--logs-specs": (("default",), "use --log-dir, --tee and --redirects"),
-    "TORCHELASTIC_ENABLE_FILE_TIMER": (("0",), "no timer is served; to catch a hang, use --probe"),
-    "TORCHELASTIC_TIMER_FILE": ((), "no timer is served; to catch a hang, use --probe"),
-    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": (("0",), "to catch a hang, use --probe"),
+    "TORCHELASTIC_ENABLE_FILE_TIMER": (("0",), f"no timer is served; {_FOR_HANGS}"),
+    "TORCHELASTIC_TIMER_FILE": ((), f"no timer is served; {_FOR_HANGS}"),
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": (("0",), _FOR_HANGS),
     "TORCHELASTIC_HEALTH_CHECK_PORT": ((), "use --health-addr :PORT"),
     # torchrun sets this for its children, and we may be one.
     "TORCHELASTIC_SIGNALS_TO_HANDLE": (
@@ -75,6 +75,11 @@ _UNUSED: dict[str, tuple[tuple[str, ...], str]] = {
 
 def variable_for(flag: str) -> str:
     return "PET_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
+def with_variable(flag: str) -> str:
+    """For a message about a value that may have come from either."""
+    return f"{flag} (or {variable_for(flag)})"
 
 
 def _pet(*names: str, **settings: Any) -> Any:
@@ -133,6 +138,7 @@ def options(command: Command) -> Command:
             for stream in ("stdout", "stderr")
         ),
         *(_pet(name, hidden=True) for name in _UNUSED if name.startswith("--")),
+        _pet("--logs-specs", hidden=True),
     ]
     for add in reversed(added):
         command = add(command)
@@ -140,14 +146,38 @@ def options(command: Command) -> Command:
 
 
 def name_unused(given: RunOptions) -> None:
+    """Warn of each setting that has no effect. Raises `ValueError` if its value is a bad one."""
+    _check_unused(given)
     for name, (harmless, advice) in _UNUSED.items():
         if name.startswith("--"):
             value = getattr(given, name.removeprefix("--").replace("-", "_")) or ""
-            name = f"{name} (or {variable_for(name)})"
+            name = with_variable(name)
         else:
             value = os.environ.get(name, "")
         if value.strip().lower() not in ("", *harmless):
             warn_ignored(name, advice)
+
+
+def _check_unused(given: RunOptions) -> None:
+    def refuse(flag: str, value: str | None, expected: str) -> NoReturn:
+        raise ValueError(f"{with_variable(flag)} cannot be {quoted(value)}; {expected}")
+
+    if given.monitor_interval is not None and not is_seconds(given.monitor_interval):
+        refuse("--monitor-interval", given.monitor_interval, "give a number of seconds above 0")
+    if given.start_method not in (None, "spawn", "fork", "forkserver"):
+        refuse("--start-method", given.start_method, "give spawn, fork or forkserver")
+    if given.event_log_handler not in (None, "null", "console", "dynamic_rendezvous"):
+        refuse("--event-log-handler", given.event_log_handler, "for events, use --log-format json")
+    if given.logs_specs not in (None, "default"):
+        advice = "no plug-in is loaded, so use --log-dir, --tee and --redirects"
+        refuse("--logs-specs", given.logs_specs, advice)
+
+
+def is_seconds(text: str) -> bool:
+    try:
+        return float(text) > 0
+    except ValueError:
+        return False
 
 
 def warn_ignored(what: str, advice: str) -> None:
@@ -175,7 +205,13 @@ class AbbreviatingCommand(SectionedCommand):
                 spelled_out += [flag, value]
             else:
                 spelled_out += [flag, *itertools.islice(words, 1)]
-        return super().parse_args(ctx, spelled_out)
+        try:
+            return super().parse_args(ctx, spelled_out)
+        except click.BadParameter as error:
+            # click names only the flag, which the user may never have typed.
+            if error.param and os.environ.get(variable_for(error.param.opts[0])):
+                error.param_hint = with_variable(error.param.opts[0])
+            raise
 
 
 def _expand(prefix: str, ctx: click.Context) -> str:

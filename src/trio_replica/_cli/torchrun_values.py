@@ -1,8 +1,6 @@
 """What the values of torchrun's flags and variables come to, apart from the rendezvous.
 
-A variable is inherited, and may have been meant for another program. So one that we cannot use is
-named in a warning, where a flag would be an error. The flags for output and `--local-addr` get a
-warning too, since the job can run without them.
+A value that we cannot use raises `ValueError`, whether it came from a flag or from a variable.
 """
 
 import ipaddress
@@ -11,6 +9,7 @@ import os
 import re
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import trio
@@ -22,7 +21,7 @@ from trio_replica._util.address import parse_host, quoted
 from . import devices, program
 from .lookup import look_up
 from .run_options import RunOptions
-from .torchrun import variable_for, warn_ignored
+from .torchrun import variable_for, warn_ignored, with_variable
 
 T = TypeVar("T")
 
@@ -42,19 +41,17 @@ _STREAMS = {
 
 
 def _read(flag: str, text: str | None, parse: Callable[[str], T], *variables: str) -> T | None:
-    """Parse the flag's value, or else that of the first usable variable, starting with PET_."""
-    if text is not None:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise ValueError(f"{flag}: {error}") from None
-    for name in variable_for(flag), *variables:
-        if (text := os.environ.get(name, "")).strip():
-            try:
-                return parse(text)
-            except ValueError as error:
-                warn_ignored(name, str(error))
-    return None
+    """Parse the flag's value, or else that of the first variable that is set, from PET_ on."""
+    name = flag
+    if text is None:
+        are_set = [n for n in (variable_for(flag), *variables) if os.environ.get(n, "").strip()]
+        if not are_set:
+            return None
+        name, text = are_set[0], os.environ[are_set[0]]
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _read_switch(flag: str, is_given: bool, turn_on: Callable[[], T]) -> T | None:
@@ -66,20 +63,11 @@ def _read_switch(flag: str, is_given: bool, turn_on: Callable[[], T]) -> T | Non
     return _read(flag, "1" if is_given else None, parse)
 
 
-def _warn_of_value(flag: str, text: str, advice: str) -> None:
-    warn_ignored(f"{flag} (or {variable_for(flag)}) {quoted(text)}", advice)
-
-
 # Starting the children
 
 
 def run_path(given: RunOptions) -> bool:
-    def check() -> bool:
-        if not given.run_path and (given.module or not given.command[0].endswith(".py")):
-            raise ValueError("the command is no .py file; if it is a script, pass --run-path")
-        return True
-
-    return bool(_read_switch("--run-path", given.run_path, check))
+    return bool(_read_switch("--run-path", given.run_path, lambda: True))
 
 
 def visible_devices(given: RunOptions, nproc: int) -> tuple[str, ...] | None:
@@ -100,22 +88,25 @@ def local_addr(given: RunOptions, rendezvous: Rendezvous) -> str | None:
     """The IP address that `--local-addr` names."""
     if given.local_addr is None:
         return None
-    if rendezvous.multi and given.rdzv_backend != "c10d":
-        advice = "as in torchrun, it counts only under --rdzv-backend c10d; use --master-addr"
-        _warn_of_value("--local-addr", given.local_addr, advice)
-        return None
+    name = with_variable("--local-addr")
     try:
         host = parse_host(given.local_addr.strip())
-        found = look_up(host, lambda host: trio.socket.getaddrinfo(host, None))
+        if rendezvous.multi and given.rdzv_backend != "c10d":
+            advice = "as in torchrun, it counts only under --rdzv-backend c10d; use --master-addr"
+            warn_ignored(name, advice)
+            return None
+        return _address_to_dial(host)
     except ValueError as error:
-        _warn_of_value("--local-addr", given.local_addr, f"{error}; give this node's IP address")
-        return None
+        advice = "give an address of this node that other nodes can dial"
+        raise ValueError(f"{name}: {error}; {advice}") from None
+
+
+def _address_to_dial(host: str) -> str:
+    found = look_up(host, lambda host: trio.socket.getaddrinfo(host, None))
     addresses = [ipaddress.ip_address(entry[4][0]) for entry in found]
     best = min(addresses, key=lambda ip: (ip.is_loopback, ip.is_link_local, ip.version))
     if best.is_unspecified or (best.version == 6 and best.is_link_local):
-        advice = "give an address that other nodes can dial"
-        _warn_of_value("--local-addr", given.local_addr, advice)
-        return None
+        raise ValueError(f"{best} does not say which host is meant")
     return str(best)
 
 
@@ -150,19 +141,15 @@ def signals(given: RunOptions) -> tuple[int, ...]:
 
 
 def _parse_signals(text: str) -> tuple[int, ...]:
-    """As in torchrun, one bad name does not cost the others."""
-    numbers, unusable = [], []
-    for name in text.replace(",", " ").split():
+    numbers = []
+    for name in text.replace(",", " ").split() or [text]:
         number = signal.Signals.__members__.get("SIG" + name.upper().removeprefix("SIG"))
         if number is None or _NEVER_ENDING.fullmatch(number.name):
-            unusable.append(name)
-        elif number not in numbers:
+            raise ValueError(
+                f"name signals that can end the job, as in SIGTERM,SIGUSR1, not {quoted(name)}"
+            )
+        if number not in numbers:
             numbers.append(number)
-    advice = "name signals that should end the job, as in SIGTERM,SIGUSR1"
-    if not numbers:
-        raise ValueError(f"{advice}, not {quoted(text)}")
-    for name in unusable:
-        _warn_of_value("--signals-to-handle", name, advice)
     return tuple(numbers)
 
 
@@ -170,8 +157,10 @@ def _parse_signals(text: str) -> tuple[int, ...]:
 
 
 def output_settings(given: RunOptions, nproc: int) -> OutputSettings:
-    tee = _streams("--tee", given.tee, nproc, otherwise="3")
-    redirects = _streams("--redirects", given.redirects or "0", nproc, otherwise="0")
+    if given.log_dir and given.log_dir != os.devnull:
+        _check_log_dir(given.log_dir)
+    tee = _streams("--tee", given.tee, nproc)
+    redirects = _streams("--redirects", given.redirects or "0", nproc)
     stdout_filters = _read("--duplicate-stdout-filters", given.duplicate_stdout_filters, _filters)
     stderr_filters = _read("--duplicate-stderr-filters", given.duplicate_stderr_filters, _filters)
     return OutputSettings(
@@ -186,18 +175,28 @@ def output_settings(given: RunOptions, nproc: int) -> OutputSettings:
     )
 
 
-def _streams(flag: str, text: str, nproc: int, *, otherwise: str) -> tuple[frozenset[str], ...]:
+def _check_log_dir(log_dir: str) -> None:
+    """The folder is made only once the job runs, so look at the nearest one that is there."""
+    path = Path(log_dir).absolute()
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ValueError(
+            f"{with_variable('--log-dir')}: {quoted(str(nearest))} is not a folder that we may "
+            "write in; choose another place"
+        )
+
+
+def _streams(flag: str, text: str, nproc: int) -> tuple[frozenset[str], ...]:
     """One code for every local rank, or a map such as `0:3,1:2`, in which the rest get 0."""
     compact = "".join(text.split())
     if re.fullmatch(r"[0-9]{1,9}:[0-3](,[0-9]{1,9}:[0-3])*", compact):
         codes = {int(rank): code for rank, code in re.findall("([0-9]+):(.)", compact)}
         return tuple(_STREAMS[codes.get(local_rank, "0")] for local_rank in range(nproc))
     if compact not in _STREAMS:
-        advice = (
-            f"taking {otherwise}; give 0, 1 (stdout), 2 (stderr), 3 (both), or a map as 0:3,1:2"
+        raise ValueError(
+            f"{with_variable(flag)} takes 0, 1 (stdout), 2 (stderr), 3 (both), or a map such as "
+            f"0:3,1:2, not {quoted(text)}"
         )
-        _warn_of_value(flag, text, advice)
-        compact = otherwise
     return (_STREAMS[compact],) * nproc
 
 
@@ -207,8 +206,8 @@ def _local_ranks(text: str | None) -> frozenset[int] | None:
     try:
         return frozenset(map(int, text.split(",")))
     except ValueError:
-        _warn_of_value("--local-ranks-filter", text, "give local ranks, as in 0,1")
-        return None
+        name = with_variable("--local-ranks-filter")
+        raise ValueError(f"{name} takes local ranks, as in 0,1, not {quoted(text)}") from None
 
 
 def _filters(text: str) -> tuple[str, ...]:
