@@ -15,6 +15,7 @@ from typing import Literal
 from trio_replica import Rendezvous
 from trio_replica._config.rendezvous import DEFAULT_TIMEOUT, IncompleteRendezvous, resolve
 from trio_replica._config.source import port_beside
+from trio_replica._config.undetected import explain_undetected
 from trio_replica._launcher.placement import USUAL_MASTER_PORT
 from trio_replica._util.address import MAX_PORT, Address, is_loopback
 from trio_replica._util.hosts import is_this_host
@@ -73,6 +74,10 @@ def find_meeting(given: RunOptions) -> Meeting:
         return Meeting(rendezvous=rendezvous, master_port=port, name=name, bind=given.bind)
 
     outer = find_outer_job()
+    # torchrun's default of one node is no safe guess if a scheduler may have started several.
+    size_is_unknown = nnodes is None and not (_own("NNODES") or outer.label or master.is_private)
+    if size_is_unknown and (explanation := _explain_undetected()):
+        raise ValueError(explanation)
     rank: _Rank
     if _runs_alone(given, nnodes, master, outer):
         nnodes, rank, preferred = 1, 0, None
@@ -133,6 +138,10 @@ def _on_this_machine(given: RunOptions, nnodes: int | None, timeout: float) -> R
         raise ValueError("--standalone is a single node; for several on this machine, use --local")
     size = (nnodes or 1) if given.local else 1
     return Rendezvous(given.addr or "127.0.0.1:0", 0, size, timeout)
+
+
+def _explain_undetected() -> str | None:
+    return explain_undetected(os.environ, to_run_alone="add --standalone")
 
 
 def _runs_alone(given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob) -> bool:
@@ -345,10 +354,13 @@ def _resolve(
         may_be_local = _is_torchruns(given) and not outer.spans_hosts
         if error.missing == ("addr",) and (given.master_port or may_be_local):
             return at(_Master("127.0.0.1", master.port), nnodes)
-        raise ValueError(
+        message = (
             f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes, and either "
             "--rank auto or a --node-rank of its own. To run them all here, add --local"
-        ) from None
+        )
+        if explanation := _explain_undetected():
+            message += f". {explanation}"
+        raise ValueError(message) from None
 
 
 def _port_on_this_machine(given: RunOptions, master: _Master) -> int | None:

@@ -103,6 +103,12 @@ class Mpich(_Mpi):
         )
         return super().is_present() and not started_by_srun
 
+    def spans_hosts(self) -> bool | None:
+        # Flux sets PMI_RANK too, with no local size.
+        if self.text("FLUX_JOB_NNODES") and not self.text(self.local_size_variable):
+            return self.text("FLUX_JOB_NNODES") != "1"
+        return super().spans_hosts()
+
 
 class Kubeflow(Source):
     label = "Kubeflow"

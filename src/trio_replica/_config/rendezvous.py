@@ -14,6 +14,7 @@ from .._util.address import DEFAULT_PORT, parse_address, quoted
 from .._util.logs import log
 from .environment import find_sources
 from .source import Source, parse_integer
+from .undetected import explain_undetected
 
 T = TypeVar("T")
 
@@ -156,12 +157,14 @@ def resolve(
         if (origin := lookup.origins.get("rank")) and origin is lookup.origins.get("addr"):
             rank = origin.rank_at_own_address()
         if nnodes is None and not addr and (rank is None or addr == ""):
+            if addr is None and (explanation := _explain_undetected(environ)):
+                raise ValueError(explanation)
             nnodes, addr = 1, ""
         if rank is None and addr == "":
             rank = 0
 
     if addr is None or rank is None or nnodes is None:
-        raise _incomplete(lookup.variables(), addr=addr, rank=rank, nnodes=nnodes)
+        raise _incomplete(environ, lookup.variables(), addr=addr, rank=rank, nnodes=nnodes)
     try:
         rendezvous = Rendezvous(addr, rank, nnodes, DEFAULT_TIMEOUT if timeout is None else timeout)
     except ValueError as error:
@@ -215,15 +218,20 @@ class _Lookup:
         return f" (found {', '.join(found.values())})" if found else ""
 
 
-def _incomplete(found: str, **settings: object) -> IncompleteRendezvous:
+def _explain_undetected(environ: Mapping[str, str]) -> str | None:
+    return explain_undetected(environ, to_run_alone="pass nnodes=1 or set TRIO_REPLICA_NNODES=1")
+
+
+def _incomplete(environ: Mapping[str, str], found: str, **settings: object) -> IncompleteRendezvous:
     missing = tuple(field for field, value in settings.items() if value is None)
     known = [f"{field}={quoted(value)}" for field, value in settings.items() if value is not None]
     variables = [f"TRIO_REPLICA_{field.upper()}" for field in missing]
     problem = f"no {' or '.join(missing)} was given or found to go with {' and '.join(known)}"
     advice = f"pass {' and '.join(missing)}, or set {' and '.join(variables)}"
-    return IncompleteRendezvous(
-        f"{problem}; {advice}{found}", missing=missing, problem=problem + found
-    )
+    message = f"{problem}; {advice}{found}"
+    if explanation := _explain_undetected(environ):
+        message += f". {explanation}"
+    return IncompleteRendezvous(message, missing=missing, problem=problem + found)
 
 
 def _rank(value: Any) -> int | Literal["auto"]:
