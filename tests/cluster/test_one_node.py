@@ -1,5 +1,7 @@
 """One line for a job of one node, run on two hosts."""
 
+import sys
+
 import pytest
 
 from tests.launcher.harness import exit_codes
@@ -56,3 +58,11 @@ async def test_a_slow_name_server_is_waited_for(network, lab):
         host.ask_a_dead_name_server_first()
     nodes = [await lab.spawn(h.launcher(*C10D, "--rdzv-endpoint=head", *TRAIN)) for h in hosts]
     await assert_only_the_first_trains(nodes, "head is another host")
+
+
+async def test_a_launcher_within_a_child_does_not_take_the_outer_address_for_its_own(network, lab):
+    inner = [sys.executable, "-m", "trio_replica", "run", "--nnodes=1", *TRAIN]
+    line = ["--nnodes=2", "--rank=auto", "--addr=node0", *inner]
+    nodes = [await lab.spawn(host.launcher(*line)) for host in network.add_hosts(2)]
+    assert await exit_codes(nodes) == [0, 0]
+    assert [node.out for node in nodes] == ["training as 0\n"] * 2
