@@ -32,6 +32,10 @@ _T = TypeVar("_T")
 # A result or a cancellation takes a few turns of the loop to pass through `wait_for`, `gather`
 # or a `TaskGroup`. This many let it arrive.
 _TURNS = 8
+# A value may take 1 MiB, and each item of a list or a mapping takes two bytes or more.
+_MOST_ITEMS = 2**20 // 2
+_LONG_PART_ITEMS = 512  # A longer container is copied only once, however often a value holds it.
+_SCALARS = frozenset({str, int, float, bool, type(None)})  # Ruling out a `Mapping` is slow.
 # A `TaskGroup` whose child fails cancels the parent task. Before Python 3.13 it often forgets to
 # withdraw that request, so `Task.cancelling()` stays too high for the rest of the task's life.
 _COUNT_MAY_BE_STALE = sys.version_info < (3, 13)
@@ -380,17 +384,44 @@ def _cancel_again(task: asyncio.Task[Any], error: asyncio.CancelledError, earlie
     task.get_loop().call_soon(deliver)
 
 
+class _TooManyItems(Exception):
+    pass
+
+
 def _copy(value: object) -> object:
     """Other tasks may change `value` while trio's thread reads it. That thread also checks it."""
+    items = 0
+    # By id: a long container, which keeps that id its own, its copy, and the items in it.
+    long_parts: dict[int, tuple[object, object, int]] = {}
+
+    def count(more: int) -> None:
+        nonlocal items
+        items += more
+        if items > _MOST_ITEMS:
+            raise _TooManyItems
 
     def copy(item: object) -> object:
-        if isinstance(item, list | tuple):
-            return [copy(inner) for inner in item]
-        if isinstance(item, Mapping):
-            return {key: copy(inner) for key, inner in item.items()}
-        return item
+        if type(item) in _SCALARS or not isinstance(item, (list, tuple, dict, Mapping)):
+            return item
+        if id(item) in long_parts:
+            _, copied, its_items = long_parts[id(item)]
+            count(its_items)
+            return copied
+        items_before = items
+        count(len(item))
+        if isinstance(item, (list, tuple)):
+            copied = [copy(inner) for inner in item]
+        else:
+            copied = {key: copy(inner) for key, inner in item.items()}
+        if items - items_before > _LONG_PART_ITEMS:
+            long_parts[id(item)] = item, copied, items - items_before
+        return copied
 
     try:
         return copy(value)
     except RecursionError:
         return value
+    except _TooManyItems:
+        # Raising here would leave a collective's other callers waiting. So trio's thread gets
+        # something to refuse that is just over the limit too, and that no task can change.
+        return "0," * _MOST_ITEMS

@@ -127,7 +127,7 @@ def test_a_call_is_taken_if_and_only_if_its_value_is_one_that_we_could_send():
     for text in NEAR_THE_LIMITS:
         line = b'{"type":"call","op":"all_gather","value":%s}' % text
         try:
-            expected = json_copy(msgspec.json.decode(text))
+            expected = json_copy(msgspec.json.decode(text), 2**20)
         except (ValueError, msgspec.DecodeError, RecursionError):
             with pytest.raises(ProtocolError):
                 decode(line)

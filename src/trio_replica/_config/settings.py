@@ -15,7 +15,7 @@ from .._net.seam import Network
 from .._net.tcp import current_network
 from .._protocol import limits
 from .._protocol.messages import FEATURES, NO_RANK, VERSION, Join, Previous
-from .._protocol.values import json_copy, json_size
+from .._protocol.values import TooLarge, json_copy
 from .._util.address import Address, parse_address
 from .._util.callbacks import check_callback
 from .._util.text import clip
@@ -211,16 +211,15 @@ def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(config, Mapping | None):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")
     try:
-        copy: dict[str, Any] = json_copy(config or {})
-        size = json_size(copy)
+        copy: dict[str, Any] = json_copy(config or {}, limits.MAX_CONFIG_BYTES)
+    except TooLarge:
+        raise ValueError(
+            f"config is over {limits.MAX_CONFIG_BYTES} bytes; put in a hash of the large parts"
+        ) from None
     except TypeError as error:
         raise TypeError(f"in config: {error}") from None
     except ValueError as error:
         raise ValueError(f"in config: {error}") from None
-    if size > limits.MAX_CONFIG_BYTES:
-        raise ValueError(
-            f"config is over {limits.MAX_CONFIG_BYTES} bytes; put in a hash of the large parts"
-        )
     return copy
 
 

@@ -16,7 +16,7 @@ import trio
 from .._errors import earlier_release
 from .._protocol import limits
 from .._protocol import messages as wire
-from .._protocol.values import json_copy, json_size
+from .._protocol.values import TooLarge, json_encode, json_size
 from .._util.text import to_ranges
 from .session import Session
 
@@ -65,13 +65,11 @@ class Outbox:
 
 
 def _encode(value: object, to: list[int]) -> msgspec.Raw:
-    encoded = msgspec.json.encode(json_copy(value))
     # Thousands of scattered addressees take up part of the line too.
     naming = json_size(to_ranges(to)) if len(to) > 1 else 0
     limit = limits.MAX_RESULT_BYTES - max(naming - limits.MAX_ADDRESSEE_BYTES, 0)
-    if len(encoded) > limit:
-        raise ValueError(
-            f"the value would be {len(encoded)} bytes, and the limit is {limit}. "
-            "Send it in parts, or send a path or an address instead."
-        )
-    return msgspec.Raw(encoded)
+    try:
+        return json_encode(value, limit)
+    except TooLarge as error:
+        advice = "Send it in parts, or send a path or an address instead."
+        raise ValueError(f"{error}. {advice}") from None

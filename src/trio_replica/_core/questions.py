@@ -15,7 +15,7 @@ from .._protocol.effects import Peer
 from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.limits import MAX_ANSWER_BYTES, MAX_DETAIL_CHARS
 from .._protocol.questions import Responses
-from .._protocol.values import json_copy, json_size
+from .._protocol.values import TooLarge, json_copy
 from .._util.text import clip, describe_exception
 from .._util.unwinding import Outcome
 from .session import Session
@@ -63,9 +63,7 @@ class Answerer:
 
     async def _call_handler(self, question: str) -> wire.Response | None:
         try:
-            answer = json_copy(await self._handler(question))
-            if (size := json_size(answer)) > MAX_ANSWER_BYTES:
-                raise ValueError(f"the answer is {size} bytes, and the limit is {MAX_ANSWER_BYTES}")
+            answer = _copy_answer(await self._handler(question))
         except Exception as error:
             if self._session.member.end:  # Its channels have closed, say. That is not its fault.
                 return None
@@ -78,3 +76,12 @@ class Answerer:
     def _send(self, responses: Responses) -> None:
         if responses:
             self._session.perform(self._endpoint.send_reports(responses, trio.current_time()))
+
+
+def _copy_answer(answer: object) -> object:
+    try:
+        return json_copy(answer, MAX_ANSWER_BYTES)
+    except TooLarge as error:
+        raise ValueError(
+            f"the answer is at least {error.size} bytes, and the limit is {MAX_ANSWER_BYTES}"
+        ) from None

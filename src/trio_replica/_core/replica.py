@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, final
 
-import msgspec
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -16,7 +15,7 @@ from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
 from .._protocol.leader_endpoint import LeaderEndpoint
-from .._protocol.values import json_copy, json_size
+from .._protocol.values import TooLarge, json_copy, json_encode
 from .._util.callbacks import check_handler
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
@@ -219,7 +218,10 @@ class Replica:
                 advice = "Every rank must call the same collectives in the same order."
                 raise CollectiveMismatch(f"{printable(detail)}. {advice}")
             case wire.CallFailed(_, detail):
-                raise ValueError(f"{printable(detail)}. Send a path or an address instead.")
+                raise ValueError(
+                    f"{printable(detail)}. It may be larger, since counting stops at the limit. "
+                    "Send a path or an address instead."
+                )
         if call.op != "finish" or not member.finished:
             await session.raise_ended()
 
@@ -295,9 +297,11 @@ class Replica:
     @enable_ki_protection
     def fail(self, detail: str, *, data: object = None) -> None:
         """Report this rank's failure now. Every block raises `RankLost`, carrying `data`."""
-        data = json_copy(data)
-        if json_size(data) > limits.MAX_FAILURE_DATA_BYTES:
-            raise ValueError(f"data is over {limits.MAX_FAILURE_DATA_BYTES} bytes; send less")
+        limit = limits.MAX_FAILURE_DATA_BYTES
+        try:
+            data = json_copy(data, limit)
+        except TooLarge:
+            raise ValueError(f"data is over {limit} bytes; send less") from None
         self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data))
 
     def _leave(self, cause: wire.Leave) -> None:
@@ -314,10 +318,10 @@ def as_previous(replica: Replica | None) -> wire.Previous | None:
 def _call_with(op: wire.Operation, value: object, root: int = 0) -> wire.Call:
     if value is None:
         return wire.Call(op, root)
-    encoded = msgspec.json.encode(json_copy(value))
-    if (size := len(encoded)) > limits.MAX_RESULT_BYTES:
-        return wire.Call(op, root, oversize=size)  # So that every caller raises, not just this.
-    return wire.Call(op, root, msgspec.Raw(encoded))
+    try:
+        return wire.Call(op, root, json_encode(value, limits.MAX_RESULT_BYTES))
+    except TooLarge as error:
+        return wire.Call(op, root, oversize=error.size)  # So every caller raises, not just this.
 
 
 def _as_detail(what: str, text: str) -> str:
