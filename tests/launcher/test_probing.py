@@ -47,7 +47,7 @@ async def probe_until_it_gives_up(answer, deadline=math.inf, owners=OUTSIDER):
     with pytest.raises(GaveUp) as gave_up:
         await probe.wait_for_a_pass(told.append, deadline, "the limit")
         await probe.watch(told.append)
-    return str(gave_up.value), told
+    return str(gave_up.value), [reason and reason.full for reason in told]
 
 
 async def test_startup_has_no_limit_and_only_failures_in_a_row_count(autojump_clock):
@@ -156,7 +156,8 @@ async def test_a_command_probes_with_the_childrens_variables(lab, tmp_path):
     node = await lab.run(*options, test, "--probe-interval=0.05", *IDLE)
     await node.child(2)
     (tmp_path / "0-of-2").touch()
-    await why_not_ready(node, "on node 1, --probe-command: exit code 1 (cat: ")
+    await why_not_ready(node, "on node 1, --probe-command: exit code 1")
+    await node.says(r"on node 1, --probe-command: exit code 1 \(cat: ")
     (tmp_path / "1-of-2").touch()
     await node.says("every node is ready")
     (tmp_path / "1-of-2").unlink()

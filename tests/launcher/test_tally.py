@@ -5,6 +5,7 @@ import logging
 import trio
 
 from tests.core.story import results, simulate, start
+from trio_replica._launcher.readiness.reason import Reason
 from trio_replica._launcher.readiness.tally import Tally
 
 
@@ -17,7 +18,7 @@ def node(*problems, look_at=(), logs=False):
         async def have_problems():
             for when, problem in problems:
                 await trio.sleep_until(when)
-                tally.set_own_problem(problem)
+                tally.set_own_problem(problem and Reason.in_our_words(problem))
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(tally.exchange_news)
@@ -26,7 +27,9 @@ def node(*problems, look_at=(), logs=False):
                 nursery.start_soon(tally.log_reasons, lambda: True, True)
             for when in look_at:
                 await trio.sleep_until(when)
-                seen.append(tally.why_not_ready())
+                reason = tally.why_not_ready()
+                assert reason is None or reason.public == reason.full
+                seen.append(reason and reason.full)
                 assert tally.is_ready == (seen[-1] is None)
             await replica.finish()
             nursery.cancel_scope.cancel()

@@ -1,6 +1,11 @@
-"""`--health-addr`: what an orchestrator, Prometheus or a person asks this node."""
+"""`--health-addr`: what an orchestrator, Prometheus or a person asks this node.
+
+Anyone who can reach the port may ask, and a child's error may hold a password. So only `/stacks`
+has text that is not our own, and it answers only the job's user and root.
+"""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,11 +23,24 @@ from trio_replica._util import http
 from trio_replica._util.address import Address, is_loopback
 from trio_replica._util.logs import log
 
+from .diagnosis.facts import Kind
+from .failure import Failure, on_node
 from .job import Job
+from .readiness.owners import user_at
 from .stacks.groups import describe_in_full
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
+
+_WHAT_HAPPENED = {
+    Kind.child: "a child failed",
+    Kind.hang: "the job hangs",
+    Kind.probe: "a probe failed",
+    Kind.drain: "the drain did not complete",
+    Kind.signal: "the launcher got a signal",
+    Kind.preemption: "it was preempted",
+    Kind.before_attempt: "the --before-attempt command failed",
+}
 
 
 @dataclass(frozen=True)
@@ -65,16 +83,27 @@ async def _answer(launcher: Launcher, exchange: http.Exchange) -> None:
             status = msgspec.json.encode(_status(launcher))
             await exchange.respond(200, status + b"\n", http.JSON)
         case "/stacks":
+            await _require_the_owner(launcher.job, exchange)
             await exchange.respond(200, await _stacks(launcher) + "\n")
         case _:
             raise http.HTTPError(404, "try /livez, /readyz, /metrics, /status or /stacks")
 
 
+async def _require_the_owner(job: Job, exchange: http.Exchange) -> None:
+    if job.health_addr is None or not is_loopback(job.health_addr.host):
+        raise http.HTTPError(403, "/stacks needs a --health-addr on loopback, such as 127.0.0.1")
+    addresses = exchange.addresses()
+    user = await user_at(*addresses) if addresses else None
+    if user is None:
+        message = "cannot tell which user is asking; use `trio-replica status --stacks`"
+        raise http.HTTPError(403, message)
+    if user not in (0, os.geteuid()):
+        raise http.HTTPError(403, "/stacks is only for the job's own user, and root")
+
+
 async def _stacks(launcher: Launcher) -> str:
     """A job of one node has no rendezvous port for `trio-replica status --stacks` to ask."""
-    node, addr = launcher.nodes[0], launcher.job.health_addr
-    if addr is None or not is_loopback(addr.host):
-        raise http.HTTPError(403, "/stacks needs a --health-addr on loopback, such as 127.0.0.1")
+    node = launcher.nodes[0]
     if node.read_stacks and node.replica and node.replica.ending is None:
         with suppress(RankLost):
             return describe_in_full(await node.read_stacks())
@@ -100,7 +129,6 @@ def _seconds_since_progress(launcher: Launcher) -> float | None:
 
 def _status(launcher: Launcher) -> dict[str, Any]:
     node = launcher.nodes[0]
-    failure = node.last_failure
     return {
         "state": node.state,
         "ready": _is_ready(launcher),
@@ -114,15 +142,35 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "seconds_since_progress": _seconds_since_progress(launcher),
         "children": _children(launcher),
         "spares": [{"host": printable(host), "pid": pid} for host, pid in node.spares.elements()],
-        "last_failure": failure
-        and {
-            "message": failure.message,
-            "rank": failure.rank,
-            "exit_code": failure.exit_code,
-            "stderr": list(map(printable, failure.stderr)),
-            "details": failure.details(),
-        },
+        "last_failure": node.last_failure and _public_facts(node.last_failure),
     }
+
+
+def _public_facts(failure: Failure) -> dict[str, Any]:
+    return {
+        "message": _public_message(failure),
+        "kind": failure.kind,
+        "rank": failure.rank,
+        "host": failure.host and printable(failure.host),
+        "child_rank": failure.child_rank,
+        "exit_code": failure.exit_code,
+        "suspects": [
+            {"rank": suspect.rank, "node": suspect.node, "host": printable(suspect.host)}
+            for suspect in failure.stacks.suspects
+        ],
+    }
+
+
+def _public_message(failure: Failure) -> str:
+    """The failure's own message may quote a child, a probe or a command, so this is a new one."""
+    if failure.kind == Kind.node_lost:
+        return failure.message  # The library found this loss, and it hears nothing from children.
+    what = _WHAT_HAPPENED.get(failure.kind, "the launcher failed")
+    if failure.child_rank is not None:
+        what = f"RANK {failure.child_rank} failed"
+    if failure.rank is not None and failure.host is not None:
+        what = on_node(failure.rank, printable(failure.host), what)
+    return f"{what}; see the launcher's log"
 
 
 class _Metrics(Collector):

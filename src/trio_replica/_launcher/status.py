@@ -95,6 +95,7 @@ class NodeStatus:
         return self.state in (State.starting, State.running)
 
     def why_not_ready(self) -> str | None:
+        """In our own words alone, since anyone may read this."""
         if self.ready:
             return None
         if self.state == State.assembling:
@@ -105,7 +106,7 @@ class NodeStatus:
         if self.awaits_before_attempt and self.state == State.starting:
             return "waiting for the --before-attempt command to pass on every node"
         why = self.tally.why_not_ready() if self.tally and self.wants_to_be_ready else None
-        return why or _WHY_NOT_READY.get(self.state, "the attempt is ending")
+        return why.public if why else _WHY_NOT_READY.get(self.state, "the attempt is ending")
 
     def launched(self) -> list[ChildRecord]:
         return self.children.launched() if self.children else []

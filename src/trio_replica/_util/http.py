@@ -20,6 +20,7 @@ from urllib.parse import parse_qsl, unquote
 import h11
 import trio
 
+from .address import Address
 from .http_bodies import Body, BodyStore
 from .logs import log
 
@@ -105,6 +106,10 @@ class Exchange:
         self._body.discard()
         return data
 
+    def addresses(self) -> tuple[Address, Address] | None:
+        """The client's and ours, unless the connection is not plain TCP or has been reset."""
+        return self._connection.addresses()
+
     def require_method(self, *methods: str) -> None:
         """Raise a 405 for any other method. GET implies HEAD, whose body is left out for you."""
         allowed = [*methods, "HEAD"] if "GET" in methods else methods
@@ -141,6 +146,15 @@ class _Connection:
         self._limits = limits
         self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.header_bytes)
         self._omit_body = False
+
+    def addresses(self) -> tuple[Address, Address] | None:
+        if not isinstance(self._stream, trio.SocketStream):
+            return None
+        socket = self._stream.socket
+        try:
+            return Address(*socket.getpeername()[:2]), Address(*socket.getsockname()[:2])
+        except OSError:
+            return None
 
     async def receive(self, most: int | None = None) -> bool:
         """Pass some bytes to the parser. False at the end of the stream."""

@@ -9,9 +9,18 @@ import trio
 from trio_replica._util.address import Address
 from trio_replica._util.groups import leaves
 
+from .reason import Reason
+
 
 class CheckFailed(Exception):
-    """Its text says what is wrong and what to try. It goes to the log and to other nodes."""
+    """Its text says what is wrong and what to try. It goes to the log and to other nodes.
+
+    Whatever an engine or a command wrote belongs in `quote`, which the health port leaves out.
+    """
+
+    def __init__(self, problem: str, *, quote: str = "", advice: str = "") -> None:
+        self.reason = Reason(problem + quote + advice, problem + advice)
+        super().__init__(self.reason.full)
 
 
 class GaveUp(Exception):
@@ -19,8 +28,9 @@ class GaveUp(Exception):
 
 
 class Check(abc.ABC):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, public_name: str | None = None) -> None:
         self.name = name  # what messages call it
+        self.public_name = public_name or name  # what the health port calls it
         self.peer: Address | None = None  # where its latest run connected to, if anywhere
 
     @abc.abstractmethod

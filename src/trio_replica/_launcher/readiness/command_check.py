@@ -26,7 +26,7 @@ class CommandCheck(Check):
         if code:
             how = f"exit code {code}" if code > 0 else f"killed by {signal_name(-code)}"
             lines = output.last_lines()
-            raise CheckFailed(f"{how} ({lines[-1].strip()})" if lines else how)
+            raise CheckFailed(how, quote=f" ({lines[-1].strip()})" if lines else "")
 
     async def _run(self, output: Tail) -> int:
         async with (

@@ -30,7 +30,7 @@ _WRONG_NAME = (62, 64)
 
 class HttpCheck(Check):
     def __init__(self, settings: HttpProbe, url: str) -> None:
-        super().__init__(url)
+        super().__init__(url, public_name="--probe")  # A URL may hold a token.
         self._settings = settings
         parts = urlsplit(url)
         self._address = Address(parts.hostname or "", parts.port or (443 if settings.tls else 80))
@@ -57,7 +57,7 @@ class HttpCheck(Check):
                 async with aclosing(self._exchange(stream)) as answer:
                     await self._judge(answer)
             except h11.ProtocolError as error:
-                raise CheckFailed(f"bad HTTP{self._quote(str(error))}") from None
+                raise CheckFailed("bad HTTP", quote=self._quote(str(error))) from None
             except trio.BrokenResourceError as error:
                 raise CheckFailed(_explain_break(root_cause(error))) from None
 
@@ -83,7 +83,8 @@ class HttpCheck(Check):
         assert isinstance(head, h11.Response)
         if not 200 <= (status := head.status_code) < 300:
             advice = f"; {_ADVICE[status]}" if status in _ADVICE else ""
-            raise CheckFailed(f"status {status}{self._quote(await _beginning(answer))}{advice}")
+            quote = self._quote(await _beginning(answer))
+            raise CheckFailed(f"status {status}", quote=quote, advice=advice)
         if self._settings.body is not None:
             # An engine that streams says 200 before it has done any work.
             async for _ in answer:

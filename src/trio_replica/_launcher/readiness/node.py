@@ -16,6 +16,7 @@ from .command_check import CommandCheck
 from .owners import Owners, find_owners
 from .port_check import PortCheck
 from .probe import Probe, Tell
+from .reason import Reason
 
 _LISTENING = "listening"  # A channel, on which a worker says that its ports accept.
 _REACH_SECONDS = 30  # for the leader to reach a port that is known to be open
@@ -45,7 +46,7 @@ class NodeChecks:
         """Return when this node's children may start."""
         if self._replica.is_leader and self._job.worker_port:
             await self._wait_for_workers()
-        self._tell("checking that no other server answers for its child")
+        self._tell(Reason.in_our_words("checking that no other server answers for its child"))
         for probe in *self._ports, self._probe:
             if probe:
                 await probe.look_before_the_start()
@@ -71,7 +72,8 @@ class NodeChecks:
         # Each worker limits its own wait, and knows best why its port is shut.
         workers = set(range(1, self._replica.nnodes))
         while workers:
-            self._tell(f"its child waits for the --worker-port of {name_nodes(workers)}")
+            text = f"its child waits for the --worker-port of {name_nodes(workers)}"
+            self._tell(Reason.in_our_words(text))
             workers.discard((await channel.receive()).sender)
         for node in range(1, self._replica.nnodes):
             for address in self._placement.endpoints_of(node):

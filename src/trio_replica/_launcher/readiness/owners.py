@@ -1,4 +1,4 @@
-"""Which processes listen at a port on this host, and whether we started them.
+"""Which processes listen at a port on this host, whether we started them, and whose a client is.
 
 Only Linux can tell us, and only about processes that we may inspect. Where it cannot, a listener
 has no known owner, and `probe` goes by what it saw before the children started.
@@ -20,8 +20,12 @@ from ..diagnosis.machine import family_of
 from ..interface import can_listen_at
 
 _PROC = Path("/proc")
-_LISTENING = "0A"  # a socket's state in /proc/net/tcp
+_ESTABLISHED, _LISTENING = "01", "0A"  # a socket's states in /proc/net/tcp
+_EVERY_UID = [b"0", b"0", b"4294967295"]  # /proc/self/uid_map, outside any user namespace
 _A_LAUNCHERS_CHILD = b"TRIO_REPLICA_NAME=run-"  # A launcher's own name for the attempt follows.
+
+# Any local user can make us look for a client, and must not take every thread of trio's that way.
+_ONE_CLIENT_AT_A_TIME = trio.CapacityLimiter(1)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Owners:
 
     has_ours: bool = False  # whether a process of this attempt does
     outsider: str | None = None  # another that does, as in "nginx (pid 812)"
+    outsider_pid: int | None = None  # its pid, if we may inspect it
     is_another_attempts: bool = False  # whether a launcher started that one, but not for us
     ours_listen_elsewhere: bool = False  # If so, that one may be a proxy for them.
 
@@ -46,6 +51,37 @@ async def listening_hosts(port: int) -> set[str]:
     return set(listeners.values())
 
 
+async def user_at(theirs: Address, ours: Address) -> int | None:
+    """The uid that owns the other end of one of our connections, or `None` if we cannot tell."""
+    return await trio.to_thread.run_sync(
+        _user_at, theirs, ours, abandon_on_cancel=True, limiter=_ONE_CLIENT_AT_A_TIME
+    )
+
+
+def _user_at(theirs: Address, ours: Address) -> int | None:
+    # A client on another host or in another namespace has no row, even if it dialled loopback.
+    wanted = [Address(_unmapped(ipaddress.ip_address(host)), port) for host, port in (theirs, ours)]
+    for _, local, remote, state, _, _, _, uid, _, inode, *_ in _socket_table():
+        # A socket that its process has closed has no inode, and is shown as root's.
+        is_open = state == _ESTABLISHED and inode != "0"
+        if is_open and [_parse_address(local), _parse_address(remote)] == wanted:
+            return None if _stands_for_many_users(uid) else int(uid)
+    return None
+
+
+def _stands_for_many_users(uid: str) -> bool:
+    """Inside a user namespace, all the users that it does not map are shown with one uid."""
+    try:
+        if (_PROC / "self/uid_map").read_bytes().split() == _EVERY_UID:
+            return False
+    except FileNotFoundError:  # This kernel has no user namespaces.
+        return False
+    try:
+        return uid == (_PROC / "sys/kernel/overflowuid").read_text().strip()
+    except OSError:
+        return uid == "65534"  # the default
+
+
 def _find_owners(address: Address, children: list[int], replica_id: str) -> Owners:
     sockets = _sockets_that_answer(address)
     ours = {each for child in children for pid in family_of(child) for each in _open_files(pid)}
@@ -60,7 +96,12 @@ def _find_owners(address: Address, children: list[int], replica_id: str) -> Owne
     if attempt == replica_id:  # It has left its parent, or is another node's child on this host.
         return Owners(has_ours=True)
     name = _read(pid, "comm").decode(errors="replace").strip()
-    return replace(owners, outsider=f"{name} (pid {pid})", is_another_attempts=attempt is not None)
+    return replace(
+        owners,
+        outsider=f"{name} (pid {pid})",
+        outsider_pid=pid,
+        is_another_attempts=attempt is not None,
+    )
 
 
 def _sockets_that_answer(address: Address) -> set[str]:
@@ -91,10 +132,19 @@ def _socket_table() -> Iterator[list[str]]:
             yield from map(str.split, table)
 
 
+def _parse_address(field: str) -> Address:
+    host, _, port = field.partition(":")
+    return Address(_parse_host(host), int(port, 16))
+
+
 def _parse_host(digits: str) -> str:
     """The address is written as 32-bit numbers, each in this machine's byte order."""
     numbers = (int(digits[start : start + 8], 16) for start in range(0, len(digits), 8))
-    host = ipaddress.ip_address(b"".join(number.to_bytes(4, sys.byteorder) for number in numbers))
+    packed = b"".join(number.to_bytes(4, sys.byteorder) for number in numbers)
+    return _unmapped(ipaddress.ip_address(packed))
+
+
+def _unmapped(host: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:
     return str(getattr(host, "ipv4_mapped", None) or host)
 
 

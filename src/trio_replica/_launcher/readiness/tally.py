@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
 import trio
 
 from trio_replica import Replica, printable
@@ -20,16 +21,18 @@ from trio_replica._util.logs import log
 from trio_replica._util.text import clip
 
 from ..wording import name_nodes
+from .reason import Reason
 
 logger = logging.getLogger("trio_replica.run")
 
-_NOT_STARTED = "its children have not started"
-_NO_WORD = "waiting for the other nodes"
+_NOT_STARTED = Reason.in_our_words("its children have not started")
+_NO_WORD = Reason.in_our_words("waiting for the other nodes")
 _NEWS_SECONDS = 0.5  # A reason may change with every check, so it is passed on only this often.
 _FIRST_LOG_SECONDS = 2  # A quick start has nothing to explain.
 _LOG_SECONDS, _REMINDER_SECONDS = 5, 60  # between lines with a new reason, and with the same one
 _LONGEST_REASON = 700
 _MOST_REASONS = 3
+_LONGEST_WORD = (_MOST_REASONS + 1) * _LONGEST_REASON
 
 
 class Tally:
@@ -46,16 +49,19 @@ class Tally:
     def is_ready(self) -> bool:
         return not self._problems and self._leaders_word is None
 
-    def why_not_ready(self) -> str | None:
+    def why_not_ready(self) -> Reason | None:
         if not self._problems:
             return self._leaders_word
         first = heapq.nsmallest(_MOST_REASONS, self._problems)
-        reasons = [f"on node {node}, {self._problems[node]}" for node in first]
+        full = [f"on node {node}, {self._problems[node].full}" for node in first]
+        public = [f"on node {node}, {self._problems[node].public}" for node in first]
+        reason = Reason("; ".join(full), "; ".join(public))
         if rest := self._problems.keys() - first:
-            reasons.append(f"also not ready: {name_nodes(rest)}")
-        return "; ".join(reasons)
+            others = name_nodes(rest)
+            return reason.map(lambda text: f"{text}; also not ready: {others}")
+        return reason
 
-    def set_own_problem(self, problem: str | None) -> None:
+    def set_own_problem(self, problem: Reason | None) -> None:
         self._set_problem(self._replica.rank, problem)
 
     async def wait_until_ready(self) -> None:
@@ -77,14 +83,14 @@ class Tally:
                 said = None
                 await self._until(lambda: not self.is_ready)
             elif is_wanted() and trio.current_time() >= said_at + pause:
-                log(logger, logging.INFO, f"not ready: {why}", {"not_ready": why})
+                log(logger, logging.INFO, f"not ready: {why.full}", {"not_ready": why.full})
                 said, said_at = why, trio.current_time()
             await trio.sleep(_NEWS_SECONDS)
 
     async def _tell(self) -> None:
         replica = self._replica
         audience = range(1, replica.nnodes) if replica.is_leader else range(1)
-        told: str | None = "" if replica.is_leader else _NOT_STARTED
+        told: Reason | None = Reason("", "") if replica.is_leader else _NOT_STARTED
         while audience:
             with trio.move_on_after(_NEWS_SECONDS if self._problems else math.inf):
                 await self._wait_for_a_change(was_ready=told is None)
@@ -99,22 +105,31 @@ class Tally:
 
     async def _hear(self) -> None:
         async for message in self._channel:
-            problem = None if message.value is None else printable(str(message.value))
+            problem = None if message.value is None else _read_reason(message.value)
             if self._replica.is_leader:
                 self._set_problem(message.sender, problem)
             elif message.sender == 0:
-                self._leaders_word = problem and clip(
-                    problem, (_MOST_REASONS + 1) * _LONGEST_REASON
-                )
+                self._leaders_word = problem and _clipped(problem, _LONGEST_WORD)
                 self._changed.unpark_all()
 
-    def _set_problem(self, node: int, problem: str | None) -> None:
+    def _set_problem(self, node: int, problem: Reason | None) -> None:
         if problem is None:
             self._problems.pop(node, None)
         else:
-            self._problems[node] = clip(problem, _LONGEST_REASON)
+            self._problems[node] = _clipped(problem, _LONGEST_REASON)
         self._changed.unpark_all()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.park()
+
+
+def _read_reason(value: object) -> Reason:
+    try:
+        return msgspec.convert(value, Reason).map(printable)
+    except msgspec.ValidationError:  # It is from another release, and may quote anything.
+        return Reason(printable(str(value)), "see the launcher's log")
+
+
+def _clipped(reason: Reason, limit: int) -> Reason:
+    return reason.map(lambda text: clip(text, limit))
