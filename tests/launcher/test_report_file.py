@@ -15,7 +15,7 @@ from tests.launcher.harness import IDLE, exit_codes, shell
 from trio_replica._launcher import termination_log
 from trio_replica._launcher.failure import Failure
 from trio_replica._launcher.report import format
-from trio_replica._launcher.report.writer import write_merged
+from trio_replica._launcher.report.merging import write_merged
 
 STORED = Path(__file__).parents[1] / "release" / "report-version-1.json"
 CRASHES = shell("trap 'echo OSError: disk full >&2; exit 7' USR2")
@@ -99,7 +99,7 @@ def test_nodes_that_write_at_once_lose_nothing_and_a_reader_never_sees_half(tmp_
     report.ranks = [format.Rank(rank=n, node=n) for n in range(16)]
 
     def write(node):
-        write_merged(tmp_path, report, [format.Rank(rank=node, node=node, pid=node)])
+        write_merged(tmp_path, report, [format.Rank(rank=node, node=node, host="a", pid=node)])
         json.loads((tmp_path / "report.json").read_text())
 
     with ThreadPoolExecutor(16) as pool:

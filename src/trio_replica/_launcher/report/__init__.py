@@ -1,1 +1,1 @@
-"""`report.json`: its `format`, which users store and parse, and its `writer`."""
+"""`report.json`: its `format`, which users store and parse, its `writer`, and the `merging`."""

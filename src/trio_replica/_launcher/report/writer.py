@@ -1,18 +1,13 @@
 """Writing an attempt's `report.json`, and each RANK's `stacks.txt`, once its children have gone.
 
 By then the replica has ended, so a node can no longer ask the others how their children ended. But
-nodes often share the folder. So each leaves its own part there, and writes the report from all the
-parts that it finds.
+nodes often share the folder. So each leaves its own part there, and `merging` makes them one.
 """
 
 import logging
-import os
 import socket
 import time
-from contextlib import suppress
-from pathlib import Path
 
-import msgspec
 import trio
 
 from trio_replica._util.logs import log
@@ -24,6 +19,7 @@ from ..job import Job
 from ..output.log_folder import rank_folder
 from ..placement import Placement
 from . import format
+from .merging import write_merged
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -120,37 +116,3 @@ def _set_ending(rank: format.Rank, returncode: int) -> None:
     else:
         rank.ending, rank.exit_code = "killed", 128 - returncode
         rank.signal = signal_name(-returncode)
-
-
-def write_merged(folder: Path, report: format.Report, ours: list[format.Rank]) -> None:
-    """Many nodes may do this at once, with no lock. This blocks.
-
-    Each looks for new parts again after it has written. So whichever writes last has them all.
-    """
-    parts = folder / ".report"
-    parts.mkdir(exist_ok=True)
-    _replace(parts / f"{ours[0].node}.json", ours, parts)
-    ranks = {each.rank: each for each in report.ranks}
-    merged: set[Path] = set()
-    while new := set(parts.glob("*.json")) - merged:
-        for part in new:
-            with suppress(OSError, ValueError):  # One bad part must not cost the whole report.
-                theirs = msgspec.json.decode(part.read_bytes(), type=list[format.Rank])
-                ranks |= {each.rank: each for each in theirs if each.rank in ranks}
-        merged |= new
-        whole = msgspec.structs.replace(report, ranks=list(ranks.values()))
-        _replace(folder / "report.json", whole, parts)
-
-
-def _replace(path: Path, content: object, temporary_folder: Path) -> None:
-    import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
-
-    temporary = temporary_folder / f"{os.urandom(8).hex()}.tmp"
-    try:
-        with temporary.open("x") as file:
-            file.write(json.dumps(msgspec.to_builtins(content), indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
