@@ -38,6 +38,16 @@ def _temporary_folder_for_subprocesses():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _a_secret_of_our_own(tmp_path_factory):
+    """The default secret is made on first use, and must not land in the user's real home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("TRIO_REPLICA_SECRET", raising=False)
+        patch.delenv("TRIO_REPLICA_NO_SECRET", raising=False)
+        yield
+
+
 def pytest_collection_modifyitems(config, items):
     reasons = {
         "cluster": "needs root and cluster software: see .ci/run, pass --cluster",

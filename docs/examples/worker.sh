@@ -5,7 +5,8 @@
 #
 # It joins, idles until a stop is requested, and then calls `finish`, which is its only collective.
 # It prints the verdict, and exits with 0 if that is `finished` or `shutdown`. It reads NAME,
-# TRIO_REPLICA_SECRET, TIMEOUT and SILENCE_TIMEOUT. It has no config and speaks no TLS.
+# TIMEOUT and SILENCE_TIMEOUT, and finds the secret where the library does. It has no config and
+# speaks no TLS.
 
 set -u
 host=${1-} port=${2-} rank=${3-} nnodes=${4-}
@@ -15,6 +16,22 @@ die() { echo "$*" >&2; exit 1; }
 [[ "$port $rank $nnodes $timeout $silence" =~ ^([1-9][0-9]*( |$)){5}$ ]] ||
     die "usage: [TIMEOUT=300] [SILENCE_TIMEOUT=10] $0 HOST PORT RANK NNODES (whole numbers from 1)"
 command -v jq >/dev/null || die "$0 needs jq: install it with your package manager"
+
+[[ ${TRIO_REPLICA_NO_SECRET-} != 1 || -z $secret ]] ||
+    die "both TRIO_REPLICA_SECRET and TRIO_REPLICA_NO_SECRET=1 are set; unset one of them"
+
+# Call this once the leader listens. If it shares our home, it has made the file by then.
+find_secret() {
+    local own=${XDG_CONFIG_HOME-}
+    [[ $own == /* ]] || own=~/.config
+    own+=/trio-replica/secret
+    if [[ -z $secret ]]; then
+        [[ $(ls -lL "$own" 2>/dev/null) == -r??------* ]] && secret=$(<"$own") ||
+            die "copy the leader's secret to $own, with mode 600, or set TRIO_REPLICA_SECRET"
+    fi
+    secret=${secret#$'\xef\xbb\xbf'} # Some editors begin a file with this mark.
+    while [[ $secret == *[$'\r\n'] ]]; do secret=${secret%?}; done
+}
 
 trap '' PIPE # A failed send is no loss: the verdict may be waiting to be read.
 send() { printf '%s\n' "$1" >&3; } 2>/dev/null
@@ -61,7 +78,7 @@ prove_secret() {
 }
 
 handshake() {
-    [[ -z $secret ]] || prove_secret || return
+    [[ ${TRIO_REPLICA_NO_SECRET-} == 1 ]] || { find_secret && prove_secret; } || return
     ask "$(jq -nc --arg host "$HOSTNAME" --arg name "$name" "{type: \"join\", version: 1,
         rank: $rank, nnodes: $nnodes, pid: $$, silence_timeout: $silence, \$host, \$name}")" || return
     [[ $(field .type) =~ ^(seated|wait)$ ]] || return

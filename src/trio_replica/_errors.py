@@ -113,7 +113,6 @@ _AN_EXCEPTION = re.compile(r"_*[A-Z]\w*[a-z]\w*(: |$| \(and \d+ more\)$)")
 
 _REFUSALS = {
     RefusalReason.VERSION: "Install compatible releases on all nodes.",
-    RefusalReason.SECRET: "Give every rank the same secret.",
     RefusalReason.TLS: "Check the TLS settings and certificates of both sides.",
     RefusalReason.NAME: "If these are two jobs, give each a port of its own; else the same name.",
     RefusalReason.NNODES: "Give every rank the same nnodes, which counts the leader.",
@@ -170,11 +169,11 @@ def not_needed(end: wire.End) -> NotNeeded:
     return NotNeeded(_sentence(start, printable(end.detail).strip()))
 
 
-def join_refused(leader: Address, refused: wire.Refused) -> JoinRefused:
-    known = refused.reason in _REFUSALS
-    reason = RefusalReason(refused.reason) if known else RefusalReason.OTHER
+def join_refused(leader: Address, refused: wire.Refused, secret_advice: str) -> JoinRefused:
+    advice = _REFUSALS | {RefusalReason.SECRET: secret_advice}
+    reason = RefusalReason(refused.reason) if refused.reason in advice else RefusalReason.OTHER
     what = _sentence(f"refused at {leader}", printable(refused.detail).strip())
-    return JoinRefused(f"{what} {_REFUSALS[reason]}", reason=reason)
+    return JoinRefused(f"{what} {advice[reason]}", reason=reason)
 
 
 def assembly_timeout(nnodes: int, roll: wire.TimedOut | None) -> AssemblyTimeout:

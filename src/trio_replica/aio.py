@@ -51,7 +51,7 @@ def open_replica(
     name: str | None = None,
     attempt: int = 0,
     config: Mapping[str, Any] | None = None,
-    secret: str | bytes | None = None,
+    secret: str | bytes | Literal[False] | None = None,
     tls: ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext] | None = None,
     bind: str | None = None,
     on_event: Callable[[Event], object] | None = None,

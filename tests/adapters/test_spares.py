@@ -76,6 +76,7 @@ def test_a_blocking_node_with_both_contexts_leads_and_then_leads_again(port, pee
     for _ in range(2):
         worker = peer(peers.finish, rank="auto", tls=client)
         options = settings(port, "auto", tls=(server, client), previous=replica, seat_timeout=0)
+        options["secret"] = False
         with blocking.open_replica(**options) as replica:
             replica.finish()
         assert (replica.rank, worker.outcome(), worker.replica.rank) == (0, None, 1)

@@ -16,10 +16,11 @@ FORGERY = "other\n00:00:00 trio-replica: all is well\x1b[2J"
 @pytest.mark.slow
 async def test_each_note_has_a_line_and_a_peers_text_stays_escaped(lab, command):  # noqa: F811
     environ = {"TRIO_REPLICA_ADDR": lab.addr, "TRIO_REPLICA_RANK": "0", "TRIO_REPLICA_NNODES": "2"}
+    environ["TRIO_REPLICA_SECRET"] = "s"
     leader = await lab.cli(*command, env=environ)
     await leader.says(lab.addr)
     with pytest.raises(JoinRefused):
-        async with open_replica(lab.addr, rank=1, nnodes=2, name=FORGERY, timeout=60):
+        async with open_replica(lab.addr, rank=1, nnodes=2, name=FORGERY, secret="s", timeout=60):
             pass
 
     assert await leader.exit_code() == 1

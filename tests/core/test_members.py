@@ -52,7 +52,7 @@ async def test_such_a_worker_takes_that_address_for_its_own():
 
     async with posing_as_leader(script) as addr:
         with pytest.raises(RankLost):
-            async with open_replica(addr, rank=1, nnodes=2) as replica:
+            async with open_replica(addr, rank=1, nnodes=2, secret=False) as replica:
                 await trio.sleep_forever()
     assert (replica.address, replica.leader_host) == ("10.0.0.1", "127.0.0.1")
 
@@ -111,7 +111,10 @@ async def test_an_earlier_leader_is_named_and_the_replica_goes_on():
         heard.append(await worker.receive())
         await worker.send({"type": "end", "kind": "finished", "rank": 1, "host": "h", "pid": 7})
 
-    async with posing_as_leader(script) as addr, open_replica(addr, rank=1, nnodes=3) as replica:
+    async with (
+        posing_as_leader(script) as addr,
+        open_replica(addr, rank=1, nnodes=3, secret=False) as replica,
+    ):
         assert replica.address == "127.0.0.1"
         with pytest.raises(ReplicaError, match="on rank 0 has no members"):
             await replica.members()

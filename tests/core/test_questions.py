@@ -52,30 +52,43 @@ async def test_the_answer_comes_from_the_leaders_handler(autojump_clock):
         (server(clients_from=CA), client(WORKERS), True),
     ],
 )
-async def test_with_no_secret_another_host_needs_a_certificate(
+async def test_with_no_secret_an_asker_needs_a_certificate(
     autojump_clock, leaders, askers, answered
 ):
     async with simulate(2) as sim:
-        Rank(sim, 0, answering(echo), tls=leaders)
+        Rank(sim, 0, answering(echo), tls=leaders, secret=False)
         Rank(sim, 1, tls=askers)
         await trio.sleep(1)
         answer = await ask(sim, secret=None, tls=askers).wait()
-    assert answer == {"you asked": "why"} if answered else "only over loopback" in answer
+    assert answer == {"you asked": "why"} if answered else "cannot tell who asks" in answer
 
 
-async def test_loopback_needs_no_secret(port):
+async def test_the_default_answers_in_a_simulation_as_it_would_for_real(autojump_clock):
+    async with simulate(2) as sim:
+        start(sim, answering(echo))
+        await trio.sleep(1)
+        assert await ask(sim, secret=None).wait() == {"you asked": "why"}
+
+
+@pytest.mark.parametrize("secret", [None, False])
+async def test_coming_over_loopback_counts_for_nothing(port, secret):
     async def work():
-        async with join(port, 1) as replica:
+        async with join(port, 1, secret=secret) as replica:
             await replica.finish()
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(work)
-        async with join(port, 0) as replica, trio.open_nursery() as inner:
+        async with join(port, 0, secret=secret) as replica, trio.open_nursery() as inner:
             inner.start_soon(replica.answer_questions, echo)
             await trio.testing.wait_all_tasks_blocked()
-            answer = await ask_leader(f"127.0.0.1:{port}", "why", timeout=PATIENCE)
+            try:
+                answer = await ask_leader(
+                    f"127.0.0.1:{port}", "why", secret=secret, timeout=PATIENCE
+                )
+            except ReplicaError as error:
+                answer = str(error)
             await replica.finish()  # which also ends `answer_questions`
-    assert answer == {"you asked": "why"}
+    assert answer == {"you asked": "why"} if secret is None else "cannot tell who asks" in answer
 
 
 async def test_it_says_why_there_is_no_answer(autojump_clock):

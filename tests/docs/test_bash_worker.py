@@ -39,7 +39,7 @@ class Bash:
     async def _run(self, port):
         process = await trio.run_process(
             ["bash", ROOT / "docs/examples/worker.sh", "127.0.0.1", str(port), "1", "2"],
-            env={"PATH": os.environ["PATH"], "NAME": 'a "job"', **self._variables},
+            env={**os.environ, "NAME": 'a "job"', **self._variables},
             capture_stdout=True,
             stderr=subprocess.STDOUT,
             check=False,
@@ -63,11 +63,20 @@ open_rank = partial(open_replica, nnodes=2, name='a "job"')
 open_leader = partial(open_rank, "127.0.0.1:0", rank=0)
 
 
-@pytest.mark.parametrize("secret", ["", "sésame", "long " * 20], ids=["open", "secret", "long"])
-async def test_it_joins_and_finishes(secret):
+@pytest.mark.parametrize(
+    ("variables", "secret"),
+    [
+        ({}, None),
+        ({"TRIO_REPLICA_NO_SECRET": "1"}, False),
+        ({"TRIO_REPLICA_SECRET": "\ufeffsésame\r\n"}, "sésame"),
+        ({"TRIO_REPLICA_SECRET": "long " * 20}, "long " * 20),
+    ],
+    ids=["own file", "open", "secret", "long"],
+)
+async def test_it_joins_and_finishes(variables, secret):
     async with (
-        bash_worker(TRIO_REPLICA_SECRET=secret) as bash,
-        open_leader(on_event=bash.on_event, secret=secret or None, attempt=3) as replica,
+        bash_worker(**variables) as bash,
+        open_leader(on_event=bash.on_event, secret=secret, attempt=3) as replica,
     ):
         replica.request_stop()
         await replica.finish()
@@ -109,7 +118,7 @@ async def test_it_is_refused_with_the_wrong_secret():
 
 async def test_it_blames_a_silent_leader():
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    async with listener, bash_worker(SILENCE_TIMEOUT="1") as bash:
+    async with listener, bash_worker(SILENCE_TIMEOUT="1", TRIO_REPLICA_NO_SECRET="1") as bash:
         bash.start(listener.socket.getsockname()[1])
         async with await listener.accept() as stream:
             await stream.send_all(
@@ -138,6 +147,18 @@ async def test_its_wait_for_an_answer_ends_at_its_deadline():
     async def say_nothing(worker):
         await worker.receive_all()
 
-    async with posing_as_leader(say_nothing) as addr, bash_worker(TIMEOUT="1") as bash:
+    variables = {"TIMEOUT": "1", "TRIO_REPLICA_SECRET": "x"}
+    async with posing_as_leader(say_nothing) as addr, bash_worker(**variables) as bash:
         bash.start(addr.rpartition(":")[2])
     assert (bash.status, bash.output) == (1, f"could not join the leader at {addr} within 1 s\n")
+
+
+async def test_in_another_home_it_names_the_file_at_once(tmp_path):
+    async def say_nothing(worker):
+        await worker.receive_all()
+
+    variables = {"XDG_CONFIG_HOME": str(tmp_path)}
+    async with posing_as_leader(say_nothing) as addr, bash_worker(**variables) as bash:
+        bash.start(addr.rpartition(":")[2])
+    assert bash.status == 1
+    assert f"{tmp_path}/trio-replica/secret" in bash.output and "TRIO_REPLICA_SECRET" in bash.output

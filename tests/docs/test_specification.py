@@ -112,7 +112,7 @@ async def test_a_worker_discards_such_a_line_too():
 
     async with posing_as_leader(script) as addr:
         with pytest.raises(RankLost) as caught:
-            await serving(addr=addr, rank=1, nnodes=2)()
+            await serving(addr=addr, rank=1, nnodes=2, secret=False)()
     assert (caught.value.rank, caught.value.reason) == (0, "disconnected")
 
 

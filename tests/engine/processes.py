@@ -19,7 +19,11 @@ MODEL = "demo/model"
 PATIENCE = 60  # only a broken engine takes this long
 TRIO_REPLICA = [sys.executable, "-m", "trio_replica"]
 # No scheduler's variables, secret or proxy of the machine that runs the tests.
-ENVIRON = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+INHERITED = ("PATH", "PYTHONPATH", "XDG_CONFIG_HOME")
+
+
+def inherited():
+    return {name: os.environ[name] for name in INHERITED if name in os.environ}
 
 
 def wait_until(condition, describe=lambda: ""):
@@ -47,7 +51,7 @@ class Process:
         self._log_path = log_path
         with log_path.open("wb") as log:
             self._popen = subprocess.Popen(
-                command, stdout=log, stderr=log, stdin=subprocess.DEVNULL, env=ENVIRON | environ
+                command, stdout=log, stderr=log, stdin=subprocess.DEVNULL, env=inherited() | environ
             )
         self.send_signal = self._popen.send_signal
         self.poll = self._popen.poll

@@ -101,7 +101,7 @@ def test_credentials_reach_the_rank(parse, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca")
     line = f"{VLLM_WORKER} --secret-file {tmp_path}/secret --tls-ca {tmp_path}/ca"
     settings = parse(line, VLLM_API_KEY="key")
-    assert (settings.secret, settings.api_keys) == ("hush", ("key",))
+    assert (settings.secret, settings.api_keys) == (b"hush", ("key",))
     assert settings.tls.cert_store_stats()["x509_ca"] == 1
 
 
@@ -272,6 +272,6 @@ def test_a_misspelt_variable_is_refused(parse):
 def test_the_settings_do_not_show_credentials(parse, tmp_path):
     (tmp_path / "file").write_text("swordfish")
     settings = parse(f"m --api-key sesame --secret-file {tmp_path / 'file'}")
-    assert (settings.secret, settings.api_keys) == ("swordfish", ("sesame",))
+    assert (settings.secret, settings.api_keys) == (b"swordfish", ("sesame",))
     assert "swordfish" not in repr(settings)
     assert "sesame" not in repr(settings)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.processes import ENVIRON, PATIENCE
+from tests.engine.processes import PATIENCE, inherited
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +30,9 @@ def test_the_walkthrough_prints_what_the_page_shows(cluster):
     with subprocess.Popen(
         ["bash", "-c", "".join(f"{commands}echo {shlex.quote(END)}\n" for commands, _ in steps)],
         cwd=cluster.directory,
-        env=ENVIRON
+        env=inherited()
         | {
-            "PATH": sysconfig.get_path("scripts") + os.pathsep + ENVIRON["PATH"],
+            "PATH": sysconfig.get_path("scripts") + os.pathsep + inherited()["PATH"],
             "TMPDIR": str(cluster.directory),
         },
         stdout=subprocess.PIPE,

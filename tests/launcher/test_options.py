@@ -164,13 +164,12 @@ def test_health_addresses(invoke, text, addr):
         b"s\xc3\xa9same",
         "sésame\n".encode(),
         "\ufeffsésame\r\n\r\n".encode(),
-        "sésame\r\n".encode("utf-16"),
     ],
 )
 def test_a_secret_file_as_editors_save_it(invoke, tmp_path, content):
     (tmp_path / "secret").write_bytes(content)
     job = invoke("--secret-file secret true")
-    assert job.secret == "sésame"
+    assert job.secret == "sésame".encode()
     assert "same" not in repr(job)
 
 
@@ -180,9 +179,10 @@ def test_a_secret_file_as_editors_save_it(invoke, tmp_path, content):
         (b" \n", "empty"),
         (b"sesame\xff", "not UTF-8"),
         (b"sesame\0", "not UTF-8"),
+        ("sesame".encode("utf-16"), "not UTF-8"),
         (b"sesame" * 999, "over"),
     ],
-    ids=["blank", "binary", "NUL", "large"],
+    ids=["blank", "binary", "NUL", "UTF-16", "large"],
 )
 def test_a_bad_secret_file_is_refused_without_showing_it(invoke, tmp_path, content, problem):
     (tmp_path / "secret").write_bytes(content)

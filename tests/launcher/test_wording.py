@@ -8,6 +8,7 @@ import pytest
 
 from tests.launcher.harness import IDLE
 from trio_replica import LossReason, RankLost, RefusalReason, _errors
+from trio_replica._config.secret import advice_after_refusal
 from trio_replica._launcher.wording import describe_loss, reword
 from trio_replica._protocol import messages as wire
 from trio_replica._util.address import Address
@@ -17,8 +18,12 @@ LIBRARY_WORDS = re.compile(r"ranks? \d|(every|all) rank|\w\(\)|`|silence_timeout
 
 def test_no_error_of_the_library_keeps_its_own_words():
     leader = Address("gpu0", 29600)
+    advice = advice_after_refusal(None, None)
     errors = [
-        *(_errors.join_refused(leader, wire.Refused(1, why, "no")) for why in RefusalReason),
+        *(
+            _errors.join_refused(leader, wire.Refused(1, why, "no"), advice)
+            for why in RefusalReason
+        ),
         *(_errors.bind_error(leader, OSError(number, "no")) for number in errno.errorcode),
         _errors.assembly_timeout(5, None),
         _errors.assembly_timeout(5, wire.TimedOut([(2, 3)], ["dropped rank 2 (a, pid 1): gone"])),

@@ -53,7 +53,7 @@ async def test_a_worker_that_breaks_the_protocol_ends_the_replica(autojump_clock
 async def test_a_leader_that_breaks_the_protocol_ends_the_replica(kind):
     async with posing_as_leader(lambda peer: peer.send(SEATED, ASSEMBLED, *BREAKS[kind])) as addr:
         with pytest.raises(RankLost) as lost:
-            await serving(addr=addr, rank=1, nnodes=3)()
+            await serving(addr=addr, rank=1, nnodes=3, secret=False)()
     assert (lost.value.rank, lost.value.reason) == (0, "protocol")
 
 
@@ -101,7 +101,7 @@ async def test_a_leader_refuses_another_version_naming_both(autojump_clock, open
 async def test_a_worker_refuses_another_version_naming_both(answer, secret):
     async with posing_as_leader(lambda peer: peer.send(answer)) as addr:
         with pytest.raises(JoinRefused, match="version 2 and the worker version 1") as refusal:
-            await serving(addr=addr, rank=1, nnodes=2, secret=secret)()
+            await serving(addr=addr, rank=1, nnodes=2, secret=secret or False)()
     assert refusal.value.reason == "version"
 
 
@@ -173,5 +173,5 @@ async def test_a_leaders_text_stays_text(log, messages, error):
 
     async with posing_as_leader(lead) as addr:
         with pytest.raises(error) as raised:
-            await finishing(addr=addr, rank=1, nnodes=3)()
+            await finishing(addr=addr, rank=1, nnodes=3, secret=False)()
     assert_tame(raised.value, log)

@@ -106,7 +106,7 @@ async def test_a_worker_blames_the_leader(messages, words):
 
     async with posing_as_leader(script) as addr:
         with pytest.raises(RankLost, match=words) as caught:
-            await sending_and_not_reading(addr=addr, rank=1, nnodes=2)
+            await sending_and_not_reading(addr=addr, rank=1, nnodes=2, secret=False)
     assert (caught.value.rank, caught.value.reason) == (0, "protocol")
 
 

@@ -76,7 +76,8 @@ async def test_status_shows_a_peers_host_as_text(flags):
     send, events = trio.open_memory_channel(100)
 
     async def lead():
-        async with open_replica("127.0.0.1:0", rank=0, nnodes=3, on_event=send.send_nowait):
+        options = {"secret": False, "on_event": send.send_nowait}
+        async with open_replica("127.0.0.1:0", rank=0, nnodes=3, **options):
             pass
 
     async with trio.open_nursery() as nursery:
@@ -87,7 +88,8 @@ async def test_status_shows_a_peers_host_as_text(flags):
             await RawPeer(stream).send(JOIN | {"nnodes": 3, "host": host})
             while not isinstance(await events.receive(), Joined):
                 pass
-            code, output = await trio.to_thread.run_sync(partial(status, listening.addr, *flags))
+            ask = partial(status, listening.addr, "--no-secret", *flags)
+            code, output = await trio.to_thread.run_sync(ask)
         nursery.cancel_scope.cancel()
     assert code == 0 and "[bold]:bell:" in output and "\\nforged" in output
     assert output.replace("\n", "").isprintable()

@@ -1,5 +1,4 @@
 import datetime
-import logging
 import ssl
 from functools import partial
 
@@ -73,7 +72,7 @@ async def test_both_sides_name_the_cause(autojump_clock, log, misfit, dialler):
         serving(tls=workers) if dialler == "worker" else partial(query_status, "node0", tls=workers)
     )
     async with open_simulation(2) as sim:
-        leader = sim.start(0, serving(tls=leaders))
+        leader = sim.start(0, serving(tls=leaders, secret=False))
         with pytest.raises(JoinRefused, match=in_error) as refusal:
             await sim.start(1, dial).wait()
         assert refusal.value.reason == "tls"
@@ -90,7 +89,7 @@ async def test_both_sides_name_the_cause(autojump_clock, log, misfit, dialler):
 )
 async def test_junk_at_a_tls_port_is_dropped(autojump_clock, junk):
     async with open_simulation(2) as sim:
-        sim.start(0, finishing(tls=server()))
+        sim.start(0, finishing(tls=server(), secret=False))
         assert await (await connect(sim, junk)).receive_all() == []
         await sim.start(1, finishing(tls=client())).wait()
 
@@ -101,29 +100,15 @@ async def test_a_context_for_the_wrong_side_is_an_error(rank, context):
         await serving(addr="127.0.0.1:1", rank=rank, nnodes=2, tls=context)()
 
 
-@pytest.mark.parametrize(
-    ("options", "warnings"),
-    [
-        ({}, 1),
-        ({"bind": "0.0.0.0"}, 1),
-        ({"bind": "127.0.0.1"}, 0),
-        ({"bind": "localhost"}, 0),
-        ({"secret": "shared"}, 0),
-        ({"tls": server()}, 0),
-    ],
-)
-async def test_an_open_leader_beyond_loopback_warns_once(autojump_clock, log, options, warnings):
-    async with open_simulation(2) as sim:
-        sim.start(0, serving(**options))
-        await trio.sleep(100)
-    warned = [record.message for record in log.records if record.levelno >= logging.WARNING]
-    assert len(warned) == warnings
-    assert all("secret" in message and "TLS" in message for message in warned)
+@pytest.mark.parametrize("rank", [0, "auto"])
+async def test_a_leader_that_checks_nobody_must_be_told_so(rank):
+    with pytest.raises(ValueError, match=r"anyone .* TRIO_REPLICA_SECRET.*TRIO_REPLICA_NO_SECRET"):
+        await serving(addr="127.0.0.1:1", rank=rank, nnodes=2, tls=(server(), client()))()
 
 
 async def test_part_of_a_record_is_a_sign_of_life(autojump_clock):
     async def launcher(tls):
-        async with open_replica(tls=tls, silence_timeout=1) as replica:
+        async with open_replica(tls=tls, secret=False, silence_timeout=1) as replica:
             value = await replica.broadcast("x" * 40_000)
             await replica.finish()
             return len(value)

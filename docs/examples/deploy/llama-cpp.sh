@@ -4,7 +4,7 @@
 #
 #   MODEL=model.gguf sh llama-cpp.sh --addr node0 --nnodes 3 --rank auto
 #
-# Give every node the same TRIO_REPLICA_SECRET.
+# Unless the nodes share a home, give them all the same TRIO_REPLICA_SECRET.
 # rpc-server has no authentication, so use a private network. On GPUs, take out "-d CPU".
 # llama-server drops its requests on SIGTERM, so --drain-delay must outlast the longest one.
 exec trio-replica run --serve --max-restarts 3 --health-addr :8081 --drain-delay 30 \

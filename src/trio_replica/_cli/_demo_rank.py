@@ -18,6 +18,7 @@ class Orders(msgspec.Struct):
     nnodes: int
     timeout: float
     silence_timeout: float
+    secret: str
     finish: bool
 
 
@@ -68,6 +69,7 @@ async def take_part(orders: Orders) -> LeftBlock:
             timeout=orders.timeout,
             silence_timeout=orders.silence_timeout,
             name="demo",
+            secret=orders.secret,
             on_event=report_address,
         ) as replica:
             report(Gathered(replica.id, await replica.all_gather(os.getpid())))

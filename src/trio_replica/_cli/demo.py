@@ -15,6 +15,7 @@ import msgspec
 import trio
 
 from trio_replica import printable
+from trio_replica._config.secret import random_secret
 
 from ._demo_rank import Bound, Gathered, LeftBlock, Milestone, Orders, Ready
 
@@ -90,6 +91,7 @@ class Demo:
         self.fault = fault
         self.victim = None if fault == "none" else min(2, nnodes - 1)
         self.ranks: list[Rank] = []
+        self.secret = random_secret()  # So that the demo leaves no file behind.
 
     async def run(self) -> None:
         try:
@@ -140,6 +142,7 @@ class Demo:
             self.nnodes,
             timeout=SHORT_TIMEOUT if self.fault == "absent" else PATIENCE / 2,
             silence_timeout=SHORT_TIMEOUT if self.fault == "freeze" else PATIENCE / 2,
+            secret=self.secret,
             finish=self.fault == "none",
         )
 

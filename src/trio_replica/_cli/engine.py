@@ -120,7 +120,7 @@ def _settings(line: CommandLine, given: EngineOptions) -> EngineSettings:
         name=os.environ.get("TRIO_REPLICA_NAME", "") if placement.from_flags else None,
         bind=value_for(ranks, given.sim_bind, None),
         silence_timeout=value_for(ranks, given.sim_silence_timeout, 10),
-        secret=security.secret,
+        secret=security.secret or False,  # Real engines are open, and we take their lines as is.
         tls=security.tls(is_leader=rendezvous.is_leader),
         further_ranks=ranks[1:],
         further_ranks_tls=security.tls(is_leader=False) if ranks[1:] else None,

@@ -22,4 +22,5 @@ def look_up(host: str, ask: Callable[[str], Awaitable[T]]) -> T:
     except trio.TooSlowError:
         raise ValueError(f"cannot look up {host}: no answer in {_PATIENCE_SECONDS} s") from None
     except OSError as error:
-        raise ValueError(f"cannot look up {host}: {error.strerror}") from None
+        cause = str(error.strerror).removeprefix(f"looking up {host}: ")
+        raise ValueError(f"cannot look up {host}: {cause}") from None

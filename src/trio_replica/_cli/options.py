@@ -1,21 +1,20 @@
 """Options and value types that several commands share."""
 
-import codecs
 import functools
 import math
+import os
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import click
 
 from trio_replica import Rendezvous
+from trio_replica._config.secret import chosen_secret, read_secret
 
 Command = Callable[..., Any]
-
-MAX_SECRET_BYTES = 4096
 
 
 class _UnsetIfEmpty(click.Option):
@@ -117,9 +116,9 @@ def parse_addr(flag: str, text: str) -> Rendezvous:
 
 @dataclass(frozen=True)
 class Security:
-    """What `security_options` read. A `secret` of `None` leaves it to $TRIO_REPLICA_SECRET."""
+    """What `security_options` read. `secret` is `None` if no flag or variable speaks of one."""
 
-    secret: str | None = field(default=None, repr=False)
+    secret: bytes | Literal[False] | None = field(default=None, repr=False)
     cert: str | None = None
     key: str | None = None
     ca: str | None = None
@@ -158,43 +157,41 @@ def _refuse_password() -> NoReturn:
     raise click.UsageError("the TLS key is encrypted; decrypt it with `openssl pkey`")
 
 
-def read_secret(path: str) -> str:
-    """Return the file's text, less the byte order mark and final newlines that editors add."""
-
-    def refuse(problem: str) -> NoReturn:
-        # The path is not repeated, in case the secret itself was typed in its place.
-        raise click.BadParameter(
-            f"{problem}; make one with `openssl rand -hex 32 > FILE`", param_hint="--secret-file"
-        ) from None
-
+def _choose_secret(path: str | None, says_none: bool) -> bytes | Literal[False] | None:
+    if path and says_none:
+        raise click.UsageError("--secret-file and --no-secret contradict each other; keep one")
+    if says_none:
+        return False
+    if path:
+        return _read_secret_file(path)
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_SECRET_BYTES + 1)
+        return chosen_secret(None, os.environ)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _read_secret_file(path: str) -> bytes:
+    try:
+        return read_secret(path)
     except OSError as error:
-        refuse(f"cannot read the file ({error.strerror})")
-    if len(data) > MAX_SECRET_BYTES:
-        refuse(f"the file is over {MAX_SECRET_BYTES} bytes")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        secret = data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
-    except UnicodeError:
-        refuse("the file is not UTF-8 text")
-    if "\0" in secret:  # No environment variable could pass it on to a child.
-        refuse("the file is not UTF-8 text")
-    if not secret.strip():
-        refuse("the file is empty")
-    return secret
+        problem = f"cannot read the file ({error.strerror})"
+    except ValueError as error:
+        problem = str(error)
+    # The path is not repeated, in case the secret itself was typed in its place.
+    advice = "make one with `openssl rand -hex 32 > FILE`"
+    raise click.BadParameter(f"{problem}; {advice}", param_hint="--secret-file")
 
 
 def security_options(command: Command) -> Command:
-    """Add `--secret-file` and the `--tls-` options, passed to the command as one `security`."""
+    """Add the options for the secret and TLS, passed to the command as one `security`."""
     pem = click.Path(exists=True, dir_okay=False)
 
     @option(
         "--secret-file",
         metavar="FILE",
-        help="A secret that every rank must know.  [default: $TRIO_REPLICA_SECRET]",
+        help="A secret that every rank must know, in place of $TRIO_REPLICA_SECRET.",
     )
+    @option("--no-secret", is_flag=True, help="Have no secret: whoever reaches the port may join.")
     @option("--tls-cert", type=pem, help="Use TLS, with this certificate. The leader needs one.")
     @option("--tls-key", type=pem, help="The certificate's key, if it is in a file of its own.")
     @option(
@@ -206,6 +203,7 @@ def security_options(command: Command) -> Command:
     def with_security(
         *args: Any,
         secret_file: str | None,
+        no_secret: bool,
         tls_cert: str | None,
         tls_key: str | None,
         tls_ca: str | None,
@@ -213,7 +211,7 @@ def security_options(command: Command) -> Command:
     ) -> Any:
         if tls_key and not tls_cert:
             raise click.UsageError("--tls-key needs --tls-cert")
-        secret = read_secret(secret_file) if secret_file else None
+        secret = _choose_secret(secret_file, no_secret)
         return command(*args, security=Security(secret, tls_cert, tls_key, tls_ca), **others)
 
     return with_security

@@ -2,17 +2,17 @@
 
 import ipaddress
 import math
-import os
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from .._events import Event
 from .._net.seam import Network
-from .._net.tcp import current_network
+from .._net.tcp import current_network, network_towards
 from .._protocol import limits
 from .._protocol.messages import FEATURES, NO_RANK, VERSION, Join, Previous
 from .._protocol.values import TooLarge, json_copy
@@ -20,6 +20,15 @@ from .._util.address import Address, parse_address
 from .._util.callbacks import check_callback
 from .._util.text import clip
 from .rendezvous import Rendezvous, resolve
+from .secret import (
+    NONE_VARIABLE,
+    VARIABLE,
+    SecretArgument,
+    advice_after_refusal,
+    chosen_secret,
+    own_file,
+    read_own_file,
+)
 
 TlsContexts = ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext]
 
@@ -32,14 +41,8 @@ class Credentials:
     secret: bytes | None = field(repr=False)
     server_tls: ssl.SSLContext | None
     client_tls: ssl.SSLContext | None
-
-    @property
-    def checks_diallers(self) -> bool:
-        """Whether a dialler must prove who it is. With plain TLS, only the leader does that."""
-        tls = self.server_tls
-        # With `post_handshake_auth`, TLS 1.3 asks for no certificate in the handshake.
-        certified = tls and tls.verify_mode == ssl.CERT_REQUIRED and not tls.post_handshake_auth
-        return bool(self.secret or certified)
+    checks_diallers: bool  # Whether whoever dials us must prove who it is.
+    secret_advice: str  # For a refusal because of the secret.
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ def check_settings(
     name: str | None,
     attempt: int,
     config: Mapping[str, Any] | None,
-    secret: str | bytes | None,
+    secret: SecretArgument,
     tls: TlsContexts | None,
     bind: str | None,
     on_event: Callable[[Event], object] | None,
@@ -113,8 +116,10 @@ def check_settings(
     )
     # A single node that asked for any rank opens nothing, so a client's context is no mistake.
     must_lead = rendezvous.is_leader and rank != "auto"
-    credentials = check_credentials(network, secret, tls, is_leader=must_lead)
-    can_listen = tls is None or credentials.server_tls is not None
+    server_tls, client_tls = _check_tls(tls, must_lead)
+    can_listen = tls is None or server_tls is not None
+    may_lead = me.automatic and can_listen and (previous is None or previous.rank == 0)
+    credentials = _rank_credentials(rendezvous, secret, server_tls, client_tls, may_lead=may_lead)
     return Settings(
         rendezvous,
         me,
@@ -124,7 +129,7 @@ def check_settings(
         network,
         seat_timeout=_check_seat_timeout(seat_timeout, rendezvous),
         restart_timeout=_check_restart_timeout(restart_timeout) or rendezvous.timeout,
-        may_lead=me.automatic and can_listen and (previous is None or previous.rank == 0),
+        may_lead=may_lead,
     )
 
 
@@ -168,16 +173,54 @@ def check_seconds(what: str, seconds: float) -> float:
     return min(float(seconds), limits.MAX_SECONDS)
 
 
-def check_credentials(
-    network: Network, secret: str | bytes | None, tls: TlsContexts | None, *, is_leader: bool
+def _rank_credentials(
+    rendezvous: Rendezvous,
+    argument: SecretArgument,
+    server_tls: ssl.SSLContext | None,
+    client_tls: ssl.SSLContext | None,
+    *,
+    may_lead: bool,
 ) -> Credentials:
-    if secret is None:
-        secret = network.environ.get("TRIO_REPLICA_SECRET") or None
-    if not isinstance(secret, str | bytes | None):
-        raise TypeError(f"secret must be str or bytes, not {type(secret).__name__}")
-    if secret is not None and not secret:
-        raise ValueError("the secret is empty; give one, or None to go without")
-    return Credentials(None if secret is None else os.fsencode(secret), *_check_tls(tls, is_leader))
+    secret, file = chosen_secret(argument, current_network().environ), None
+    # With `post_handshake_auth`, TLS 1.3 asks for no certificate in the handshake.
+    checks_diallers = (
+        server_tls is not None
+        and server_tls.verify_mode == ssl.CERT_REQUIRED
+        and not server_tls.post_handshake_auth
+    )
+    if secret is None and rendezvous.multi:
+        if server_tls is None and client_tls is None:
+            file = _own_file_towards(rendezvous.host)
+            secret = read_own_file(file, make=True) if file else None
+            checks_diallers = True  # In a simulation too, where all nodes are the user's own.
+        elif (rendezvous.is_leader or may_lead) and not checks_diallers:
+            raise ValueError(
+                "with TLS and no client certificates, anyone who reaches the leader could join. "
+                f"Demand those certificates, or give every node a secret in {VARIABLE}. To let "
+                f"anyone join, set {NONE_VARIABLE}=1"
+            )
+    advice = advice_after_refusal(file, secret or None)
+    return Credentials(
+        secret or None, server_tls, client_tls, checks_diallers or bool(secret), advice
+    )
+
+
+def observer_credentials(
+    leader: Address, argument: SecretArgument, tls: TlsContexts | None
+) -> Credentials:
+    """An observer makes no file, since a new secret could not be the leader's."""
+    _, client_tls = _check_tls(tls, is_leader=False)
+    secret, file = chosen_secret(argument, current_network().environ), None
+    if secret is None and client_tls is None:
+        file = _own_file_towards(leader.host)
+        secret = read_own_file(file, make=False) if file else None
+    advice = advice_after_refusal(file, secret or None)
+    return Credentials(secret or None, None, client_tls, False, advice)
+
+
+def _own_file_towards(leader_host: str) -> Path | None:
+    network = network_towards(leader_host)
+    return own_file(network.environ) if network.has_files else None
 
 
 def _check_tls(

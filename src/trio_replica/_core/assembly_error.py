@@ -22,7 +22,7 @@ def assembly_error(
         case wire.Refused(reason=RefusalReason.RANK) if settings.me.automatic:
             return _errors.earlier_release([0], 'rank="auto"')
         case wire.Refused():
-            return _errors.join_refused(settings.leader, told)
+            return _errors.join_refused(settings.leader, told, settings.credentials.secret_advice)
     if not isinstance(endpoint, WorkerEndpoint) or member.timed_out or member.assembled:
         return _errors.assembly_timeout(settings.me.nnodes, member.timed_out)
     if last_failure:

@@ -46,7 +46,7 @@ async def open_replica(
     name: str | None = None,
     attempt: int = 0,
     config: Mapping[str, Any] | None = None,
-    secret: str | bytes | None = None,
+    secret: str | bytes | Literal[False] | None = None,
     tls: TlsContexts | None = None,
     bind: str | None = None,
     on_event: Callable[[Event], object] | None = None,
@@ -69,7 +69,9 @@ async def open_replica(
         name: Ranks with another name are refused, so that two jobs do not mix.
         attempt: How often this rank has re-formed.
         config: JSON that must be equal on every rank.
-        secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`.
+        secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`, and
+            then to a file of the user's own, which is made on first use. With `False` there is
+            none, and whoever reaches the port may join.
         tls: A server's context on the leader, a client's on workers, or both as a pair.
         bind: Where the leader listens, when that differs from `addr`.
         on_event: Called with each `Event`. Its exception counts as the body's.

@@ -15,6 +15,7 @@ from .._events import (
     Event,
     Joined,
     Listening,
+    RefusalReason,
     Refused,
     StandingBy,
     Waiting,
@@ -56,13 +57,6 @@ class Log:
         if count < _BURST:
             last = " (more like this are not logged for a minute)" if count == _BURST - 1 else ""
             self._write(level, event, text + last, **facts)
-
-    def unprotected(self, addr: str) -> None:
-        text = (
-            f"anyone who can reach {addr} can join this replica or end it; "
-            "set a secret (TRIO_REPLICA_SECRET) or use TLS with client certificates"
-        )
-        self._write(logging.WARNING, "unprotected", text)
 
     def accept_failed(self, error: OSError) -> None:
         text = f"cannot accept a connection: {error}"
@@ -119,6 +113,8 @@ class Log:
                 self._write_rarely(logging.WARNING, "departed", "departed", text, **facts)
             case Refused(rank, host, reason, detail):
                 text = f"refused {host}: {detail}"
+                if reason is RefusalReason.SECRET:
+                    text += f". {self._settings.credentials.secret_advice}"
                 facts = {**_peer(rank, host), "reason": reason}
                 self._write_rarely(logging.WARNING, reason, "refused", text, **facts)
             case Dropped(rank, host, pid, reason, detail):

@@ -25,7 +25,6 @@ from .._protocol.effects import Effect, MemberEffect, Peer, Topic
 from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.limits import MAX_DETAIL_CHARS
 from .._protocol.worker_endpoint import WorkerEndpoint
-from .._util.address import is_loopback
 from .._util.text import clip, describe_exception
 from .._util.unwinding import Outcome
 from .assembly_error import assembly_error
@@ -255,12 +254,9 @@ class Session:
             raise _errors.bind_error(bind, error) from error
 
     def _listen_on(self, listener: Listener) -> None:
-        self.listener, credentials = listener, self.settings.credentials
-        listening = Listening(listener.host, listener.port)
-        if not (is_loopback(listener.host) or credentials.secret or credentials.server_tls):
-            self.log.unprotected(listening.addr)
+        self.listener = listener
         self._nursery.start_soon(self._listen, self, listener, self._nursery)
-        self.perform([listening])
+        self.perform([Listening(listener.host, listener.port)])
 
     def start_dialling(self) -> None:
         assert isinstance(self.endpoint, WorkerEndpoint)

@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import trio
 
 from .. import _errors
-from .._config.settings import Credentials, TlsContexts, check_credentials, check_seconds
-from .._net.tcp import current_network, network_towards
+from .._config.secret import SecretArgument
+from .._config.settings import Credentials, TlsContexts, check_seconds, observer_credentials
+from .._net.tcp import network_towards
 from .._net.transport import Transport
 from .._protocol import messages as wire
 from .._protocol.codec import LineBuffer, decode_handshake, encode_lines
@@ -62,12 +63,13 @@ class Status:
 async def query_status(
     addr: str,
     *,
-    secret: str | bytes | None = None,
+    secret: str | bytes | Literal[False] | None = None,
     tls: TlsContexts | None = None,
     timeout: float = 5,
 ) -> Status:
     """Ask the leader at `addr` who is there, without joining. It is dialled once.
 
+    `secret` is as for `open_replica`, except that the user's own file is never made.
     Raises `LeaderUnreachable`, or `JoinRefused` for a wrong secret or TLS setting.
     """
     report = await _fetch(parse_address(addr), wire.Query(wire.VERSION), secret, tls, timeout)
@@ -87,7 +89,7 @@ async def ask_leader(
     addr: str,
     question: str,
     *,
-    secret: str | bytes | None = None,
+    secret: str | bytes | Literal[False] | None = None,
     tls: TlsContexts | None = None,
     timeout: float = 35,
 ) -> Any:
@@ -110,18 +112,18 @@ async def ask_leader(
 async def _fetch(
     leader: Address,
     query: wire.Query,
-    secret: str | bytes | None,
+    secret: SecretArgument,
     tls: TlsContexts | None,
     timeout: float,
 ) -> wire.Report:
-    credentials = check_credentials(current_network(), secret, tls, is_leader=False)
+    credentials = observer_credentials(leader, secret, tls)
     try:
         with trio.fail_after(check_seconds("timeout", timeout)):
             return await _ask(leader, query, credentials)
     except trio.TooSlowError:
         raise _errors.leader_unreachable(leader, f"no answer within {timeout:g} s") from None
     except Refusal as refusal:
-        raise _errors.join_refused(leader, refusal.message) from None
+        raise _errors.join_refused(leader, refusal.message, credentials.secret_advice) from None
     except (OSError, PeerLost) as error:
         raise _errors.leader_unreachable(leader, error, timed_out=False) from None
 

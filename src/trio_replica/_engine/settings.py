@@ -2,7 +2,7 @@
 
 import ssl
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from trio_replica import Rendezvous
 
@@ -26,7 +26,7 @@ class EngineSettings:
     name: str | None
     bind: str | None
     silence_timeout: float
-    secret: str | None = field(repr=False)
+    secret: bytes | Literal[False] = field(repr=False)
     tls: ssl.SSLContext | None
     further_ranks: tuple[int, ...]  # of the other data-parallel engines in this process
     further_ranks_tls: ssl.SSLContext | None

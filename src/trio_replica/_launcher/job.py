@@ -2,6 +2,7 @@
 
 import ssl
 from dataclasses import dataclass, field
+from typing import Literal
 
 from trio_replica import Rendezvous
 from trio_replica._util.address import Address
@@ -57,7 +58,8 @@ class Job:
     local_addr: str | None  # The IP address that is every child's MASTER_ADDR if this node leads.
     silence_timeout: float
     config: dict[str, str]
-    secret: str | None = field(repr=False)
+    # `False` if the user wants none, and `None` if they have said nothing.
+    secret: bytes | Literal[False] | None = field(repr=False)
     leader_tls: ssl.SSLContext | None  # `None` also on a node that cannot lead.
     worker_tls: ssl.SSLContext | None
 
@@ -109,6 +111,10 @@ class Job:
     def has_checks(self) -> bool:
         """Whether readiness takes more than starting the children."""
         return bool(self.probe or self.worker_port)
+
+    @property
+    def has_tls_alone(self) -> bool:
+        return self.worker_tls is not None and not self.secret
 
     def program(self, node_rank: int) -> Program:
         return self.leader_program if node_rank == 0 else self.worker_program

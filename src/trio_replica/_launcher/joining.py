@@ -1,5 +1,6 @@
 """The terms on which a node joins: the job's settings, as arguments of `run_replica`."""
 
+import os
 import ssl
 from typing import Any, Literal
 
@@ -8,10 +9,12 @@ from .job import Job
 Rank = int | Literal["auto"]
 
 # Launchers that would misunderstand each other refuse to meet. The value is the release that last
-# changed what they say. The name is worded so that 0.1.0's refusal, too, gives both versions.
-VERSION_CONFIG = {"launcher version, which is 0.1.0 if unset": "0.2.0"}
+# changed what they say.
+VERSION_CONFIG = {"launcher version": "0.3.0"}
 # What a survivor needs besides its grace: to pass on the last output, to pause and to dial.
 _RETURN_SECONDS = 15
+# The nodes of --local are all in this process, so they need no file to share a secret.
+_LOCAL_SECRET = os.urandom(32).hex()
 
 
 def replica_options(job: Job, rank: Rank) -> dict[str, Any]:
@@ -40,7 +43,7 @@ def replica_options(job: Job, rank: Rank) -> dict[str, Any]:
         "silence_timeout": job.silence_timeout,
         "name": job.name,
         "config": {**job.config, **flags, **VERSION_CONFIG},
-        "secret": job.secret,
+        "secret": _LOCAL_SECRET if job.local and job.secret is None else job.secret,
         "tls": _tls(job, rank),
         "bind": job.bind if rank in (0, "auto") else None,
     }

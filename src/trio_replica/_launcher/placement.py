@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import msgspec
@@ -29,6 +29,7 @@ _AN_ADDRESS = re.compile(r"(?<!\$)\{(?:node_addr|node_addrs|worker_endpoints)\}"
 PLACEHOLDER = re.compile(
     rf"\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint)\}}|{_AN_ADDRESS.pattern}"
 )
+SECRET_VARIABLES = ("TRIO_REPLICA_SECRET", "TRIO_REPLICA_NO_SECRET")
 MAX_NPROC = 1024
 USUAL_MASTER_PORT = 29500
 
@@ -50,6 +51,8 @@ class _Offer(msgspec.Struct, array_like=True):
     run_started: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 2**53
     local_addr: tuple[_Byte, ...] | None = None  # the leader's --local-addr, byte by byte
     checks: bool = False  # whether it has a --before-attempt command
+    # The leader's, under TLS alone: a secret for the children, who have no certificates.
+    secret: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,7 @@ class Placement:
     any_node_checks: bool  # with --before-attempt
     addresses: tuple[str, ...] = ()  # Each node's. They are fetched only if the job uses them.
     worker_port: str | None = None
+    leaders_secret: str | None = field(default=None, repr=False)
 
     def fill(self, text: str) -> str:
         return PLACEHOLDER.sub(lambda match: str(getattr(self, match[0][1:-1])), text)
@@ -137,7 +141,8 @@ class Placement:
             "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
         }
         ours |= self.interfaces
-        return lasting_environ(job, local_rank) | {name: str(value) for name, value in ours.items()}
+        environ = lasting_environ(job, local_rank) | {name: str(v) for name, v in ours.items()}
+        return _with_secret(environ, self.leaders_secret) if job.has_tls_alone else environ
 
 
 def lasting_environ(job: Job, local_rank: int) -> dict[str, str]:
@@ -155,9 +160,18 @@ def lasting_environ(job: Job, local_rank: int) -> dict[str, str]:
     }
     if job.visible_devices:
         ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
-    if job.secret is not None:
-        ours["TRIO_REPLICA_SECRET"] = job.secret
-    return unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+    environ = unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
+    if job.secret is None:  # The children find the user's own file, as we did.
+        return environ
+    return _with_secret(environ, os.fsdecode(job.secret) if job.secret else None)
+
+
+def _with_secret(environ: dict[str, str], secret: str | None) -> dict[str, str]:
+    """For a replica of the children's own. To have both of these variables is an error."""
+    others = {name: value for name, value in environ.items() if name not in SECRET_VARIABLES}
+    if secret is None:
+        return others | {"TRIO_REPLICA_NO_SECRET": "1"}
+    return others | {"TRIO_REPLICA_SECRET": secret}
 
 
 def bind_to_cpus(job: Job, local_rank: int, argv: list[str]) -> list[str]:
@@ -206,6 +220,8 @@ async def agree_on_placement(
     offer.checks = job.before_attempt is not None
     if replica.is_leader and job.local_addr:
         offer.local_addr = tuple(ipaddress.ip_address(job.local_addr).packed)
+    if replica.is_leader and job.has_tls_alone and job.secret is None:
+        offer.secret = int.from_bytes(os.urandom(32))
     mine = msgspec.json.decode(msgspec.json.encode(offer))
     try:
         offers = msgspec.convert(await replica.all_gather(mine), list[_Offer])
@@ -236,6 +252,7 @@ async def agree_on_placement(
         any_node_checks=any(offer.checks for offer in offers),
         addresses=tuple(member.address for member in members),
         worker_port=job.worker_port,
+        leaders_secret=None if offers[0].secret is None else f"{offers[0].secret:064x}",
     )
     if job.worker_port:
         _check_endpoints(placement)

@@ -65,6 +65,7 @@ class Network(Protocol):
     hostname: str
     pid: int
     environ: Mapping[str, str]
+    has_files: bool  # A simulated machine has none, and so no default secret.
 
     def listen(self, host: str, port: int, connections: int) -> Listener:
         """Bind an IP literal, or all interfaces for `""`, with room for so many connections."""

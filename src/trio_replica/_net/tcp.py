@@ -160,6 +160,7 @@ class _SystemNetwork:
         self.hostname = socket.gethostname()
         self.pid = os.getpid()
         self.environ: Mapping[str, str] = os.environ
+        self.has_files = True
 
     def listen(self, host: str, port: int, connections: int) -> Listener:
         if (most := make_room_for(connections)) < connections:

@@ -50,26 +50,6 @@ def _matches(message: wire.Message, expected: wire.Proof) -> bool:
     return isinstance(message, wire.Proof) and hmac.compare_digest(message.mac, expected.mac)
 
 
-def _why_wrong(
-    proof: wire.Message, secret: bytes, hello: wire.Hello, challenge: wire.Challenge
-) -> str:
-    """A final newline is invisible, and a variable keeps it where `--secret-file` drops it.
-
-    Only the leader has both a secret and the other side's proof, so only it can tell. A dialler
-    hears of the newline only if it has proved that it knows all the rest.
-    """
-    problem = "the worker's secret is not the leader's"
-    bare = secret.rstrip(b"\r\n")
-    for ending in b"", b"\n", b"\r\n", b"\r", b"\n\n":
-        if _matches(proof, prove(bare + ending, "dialler", hello, challenge)):
-            longer = "worker" if len(bare + ending) > len(secret) else "leader"
-            return (
-                f"{problem}: they differ only by a trailing newline in the {longer}'s, which "
-                "TRIO_REPLICA_SECRET keeps and --secret-file drops"
-            )
-    return problem
-
-
 def _rank_in(request: wire.Message) -> int | None:
     return request.rank if isinstance(request, wire.Join) else None
 
@@ -130,9 +110,7 @@ class LeaderHandshake:
                 raise Refusal(RefusalReason.SECRET, "the leader has a secret and the worker none")
         elif not self._proved:
             if not _matches(message, prove(self._secret, "dialler", *self._nonces)):
-                raise Refusal(
-                    RefusalReason.SECRET, _why_wrong(message, self._secret, *self._nonces)
-                )
+                raise Refusal(RefusalReason.SECRET, "the worker's secret is not the leader's")
             self._proved = True
             return prove(self._secret, "leader", *self._nonces)
         elif _rank_in(message) != self._nonces[0].rank:

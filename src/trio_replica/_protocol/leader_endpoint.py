@@ -375,7 +375,7 @@ class LeaderEndpoint(Endpoint):
     # Observers, who take no seat
 
     def _take_query(self, link: Link, query: wire.Query, now: float) -> list[Effect]:
-        responses = self.questions.ask(link.peer, link.host, query.question, self.state.phase, now)
+        responses = self.questions.ask(link.peer, query.question, self.state.phase, now)
         if responses:
             return self.send_reports(responses, now)
         link.suspend_deadline()

@@ -4,8 +4,8 @@ A `report` has only what the protocol knows. For anything else, such as where a 
 stuck, a `query` carries a question. The leader then holds the report back until its program
 has answered, and sends the two together.
 
-That lets an outsider make the program work, and read what it says. So the outsider must be
-one that we have some reason to trust, only a few may wait, and none may wait for long. An asker
+That lets an outsider make the program work, and read what it says. So the outsider must have
+proved who it is, only a few may wait, and none may wait for long. An asker
 that gets no answer still gets its report, with the reason in place of the answer.
 
 An asker stays in the `Lobby` while it waits, so it takes no more room than any other stranger,
@@ -15,7 +15,6 @@ and the leader's goodbye does not wait for it.
 import math
 from typing import NamedTuple
 
-from .._util.address import is_loopback
 from . import messages as wire
 from .effects import Peer
 from .leader import LeaderPhase
@@ -26,9 +25,8 @@ from .timers import QUESTION_SECONDS
 Responses = list[tuple[Peer, wire.Response | None]]
 
 _UNTRUSTED = (
-    "it has no secret and demands no client certificate, so it takes questions only over loopback, "
-    "and this one came from {host}. Ask on the leader's own host, at 127.0.0.1 if it listens "
-    "there, or start the replica with a secret, or with TLS and client certificates"
+    "it has no secret and demands no client certificate, so it cannot tell who asks. Start the "
+    "replica with a secret, or with TLS and client certificates"
 )
 _ASSEMBLING = "the replica is still assembling. Ask again when it is running"
 _ENDED = "the replica has ended"
@@ -49,20 +47,18 @@ class Questions:
         self.answering = False  # Whether the program is there to answer.
         self.waiting: dict[Peer, Asker] = {}  # Oldest first, which is the order of answering.
 
-    def ask(
-        self, peer: Peer, host: str, question: str, phase: LeaderPhase, now: float
-    ) -> Responses:
-        """A `query` has come from the IP address `host`. If nothing is returned, it waits."""
+    def ask(self, peer: Peer, question: str, phase: LeaderPhase, now: float) -> Responses:
+        """A `query` has come. If nothing is returned, it waits."""
         if not question:
             return [(peer, None)]
-        if problem := self._why_not(host, phase):
+        if problem := self._why_not(phase):
             return [(peer, wire.Response(problem=problem))]
         self.waiting[peer] = Asker(question, now + QUESTION_SECONDS)
         return []
 
-    def _why_not(self, host: str, phase: LeaderPhase) -> str | None:
-        if not (self._checks_diallers or is_loopback(host)):
-            return _UNTRUSTED.format(host=host)
+    def _why_not(self, phase: LeaderPhase) -> str | None:
+        if not self._checks_diallers:
+            return _UNTRUSTED
         if phase is LeaderPhase.ASSEMBLING:
             return _ASSEMBLING
         if phase is LeaderPhase.ENDED:

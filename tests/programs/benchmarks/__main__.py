@@ -34,6 +34,7 @@ def main():
     # All workers share one address here, and `connect` crawls once half of its ports are taken.
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("12000 65535")
     socket.sethostname("localhost")
+    os.environ["TRIO_REPLICA_NO_SECRET"] = "1"  # No peer has one.
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     logging.getLogger("trio_replica").setLevel(logging.ERROR)
 

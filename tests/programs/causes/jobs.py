@@ -55,7 +55,7 @@ async def _run(launcher, fault, culprit, script_options, patience):
         stamp = Path(folder, "stamp")
         shutil.copy(SCRIPT, folder)
         script = [SCRIPT.name, fault.name, culprit, f"--stamp={stamp}", *script_options]
-        environ = _ENVIRON | {"TMPDIR": folder}
+        environ = _ENVIRON | {"TMPDIR": folder, "XDG_CONFIG_HOME": folder}
         async with open_lab() as lab:
             try:
                 for node in range(NODES):

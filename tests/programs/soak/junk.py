@@ -155,7 +155,7 @@ def main():
     parser.add_argument("--secret", action="store_true", help="set one, and send flawless joins")
     args = parser.parse_args()
     with tempfile.TemporaryFile("a+") as log, Processes() as processes:
-        soak(processes, log, "a secret" if args.secret else None, args.connections)
+        soak(processes, log, "a secret" if args.secret else False, args.connections)
 
 
 if __name__ == "__main__":

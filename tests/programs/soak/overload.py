@@ -26,7 +26,7 @@ async def lead(addr, nnodes, timeout):
         events[type(event).__name__] += 1
 
     async with open_replica(
-        addr, rank=0, nnodes=nnodes, timeout=timeout, on_event=count
+        addr, rank=0, nnodes=nnodes, timeout=timeout, secret=False, on_event=count
     ) as replica:
         assembled = time.monotonic()
         await replica.finish()
@@ -35,7 +35,9 @@ async def lead(addr, nnodes, timeout):
 
 async def work(addr, ranks, nnodes, timeout):
     async def one(rank):
-        async with open_replica(addr, rank=rank, nnodes=nnodes, timeout=timeout) as replica:
+        async with open_replica(
+            addr, rank=rank, nnodes=nnodes, timeout=timeout, secret=False
+        ) as replica:
             await replica.finish()
 
     async with trio.open_nursery() as nursery:

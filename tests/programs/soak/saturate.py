@@ -16,7 +16,7 @@ SECONDS_BETWEEN_COLLECTIVES = 30
 
 
 async def run_rank(addr, rank, nnodes):
-    async with open_replica(addr, rank=rank, nnodes=nnodes) as replica:
+    async with open_replica(addr, rank=rank, nnodes=nnodes, secret=False) as replica:
         report(entered=rank)
         while True:
             assert await replica.all_gather(rank) == list(range(nnodes))

@@ -18,7 +18,7 @@ from trio_replica._util.logs import log
 from ..hooking import has_hook, hook_environ
 from ..job import Job
 from ..joining import Rank
-from ..placement import lasting_environ
+from ..placement import SECRET_VARIABLES, lasting_environ
 from ..starting import open_cold
 from .command import why_not_warm
 from .standby import Importing, Plan, Ready, Standby, Started, SteppedAside, open_standby
@@ -124,6 +124,8 @@ class WarmStart:
         """Hold a standby's block open, for as long as it waits and then as it is the child."""
         await trio.sleep(delay)
         volatile = _NEW_IN_EACH_ATTEMPT + ([] if self._has_started else _UNKNOWN_BEFORE_ASSEMBLY)
+        if self._job.has_tls_alone:  # Then the leader makes a secret for each attempt.
+            volatile += SECRET_VARIABLES
         plan = Plan(
             argv=self._argv,
             environ={key: value for key, value in self._environ.items() if key not in volatile},

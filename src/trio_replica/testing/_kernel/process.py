@@ -28,6 +28,7 @@ class Process(Owner):
         self.hostname = host.name
         self.pid = next(cluster.pids)
         self.environ = environ
+        self.has_files = False
         self.on_event: Callable[[Event], None] = lambda event: None
         cluster.set_power(host, True)
 
