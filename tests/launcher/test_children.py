@@ -267,3 +267,11 @@ async def test_no_restart_happens_beside_a_child_that_cannot_be_killed(lab):
     assert node.out.count("up ") == 2
     assert socket.gethostname() in node.err.splitlines()[-1]
     assert f"pid {held} outlived SIGKILL" in node.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "name", ["node_rank", "nnodes", "master_addr", "master_port", "master_endpoint", "node_addr"]
+)
+async def test_a_shells_variable_is_no_placeholder(lab, name):
+    job = await lab.run("sh", "-c", f"{name}=9; echo ${{{name}}} ${{unset:-{{nnodes}}}}")
+    assert (await job.exit_code(), job.out) == (0, "9 1\n")

@@ -24,10 +24,11 @@ from .job import HttpProbe, Job
 
 logger = logging.getLogger("trio_replica.run")
 
-# These need the list of members. `${node_addr}` is left to the shell, whose variable it is.
-_AN_ADDRESS = re.compile(r"(?<!\$)\{(?:node_addr|node_addrs|worker_endpoints)\}")
+# With a `$` before it, a name in braces is a shell's variable and no placeholder.
+_ADDRESSES = "node_addr|node_addrs|worker_endpoints"  # These need the list of members.
+_AN_ADDRESS = re.compile(rf"(?<!\$)\{{(?:{_ADDRESSES})\}}")
 PLACEHOLDER = re.compile(
-    rf"\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint)\}}|{_AN_ADDRESS.pattern}"
+    rf"(?<!\$)\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint|{_ADDRESSES})\}}"
 )
 SECRET_VARIABLES = ("TRIO_REPLICA_SECRET", "TRIO_REPLICA_NO_SECRET")
 MAX_NPROC = 1024
