@@ -225,3 +225,18 @@ def test_log_formats_keep_text_as_text():
         "timeout": "Infinity",
         "missing": [1, 2],
     }
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("", 60),
+        ("--max-restarts 0", 60),
+        ("--max-restarts 1", 10),
+        ("--serve", 10),
+        ("--replace-preempted", 10),
+        ("--silence-timeout 3", 3),
+    ],
+)
+def test_a_job_that_cannot_re_form_is_more_patient_with_silence(invoke, flags, seconds):
+    assert invoke(f"{flags} true").silence_timeout == seconds

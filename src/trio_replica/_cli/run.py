@@ -102,7 +102,12 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     callback=none_unless_given,
     help="Time allowed for assembly; inf waits forever.",
 )
-@_seconds("--silence-timeout", 10, "Time without a word before a node is lost.")
+@option(
+    "--silence-timeout",
+    type=Seconds(),
+    help="Time without a word before a node is lost.  [default: 60, or 10 with --serve, "
+    "--max-restarts or --replace-preempted]",
+)
 @option("--name", help="Refuse nodes with another name.  [default: the scheduler's job id]")
 @option("--bind", metavar="HOST:PORT", help="Where the leader listens, if not at --addr.")
 @option("--config", multiple=True, metavar="KEY=VALUE", help="Refuse nodes where this differs.")
@@ -290,7 +295,7 @@ def _build_job(given: RunOptions) -> Job:
         name=meeting.name,
         bind=meeting.bind,
         local_addr=torchrun_values.local_addr(given, meeting.rendezvous),
-        silence_timeout=given.silence_timeout,
+        silence_timeout=_silence_timeout(given),
         config=_parse_config(given.config),
         secret=given.security.secret,
         leader_tls=given.security.tls(is_leader=True) if may_lead else None,
@@ -328,6 +333,13 @@ def _build_job(given: RunOptions) -> Job:
         stacks=not given.no_stacks,
         health_addr=_parse_health_addr(given.health_addr) if given.health_addr else None,
     )
+
+
+def _silence_timeout(given: RunOptions) -> float:
+    """A job that cannot re-form gains little by ending early, so it sits out a brief outage."""
+    if given.silence_timeout is not None:
+        return given.silence_timeout
+    return 10 if given.serve or given.max_restarts or given.replace_preempted else 60
 
 
 def _parse_health_addr(text: str) -> Address:

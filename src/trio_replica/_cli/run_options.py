@@ -18,7 +18,7 @@ class RunOptions:
     nnodes: str | None  # Text, since torchrun's may be a range.
     local: bool
     timeout: float | None
-    silence_timeout: float
+    silence_timeout: float | None
     name: str | None
     bind: str | None
     config: tuple[str, ...]
