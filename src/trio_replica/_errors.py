@@ -114,7 +114,10 @@ _AN_EXCEPTION = re.compile(r"_*[A-Z]\w*[a-z]\w*(: |$| \(and \d+ more\)$)")
 _REFUSALS = {
     RefusalReason.VERSION: "Install compatible releases on all nodes.",
     RefusalReason.TLS: "Check the TLS settings and certificates of both sides.",
-    RefusalReason.NAME: "If these are two jobs, give each a port of its own; else the same name.",
+    RefusalReason.NAME: (
+        "If these are two jobs, give each a port of its own. If they are one, give every rank "
+        "the same name."
+    ),
     RefusalReason.NNODES: "Give every rank the same nnodes, which counts the leader.",
     RefusalReason.RANK: "Number the workers from 1 to nnodes - 1.",
     RefusalReason.CONFIG: "Start every rank with the same settings.",

@@ -41,10 +41,10 @@ async def test_a_failure_is_named_on_every_node_and_in_the_report(lab, tmp_path)
 async def test_a_spare_takes_the_seat_and_no_restart_is_spent(lab, tmp_path):
     go = tmp_path / "go"
     waits = f"--before-attempt=until [ -e {go} ]; do sleep 0.05; done"
-    leader = await lab.node(0, 2, waits, "true")
-    unfit = await lab.node(1, 2, BROKEN, "true")
+    leader = await lab.node(0, 2, "--name=job", waits, "true")
+    unfit = await lab.node(1, 2, "--name=job", BROKEN, "true")
     await unfit.says("fallen off")
-    spare = await lab.node("auto", 2, waits, "sh", "-c", "echo RANK $RANK")
+    spare = await lab.node("auto", 2, "--name=job", waits, "sh", "-c", "echo RANK $RANK")
     await spare.says("standing by")
     go.touch()
     assert await exit_codes([leader, unfit, spare]) == [0, 9, 0]

@@ -39,11 +39,11 @@ async def child_has_exited(node):
 
 
 async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
-    leader = await lab.node("auto", 2, FLAG, HEALTH, *WORKS)
+    leader = await lab.node("auto", 2, "--name=job", FLAG, HEALTH, *WORKS)
     await leader.says("waiting for workers")
-    worker = await lab.node("auto", 2, FLAG, *SAVES)
+    worker = await lab.node("auto", 2, "--name=job", FLAG, *SAVES)
     first, saver = await leader.child(), await worker.child()
-    spare = await lab.node("auto", 2, FLAG, *WORKS)
+    spare = await lab.node("auto", 2, "--name=job", FLAG, *WORKS)
     await spare.says("standing by")
 
     worker.signal(signal.SIGTERM)
@@ -72,7 +72,7 @@ async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
 
 @pytest.mark.parametrize("last", [0, 2])
 async def test_neither_a_survivors_failure_nor_a_quicker_save_cuts_a_save_short(lab, last):
-    options = [FLAG, "--max-restarts=1", HEALTH]
+    options = [FLAG, "--max-restarts=1", "--grace=600", HEALTH]  # No grace is waited out.
     nodes = [await lab.node(rank, 3, *options, *(SAVES, WORKS, SAVES)[rank]) for rank in range(3)]
     children = [await node.child() for node in nodes]
     for rank in 0, 2:
@@ -151,7 +151,7 @@ async def test_a_warning_rules_out_no_replacement_but_ctrl_c_does(lab):
 
 
 async def test_a_server_drains_for_a_preempted_worker_and_then_re_forms(lab):
-    leader = await lab.node(0, 2, FLAG, "--serve", HEALTH, *SAVES)
+    leader = await lab.node(0, 2, FLAG, "--serve", "--grace=600", HEALTH, *SAVES)
     worker = await lab.node(1, 2, FLAG, "--serve", *IDLE)
     engine, shard = await leader.child(), await worker.child()
     worker.signal(signal.SIGTERM)

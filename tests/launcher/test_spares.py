@@ -149,3 +149,38 @@ async def test_one_certificate_serves_whichever_role_a_node_gets(lab, tmp_path):
     nodes = [await lab.node("auto", 2, *line, cwd=tmp_path) for _ in range(2)]
     assert await exit_codes(nodes) == [0, 0]
     assert sorted(node.out for node in nodes) == ["0\n", "1\n"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leader_rank", ["auto", 0])
+async def test_another_command_with_no_name_is_another_job(lab, leader_rank):
+    leader = await lab.node(leader_rank, 2, "echo", "a.py")
+    await leader.says("waiting for workers")
+    other = await lab.node("auto", 2, "echo", "b.py")
+    assert await other.exit_code() == 1
+    assert "runs another command" in other.err and "the same --name" in other.err
+    worker = await lab.node("auto", 2, "echo", "a.py")
+    assert await exit_codes([leader, worker]) == [0, 0]
+    assert (leader.out, worker.out, other.out) == ("a.py\n", "a.py\n", "")
+
+
+@pytest.mark.slow
+async def test_another_job_does_not_become_a_spare(lab):
+    await two_nodes_and_a_spare(lab, *WORKS)
+    other = await lab.node("auto", 2, "true")
+    assert await other.exit_code() == 1
+    assert "runs another command" in other.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "flags"), [(["auto"] * 2, ["--name=job"]), ([0, 1], [])])
+async def test_with_a_name_or_fixed_ranks_commands_may_differ(lab, ranks, flags):
+    nodes = [await lab.node(rank, 2, *flags, "echo", n) for n, rank in enumerate(ranks)]
+    assert await exit_codes(nodes) == [0, 0]
+
+
+@pytest.mark.slow
+async def test_commands_are_compared_as_typed_whichever_python_runs_them(lab):
+    pythons = "true", "/bin/true"
+    nodes = [await lab.node("auto", 2, "a.py", env={"PYTHON_EXEC": each}) for each in pythons]
+    assert await exit_codes(nodes) == [0, 0]

@@ -297,6 +297,7 @@ def _build_job(given: RunOptions) -> Job:
         local_addr=torchrun_values.local_addr(given, meeting.rendezvous),
         silence_timeout=_silence_timeout(given),
         config=_parse_config(given.config),
+        typed_command=given.command,
         secret=given.security.secret,
         leader_tls=given.security.tls(is_leader=True) if may_lead else None,
         worker_tls=given.security.tls(is_leader=False),

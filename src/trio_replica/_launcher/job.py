@@ -58,6 +58,7 @@ class Job:
     local_addr: str | None  # The IP address that is every child's MASTER_ADDR if this node leads.
     silence_timeout: float
     config: dict[str, str]
+    typed_command: tuple[str, ...]  # Without the path of a Python that we put before it.
     # `False` if the user wants none, and `None` if they have said nothing.
     secret: bytes | Literal[False] | None = field(repr=False)
     leader_tls: ssl.SSLContext | None  # `None` also on a node that cannot lead.

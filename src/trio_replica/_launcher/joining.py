@@ -1,5 +1,6 @@
 """The terms on which a node joins: the job's settings, as arguments of `run_replica`."""
 
+import hashlib
 import os
 import ssl
 from typing import Any, Literal
@@ -30,6 +31,9 @@ def replica_options(job: Job, rank: Rank) -> dict[str, Any]:
         flags["--worker-port"] = job.worker_port
     if job.no_restart_on:
         flags["--no-restart-on"] = sorted(job.no_restart_on)
+    # The library compares this only where no name and no fixed rank tell two jobs apart.
+    command = b"\0".join(map(os.fsencode, job.typed_command))
+    flags["trio_replica.command"] = hashlib.sha256(command).hexdigest()
     return {
         "rank": rank,
         "preferred_rank": job.preferred_rank if rank == "auto" else None,

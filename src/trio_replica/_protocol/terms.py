@@ -15,6 +15,9 @@ from .values import json_text, same_json
 STOPPED_KEY = "trio_replica.stopped"
 # With this as that key's value, a leader has given up, and has come only to tell its spares.
 FOR_SPARES = "for spares"
+# A launcher puts a digest of its command under this key. Ranks that were numbered or named on
+# purpose may run different commands. With neither, only this tells two jobs at one address apart.
+COMMAND_KEY = "trio_replica.command"
 _SHOWN_KEYS = 5
 
 
@@ -25,13 +28,16 @@ def is_for_the_next_leader(leader: Join, worker: Join) -> bool:
 
 
 def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None:
+    who = clip(worker.host, 255) if worker.automatic else f"rank {worker.rank}"
+
     def contrast(what: str, ours: object, theirs: object) -> str:
-        who = clip(worker.host, 255) if worker.automatic else f"rank {worker.rank}"
         return f"{what} is {ours} on the leader but {theirs} on {who}"
 
     # The name comes first, so that another job is told that and nothing more.
     if worker.name != leader.name:
         return RefusalReason.NAME, contrast("the name", repr(leader.name), repr(worker.name))
+    if _is_another_unnamed_job(leader, worker):
+        return RefusalReason.NAME, f"{who} runs another command than the leader, and has no name"
     if worker.nnodes != leader.nnodes:
         return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
     if not (worker.automatic or 0 < worker.rank < leader.nnodes):
@@ -40,14 +46,15 @@ def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None
         return RefusalReason.STOPPED, "the replica failed, and its leader will not re-form it"
     if STOPPED_KEY in leader.config or STOPPED_KEY in worker.config:
         return RefusalReason.STOPPED, "the job was asked to stop, so the replica will not re-form"
-    if same_json(leader.config, worker.config):
-        return None
     unset = object()
     keys = [
         key
         for key in sorted(leader.config.keys() | worker.config.keys())
         if not same_json(leader.config.get(key, unset), worker.config.get(key, unset))
+        if key != COMMAND_KEY
     ]
+    if not keys:
+        return None
     shown = [
         contrast(f"config {clip(key, 100)!r}", _setting(leader, key), _setting(worker, key))
         for key in keys[:_SHOWN_KEYS]
@@ -55,6 +62,13 @@ def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None
     if len(keys) > _SHOWN_KEYS:
         shown.append(f"{len(keys) - _SHOWN_KEYS} more keys differ")
     return RefusalReason.CONFIG, "; ".join(shown)
+
+
+def _is_another_unnamed_job(leader: Join, worker: Join) -> bool:
+    if leader.name or not (leader.automatic or worker.automatic):
+        return False
+    ours, theirs = leader.config.get(COMMAND_KEY), worker.config.get(COMMAND_KEY)
+    return None not in (ours, theirs) and ours != theirs
 
 
 def _setting(join: Join, key: str) -> str:
