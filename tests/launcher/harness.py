@@ -73,12 +73,12 @@ class Process:
     async def child(self, count=1):
         return int(await self.says(r"up (\d+)\n", count))
 
-    async def exit_code(self, patience=PATIENCE):
+    async def exit_code(self, patience=PATIENCE, may_crash=False):
         with trio.move_on_after(patience):
             code = await self._process.wait()
             while self._open_streams:
                 await self._changed.park()
-            assert "trio/_core" not in self.err, f"it crashed\n{self}"
+            assert may_crash or "trio/_core" not in self.err, f"it crashed\n{self}"
             return code
         raise AssertionError(f"never exited\n{self}")
 

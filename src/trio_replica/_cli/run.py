@@ -6,19 +6,24 @@ import gc
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import click
 
+from trio_replica._launcher.failure import Failure
 from trio_replica._launcher.job import Job
+from trio_replica._launcher.outcome import exit_code, our_error, stopped_before
 from trio_replica._launcher.output.console import Console
 from trio_replica._launcher.placement import check_worker_port
 from trio_replica._launcher.signals import DRAINING, signals_to_catch
 from trio_replica._launcher.supervisor import Supervisor
+from trio_replica._launcher.termination_log import write_termination_log
 from trio_replica._launcher.wording import reword_record
 from trio_replica._util.address import Address
-from trio_replica._util.signals import fatal_signals
+from trio_replica._util.logs import log
+from trio_replica._util.signals import fatal_signals, signal_name
 
 from . import probe, program, torchrun, torchrun_values
 from .devices import count_processes
@@ -36,6 +41,8 @@ from .output import configure_logging, log_format_option
 from .run_options import RunOptions
 from .signals import exiting_on, run_and_exit
 
+logger = logging.getLogger("trio_replica.run")
+
 
 def _seconds(name: str, default: float, help: str, **allowed: bool) -> Callable[[Command], Command]:
     return option(name, type=Seconds(**allowed), default=default, show_default=True, help=help)
@@ -50,10 +57,28 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
         configure_logging(values["log_format"]).addFilter(reword_record)
         serve = values["serve"]
         ending = [number for number in fatal_signals() if number in DRAINING or not serve]
-        with exiting_on(ending, cleanly=serve):
-            command(**values)
+        try:
+            with exiting_on(ending, functools.partial(_stopped_at_the_start, serve=serve)):
+                command(**values)
+        except (click.ClickException, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            configure_logging(values["log_format"])  # The console has gone with trio.
+            failure = our_error(error)
+            failure.log("")
+            write_termination_log(failure)
+            sys.exit(exit_code(failure))
 
     return prepared
+
+
+def _stopped_at_the_start(number: int, *, serve: bool) -> int:
+    outcome = stopped_before(number, "assembled", serve=serve)
+    if isinstance(outcome, Failure):
+        outcome.log("")
+    else:
+        log(logger, logging.INFO, f"got {signal_name(number)} before the replica had assembled")
+    return exit_code(outcome)
 
 
 @click.command(

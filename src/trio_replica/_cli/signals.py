@@ -1,6 +1,5 @@
 """Running a command that gives signals a meaning of its own."""
 
-import logging
 import os
 import signal
 import sys
@@ -10,20 +9,13 @@ from typing import NoReturn
 
 import trio
 
-from trio_replica._util.logs import log
-from trio_replica._util.signals import signal_name
-
-logger = logging.getLogger("trio_replica.run")
-
 
 @contextmanager
-def exiting_on(numbers: Collection[int], *, cleanly: bool) -> Iterator[None]:
-    """Let these end the launcher at once, until `run_and_exit` takes them over."""
+def exiting_on(numbers: Collection[int], exit_code_for: Callable[[int], int]) -> Iterator[None]:
+    """Let these end the process at once, until `run_and_exit` takes them over."""
 
     def leave(number: int, _frame: object) -> None:
-        level = logging.INFO if cleanly else logging.ERROR
-        log(logger, level, f"got {signal_name(number)} before the replica had assembled")
-        os._exit(0 if cleanly else 128 + number)  # An exception could be caught where it lands.
+        os._exit(exit_code_for(number))  # An exception could be caught where it lands.
 
     handlers = {number: signal.signal(number, leave) for number in numbers}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)

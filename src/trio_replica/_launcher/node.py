@@ -33,7 +33,7 @@ from .forwarded import may_be_forwarded_here, try_to_lead
 from .job import Job
 from .job_attempt import JobAttempt, ends_the_job, is_a_warning
 from .joining import Rank, replica_options
-from .outcome import explain, log_restart, unfinished
+from .outcome import Success, explain, log_restart, stopped_before, unfinished
 from .output.console import Console
 from .placement import Placement, agree_on_placement
 from .report.writer import write_report
@@ -66,28 +66,27 @@ class LauncherNode:
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
         self._verdict_is_in = trio.Event()
-        self._failure: Failure | None = None  # What we end with, if we are cancelled now.
+        self._outcome: Success | Failure | None = None  # What we end with, if cancelled now.
         self._pending_signals: list[int] = []
         self._run_started: int | None = None  # All attempts share it.
         self._heard_of_stop = False
         self._warned_of_idle_spares = False
 
-    async def run(self, addr: str) -> Failure | None:
+    async def run(self, addr: str) -> Success | Failure | None:
+        """`None` if this node has no outcome of its own, as when it was told to `leave`."""
         # Outside our scope, since a warm child's block is in here, and leaving must not kill it.
         async with open_warm_starts(self._job, self._rank) as self._warm_starts:
-            return await self._run(addr)
-
-    async def _run(self, addr: str) -> Failure | None:
-        try:
-            with self._scope:
-                await self._join(addr)
-                if self.status.replica is None and not self._job.serve:
-                    return Failure("the job was stopped before this node could join it")
-        except Exception as error:
-            self._failure = explain(error, self._job, self.status, self._attempt)
-        finally:
-            self.status.state = State.stopping
-        return self._stuck.failure or self._failure
+            try:
+                with self._scope:
+                    await self._join(addr)
+                    if self.status.replica is None:  # The leader has told us of a stop.
+                        failure = Failure("the job was stopped before this node could join it")
+                        self._outcome = Success.stopped_early if self._job.serve else failure
+            except Exception as error:
+                self._outcome = explain(error, self._job, self.status, self._attempt)
+            finally:
+                self.status.state = State.stopping
+        return self._stuck.failure or self._outcome
 
     async def _join(self, addr: str) -> None:
         job = self._job
@@ -116,9 +115,12 @@ class LauncherNode:
         status.replica, status.rank = replica, replica.rank
         try:
             await self._run_children(replica)
+            if replica.ending is None:  # `run_replica` would take that for success, on every node.
+                raise RuntimeError("an attempt ended before it had finished or failed")
         finally:
             self._leftovers.end(replica.attempt)
-            failure = self._failure or unfinished(replica, sys.exception())
+            lost = self._outcome if isinstance(self._outcome, Failure) else None
+            failure = lost or unfinished(replica, sys.exception())
             with trio.CancelScope(shield=True):
                 await write_report(self._job, status.children, failure, started)
 
@@ -180,9 +182,9 @@ class LauncherNode:
         try:
             await replica.barrier()  # In a shield, this is how a body gets to see the `RankLost`.
         except RankLost as lost:
-            self._failure = Failure.from_loss(lost)
+            self._outcome = failure = Failure.from_loss(lost)
             if self._speaks:
-                self._failure.log("stopping: ", with_stderr=False)
+                failure.log("stopping: ", with_stderr=False)
             with trio.move_on_after(_REPORT_SECONDS):
                 await self._console.stderr.flush()
 
@@ -195,7 +197,11 @@ class LauncherNode:
                 self.began_listening.set()
             case Ended(ending=ending):
                 self._verdict_is_in.set()
-                if self._stopped_the_job(ending):
+                if ending.kind is EndingKind.FINISHED:
+                    self._outcome = Success.finished
+                elif ending.kind is EndingKind.SHUTDOWN and self._job.serve:
+                    self._outcome = Success.stopped_early  # during --before-attempt
+                elif self._stopped_the_job(ending):
                     self.leave()
             case Restarting():
                 self._begin_restart(event)
@@ -234,7 +240,7 @@ class LauncherNode:
             status.preemptions += 1
         else:
             status.failures += 1
-        self._attempt, self._failure, self._verdict_is_in = None, None, trio.Event()
+        self._attempt, self._outcome, self._verdict_is_in = None, None, trio.Event()
         log_own_children(status.rank, status.launched(), failure)
         if not failure.orderly:
             status.last_failure = failure
@@ -262,6 +268,7 @@ class LauncherNode:
             # A signal that asks every node to save is no reason to give up a spare.
             if (job.serve or ends_the_job(job, number)) and not self._scope.cancel_called:
                 log(logger, logging.INFO, f"got {signal_name(number)}; this spare is leaving")
+                self._outcome = Success.spare
                 self.leave()
         elif status.state == State.assembling:
             self._leave_for(number, "re-formed" if status.attempt else "assembled")
@@ -272,9 +279,8 @@ class LauncherNode:
 
     def _leave_for(self, number: int, verb: str) -> None:
         """End this launcher alone. The others wait for a replacement."""
-        if not self._job.serve and not self._scope.cancel_called:
-            message = f"got {signal_name(number)} before the replica had {verb}"
-            self._failure = Failure(message, 128 + number)
+        if not self._scope.cancel_called:
+            self._outcome = stopped_before(number, verb, serve=self._job.serve)
         self.leave()
 
     def kill(self) -> None:
@@ -282,7 +288,7 @@ class LauncherNode:
             self._attempt.kill()
         elif not self._scope.cancel_called:  # The first Ctrl-C is still waiting for its attempt.
             message = "got a second Ctrl-C before the children had started"
-            self._failure = Failure(message, 128 + signal.SIGINT)
+            self._outcome = Failure(message, 128 + signal.SIGINT)
         self.leave()
 
     def leave(self) -> None:

@@ -1,5 +1,11 @@
-"""What a node makes of an attempt that has ended: its exit, or the lines before a restart."""
+"""What a node makes of an attempt that has ended: its exit, or the lines before a restart.
 
+A scheduler believes exit code 0, and runs the next step on the strength of it. So that code needs a
+`Success`, which is made only where the launcher has seen the thing happen. Having seen no error is
+not enough: an outcome that nobody has set is a failure.
+"""
+
+import enum
 import logging
 import signal
 import socket
@@ -7,6 +13,7 @@ import socket
 from trio_replica import NotNeeded, RankLost, Replica, ReplicaError, Restarting, printable
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
+from trio_replica._util.signals import signal_name
 from trio_replica._util.text import describe_exception
 
 from .attempt import Attempt
@@ -18,17 +25,45 @@ from .wording import name_nodes, reword
 logger = logging.getLogger("trio_replica.run")
 
 
+class Success(enum.Enum):
+    finished = enum.auto()  # Every node has said that its children are done, or have drained.
+    drained = enum.auto()  # A server has drained, so that a preempted node could leave.
+    spare = enum.auto()
+    stopped_early = enum.auto()  # A server was stopped while it had no children.
+
+
+def exit_code(outcome: Success | Failure) -> int:
+    return 0 if isinstance(outcome, Success) else outcome.exit_code or 1
+
+
+def stopped_before(number: int, verb: str, *, serve: bool) -> Success | Failure:
+    """The launcher got a signal before the replica had assembled, or re-formed."""
+    if serve:
+        return Success.stopped_early
+    return Failure(f"got {signal_name(number)} before the replica had {verb}", 128 + number)
+
+
+def our_error(error: BaseException | None) -> Failure:
+    """A bug of ours, with its traceback logged. `None` is a node that ended without a reason."""
+    what = "it ended without knowing why" if error is None else describe_exception(error)
+    if error is not None:
+        log(logger, logging.ERROR, "the launcher has crashed", error=error)
+    return Failure(
+        f"trio-replica itself has failed, and not your command: {printable(what)}. "
+        "Please report this, with the log"
+    )
+
+
 def explain(
     error: Exception, job: Job, status: NodeStatus, attempt: Attempt | None
-) -> Failure | None:
-    """`None` means that the node has ended well. An error that is a bug of ours is raised."""
+) -> Success | Failure:
     match leaves(error)[0]:
         case NotNeeded():
             log(logger, logging.INFO, "the job has ended, and this spare was not needed")
-            return None
+            return Success.spare
         case RankLost() as lost if job.serve:
             failure = Failure.from_loss(lost)
-            return None if failure.orderly else failure  # An orderly one follows a full drain.
+            return Success.drained if failure.orderly else failure
         case RankLost() if attempt and attempt.was_preempted and not attempt.requested_stop:
             # Whichever loss came first, it is the signal that keeps this node from re-forming.
             message = f"node {status.rank} was preempted, and has left the job"
@@ -42,7 +77,7 @@ def explain(
             return Failure(printable(str(cause)), 2 if is_usage else 1)
         case OSError() as cause:
             return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
-    raise error
+    return our_error(error)
 
 
 def unfinished(replica: Replica, error: BaseException | None) -> Failure | None:

@@ -24,9 +24,6 @@ logger = logging.getLogger("trio_replica.run")
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
-# SGLang 0.5.5 to 0.5.16 end a clean drain with SIGKILL. vLLM turns SIGTERM into a SIGINT while it
-# is still starting.
-_OWN_SIGNALS = (128 + signal.SIGKILL, 128 + signal.SIGINT)
 _PREEMPTED = "preempted"  # a channel
 
 
@@ -118,7 +115,7 @@ class ServerAttempt(Attempt):
 
     async def _judge(self, child: ChildRecord) -> None:
         if trio.current_time() >= self._delay_ends:
-            if child.exit_code in _STOPPED_CLEANLY or self._signalled_itself(child):
+            if child.exit_code in _STOPPED_CLEANLY or self._interrupted_itself(child):
                 return
             if not self._replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
@@ -126,12 +123,10 @@ class ServerAttempt(Attempt):
         # A drain ends the other children anyway, so an inquiry would learn nothing from them.
         await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())
 
-    def _signalled_itself(self, child: ChildRecord) -> bool:
-        """We cannot see who sent the signal, so it counts only after our SIGTERM."""
+    def _interrupted_itself(self, child: ChildRecord) -> bool:
+        """vLLM turns our SIGTERM into a SIGINT while it is still starting."""
         was_asked_to_stop = child.signals[-1:] == [signal.SIGTERM]
-        if child.exit_code not in _OWN_SIGNALS or not was_asked_to_stop:
-            return False
-        if self._observer.saw_an_oom_kill():
+        if child.exit_code != 128 + signal.SIGINT or not was_asked_to_stop:
             return False
         text = f"{child.describe()}; some engines end a drain so, and it counts as complete"
         log(logger, logging.WARNING, text)

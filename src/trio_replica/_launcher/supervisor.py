@@ -16,6 +16,7 @@ from .failure import Failure, log_own_children
 from .job import Job
 from .loopback import explain_loopback
 from .node import LauncherNode
+from .outcome import Success, exit_code, our_error
 from .output.console import Console
 from .progress import show_progress
 from .restarts.leftovers import Leftovers
@@ -42,23 +43,23 @@ class Supervisor:
         """Return the exit code."""
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._signals.run, signals)
-            failure = (
+            outcome = (
                 self._check_open_files()
                 or await self._serve_health(nursery)
                 or await self._run_nodes()
             )
-            if failure:
-                write_termination_log(failure)
-                await write_error_file(failure)
+            if isinstance(outcome, Failure):
+                write_termination_log(outcome)
+                await write_error_file(outcome)
                 await self._leftovers.name_new()
-                self._log_last_words(failure)
+                self._log_last_words(outcome)
             if self._job.serve:
                 self._console.hurry()  # A server ends because some node was told to stop.
-            delivered = await self._console.finish(succeeded=failure is None)
+            succeeded = isinstance(outcome, Success)
+            if not await self._console.finish(succeeded=succeeded) and succeeded:
+                outcome = Failure("some output could not be delivered")
             nursery.cancel_scope.cancel()
-        if failure:
-            return failure.exit_code
-        return 0 if delivered else 1
+        return exit_code(outcome)
 
     def _check_open_files(self) -> Failure | None:
         """Local nodes that lack descriptors for their sockets would wait for each other in vain."""
@@ -80,12 +81,12 @@ class Supervisor:
             return Failure(f"cannot listen on --health-addr {addr}: {error.strerror or error}")
         return None
 
-    async def _run_nodes(self) -> Failure | None:
+    async def _run_nodes(self) -> Success | Failure:
         rendezvous, (first, *local_workers) = self._job.rendezvous, self._nodes
-        endings: list[Failure | None] = []
+        outcomes: list[Success | Failure | None] = []
 
         async def run_node(node: LauncherNode, addr: str) -> None:
-            endings.append(await node.run(addr))
+            outcomes.append(await node.run(addr))
             for other in self._nodes:
                 other.leave()  # Nobody will come to take a local node's place.
             helpers.cancel_scope.cancel()
@@ -107,7 +108,10 @@ class Supervisor:
                 helpers.start_soon(show_progress, first.status, rendezvous.addr, self._console)
         # The first node to end made the others leave, so it has the cause. But a node's own
         # trouble, such as a child that is stuck, is in no other node's verdict.
-        return next((end for end in endings if end and end.rank is None), endings[0])
+        for outcome in outcomes:
+            if isinstance(outcome, Failure) and outcome.rank is None:
+                return outcome
+        return next(iter(outcomes), None) or our_error(None)
 
     def _log_last_words(self, failure: Failure) -> None:
         for node in self._nodes:

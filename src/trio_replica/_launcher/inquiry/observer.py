@@ -115,13 +115,13 @@ class Observer:
         quote = find_error(child.stderr.lines()) if self._serves and is_fresh else None
         return quote if quote and quote.blame in (Blame.peer, Blame.timeout) else None
 
-    def saw_an_oom_kill(self) -> bool:
+    def _saw_an_oom_kill(self) -> bool:
         before, now = self._earlier_oom_kills, count_oom_kills()
         return before is not None and now is not None and now > before
 
     def _hint_at_memory(self, child: ChildRecord) -> str:
         """The kernel may have chosen one of the child's helpers, so any failure gets the first."""
-        if self.saw_an_oom_kill():
+        if self._saw_an_oom_kill():
             return "; its cgroup shows an out-of-memory kill during this attempt"
         if count_oom_kills() is None and child.exit_code == _KILLED and not child.signals:
             return "; if nobody killed it, look in `dmesg` for an out-of-memory kill"
