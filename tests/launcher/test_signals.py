@@ -252,8 +252,15 @@ async def test_a_server_goes_on_for_the_drain_delay_while_no_node_is_ready(lab):
 @pytest.mark.parametrize(
     "wrapper", [[], ["sh", "-c", 'trap : TERM; "$@" & wait; kill $!; wait $!', "-"]]
 )
-async def test_a_server_may_end_its_drain_by_killing_itself(lab, wrapper):
-    node = await lab.run("--serve", *wrapper, *shell("trap 'kill -KILL $$' TERM"))
+async def test_a_sigkill_during_the_drain_is_a_failure_whoever_sent_it(lab, wrapper):
+    nodes = await lab.nodes(2, "--serve", *wrapper, *shell("trap 'kill -KILL $$' TERM"))
+    await nodes[0].child()
+    nodes[1].signal(signal.SIGTERM)
+    assert await exit_codes(nodes) == [137, 137]
+
+
+async def test_a_server_may_turn_our_sigterm_into_a_sigint(lab):
+    node = await lab.run("--serve", *shell("trap 'exit 130' TERM"))
     await node.child()
     node.signal(signal.SIGTERM)
     assert await node.exit_code() == 0
@@ -341,6 +348,7 @@ async def test_a_signal_to_save_spares_a_child_that_is_yet_to_start(lab):
     slow_starter = shell("sleep 0.3")
     async with signalled_just_after_assembly(lab, signal.SIGUSR1, command=slow_starter) as replica:
         await replica.all_gather(None)
+        await replica.all_gather([0, []])  # Its part in the handover.
         await replica.all_gather([1, 0, None])  # Its part in the placement.
         assert alive(await lab.processes[0].child())
         replica.shutdown()

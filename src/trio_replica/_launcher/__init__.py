@@ -9,5 +9,6 @@ passes through `output`.
 
 When something goes wrong, an `inquiry` weighs the `diagnosis` and the `stacks` of each child. It
 ends in a `failure`, which every node logs and puts in its `report`. `restarts` prepares for the
-next attempt, and `warm` starts that attempt's children early.
+next attempt, `handover` holds it back while an old child may still run, and `warm` starts its
+children early.
 """

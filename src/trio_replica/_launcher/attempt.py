@@ -11,7 +11,7 @@ import trio
 
 from trio_replica import Member, Replica, format_ranks
 from trio_replica._util.logs import log
-from trio_replica._util.text import clip
+from trio_replica._util.text import clip, to_ranges
 
 from .children import ChildRecord, Children
 from .diagnosis.facts import Alarm, Kind
@@ -59,6 +59,8 @@ class Attempt(abc.ABC):
         self._tally = Tally(replica)
         self._checks: NodeChecks | None = None
         self._waiting_to_start = trio.CancelScope()  # If this is cancelled, no child starts.
+        self._not_before = -math.inf
+        self._stopped: set[int] = set()  # Preempted nodes, whose children are known to have gone.
         self._has_begun = False  # to start the children, which takes a moment
         self._start_has_returned = trio.Event()  # even if some child could not be started
         self._probing = trio.CancelScope()
@@ -88,7 +90,9 @@ class Attempt(abc.ABC):
     def was_preempted(self) -> bool:
         return self._preempted.is_set()
 
-    async def run(self, placement: Placement) -> None:
+    async def run(self, placement: Placement, not_before: float) -> None:
+        """No child is started until the time `not_before`."""
+        self._not_before = not_before
         # Start no child for a replica that has ended.
         await trio.lowlevel.checkpoint_if_cancelled()
         try:
@@ -119,6 +123,7 @@ class Attempt(abc.ABC):
         """Only a loss makes the others re-form, so this is one, though nothing went wrong."""
         if self.is_live:
             data = FailureData(128 + signal.SIGTERM, orderly=True, kind=Kind.preemption)
+            data.stopped = to_ranges(self._stopped | {self._replica.rank})
             data.end(self._replica, detail)
 
     def kill(self) -> None:
@@ -137,6 +142,7 @@ class Attempt(abc.ABC):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_for_trouble, placement, members)
             with self._waiting_to_start:
+                await trio.sleep_until(self._not_before)
                 await self._wait_for_our_turn(placement)
             if self._waiting_to_start.cancel_called or not self.is_live:
                 self._children_done.set()
@@ -183,6 +189,7 @@ class Attempt(abc.ABC):
             self._conclude(await inquirer.wait_for_account())
 
         async def watch_for_a_hang() -> None:
+            await trio.sleep_until(self._not_before)
             if detail := await hangs.wait_for_a_hang(replica, self._job, progress):
                 await self._inquiry.report(Alarm(Kind.hang, replica.rank, detail))
 
@@ -204,6 +211,7 @@ class Attempt(abc.ABC):
             self._request_stop(NO_RESTART)
             detail += f"; --no-restart-on {data.exit_code} makes that final"
         if self.is_live:
+            data.stopped = to_ranges(self._stopped)
             data.end(self._replica, detail)
 
     def _fail(self, kind: Kind, detail: str, exit_code: int = 1, lines: Sequence[str] = ()) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from trio_replica import LossReason, RankLost, Replica, printable
 from trio_replica._util.logs import log
+from trio_replica._util.text import from_ranges
 
 from .children import ChildRecord
 from .diagnosis.facts import Kind, Returncode, Stacks
@@ -21,6 +22,9 @@ NO_RESTART = ""
 
 _MOST_LINES = 20
 _MOST_BYTES = 60 * 1024  # `replica.fail()` takes 64 KiB.
+
+_Node = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+NodeRanges = list[tuple[_Node, _Node]]
 
 
 class FailureData(msgspec.Struct):
@@ -38,6 +42,7 @@ class FailureData(msgspec.Struct):
     followed: list[str] = []
     stacks: Stacks = Stacks()
     returncodes: list[tuple[int, Returncode]] = []
+    stopped: NodeRanges = []
 
     def end(self, replica: Replica, detail: str) -> None:
         """Fail the replica with this, leaving out the least that makes it fit."""
@@ -64,11 +69,18 @@ class Failure:
     stacks: Stacks = field(default_factory=Stacks)
     # By RANK, those of the children that are known to have ended before the replica did.
     returncodes: dict[int, int] = field(default_factory=dict)
+    stopped: frozenset[int] = frozenset()  # The nodes that are known to have no children left.
 
     @staticmethod
     def from_loss(lost: RankLost) -> "Failure":
         if lost.reason != LossReason.RAISED:
-            return Failure(describe_loss(lost), rank=lost.rank, host=lost.host, kind=Kind.node_lost)
+            return Failure(
+                describe_loss(lost),
+                rank=lost.rank,
+                host=lost.host,
+                kind=Kind.node_lost,
+                stopped=frozenset([lost.rank] if _left_no_children(lost) else []),
+            )
         try:
             data = msgspec.convert(lost.data, FailureData)
         except msgspec.ValidationError:
@@ -87,6 +99,7 @@ class Failure:
             followed=tuple(data.followed),
             stacks=data.stacks,
             returncodes=dict(data.returncodes),
+            stopped=frozenset(from_ranges(data.stopped)),
         )
 
     def details(self) -> list[str]:
@@ -111,6 +124,17 @@ class Failure:
         }
         level = logging.WARNING if self.orderly else logging.ERROR
         log(logger, level, heading + self.message, {**facts, **layout})
+
+
+def _left_no_children(lost: RankLost) -> bool:
+    """A launcher leaves only once it has stopped its children, and they die if it is killed.
+
+    A killed launcher's kernel closes the connection in order. A reset may come from a firewall, or
+    from a node that was cut off and has given up on us, so that proves nothing.
+    """
+    if lost.reason == LossReason.DISCONNECTED:
+        return lost.detail == "the connection ended without a goodbye"
+    return lost.reason in (LossReason.CANCELLED, LossReason.LEFT)
 
 
 def on_node(rank: int, host: str, detail: str) -> str:

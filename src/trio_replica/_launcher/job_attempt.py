@@ -60,13 +60,14 @@ class JobAttempt(Attempt):
         else:
             exit_code = 0
         if exit_code and self._job.replace_preempted:
-            await wait_for_saves(self._replica, trio.current_time() + self._job.grace)
+            deadline = trio.current_time() + self._job.grace
+            self._stopped.update(await wait_for_saves(self._replica, deadline))
         await self._report(child, exit_code, remark)
 
     async def _watch_preemption(self) -> None:
         async with trio.open_nursery() as nursery:
             if self._job.replace_preempted and self._replica.is_leader:
-                nursery.start_soon(keep_track_of_saves, self._replica)
+                nursery.start_soon(keep_track_of_saves, self._replica, self._stopped)
             await self._preempted.wait()
             await self._save_and_leave()
 
@@ -83,7 +84,7 @@ class JobAttempt(Attempt):
             await announce_save(self._replica)
             self._may_stop.set()
             await self._children.gone.wait()
-            await wait_for_saves(self._replica, deadline)
+            self._stopped.update(await wait_for_saves(self._replica, deadline))
         self._end_for_preemption("it was preempted")
 
     def handle_signal(self, number: int) -> None:

@@ -11,11 +11,13 @@ from typing import Any
 import trio
 
 from trio_replica import (
+    Dropped,
     Ended,
     Ending,
     EndingKind,
     Event,
     Listening,
+    LossReason,
     RankLost,
     Replica,
     Restarting,
@@ -30,6 +32,7 @@ from .children import open_children
 from .diagnosis.facts import Kind
 from .failure import Failure, log_own_children
 from .forwarded import may_be_forwarded_here, try_to_lead
+from .handover import Handover
 from .job import Job
 from .job_attempt import JobAttempt, ends_the_job, is_a_warning
 from .joining import Rank, replica_options
@@ -62,6 +65,7 @@ class LauncherNode:
         self._leftovers = leftovers
         self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
         self._stuck = StuckProcesses(job)
+        self._handover = Handover(job)
         self._warm_starts: list[WarmStart] = []
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
@@ -135,12 +139,13 @@ class LauncherNode:
                 self._attempt = attempt = kind(job, replica, children, status, may_stop)
                 for number in self._pending_signals:
                     self.handle_signal(number)
+                not_before = await self._handover.agree(replica)
                 placement = await self._agree_on_placement(replica)
                 await children.prepare(placement)
                 await self._leftovers.name_new()
                 await self._before_attempt.run(replica, placement)
                 self._leftovers.begin(replica.attempt)
-                await attempt.run(placement)
+                await attempt.run(placement, not_before)
             finally:
                 status.state = State.stopping
                 with trio.CancelScope(shield=True):
@@ -197,6 +202,7 @@ class LauncherNode:
                 self.began_listening.set()
             case Ended(ending=ending):
                 self._verdict_is_in.set()
+                self._handover.attempt_ended()
                 if ending.kind is EndingKind.FINISHED:
                     self._outcome = Success.finished
                 elif ending.kind is EndingKind.SHUTDOWN and self._job.serve:
@@ -205,6 +211,8 @@ class LauncherNode:
                     self.leave()
             case Restarting():
                 self._begin_restart(event)
+            case Dropped(reason=LossReason.SILENT) if self.status.state == State.spare:
+                self._handover.leader_went_silent()
             case StandingBy():
                 self._warn_of_idle_spares()
         self.status.observe(event)
@@ -236,6 +244,8 @@ class LauncherNode:
             raise event.error  # The launcher's own trouble, which another attempt would not cure.
         status, failure = self.status, Failure.from_loss(event.error)
         leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
+        # No node starts a child until all have passed --before-attempt.
+        self._handover.attempt_failed(frozenset(range(status.nnodes)) if unfit else failure.stopped)
         if leaving and not unfit:
             status.preemptions += 1
         else:

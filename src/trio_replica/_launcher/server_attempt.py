@@ -24,7 +24,7 @@ logger = logging.getLogger("trio_replica.run")
 # An engine's workers often die of their leader's orderly exit, and may be noticed first.
 _SETTLE_SECONDS = 1
 _STOPPED_CLEANLY = (0, 128 + signal.SIGTERM)
-_PREEMPTED = "preempted"  # a channel
+_PREEMPTED, _DRAINED = "preempted", "drained"  # channels
 
 
 class ServerAttempt(Attempt):
@@ -58,6 +58,8 @@ class ServerAttempt(Attempt):
             if replica.is_leader:
                 await self._wait_for_routers()
                 await self._drain()
+                if not self._is_final and self.is_live:
+                    await self._stop_every_node()
                 if not self._is_final:
                     self._end_for_preemption(f"it has drained, because {reason}")
             nursery.cancel_scope.cancel()
@@ -73,10 +75,28 @@ class ServerAttempt(Attempt):
 
     async def _watch_preemption(self) -> None:
         """Requests in flight need every node, so all drain first, as they would for a stop."""
-        await self._preempted.wait()
-        self._begin_draining()
-        with suppress(trio.ClosedResourceError):  # A drain for a stop has just finished.
-            await self._replica.channel(_PREEMPTED).send(None, to=range(self._replica.nnodes))
+        async with trio.open_nursery() as nursery:
+            if self._job.replace_preempted:
+                nursery.start_soon(self._stop_when_drained)
+            await self._preempted.wait()
+            self._begin_draining()
+            with suppress(trio.ClosedResourceError):  # A drain for a stop has just finished.
+                await self._replica.channel(_PREEMPTED).send(None, to=range(self._replica.nnodes))
+
+    async def _stop_every_node(self) -> None:
+        """Once the attempt has ended, a preempted node could not say when its children had gone."""
+        nodes = range(self._replica.nnodes)
+        await self._replica.channel(_DRAINED).ask(None, to=nodes)
+        self._stopped.update(nodes)
+
+    async def _stop_when_drained(self) -> None:
+        with suppress(trio.ClosedResourceError):  # A drain for a stop has finished.
+            async for question in self._replica.channel(_DRAINED):
+                if self._has_begun:
+                    await self._start_has_returned.wait()
+                    self._may_stop.set()
+                    await self._children.gone.wait()
+                await question.reply(None)
 
     @property
     def _delay(self) -> float:
@@ -119,6 +139,8 @@ class ServerAttempt(Attempt):
                 return
             if not self._replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
+        if self._may_stop.is_set():
+            return  # The drain is over, so it no longer matters how a child ends.
         remark = "" if child.exit_code else ", though nobody asked it to stop"
         # A drain ends the other children anyway, so an inquiry would learn nothing from them.
         await self._report(child, child.exit_code or 1, remark, at_once=self._draining.is_set())

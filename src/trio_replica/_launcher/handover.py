@@ -1,0 +1,134 @@
+"""No child starts while an earlier attempt's child may still be running as its RANK.
+
+A node that is cut off is not dead. It notices within its silence timeout, and then gives its
+children their grace, in which they may well write a checkpoint. We cannot ask it whether they have
+gone. So unless every node of an earlier assembly is accounted for, the whole replica waits for that
+long. The survivors wait too, since their children would read that checkpoint.
+
+A node is accounted for if it is in this assembly, since it stops its children before it comes back.
+So is one that the verdict shows to have none. Each node tells all the others what it knows, because
+the leader may be the one that was replaced. They exchange durations, since their clocks differ.
+"""
+
+import logging
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import trio
+
+from trio_replica import Replica
+from trio_replica._util.logs import log
+from trio_replica._util.text import from_ranges, to_ranges
+
+from .failure import NodeRanges
+from .job import Job
+from .wording import name_nodes
+
+logger = logging.getLogger("trio_replica.run")
+
+_MARGIN_SECONDS = 1  # A node says why before it stops its children, and SIGKILL takes a moment.
+_MOST_REMEMBERED = 8
+
+_Seconds = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class _Told(msgspec.Struct, array_like=True):
+    """What a node knows of one earlier assembly."""
+
+    id: str
+    seconds_left: _Seconds
+    stopped: NodeRanges
+
+
+class _Offer(msgspec.Struct, array_like=True):
+    seconds_to_stop: _Seconds
+    earlier: list[_Told]
+
+
+@dataclass
+class _Assembly:
+    id: str
+    stopped: set[int]  # The nodes that are accounted for.
+    all_stopped_at: float = math.inf  # By then, the rest must have stopped their children too.
+
+
+class Handover:
+    """One node's part in that, across its attempts."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._own_seconds = job.silence_timeout + job.grace + _MARGIN_SECONDS
+        self._seconds_to_stop = self._own_seconds  # The most that any node needs.
+        self._earlier: list[_Assembly] = []
+        self._current: _Assembly | None = None
+
+    async def agree(self, replica: Replica) -> float:
+        """One round with every node. Return the time before which no child may start."""
+        now = trio.current_time()
+        told = [
+            _Told(each.id, max(each.all_stopped_at - now, 0), to_ranges(each.stopped))
+            for each in self._earlier
+        ]
+        # From here on, other nodes may start their children even if we never hear the answer.
+        self._current = _Assembly(replica.id, {replica.rank})
+        answers = await replica.all_gather(msgspec.to_builtins(_Offer(self._own_seconds, told)))
+        try:
+            offers = msgspec.convert(answers, list[_Offer])
+        except msgspec.ValidationError as error:
+            raise ValueError(f"a peer's launcher sent a malformed handover: {error}") from None
+        self._seconds_to_stop = max(offer.seconds_to_stop for offer in offers)
+        # These are kept in case this attempt fails before the wait is over.
+        self._earlier = _unaccounted_for(offers, replica.nnodes)
+        if not self._earlier:
+            return -math.inf
+        last = max(self._earlier, key=lambda each: each.all_stopped_at)
+        if self._job.speaks(replica.rank):
+            _log_the_wait(last, replica.nnodes)
+        return last.all_stopped_at
+
+    def attempt_ended(self) -> None:
+        """Call this at the verdict. No node hears from the replica after that."""
+        if self._current is not None:
+            self._current.all_stopped_at = trio.current_time() + self._seconds_to_stop
+
+    def attempt_failed(self, stopped: frozenset[int]) -> None:
+        """Call this before re-forming, with the nodes that the verdict accounts for."""
+        if self._current is not None:
+            self._current.stopped |= stopped
+            self._remember(self._current)
+            self._current = None
+
+    def leader_went_silent(self) -> None:
+        """Call this on a spare. It may be the only one in the next assembly who knows."""
+        self._remember(_Assembly("", set(), trio.current_time() + self._own_seconds))
+
+    def _remember(self, assembly: _Assembly) -> None:
+        self._earlier = [*self._earlier, assembly][-_MOST_REMEMBERED:]
+
+
+def _unaccounted_for(offers: list[_Offer], nnodes: int) -> list[_Assembly]:
+    """The earlier assemblies whose children may still be running."""
+    witnesses: defaultdict[str, list[_Told]] = defaultdict(list)
+    for offer in offers:
+        for told in offer.earlier:
+            witnesses[told.id].append(told)
+    assemblies = []
+    for id, accounts in witnesses.items():
+        stopped = set(from_ranges({span for told in accounts for span in told.stopped}))
+        seconds_left = max(told.seconds_left for told in accounts)
+        if seconds_left > 0 and not stopped.issuperset(range(nnodes)):
+            assemblies.append(_Assembly(id, stopped, trio.current_time() + seconds_left))
+    return assemblies
+
+
+def _log_the_wait(assembly: _Assembly, nnodes: int) -> None:
+    seconds = assembly.all_stopped_at - trio.current_time()
+    who = name_nodes(set(range(nnodes)) - assembly.stopped)
+    text = (
+        f"waiting {seconds:.0f} s, since the children of the earlier {who} may still be running. "
+        "That comes from --silence-timeout and --grace"
+    )
+    log(logger, logging.INFO, text, {"handover_seconds": round(seconds, 3)})
