@@ -1,6 +1,7 @@
 """The adapters have all that the trio block has, and say so when used in the wrong place."""
 
 import asyncio
+import dis
 import inspect
 import subprocess
 import sys
@@ -8,10 +9,21 @@ import sys
 import pytest
 
 import trio_replica
-from tests.release.surface import own_members
 from trio_replica import aio, blocking, testing
 
 CLASSES = ["Replica", "Channel", "Message"]
+
+
+def own_members(cls):
+    """The public names that our classes define, or that their `__init__` assigns."""
+    names = set()
+    for base in cls.__mro__:
+        if base.__module__.partition(".")[0] == "trio_replica":
+            names |= set(vars(base))
+            if inspect.isfunction(init := vars(base).get("__init__")):
+                steps = dis.get_instructions(inspect.unwrap(init))
+                names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return {name for name in names if not name.startswith("_")}
 
 
 def parameters(function, *, without=()):
