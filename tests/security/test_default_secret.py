@@ -88,6 +88,12 @@ async def test_another_home_is_refused_and_both_sides_say_what_to_do(
         await join(addr)
 
 
+async def test_a_stray_space_is_named():
+    async with leading(secret="sesame") as addr:
+        with pytest.raises(JoinRefused, match="ends with a space"):
+            await join(addr, secret="sesame \n")
+
+
 async def test_an_observer_never_makes_the_file(own):
     async with leading(secret="given") as addr:
         with pytest.raises(JoinRefused, match=f"{own}, but there is no such file"):

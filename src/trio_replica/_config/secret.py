@@ -126,6 +126,8 @@ def _make(path: Path) -> None:
 
 def advice_after_refusal(own: Path | None, secret: bytes | None) -> str:
     """What to do when the secrets differ. `own` is the user's own file, if it was looked for."""
+    if secret and secret != secret.strip():
+        return "Our secret begins or ends with a space, which counts. Is that meant?"
     if own is None:
         return f"Give every rank the same secret, as in {VARIABLE}."
     where = f"is in {own}" if secret else f"would be in {own}, but there is no such file"
