@@ -61,6 +61,7 @@ class Network:
         self._cleanup = cleanup
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._hosts = []
+        self._names = {}
         self._switch = Namespace(cleanup)
         self._switch.ip_commands("link add switch up type bridge mcast_snooping 0")
 
@@ -78,9 +79,17 @@ class Network:
         address = f"{ip}/64 nodad" if ipv6 else f"{ip}/24"
         host.ip_commands(f"address add {address} dev eth0", "link set eth0 up")
         self._hosts.append(host)
-        for other in self._hosts:
-            other.set_names({known.name: known.ip for known in self._hosts})
+        self.add_name(name, host)
         return host
+
+    def add_name(self, name, host):
+        """Every host learns this name, which follows `host` if it moves."""
+        self._names[name] = host
+        self._publish_names()
+
+    def _publish_names(self):
+        for host in self._hosts:
+            host.set_names({name: known.ip for name, known in self._names.items()})
 
     def add_hosts(self, count, **options):
         return [self.add_host(f"node{number}", **options) for number in range(count)]
@@ -90,6 +99,31 @@ class Network:
 
     def plug_in(self, host):
         self._switch.ip_commands(f"link set to-{host.name} up")
+
+    def vanish(self, host):
+        """Unplug it so that no sender is told, as if it were behind a router.
+
+        After a plain `unplug`, ARP fails, and within seconds a dial ends with "No route to host".
+        """
+        (link,) = json.loads(host.run("ip", "-json", "link", "show", "eth0"))
+        entry = f"{host.ip} lladdr {link['address']} dev eth0 nud permanent"
+        for other in self._hosts:
+            if other is not host:
+                other.ip_commands(f"neighbour replace {entry}")
+        self.unplug(host)
+
+    def cut_power(self, host):
+        """Its cable goes first, so that nobody hears its connections close."""
+        self.vanish(host)
+        for pid in _run("ip", "netns", "pids", host.id).split():
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
+    def move(self, host, ip):
+        """Give it another IPv4 address, and point its names there."""
+        host.ip_commands(f"address delete {host.ip}/24 dev eth0", f"address add {ip}/24 dev eth0")
+        host.ip = ip
+        self._publish_names()
 
     def delay(self, host, milliseconds, jitter):
         """Delay both directions of one host's cable. Not every kernel has netem, so use VDE."""
@@ -142,6 +176,14 @@ class Host(Namespace):
         """On arrival, so that the sender's kernel is told nothing."""
         chain = f"type filter hook input priority 0; iifname eth0 {match} counter drop;"
         self.run("nft", "-f", "-", input=f"table inet faults {{\nchain input {{ {chain} }}\n}}\n")
+
+    def stop_dropping(self):
+        self.run("nft", "delete", "table", "inet", "faults")
+
+    def unanswered_dials(self, ip, port):
+        """The local address of each connection that this host is still trying to make there."""
+        table = self.run("ss", "-Htn", "state", "syn-sent", "dst", f"{ip}:{port}")
+        return {line.split()[-2] for line in table.splitlines()}
 
     def limit_sending(self, rate):
         self.run("tc", *f"qdisc add dev eth0 root tbf rate {rate} burst 32k latency 50ms".split())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import sys
 import time
@@ -10,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.cluster.manifests import command_of, first_pod_of, load, pod_of
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
 from trio_replica._cli import run, torchrun_values
@@ -34,12 +34,6 @@ try:
 except OSError:
     print(0)
 """
-
-
-def load(name):
-    import yaml
-
-    return {part["kind"]: part for part in yaml.safe_load_all((DEPLOY / name).read_text())}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in DEPLOY.glob("*.yaml")))
@@ -69,12 +63,6 @@ def test_the_probe_does_work_and_outwaits_a_busy_engine(name):
     assert given.probe_timeout > engine.health_timeout
 
 
-def pod_of(manifest):
-    if "Job" in manifest:
-        return manifest["Job"]["spec"]["template"]["spec"]
-    return manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]
-
-
 def launchers_options(pod):
     (container,) = pod["containers"]
     _, _, *words = container["command"] + container["args"]
@@ -82,11 +70,7 @@ def launchers_options(pod):
 
 
 def start_pod(host, pod, injected, image):
-    """Do as the kubelet does: fill in `env`, then expand $(NAME) in the command."""
-    (container,) = pod["containers"]
-    env = injected | {entry["name"]: f"some-{entry['name']}" for entry in container["env"]}
-    words = container["command"] + container["args"]
-    argv = [re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in words]
+    argv, env = command_of(pod, injected)
     env["PATH"] = image["PATH"]
     return host.python("-c", START, image["cwd"], json.dumps([argv[0], argv, env]))
 
@@ -150,7 +134,7 @@ def run_indexed_job(image, script):
     manifest = load("indexed-job.yaml")
     pod = pod_of(manifest)
     assert pod["subdomain"] == manifest["Service"]["metadata"]["name"]
-    first_pod = f"{manifest['Job']['metadata']['name']}-0.{pod['subdomain']}"
+    first_pod = first_pod_of(manifest)
     (image["cwd"] / "train.py").write_text(script)
     with open_network() as network:
         hosts, pods = network.add_hosts(manifest["Job"]["spec"]["completions"]), []
