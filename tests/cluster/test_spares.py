@@ -1,15 +1,12 @@
 """One c10d line on every host: who leads, and a spare that takes a lost host's place."""
 
-import json
-from pathlib import Path
-
 import pytest
 
+from tests.cluster.training import TRAINING, weights_of
 from tests.launcher.harness import alive, eventually, exit_codes
 
 pytestmark = pytest.mark.cluster
 
-TRAINING = Path(__file__).with_name("gloo_checkpoints.py")
 SAYS_RANK = ["--no-python", "sh", "-c", "echo RANK $RANK"]
 C10D = ["--rdzv-backend=c10d", "--rdzv-id=job"]
 
@@ -42,10 +39,6 @@ async def train_up_to_the_gate(lab, hosts, folder):
     for node in nodes[:4]:
         await node.says("at the gate")
     return nodes, host_of
-
-
-async def weights_of(nodes):
-    return [json.loads(await node.says(r"weights (.*)\n")) for node in nodes]
 
 
 async def test_a_spare_takes_the_rank_of_a_host_that_is_cut_off(network, lab, tmp_path):
