@@ -65,7 +65,14 @@ class Plan:
         return [talk.to] if isinstance(talk.to, int) else sorted(talk.to)
 
     def is_heard(self, talk):
-        return not any((rank, talk.channel) in self.deaf for rank in self.addressees(talk))
+        """A send that waits for one addressee keeps its place in line for the others too."""
+        held_up = {rank for rank, channel in self.deaf if channel == talk.channel}
+        rivals = [t for t in self.talks if (t.sender, t.channel) == (talk.sender, talk.channel)]
+        for _ in rivals:
+            for rival in rivals:
+                if held_up.intersection(self.addressees(rival)):
+                    held_up.update(self.addressees(rival))
+        return held_up.isdisjoint(self.addressees(talk))
 
     def _pair(self):
         return [self._rng.choice((0, self._rng.choice(self._ranks))) for _ in range(2)]

@@ -30,6 +30,9 @@ def check_seats(history, *, gives_up_aloud):
         assembly_waits_for_nobody_else(history, seating)
     for visit in history.visits:
         was_turned_away = isinstance(visit.error, JoinRefused | BindError)
+        if was_turned_away and gives_up_aloud and visit.own(StandingBy):
+            # A spare that missed the verdict hears only that the job is over.
+            was_turned_away = getattr(visit.error, "reason", None) != "stopped"
         require(not was_turned_away, "nobody is refused without cause", f"{visit}: {visit.error}")
     spares.check(history, reigns, gives_up_aloud=gives_up_aloud)
 

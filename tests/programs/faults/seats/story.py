@@ -165,12 +165,16 @@ class SeatingStory:
 
     def _after_step(self, step):
         self.history.record(step)
-        neighbours = [self.history.processes[node.pid] for node in self._slots.values()]
-        for process in neighbours:
-            if step.kind == "power_off" and step.host == "node0":
-                if process.killed_at == NEVER and process.node._fate:
+        if step.kind == "power_off" and step.host == "node0":
+            for process in self.history.processes.values():
+                if (
+                    process.node.host == "node0"
+                    and process.killed_at == NEVER
+                    and process.node._fate
+                ):
                     process.die(step.time, lost_power=True)
-            elif step.kind == "freeze" and self.rng.random() < 0.2:
+        for process in [self.history.processes[node.pid] for node in self._slots.values()]:
+            if step.kind == "freeze" and self.rng.random() < 0.2:
                 self.stall(process, step.seconds)
             elif step.kind == "crash" and self.rng.random() < 0.2 and process.node.running:
                 process.node.crash()
