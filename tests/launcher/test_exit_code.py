@@ -26,6 +26,7 @@ def stray_cancellation():
     return BaseExceptionGroup("", [trio.run(catch_one)])
 
 errors = {"cancel": stray_cancellation(), "crash": KeyError("oops"), "exit": SystemExit(0)}
+errors["value"] = ValueError("oops")
 async def bug(*args, **kwargs):
     if error := errors.get(kind):
         raise error
@@ -76,3 +77,9 @@ async def test_a_job_that_a_peer_shuts_down_has_not_succeeded(lab):
     async with open_replica(lab.addr, rank=1, nnodes=2, config=config) as replica:
         replica.shutdown()
     assert await exit_codes([node]) == [1]
+
+
+async def test_a_value_error_within_an_attempt_is_ours_too(lab):
+    job = await broken(lab, "attempt.Attempt.run", "value", "true")
+    assert await job.exit_code(may_crash=True) == 1
+    assert "trio-replica itself has failed" in job.err

@@ -100,3 +100,42 @@ async def test_a_preempted_servers_child_has_gone_before_its_replacement_starts(
     os.kill(await worker.child(), signal.SIGUSR1)
     assert await worker.exit_code() == 0
     await (await lab.node(1, 2, *line, *command)).child()
+
+
+async def test_a_node_that_hears_the_verdict_with_the_assembly_is_accounted_for(lab):
+    leader, slow = [await lab.node(rank, 3, *LONG, *IDLE) for rank in range(2)]
+    await leader.says("a worker joined")
+    slow.signal(signal.SIGSTOP)
+    lost = await lab.node(2, 3, *LONG, *IDLE)
+    await lost.says("every worker joined")
+    await trio.sleep(0.3)  # A launcher that is killed with bytes unread resets its connection.
+    await lost.kill()
+    await leader.says("restart 1 of 2")
+    slow.signal(signal.SIGCONT)
+    await lab.node(2, 3, *LONG, *IDLE)
+    await slow.child()
+
+
+async def test_a_spare_remembers_an_assembly_of_which_nobody_else_is_left(lab):
+    line = ["--max-restarts=2", "--silence-timeout=1", "--timeout=4", *IDLE]
+    leader = await lab.node(0, 2, "--grace=600", *line)
+    worker = await lab.node(1, 2, "--grace=600", *line)
+    await worker.child()
+    spare = await lab.node("auto", 2, "--grace=600", *line)
+    await spare.says("standing by")
+    worker.signal(signal.SIGSTOP)
+    await leader.kill()
+    await lab.node(0, 2, "--grace=0", *line)  # It keeps the worker's seat for 2 s.
+    assert (await spare.says(WAITING))[1] == "nodes 0-1"
+
+
+async def test_the_check_before_an_attempt_waits_too(lab):
+    line = [*LONG, "--silence-timeout=1", "--before-attempt=echo checked", *IDLE]
+    leader, worker = await running(lab, 2, *line)
+    worker.signal(signal.SIGSTOP)
+    await leader.says("restart 1 of 2")
+    replacement = await lab.node(1, 2, *line)
+    await replacement.says(WAITING)
+    await trio.sleep(0.5)  # Time for the check to run, which it may not do.
+    assert "checked" in worker.out + worker.err
+    assert "checked" not in replacement.out + replacement.err

@@ -6,7 +6,15 @@ import click
 import msgspec
 import trio
 
-from trio_replica import ReplicaError, Status, ask_leader, format_ranks, printable, query_status
+from trio_replica import (
+    JoinRefused,
+    ReplicaError,
+    Status,
+    ask_leader,
+    format_ranks,
+    printable,
+    query_status,
+)
 from trio_replica._launcher.diagnosis.facts import STACKS_QUESTION, Stacks
 from trio_replica._launcher.placement import MAX_NPROC
 from trio_replica._launcher.report import format
@@ -42,7 +50,10 @@ def command(addr: str, as_json: bool, stacks: bool, timeout: float, security: Se
             ask = partial(ask_leader, secret=security.secret, tls=tls, timeout=timeout + _LOOKING)
             found = msgspec.convert(trio.run(ask, addr, STACKS_QUESTION), Stacks)
     except ReplicaError as error:
-        raise click.ClickException(reword(str(error))) from None
+        message = reword(str(error))
+        if isinstance(error, JoinRefused) and error.reason == "secret":
+            message += " A job under --local can be asked only if it was started with a secret."
+        raise click.ClickException(message) from None
     except msgspec.ValidationError:
         raise click.ClickException("that leader is no launcher, so it has no stacks") from None
     except ValueError as error:

@@ -60,7 +60,7 @@ class Attempt(abc.ABC):
         self._checks: NodeChecks | None = None
         self._waiting_to_start = trio.CancelScope()  # If this is cancelled, no child starts.
         self._not_before = -math.inf
-        self._stopped: set[int] = set()  # Preempted nodes, whose children are known to have gone.
+        self._stopped: set[int] = set()  # Nodes whose children are known to have gone for good.
         self._has_begun = False  # to start the children, which takes a moment
         self._start_has_returned = trio.Event()  # even if some child could not be started
         self._probing = trio.CancelScope()

@@ -8,7 +8,7 @@ import msgspec
 
 from trio_replica import LossReason, RankLost, Replica, printable
 from trio_replica._util.logs import log
-from trio_replica._util.text import from_ranges
+from trio_replica._util.text import CLOSED_IN_ORDER, from_ranges
 
 from .children import ChildRecord
 from .diagnosis.facts import Kind, Returncode, Stacks
@@ -133,7 +133,7 @@ def _left_no_children(lost: RankLost) -> bool:
     from a node that was cut off and has given up on us, so that proves nothing.
     """
     if lost.reason == LossReason.DISCONNECTED:
-        return lost.detail == "the connection ended without a goodbye"
+        return lost.detail == CLOSED_IN_ORDER
     return lost.reason in (LossReason.CANCELLED, LossReason.LEFT)
 
 

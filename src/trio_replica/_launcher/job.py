@@ -8,6 +8,10 @@ from trio_replica import Rendezvous
 from trio_replica._util.address import Address
 
 
+class CannotStart(ValueError):
+    """The job makes no sense on the nodes that have assembled. It is no bug of ours."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Program:
     command: list[str]

@@ -11,13 +11,12 @@ from typing import Any
 import trio
 
 from trio_replica import (
-    Dropped,
+    Assembled,
     Ended,
     Ending,
     EndingKind,
     Event,
     Listening,
-    LossReason,
     RankLost,
     Replica,
     Restarting,
@@ -66,6 +65,7 @@ class LauncherNode:
         self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
         self._stuck = StuckProcesses(job)
         self._handover = Handover(job)
+        self._assembly_id, self._ended_at = "", 0.0  # Of the latest attempt.
         self._warm_starts: list[WarmStart] = []
         self._scope = trio.CancelScope()
         self._attempt: Attempt | None = None
@@ -143,7 +143,7 @@ class LauncherNode:
                 placement = await self._agree_on_placement(replica)
                 await children.prepare(placement)
                 await self._leftovers.name_new()
-                await self._before_attempt.run(replica, placement)
+                await self._before_attempt.run(replica, placement, not_before)
                 self._leftovers.begin(replica.attempt)
                 await attempt.run(placement, not_before)
             finally:
@@ -200,22 +200,25 @@ class LauncherNode:
             case Listening():
                 self.listening = event
                 self.began_listening.set()
+            case Assembled():
+                self._assembly_id = event.id
             case Ended(ending=ending):
                 self._verdict_is_in.set()
-                self._handover.attempt_ended()
+                self._ended_at = trio.current_time()
                 if ending.kind is EndingKind.FINISHED:
                     self._outcome = Success.finished
                 elif ending.kind is EndingKind.SHUTDOWN and self._job.serve:
-                    self._outcome = Success.stopped_early  # during --before-attempt
+                    # That is how a server ends if it is stopped during --before-attempt.
+                    self._outcome = Success.stopped_early
                 elif self._stopped_the_job(ending):
                     self.leave()
             case Restarting():
                 self._begin_restart(event)
-            case Dropped(reason=LossReason.SILENT) if self.status.state == State.spare:
-                self._handover.leader_went_silent()
             case StandingBy():
                 self._warn_of_idle_spares()
         self.status.observe(event)
+        if self.status.state == State.spare:
+            self._handover.was_a_spare()
 
     def _stopped_the_job(self, ending: Ending) -> bool:
         """Whether this worker asked the leader for a stop, and then failed the replica itself.
@@ -245,7 +248,8 @@ class LauncherNode:
         status, failure = self.status, Failure.from_loss(event.error)
         leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
         # No node starts a child until all have passed --before-attempt.
-        self._handover.attempt_failed(frozenset(range(status.nnodes)) if unfit else failure.stopped)
+        childless = range(status.nnodes) if unfit else {status.rank or 0, *failure.stopped}
+        self._handover.attempt_failed(self._assembly_id, childless, self._ended_at)
         if leaving and not unfit:
             status.preemptions += 1
         else:

@@ -18,7 +18,7 @@ from trio_replica._util.text import describe_exception
 
 from .attempt import Attempt
 from .failure import Failure, on_node
-from .job import Job
+from .job import CannotStart, Job
 from .status import NodeStatus
 from .wording import name_nodes, reword
 
@@ -72,9 +72,10 @@ def explain(
             return Failure.from_loss(lost)
         case ReplicaError() as cause:
             return Failure(reword(str(cause)))
-        case ValueError() as cause:
-            is_usage = status.replica is None  # The library refused a setting.
-            return Failure(printable(str(cause)), 2 if is_usage else 1)
+        case CannotStart() as cause:
+            return Failure(printable(str(cause)))
+        case ValueError() as cause if status.replica is None:  # The library refused a setting.
+            return Failure(printable(str(cause)), 1 if status.attempt else 2)
         case OSError() as cause:
             return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
     return our_error(error)

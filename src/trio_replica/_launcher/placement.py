@@ -20,7 +20,7 @@ from trio_replica._util.address import DEFAULT_PORT, MAX_PORT, Address, is_loopb
 from trio_replica._util.logs import log
 
 from .interface import interface_variables
-from .job import HttpProbe, Job
+from .job import CannotStart, HttpProbe, Job
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -112,7 +112,7 @@ class Placement:
         try:
             return [Address(self.addresses[node], _parse_port(p)) for p in dict.fromkeys(ports)]
         except ValueError as error:
-            raise ValueError(f"--worker-port {self.worker_port} on node {node}: {error}") from None
+            raise CannotStart(f"--worker-port {self.worker_port} on node {node}: {error}") from None
 
     def argv(self, job: Job, local_rank: int) -> list[str]:
         return [_fill_local_rank(self.fill(w), local_rank) for w in _words(job, self.node_rank)]
@@ -213,7 +213,7 @@ async def agree_on_placement(
     listens_everywhere: bool,
     run_started: int | None = None,
 ) -> Placement:
-    """One round with every node. Raises `ValueError` if a peer's part makes no sense."""
+    """One round with every node. Raises `CannotStart` if a peer's part makes no sense."""
     # This may take a lookup, so it comes before the round, after which all start together.
     interfaces = {} if job.local else await interface_variables(replica, job.local_addr)
     ports = _choose_ports(job) if replica.is_leader else None
@@ -227,9 +227,9 @@ async def agree_on_placement(
     try:
         offers = msgspec.convert(await replica.all_gather(mine), list[_Offer])
     except msgspec.ValidationError as error:
-        raise ValueError(f"a peer's launcher sent a malformed placement: {error}") from None
+        raise CannotStart(f"a peer's launcher sent a malformed placement: {error}") from None
     if offers[0].ports is None:
-        raise ValueError("the leader's launcher named no ports")
+        raise CannotStart("the leader's launcher named no ports")
     master_port, inner_port = offers[0].ports
     # Workers may have reached the leader by several addresses, and so will their children.
     inner_host = "" if listens_everywhere else replica.leader_host
@@ -273,7 +273,7 @@ def _check_endpoints(placement: Placement) -> None:
     for node in range(placement.nnodes):
         for address in placement.endpoints_of(node):
             if (other := users.setdefault(address, node)) != node:
-                raise ValueError(
+                raise CannotStart(
                     f"nodes {other} and {node} would both listen at {address}; for workers that "
                     "share a host, put {node_rank} in --worker-port and in their command"
                 )
@@ -283,7 +283,7 @@ def _choose_master_addr(replica: Replica, leaders: _Offer) -> str:
     if leaders.local_addr is None:
         return replica.leader_host
     if len(leaders.local_addr) not in (4, 16):
-        raise ValueError("the leader's launcher named a malformed address")
+        raise CannotStart("the leader's launcher named a malformed address")
     chosen = str(ipaddress.ip_address(bytes(leaders.local_addr)))
     if is_loopback(chosen) and not (replica.is_leader or is_loopback(replica.leader_host)):
         text = f"the leader's --local-addr means {chosen}, which other hosts cannot reach"

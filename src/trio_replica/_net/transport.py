@@ -14,6 +14,7 @@ import trio
 from .._events import RefusalReason
 from .._protocol.limits import KIB, MIB
 from .._protocol.losses import Disconnected, PeerLost, ProtocolError, Refusal, Silent
+from .._util.text import CLOSED_IN_ORDER
 from .seam import Connection
 from .tls import Tls
 
@@ -159,7 +160,7 @@ class Transport:
 
 def _loss_from(error: OSError | None) -> PeerLost:
     if error is None:
-        return Disconnected("the connection ended without a goodbye")
+        return Disconnected(CLOSED_IN_ORDER)
     if error.errno in _HOST_GONE:
         return Silent(f"its host stopped answering ({error.strerror})")
     return Disconnected(f"the connection broke ({error.strerror or error})")

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 _SHOWN_RANGES = 32
 
+# The detail of a loss in which the peer's kernel closed the connection, and nobody reset it.
+CLOSED_IN_ORDER = "the connection ended without a goodbye"
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that `text` can neither forge a line nor drive a terminal."""

@@ -8,7 +8,7 @@ from trio_replica import Replica
 from trio_replica._util.address import Address
 
 from ..children import Children
-from ..job import HttpProbe, Job
+from ..job import CannotStart, HttpProbe, Job
 from ..placement import Placement
 from ..wording import name_nodes
 from .check import Check
@@ -90,7 +90,7 @@ class NodeChecks:
             try:
                 return HttpCheck(job.probe, url)
             except ValueError as error:
-                raise ValueError(f"--probe {job.probe.url} comes to {url}: {error}") from None
+                raise CannotStart(f"--probe {job.probe.url} comes to {url}: {error}") from None
         assert job.probe is not None
         return CommandCheck(placement.fill(job.probe), placement.node_environ(job))
 

@@ -20,7 +20,7 @@ from trio_replica._util.logs import log
 
 from ..diagnosis.facts import Kind
 from ..failure import NO_RESTART, FailureData
-from ..job import Job
+from ..job import CannotStart, Job
 from ..output.console import Console
 from ..placement import Placement
 from ..status import NodeStatus
@@ -52,7 +52,7 @@ class BeforeAttempt:
         self._leftovers = leftovers
         self._failures_in_a_row = 0
 
-    async def run(self, replica: Replica, placement: Placement) -> None:
+    async def run(self, replica: Replica, placement: Placement, not_before: float) -> None:
         """Return once every node has passed. Otherwise the replica ends, which cancels us."""
         if not placement.any_node_checks:
             return
@@ -60,6 +60,7 @@ class BeforeAttempt:
         async with trio.open_nursery() as nursery:
             if self._job.serve:
                 nursery.start_soon(_shut_down_on_stop, replica)
+            await trio.sleep_until(not_before)  # A command may clean up after the old children.
             if self._job.before_attempt:
                 await self._check(replica, placement)
             await self._compare(replica, None)
@@ -82,7 +83,7 @@ class BeforeAttempt:
         try:
             results = msgspec.convert(await replica.all_gather(mine), list[_Result])
         except msgspec.ValidationError as error:
-            raise ValueError(f"a peer's launcher sent a malformed result: {error}") from None
+            raise CannotStart(f"a peer's launcher sent a malformed result: {error}") from None
         failed = {node: each.exit_code for node, each in enumerate(results) if each.exit_code}
         if not failed:
             self._failures_in_a_row = 0
