@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, exit_codes, shell
+from tests.launcher.harness import IDLE, alive, eventually, exit_codes, shell
 
 SAYS_ATTEMPT = 'echo "attempt $TORCHELASTIC_RESTART_COUNT $TRIO_REPLICA_NAME"'
 COUNTS = ["sh", "-c", f"{SAYS_ATTEMPT}; echo up $$; exec sleep 600"]
@@ -126,10 +126,15 @@ async def test_a_signal_in_the_grace_before_a_restart_ends_only_that_launcher(la
     assert "restart 1" not in worker.err
 
     replacement = await lab.node(1, 2, *options, *COUNTS)
-    await replacement.says("attempt 1 ")
-    statuses = [await node.status() for node in (leader, replacement)]
-    assert [(status["attempt"], status["restarts_left"]) for status in statuses] == [(1, 1)] * 2
-    assert statuses[0]["last_failure"]["exit_code"] == 137
+    # Nobody has heard that the worker left, so for all they know it is still in its grace.
+    await replacement.says("the children of the earlier node 1 may still be running")
+
+    async def both_have_counted_one_restart():
+        statuses = [await node.status() for node in (leader, replacement)]
+        return [(each["attempt"], each["restarts_left"]) for each in statuses] == [(1, 1)] * 2
+
+    await eventually(both_have_counted_one_restart)
+    assert (await leader.status())["last_failure"]["exit_code"] == 137
 
 
 @pytest.mark.slow
