@@ -127,7 +127,7 @@ class Tally:
 def _read_reason(value: object) -> Reason:
     try:
         return msgspec.convert(value, Reason).map(printable)
-    except msgspec.ValidationError:  # It is from another release, and may quote anything.
+    except msgspec.ValidationError:  # We cannot tell which part of it is safe to show.
         return Reason(printable(str(value)), "see the launcher's log")
 
 
