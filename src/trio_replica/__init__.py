@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from ._config.rendezvous import Rendezvous
+from ._config.settings import ReplicaOptions
 from ._core.block import open_replica
 from ._core.channel import Channel, Message
 from ._core.replica import Member, Replica
@@ -70,6 +71,7 @@ __all__ = [
     "Rendezvous",
     "Replica",
     "ReplicaError",
+    "ReplicaOptions",
     "Restarting",
     "SpareStatus",
     "StandingBy",

@@ -75,6 +75,7 @@ class RankLost(ReplicaError):
         host: str = "",
         pid: int = 0,
         leaving: tuple[int, ...] = (),
+        final: bool = False,
     ) -> None:
         super().__init__(message)
         self.rank = rank
@@ -84,6 +85,7 @@ class RankLost(ReplicaError):
         self.host = host
         self.pid = pid
         self.leaving = leaving
+        self.final = final
 
 
 class CollectiveMismatch(ReplicaError):
@@ -163,6 +165,7 @@ def rank_lost(end: wire.End) -> RankLost:
         host=end.host,
         pid=end.pid,
         leaving=from_ranges(end.leaving),
+        final=end.final,
     )
 
 

@@ -1,12 +1,11 @@
-"""Checking the arguments of `open_replica`, before anything is opened."""
+"""The options of `open_replica`, and their checks, which come before anything is opened."""
 
 import ipaddress
-import math
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -18,8 +17,9 @@ from .._protocol.messages import FEATURES, NO_RANK, VERSION, Join, Previous
 from .._protocol.values import TooLarge, json_copy
 from .._util.address import Address, parse_address
 from .._util.callbacks import check_callback
+from .._util.seconds import check_seconds
 from .._util.text import clip
-from .rendezvous import Rendezvous, resolve
+from .rendezvous import DEFAULT_TIMEOUT, Rendezvous, resolve
 from .secret import (
     NONE_VARIABLE,
     VARIABLE,
@@ -33,7 +33,37 @@ from .secret import (
 TlsContexts = ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext]
 
 _TICKET_BYTES = 8
+_DEFAULT_SILENCE_TIMEOUT = 10.0
 _LONGEST_DEFAULT_SEAT_TIMEOUT = 60.0
+
+
+class ReplicaOptions(TypedDict, total=False):
+    """The keyword arguments of `open_replica`, as a type. They are explained there.
+
+    Use it to pass them on, so that a type checker still finds a misspelt one::
+
+        async def launch(addr: str, **options: Unpack[ReplicaOptions]) -> None:
+            async with open_replica(addr, **options) as replica:
+                ...
+
+    `previous` is not among them, since each interface has its own `Replica`.
+    """
+
+    rank: int | Literal["auto"] | None
+    nnodes: int | None
+    timeout: float | None
+    silence_timeout: float
+    name: str | None
+    attempt: int
+    restarts: int | None
+    config: Mapping[str, Any] | None
+    secret: str | bytes | Literal[False] | None
+    tls: TlsContexts | None
+    bind: str | None
+    on_event: Callable[[Event], object] | None
+    preferred_rank: int | None
+    seat_timeout: float | None
+    restart_timeout: float | None
 
 
 @dataclass(frozen=True)
@@ -69,67 +99,70 @@ class Settings:
         return replace(self, me=msgspec.structs.replace(self.me, rank=NO_RANK))
 
 
-def check_settings(
-    addr: str | None,
-    rank: int | Literal["auto"] | None,
-    nnodes: int | None,
-    timeout: float | None,
-    silence_timeout: float,
-    name: str | None,
-    attempt: int,
-    config: Mapping[str, Any] | None,
-    secret: SecretArgument,
-    tls: TlsContexts | None,
-    bind: str | None,
-    on_event: Callable[[Event], object] | None,
-    preferred_rank: int | None,
-    previous: Previous | None,
-    seat_timeout: float | None,
-    restart_timeout: float | None,
-) -> Settings:
+def check_options(addr: str | None, previous: Previous | None, options: ReplicaOptions) -> Settings:
+    if unknown := options.keys() - ReplicaOptions.__optional_keys__:
+        known = ", ".join(ReplicaOptions.__annotations__)
+        raise TypeError(f"there is no option {min(unknown)!r}. The options are {known}")
+    rank, name, bind = options.get("rank"), options.get("name"), options.get("bind")
     for what, text in ("name", name), ("bind", bind):
         if not isinstance(text, str | None):
             raise TypeError(f"{what} must be a string, not {text!r}")
     network = current_network()
+    nnodes, timeout = options.get("nnodes"), options.get("timeout", DEFAULT_TIMEOUT)
     rendezvous, name = resolve(
         network.environ, addr=addr, rank=rank, nnodes=nnodes, timeout=timeout, name=name
     )
     if clip(name, limits.MAX_NAME_CHARS) != name:
         raise ValueError(f"name must be valid text of at most {limits.MAX_NAME_CHARS} characters")
+    attempt, restarts = options.get("attempt", 0), options.get("restarts")
     if not isinstance(attempt, int) or not 0 <= attempt < 2**53:
-        raise ValueError(f"attempt counts restarts from 0, so it cannot be {attempt!r}")
-    check_callback("on_event", on_event)
+        raise ValueError(f"attempt counts from 0, so it cannot be {attempt!r}")
+    if restarts is not None and not (isinstance(restarts, int) and 0 <= restarts <= attempt):
+        raise ValueError(
+            f"restarts must be from 0 to attempt, which is {attempt}, not {restarts!r}"
+        )
+    silence_timeout = options.get("silence_timeout", _DEFAULT_SILENCE_TIMEOUT)
+    automatic = rendezvous.rank == "auto"
     me = Join(
         VERSION,
         NO_RANK if rendezvous.rank == "auto" else rendezvous.rank,
         rendezvous.nnodes,
         clip(network.hostname, 255),
         network.pid,
-        check_seconds("silence_timeout", silence_timeout),
+        float(min(check_seconds("silence_timeout", silence_timeout), limits.MAX_SECONDS)),
         name,
         int(attempt),
-        _check_config(config),
+        _check_config(options.get("config")),
         FEATURES,
-        ticket=network.random_hex(_TICKET_BYTES) if rendezvous.rank == "auto" else "",
-        prefers=_check_preferred_rank(preferred_rank, rendezvous),
+        ticket=network.random_hex(_TICKET_BYTES) if automatic else "",
+        prefers=_check_preferred_rank(options.get("preferred_rank"), rendezvous),
         previous=previous,
+        restarts=None if restarts is None else int(restarts),
     )
     # A single node that asked for any rank opens nothing, so a client's context is no mistake.
     must_lead = rendezvous.is_leader and rank != "auto"
-    server_tls, client_tls = _check_tls(tls, must_lead)
-    can_listen = tls is None or server_tls is not None
-    may_lead = me.automatic and can_listen and (previous is None or previous.rank == 0)
-    credentials = _rank_credentials(rendezvous, secret, server_tls, client_tls, may_lead=may_lead)
+    server_tls, client_tls = _check_tls(options.get("tls"), must_lead)
+    can_listen = client_tls is None or server_tls is not None
+    may_lead = automatic and can_listen and (previous is None or previous.rank == 0)
+    secret = options.get("secret")
+    seat_timeout, restart_timeout = options.get("seat_timeout"), options.get("restart_timeout")
+    if seat_timeout is None:
+        seat_timeout = min(rendezvous.timeout / 2, _LONGEST_DEFAULT_SEAT_TIMEOUT)
+    if restart_timeout is None:
+        restart_timeout = rendezvous.timeout
+    check_seconds("seat_timeout", seat_timeout, may_be_zero=True, may_be_infinite=True)
+    check_seconds("restart_timeout", restart_timeout, may_be_infinite=True)
+    on_event = check_callback("on_event", options.get("on_event"))
     return Settings(
         rendezvous,
         me,
-        credentials,
+        _rank_credentials(rendezvous, secret, server_tls, client_tls, may_lead=may_lead),
         _bind_address(rendezvous, bind),
         on_event,
         network,
-        seat_timeout=_check_seat_timeout(seat_timeout, rendezvous),
-        restart_timeout=_check_restart_timeout(restart_timeout) or rendezvous.timeout,
-        may_lead=may_lead,
+        seat_timeout,
+        restart_timeout,
+        may_lead,
     )
 
 
@@ -141,36 +174,6 @@ def _check_preferred_rank(preferred: int | None, rendezvous: Rendezvous) -> int 
     if rendezvous.rank != "auto" and rendezvous.multi:
         raise ValueError(f'preferred_rank goes with rank="auto", but rank is {rendezvous.rank}')
     return int(preferred) if preferred < rendezvous.nnodes else None
-
-
-def _check_seat_timeout(seconds: float | None, rendezvous: Rendezvous) -> float:
-    if seconds is None:
-        return min(rendezvous.timeout / 2, _LONGEST_DEFAULT_SEAT_TIMEOUT)
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"seat_timeout must be a number of seconds, not {seconds!r}")
-    if not seconds >= 0:
-        raise ValueError(f"seat_timeout must be 0 or more, or math.inf for no limit, not {seconds}")
-    return float(seconds)
-
-
-def _check_restart_timeout(seconds: float | None) -> float | None:
-    if not isinstance(seconds, int | float | None):
-        raise TypeError(f"restart_timeout must be a number of seconds, not {seconds!r}")
-    if seconds is not None and not seconds > 0:
-        raise ValueError(
-            f"restart_timeout must be above zero, or math.inf for no limit, not {seconds}"
-        )
-    return seconds
-
-
-def check_seconds(what: str, seconds: float) -> float:
-    if not isinstance(seconds, int | float):
-        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}")
-    if not 0 < seconds < math.inf:
-        raise ValueError(
-            f"{what} must be above zero and finite, so that a hang is noticed; got {seconds!r}"
-        )
-    return min(float(seconds), limits.MAX_SECONDS)
 
 
 def _rank_credentials(

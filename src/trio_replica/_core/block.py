@@ -15,15 +15,14 @@ On the other workers, `watch` reads the verdict, and the rest is the same from s
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Any, Literal
+from collections.abc import AsyncIterator
+from typing import Unpack
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._config.settings import TlsContexts, check_settings
+from .._config.settings import ReplicaOptions, check_options
 from .._errors import rank_lost
-from .._events import Event
 from .._net.seam import Listener
 from .._protocol.effects import LOCAL, Peer
 from .._util.unwinding import Outcome
@@ -37,23 +36,7 @@ _ACCEPT_PAUSE_SECONDS = 0.1
 
 @trio_context_manager
 async def open_replica(
-    addr: str | None = None,
-    *,
-    rank: int | Literal["auto"] | None = None,
-    nnodes: int | None = None,
-    timeout: float | None = 300,
-    silence_timeout: float = 10,
-    name: str | None = None,
-    attempt: int = 0,
-    config: Mapping[str, Any] | None = None,
-    secret: str | bytes | Literal[False] | None = None,
-    tls: TlsContexts | None = None,
-    bind: str | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    preferred_rank: int | None = None,
-    previous: Replica | None = None,
-    seat_timeout: float | None = None,
-    restart_timeout: float | None = None,
+    addr: str | None = None, *, previous: Replica | None = None, **options: Unpack[ReplicaOptions]
 ) -> AsyncIterator[Replica]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
@@ -86,11 +69,7 @@ async def open_replica(
         NotNeeded: This process was a spare, and the replica ended well without it.
         RankLost: The replica failed. If the body raised too, its exception comes out instead.
     """
-    settings = check_settings(
-        addr, rank, nnodes, timeout, silence_timeout, name,
-        attempt, config, secret, tls, bind, on_event,
-        preferred_rank, as_previous(previous), seat_timeout, restart_timeout,
-    )  # fmt: skip
+    settings = check_options(addr, as_previous(previous), options)
     del previous  # Or each block would keep alive all those before it.
     # No exception may enter the nursery, which would wrap it in a group. It waits here instead.
     outcome = Outcome()

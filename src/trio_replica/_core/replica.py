@@ -9,14 +9,14 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._config.rendezvous import Rendezvous
-from .._config.settings import check_seconds
-from .._errors import CollectiveMismatch, earlier_release
+from .._errors import CollectiveMismatch, RankLost, earlier_release, rank_lost
 from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
 from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.values import TooLarge, json_copy, json_encode
 from .._util.callbacks import check_handler
+from .._util.seconds import check_seconds
 from .._util.text import clip, printable
 from .._util.unwinding import protected_context_manager
 from .channel import Channel
@@ -104,6 +104,16 @@ class Replica:
         After a worker's own `fail` or `shutdown` it is that, until the leader's verdict is in.
         """
         return self._member.ending
+
+    @property
+    def loss(self) -> RankLost | None:
+        """The whole verdict, if the replica has failed."""
+        end = self._member.loss(cut_short=True)
+        return None if end is None else rank_lost(end)
+
+    @property
+    def restarts(self) -> int:
+        return self._assembled.restarts
 
     @enable_ki_protection
     async def members(self) -> tuple[Member, ...]:
@@ -234,7 +244,7 @@ class Replica:
         Its death, or its host's, is still noticed meanwhile. Entering takes a round trip.
         """
         session, endpoint = self._session, self._session.endpoint
-        until = trio.current_time() + check_seconds("seconds", seconds)
+        until = trio.current_time() + min(check_seconds("seconds", seconds), limits.MAX_SECONDS)
         await trio.lowlevel.checkpoint()
         session.read_waiting()
         session.perform(endpoint.begin_silence(until, trio.current_time()))
@@ -295,14 +305,14 @@ class Replica:
         self._leave(wire.Leave(EndingKind.SHUTDOWN, _as_detail("reason", reason)))
 
     @enable_ki_protection
-    def fail(self, detail: str, *, data: object = None) -> None:
+    def fail(self, detail: str, *, data: object = None, final: bool = False) -> None:
         """Report this rank's failure now. Every block raises `RankLost`, carrying `data`."""
         limit = limits.MAX_FAILURE_DATA_BYTES
         try:
             data = json_copy(data, limit)
         except TooLarge:
             raise ValueError(f"data is over {limit} bytes; send less") from None
-        self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data))
+        self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data, final=final))
 
     def _leave(self, cause: wire.Leave) -> None:
         self._session.read_waiting()

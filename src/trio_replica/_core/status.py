@@ -8,7 +8,7 @@ import trio
 
 from .. import _errors
 from .._config.secret import SecretArgument
-from .._config.settings import Credentials, TlsContexts, check_seconds, observer_credentials
+from .._config.settings import Credentials, TlsContexts, observer_credentials
 from .._net.tcp import network_towards
 from .._net.transport import Transport
 from .._protocol import messages as wire
@@ -17,6 +17,7 @@ from .._protocol.handshake import DiallerHandshake
 from .._protocol.limits import MAX_NAME_CHARS, MAX_REPORT_LINE
 from .._protocol.losses import PeerLost, ProtocolError, Refusal
 from .._util.address import Address, parse_address
+from .._util.seconds import check_seconds
 from .._util.text import clip, from_ranges
 from .._util.unwinding import Outcome
 

@@ -40,14 +40,6 @@ def check_command(
     )
 
 
-def check_grace(grace: float) -> float:
-    if isinstance(grace, bool) or not isinstance(grace, int | float):
-        raise TypeError(f"grace must be a number of seconds, not {grace!r}")
-    if not grace >= 0:  # NaN fails this too.
-        raise ValueError(f"grace must be 0 or more seconds, not {grace!r}")
-    return grace
-
-
 def check_signal(number: int) -> int:
     if isinstance(number, bool) or not isinstance(number, int):
         raise TypeError(f"a signal is a number, such as signal.SIGTERM, not {number!r}")

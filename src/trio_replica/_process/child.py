@@ -13,9 +13,10 @@ from trio.lowlevel import enable_ki_protection
 
 from .._errors import ReplicaError
 from .._util.groups import leaves
+from .._util.seconds import check_seconds
 from .._util.text import printable
 from .._util.unwinding import protected_context_manager
-from .arguments import Redirection, Word, check_command, check_grace, check_signal
+from .arguments import Redirection, Word, check_command, check_signal
 from .seam import Command, Tree, simulated_start
 
 STUCK_SECONDS = 30.0  # How long a process may take to die of SIGKILL.
@@ -58,7 +59,7 @@ async def open_child(
         OSError: The program could not be started, as in `FileNotFoundError`.
         ChildStuck: Some process was still there 30 s after SIGKILL.
     """
-    grace = check_grace(grace)
+    grace = check_seconds("grace", grace, may_be_zero=True, may_be_infinite=True)
     checked = check_command(
         command,
         env=env,
@@ -185,7 +186,11 @@ class Child:
         Raises:
             ChildStuck: Some process was still there 30 s after SIGKILL.
         """
-        grace = self._grace if grace is None else check_grace(grace)
+        grace = (
+            self._grace
+            if grace is None
+            else check_seconds("grace", grace, may_be_zero=True, may_be_infinite=True)
+        )
         await trio.lowlevel.checkpoint_if_cancelled()
         if not self._asked_to_stop:
             self._asked_to_stop = True

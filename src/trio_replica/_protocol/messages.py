@@ -97,6 +97,7 @@ class Join(Message, frozen=True):
     previous: Previous | None = None
     found_port_taken: bool = False
     time_left: Seconds | None = None
+    restarts: Count | None = None
 
     @property
     def automatic(self) -> bool:
@@ -210,6 +211,7 @@ class Assembled(Message, frozen=True):
     attempt: Count
     address: IpAddress = ""
     lacking: dict[Name, Ranges] = {}
+    restarts: Count = 0
 
 
 # Running.
@@ -249,6 +251,8 @@ class Leave(Message, frozen=True):
     kind: Name
     detail: Detail = ""
     data: Any = None
+    exception: bool = False  # Whether `detail` describes an exception.
+    final: bool = False
 
 
 class End(Message, frozen=True):
@@ -261,6 +265,8 @@ class End(Message, frozen=True):
     detail: Detail = ""
     data: Any = None
     leaving: Annotated[Ranges, Meta(max_length=limits.MAX_FREE_RANGES)] = []
+    exception: bool = False
+    final: bool = False
 
 
 # The feature `seats`. See `bench.py` and `seating.py`.
