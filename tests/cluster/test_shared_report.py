@@ -28,7 +28,8 @@ async def test_a_node_that_is_cut_off_does_not_rewrite_the_cause(network, lab, t
     assert await nodes[last].exit_code() == 1
     assert "node 0 (node0" in nodes[1].last_words()  # As far as it can tell, the leader is lost.
 
-    report = json.loads((tmp_path / "logs/attempt_0/report.json").read_text())
+    [file] = tmp_path.glob("logs/*/attempt_0/report.json")
+    report = json.loads(file.read_text())
     cause = report["cause"]
     assert (cause["kind"], cause["node"], cause["host"]) == ("node-lost", 1, "node1")
     assert [rank["pid"] for rank in report["ranks"]] == pids

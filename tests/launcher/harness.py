@@ -202,3 +202,9 @@ async def eventually(condition):
             if await result if hasattr(result, "__await__") else result:
                 return
             await trio.sleep(0.01)
+
+
+def run_folder(log_dir):
+    """The folder of the only run under `--log-dir`."""
+    [run] = {attempt.parent for attempt in log_dir.glob("*/attempt_*")}
+    return run

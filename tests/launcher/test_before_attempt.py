@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, exit_codes
+from tests.launcher.harness import IDLE, alive, exit_codes, run_folder
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ async def test_a_failure_is_named_on_every_node_and_in_the_report(lab, tmp_path)
     assert "node 1 on " in leader.last_words()
     assert "exited with code 9 (GPU 3 has fallen off the bus)" in leader.last_words()
     assert leader.out == worker.out == ""
-    report = json.loads((tmp_path / "attempt_0" / "report.json").read_text())
+    report = json.loads((run_folder(tmp_path) / "attempt_0" / "report.json").read_text())
     assert report["cause"]["kind"] == "before-attempt"
     assert report["ranks"][0]["ending"] == "not-started"
 

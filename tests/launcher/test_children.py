@@ -20,6 +20,7 @@ from tests.launcher.harness import (
     parent,
     python,
     resident_mib,
+    run_folder,
     shell,
 )
 from tests.process.programs import held_at_exit, kill
@@ -123,7 +124,7 @@ async def test_output_is_prefixed_by_whole_lines_and_kept_whole_in_logs(lab, tmp
     for rank in range(2):
         assert [line[4:] for line in node.out.splitlines() if line[:4] == f"[{rank}] "] == numbers
         assert f"[{rank}] unfinished\n" in node.err
-        logs = tmp_path / "attempt_0" / f"rank_{rank}"
+        logs = run_folder(tmp_path) / "attempt_0" / f"rank_{rank}"
         assert (logs / "stdout.log").read_text().split() == numbers
         assert (logs / "stderr.log").read_text() == "unfinished"
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, eventually, exit_codes, shell
+from tests.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
 from trio_replica._launcher.inquiry.hangs import Quiet, time_left
 
 HEALTH = "--health-addr=127.0.0.1:0"
@@ -64,7 +64,8 @@ async def test_every_node_names_the_same_suspect_and_its_line(lab, script, tmp_p
         nodes[0].last_words()
     )
     assert re.search(ACCOUNT, nodes[0].last_words())
-    assert "line 3 in fetch" in (tmp_path / "logs/attempt_0/rank_2/stacks.txt").read_text()
+    stacks = run_folder(tmp_path / "logs") / "attempt_0/rank_2/stacks.txt"
+    assert "line 3 in fetch" in stacks.read_text()
     assert not list(tmp_path.glob("core*"))
 
 

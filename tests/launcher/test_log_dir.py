@@ -1,6 +1,5 @@
 """torchrun's output flags, and the files under --log-dir."""
 
-import errno
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.launcher.harness import exit_codes
-from trio_replica._launcher.output.log_folder import attempt_folder, link_as_newest
+from trio_replica._launcher.output.log_folder import attempt_folder
 
 BOTH = ["sh", "-c", "echo out $RANK; echo err $RANK >&2"]
 
@@ -23,7 +22,7 @@ def logs(folder):
 
 
 def runs(log_dir):
-    return sorted(path for path in log_dir.iterdir() if not path.name.startswith("attempt_"))
+    return sorted(log_dir.iterdir())
 
 
 @pytest.mark.slow
@@ -94,7 +93,7 @@ async def test_the_null_device_as_log_dir_means_no_files(lab):
 
 
 @pytest.mark.slow
-async def test_each_run_has_one_folder_and_the_released_paths_lead_to_the_newest(lab, tmp_path):
+async def test_each_run_has_one_folder(lab, tmp_path):
     script = (
         'cd /; echo first $RANK; echo {} >"$TORCHELASTIC_ERROR_FILE"; '
         "[ $TORCHELASTIC_RESTART_COUNT = 1 ]"
@@ -104,27 +103,15 @@ async def test_each_run_has_one_folder_and_the_released_paths_lead_to_the_newest
     assert await exit_codes(first) == [0, 0]
     [run] = runs(tmp_path)
     assert sorted(os.listdir(run)) == ["attempt_0", "attempt_1"]
-    assert (tmp_path / "attempt_1/rank_1/stdout.log").read_text() == "first 1\n"
+    assert (run / "attempt_1/rank_1/stdout.log").read_text() == "first 1\n"
     assert (run / "attempt_1/rank_0/error.json").read_text() == "{}\n"
     before = logs(run)
 
     second = await lab.run(*options, "echo", "second", cwd=tmp_path)
     assert await second.exit_code() == 0
-    assert (tmp_path / "attempt_0/rank_0/stdout.log").read_text() == "second\n"
-    assert "attempt_1" not in os.listdir(tmp_path)
-    assert len(runs(tmp_path)) == 2
+    [_, newer] = runs(tmp_path)
+    assert (newer / "attempt_0/rank_0/stdout.log").read_text() == "second\n"
     assert logs(run) == before
-
-
-@pytest.mark.slow
-async def test_a_folder_that_the_last_release_wrote_is_still_appended_to(lab, tmp_path):
-    old = tmp_path / "attempt_0/rank_0/stdout.log"
-    old.parent.mkdir(parents=True)
-    old.write_text("old\n")
-    node = await lab.run("--log-dir", tmp_path, "echo", "new")
-    assert await node.exit_code() == 0
-    assert old.read_text() == "old\nnew\n"
-    assert (runs(tmp_path)[0] / "attempt_0/rank_0/stdout.log").read_text() == "new\n"
 
 
 def make_attempt(log_dir, name="job", run_started=1_000_007):
@@ -138,18 +125,3 @@ def make_attempt(log_dir, name="job", run_started=1_000_007):
 )
 def test_any_name_gives_a_plain_folder(tmp_path, name, safe):
     assert make_attempt(tmp_path, name) == tmp_path / f"{safe}_19700101-000001-000007/attempt_0"
-
-
-def test_links_that_the_user_made_are_left_alone(tmp_path):
-    for name in "attempt_0", "attempt_1":
-        (tmp_path / name).symlink_to("/scratch")
-    assert link_as_newest(make_attempt(tmp_path)) == tmp_path / "attempt_0"
-    assert [os.readlink(link) for link in tmp_path.glob("attempt_*")] == ["/scratch"] * 2
-
-
-def test_without_links_the_released_path_is_written_too(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    monkeypatch.setattr(Path, "symlink_to", refuse)
-    assert link_as_newest(make_attempt(tmp_path)) == tmp_path / "attempt_0"

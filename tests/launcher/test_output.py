@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import trio
 
-from tests.launcher.harness import PATIENCE, alive, eventually, python
+from tests.launcher.harness import PATIENCE, alive, eventually, python, run_folder
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,9 @@ sys.exit("\\x1b[31mno GPU\\x1b[0m")
     assert await node.exit_code() == 1
     assert node.out == "False 100 30\n"
     assert b"\x1b[31mno GPU\x1b[0m\r\n" in terminal.seen
-    assert (tmp_path / "attempt_0/rank_0/stderr.log").read_bytes() == b"\x1b[31mno GPU\x1b[0m\n"
+    assert (
+        run_folder(tmp_path) / "attempt_0/rank_0/stderr.log"
+    ).read_bytes() == b"\x1b[31mno GPU\x1b[0m\n"
 
 
 async def test_a_childs_terminal_follows_our_size_less_the_prefix(lab, terminal):

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.launcher.harness import IDLE, exit_codes, shell
+from tests.launcher.harness import IDLE, exit_codes, run_folder, shell
 from trio_replica._launcher import termination_log
 from trio_replica._launcher.failure import Failure
 from trio_replica._launcher.report import format
@@ -22,7 +22,7 @@ CRASHES = shell("trap 'echo OSError: disk full >&2; exit 7' USR2")
 
 
 def read(folder, attempt=0):
-    return json.loads((folder / f"attempt_{attempt}" / "report.json").read_text())
+    return json.loads((run_folder(folder) / f"attempt_{attempt}" / "report.json").read_text())
 
 
 def endings(report):
@@ -88,7 +88,8 @@ async def test_a_lost_node_is_a_cause(lab, tmp_path):
 
 @pytest.mark.slow
 async def test_a_report_that_cannot_be_written_costs_only_a_warning(lab, tmp_path):
-    node = await lab.run("--log-dir", tmp_path, "mkdir", tmp_path / "attempt_0" / "report.json")
+    script = 'cd "$0"/*/attempt_0 && mkdir report.json'
+    node = await lab.run("--log-dir", tmp_path, "sh", "-c", script, tmp_path)
     assert await node.exit_code() == 0
     assert "cannot write the report" in node.err
     assert not list(tmp_path.glob("*/*/.report/*.tmp"))

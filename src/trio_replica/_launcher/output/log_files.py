@@ -33,13 +33,11 @@ class LogFiles:
         self.folder: Path | None = None
         self.is_temporary = False
         self._console = console
-        self._second_folder: Path | None = None  # See `log_folder.link_as_newest`.
         self._sinks: list[Sink] = []
 
     async def make_folder(self, log_dir: str | None, placement: Placement, ranks: range) -> None:
         def make_lasting() -> Path:
             log_folder.make_rank_folders(folder, ranks)
-            self._second_folder = log_folder.link_as_newest(folder)
             return folder
 
         def make_temporary() -> Path:
@@ -58,30 +56,23 @@ class LogFiles:
             with suppress(OSError):
                 self.folder, self.is_temporary = make_temporary(), True
 
-    async def open_for_child(self, rank: int, stream: str) -> list[Sink]:
-        name = log_folder.rank_folder(Path(), rank) / f"{stream}.log"
-        sinks = [await self.open(name)]
-        if self._second_folder and not self.is_temporary:
-            sinks.append(await self._open(self._second_folder / name))
-        return [sink for sink in sinks if sink]
+    async def open_for_child(self, rank: int, stream: str) -> Sink | None:
+        return await self.open(log_folder.rank_folder(Path(), rank) / f"{stream}.log")
 
     async def open(self, name: Path) -> Sink | None:
         if self.folder is None:
             log(logger, logging.WARNING, f"there is no folder to write {name} in; give --log-dir")
             return None
-        is_first = not self._sinks
-        sink = await self._open(self.folder / name)
-        if sink and is_first and self.is_temporary:
-            text = f"log files are in {self.folder}; --log-dir chooses the place"
-            log(logger, logging.INFO, text, {"log_dir": str(self.folder)})
-        return sink
-
-    async def _open(self, path: Path) -> Sink | None:
+        path = self.folder / name
         fd = await self._try_to_write(path, lambda: log_folder.open_log(path))
         if fd is None:
             return None
-        self._sinks.append(self._console.add_file(fd, str(path)))
-        return self._sinks[-1]
+        if self.is_temporary and not self._sinks:
+            text = f"log files are in {self.folder}; --log-dir chooses the place"
+            log(logger, logging.INFO, text, {"log_dir": str(self.folder)})
+        sink = self._console.add_file(fd, str(path))
+        self._sinks.append(sink)
+        return sink
 
     async def _try_to_write(self, path: Path, action: Callable[[], T]) -> T | None:
         try:

@@ -1,10 +1,9 @@
-"""One output stream of one child, on its way to the console, to files, or to both."""
+"""One output stream of one child, on its way to the console, to a file, or to both."""
 
 import errno
 import logging
 import math
 import os
-from collections.abc import Sequence
 
 import trio
 
@@ -28,7 +27,7 @@ class Relay:
         self,
         console: Sink | None,
         prefix: bytes = b"",
-        files: Sequence[Sink] = (),
+        file: Sink | None = None,
         matching: MatchingLines | None = None,
         tail: Tail | None = None,
     ) -> None:
@@ -39,12 +38,12 @@ class Relay:
         self._lines: PrefixedLines | PlainLines | None = None
         if console:
             self._lines = PrefixedLines(console, prefix) if prefix else PlainLines(console)
-        self._files = files
+        self._file = file
         self._matching = matching
         self._tail = tail
         # If writes to this one fail, so do the child's. That is a log file only if the stream
         # goes nowhere else.
-        self._vital = console or (files[0] if files else None)
+        self._vital = console or file
         self._failed_writes = self._vital.failed_writes if self._vital else 0
         self._terminal = _stand_in_for(console, len(prefix)) if console else None
         if self._terminal:
@@ -83,8 +82,8 @@ class Relay:
             self._lines.on_pause()
 
     async def _wait_for_room(self) -> None:
-        for file in self._files:
-            await file.wait_for_room()
+        if self._file:
+            await self._file.wait_for_room()
         if self._matching:
             await self._matching.sink.wait_for_room()
         if self._lines:
@@ -133,8 +132,8 @@ class Relay:
         self.last_read = trio.current_time()
         if self._tail:
             self._tail.write(data)
-        for file in self._files:
-            file.write(data, self)
+        if self._file:
+            self._file.write(data, self)
         if self._matching:
             self._matching.write(data)
         if self._lines:

@@ -49,11 +49,11 @@ class ChildOutput:
 class _Route:
     console: Sink | None
     prefix: bytes
-    files: list[Sink]
+    file: Sink | None
     matching: MatchingLines | None
 
     def relay(self, tail: Tail | None = None) -> Relay:
-        return Relay(self.console, self.prefix, self.files, self.matching, tail)
+        return Relay(self.console, self.prefix, self.file, self.matching, tail)
 
 
 class Router:
@@ -89,11 +89,11 @@ class Router:
         if out == err and out.console and not _is_null(out.console):
             # As under `2>&1`. From two pipes, we could not tell which was written first.
             child.stdout = child.stderr
-        elif out != _Route(self._console.stdout, b"", [], None) or self._watches_progress:
+        elif out != _Route(self._console.stdout, b"", None, None) or self._watches_progress:
             self._relays.append(relay := out.relay())
             child.stdout = relay.write_end
             child.relays.append(relay)
-        if (out.prefix or out.files) and "PYTHONUNBUFFERED" not in os.environ:
+        if (out.prefix or out.file) and "PYTHONUNBUFFERED" not in os.environ:
             child.environ["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
         if err.console and err.console.is_terminal:
             # With no /dev/tty, a pager waits for keys on standard error. None can come there.
@@ -112,17 +112,17 @@ class Router:
 
         # --log-dir keeps everything. The temporary folder gets only what is not shown.
         keeps_all = self._files.folder is not None and not self._files.is_temporary
-        files = []
+        file = None
         if settings.log_dir != os.devnull and (keeps_all or redirected or (teed and not wanted)):
-            files = await self._files.open_for_child(rank, stream)
-        if not wanted or (redirected and files):
-            return _Route(None, b"", files, None)
+            file = await self._files.open_for_child(rank, stream)
+        if not wanted or (redirected and file):
+            return _Route(None, b"", file, None)
 
         prefix = self._prefix(local_rank, rank) if teed or settings.prefix_all else b""
         matching = None
         if (teed or self._job.local) and (filtered := self._filtered.get(stream)):
             matching = MatchingLines(filtered, prefix, self._filters(stream))
-        return _Route(console, prefix, files, matching)
+        return _Route(console, prefix, file, matching)
 
     def _prefix(self, local_rank: int, rank: int) -> bytes:
         template = Template(self._job.output.prefix_template or "[${rank}] ")
