@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import errno
 import pickle
 
 import pytest
@@ -34,10 +35,22 @@ def refused(sim):
 @pytest.mark.parametrize(
     ("kind", "provoke", "fields"),
     [
-        (AssemblyTimeout, lambda sim: Rank(sim, 0, timeout=1), {"missing": (1,)}),
-        (LeaderUnreachable, lambda sim: Rank(sim, 1, timeout=1), {"missing": (0,)}),
-        (BindError, lambda sim: Rank(sim, 0, bind="192.0.2.7"), {}),
-        (JoinRefused, refused, {"reason": RefusalReason.NAME}),
+        (
+            AssemblyTimeout,
+            lambda sim: Rank(sim, 0, timeout=1),
+            {"missing": (1,), "nnodes": 2, "notes": ()},
+        ),
+        (
+            LeaderUnreachable,
+            lambda sim: Rank(sim, 1, timeout=1),
+            {"missing": (0,), "addr": "node0:29600", "hint": "", "timed_out": True},
+        ),
+        (
+            BindError,
+            lambda sim: Rank(sim, 0, bind="192.0.2.7"),
+            {"addr": "192.0.2.7:29600", "errno": errno.EADDRNOTAVAIL},
+        ),
+        (JoinRefused, refused, {"reason": RefusalReason.NAME, "addr": "node0:29600"}),
         (CollectiveMismatch, lambda sim: start(sim, finish, lambda r: r.barrier())[0], {}),
         (
             RankLost,

@@ -15,6 +15,13 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def sentence(start: str, detail: str) -> str:
+    """`detail` may come from a peer, so it may be unsafe, empty or have a full stop of its own."""
+    detail = printable(detail).strip()
+    text = f"{start}: {detail}" if detail else start
+    return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
 def clip(text: str, limit: int) -> str:
     """Make `text` fit for the wire: valid Unicode, at most `limit` characters."""
     text = text[: limit + 1].encode(errors="backslashreplace").decode()
