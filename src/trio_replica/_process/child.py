@@ -23,7 +23,15 @@ STUCK_SECONDS = 30.0  # How long a process may take to die of SIGKILL.
 
 
 class ChildStuck(ReplicaError):
-    """Processes of a child's tree outlived SIGKILL. `pids` names them, sorted."""
+    """Raised while a child is being stopped, if some process of its tree outlives SIGKILL by 30 s.
+
+    Such a process is usually stuck in a driver or a file system, and may still hold its devices
+    and ports, so do not start another in its place. Look at `/proc/PID/stack` and the kernel's
+    log. The host may need a reboot.
+
+    Attributes:
+        pids: The processes that are still there, sorted.
+    """
 
     def __init__(self, message: str, *, pids: tuple[int, ...]) -> None:
         super().__init__(message)

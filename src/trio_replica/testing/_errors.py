@@ -3,11 +3,20 @@ from .._util.groups import leaves
 
 
 class NodeCrashed(Exception):
-    """The node has no result: it crashed, lost power, or outlived the simulation."""
+    """Raised by `node.wait()`, if the node has no result.
+
+    It crashed, lost power, or outlived the simulation, and the message says which. If the test
+    killed the node on purpose, expect this with `pytest.raises`, or wait only for the survivors.
+    """
 
 
 class SimulationError(RuntimeError):
-    """The simulation ran out of time, or was asked for something that it cannot simulate."""
+    """Raised if the simulation runs out of time, or is asked for what it cannot simulate.
+
+    After `max_time`, the message lists the line at which the test and each node are waiting. Look
+    there for the hang, or raise `max_time` if the story is meant to be that long. Otherwise the
+    message names what cannot be simulated.
+    """
 
 
 def is_ordinary(error: BaseException) -> bool:
