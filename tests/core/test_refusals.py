@@ -26,8 +26,8 @@ pytestmark = seeded
 @pytest.mark.parametrize(
     ("ours", "theirs", "reason", "words"),
     [
-        ({}, {"nnodes": 3}, "nnodes", ["2 on the leader", "3 on rank 1"]),
-        ({}, {"nnodes": 9, "rank": 8}, "nnodes", ["2 on the leader", "9 on rank 8"]),
+        ({}, {"nnodes": 3}, "nnodes", ["2 on the leader", "3 on the worker for seat 1"]),
+        ({}, {"nnodes": 9, "rank": 8}, "nnodes", ["2 on the leader", "9 on the worker for seat 8"]),
         ({"name": "a"}, {"name": "b"}, "name", ["'a'", "'b'"]),
         ({"name": "a"}, {}, "name", ["'a'", "''"]),
         ({"config": {"tp": 8, "v": 1}}, {"config": {"tp": 4, "v": 1}}, "config", ["tp", "8", "4"]),

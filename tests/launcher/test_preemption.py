@@ -176,4 +176,7 @@ async def test_nodes_that_disagree_on_the_flag_do_not_meet(lab):
     await lab.node(0, 2, FLAG, *IDLE)
     worker = await lab.node(1, 2, *IDLE)
     assert await worker.exit_code() == 1
-    assert "'--replace-preempted' is true on the leader but unset on node 1" in worker.err
+    assert (
+        "'--replace-preempted' is true on the leader but unset on the worker for seat 1"
+        in worker.err
+    )

@@ -1,46 +1,117 @@
 """The launcher says "node 1" and "RANK 3", names the script, and advises flags."""
 
 import errno
+import logging
 import re
 import signal
+import socket
 
 import pytest
 
+from tests.core.story import Rank, simulate
 from tests.launcher.harness import IDLE
-from trio_replica import LossReason, RankLost, RefusalReason, _errors
+from trio_replica import (
+    AssemblyTimeout,
+    JoinRefused,
+    LossReason,
+    RankLost,
+    RefusalReason,
+    Rendezvous,
+    _errors,
+)
 from trio_replica._config.secret import advice_after_refusal
-from trio_replica._launcher.wording import describe_loss, reword
+from trio_replica._launcher.wording import describe_error, describe_loss, word_record
 from trio_replica._protocol import messages as wire
 from trio_replica._util.address import Address
 
-LIBRARY_WORDS = re.compile(r"ranks? \d|(every|all) rank|\w\(\)|`|silence_timeout|the timeout")
+LIBRARY_WORDS = re.compile(
+    r"(?<!--)ranks? \d|(every|all) rank|\w\(\)|`|silence_timeout|the timeout"
+)
+LEADER = Address("gpu0", 29600)
 
 
-def test_no_error_of_the_library_keeps_its_own_words():
-    leader = Address("gpu0", 29600)
+def test_no_error_speaks_the_librarys_words():
     advice = advice_after_refusal(None, None)
     errors = [
         *(
-            _errors.join_refused(leader, wire.Refused(1, why, "no"), advice)
+            _errors.join_refused(LEADER, wire.Refused(1, why, "no"), advice)
             for why in RefusalReason
         ),
-        *(_errors.bind_error(leader, OSError(number, "no")) for number in errno.errorcode),
+        *(_errors.bind_error(LEADER, OSError(number, "no")) for number in errno.errorcode),
         _errors.assembly_timeout(5, None),
-        _errors.assembly_timeout(5, wire.TimedOut([(2, 3)], ["dropped rank 2 (a, pid 1): gone"])),
-        _errors.leader_unreachable(leader, "Connection refused"),
+        _errors.assembly_timeout(5, wire.TimedOut([(2, 3)], [])),
+        _errors.leader_unreachable(LEADER, "Connection refused"),
     ]
-    texts = [reword(str(error)) for error in errors]
+    texts = [describe_error(error, automatic=True) for error in errors]
     for reason in set(LossReason) - {LossReason.RAISED}:
-        lost = RankLost("", rank=0, reason=reason, detail="as rank 1 saw it, no", host="a", pid=1)
+        lost = RankLost("", rank=0, reason=reason, detail="no", host="a", pid=1)
         texts.append(describe_loss(lost))
     assert [text for text in texts if LIBRARY_WORDS.search(text)] == []
+    assert [text for text in texts if not re.search(r"\. [A-Z]", text)] == []  # Each has advice.
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (
+            _errors.assembly_timeout(5, wire.TimedOut([(2, 3)], ["a\nb", "rank 7"])),
+            r"only 2 of 4 workers .* missing nodes 2-3\. .* --timeout\.\n  a\\nb\n  rank 7",
+        ),
+        (
+            _errors.join_refused(LEADER, wire.Refused(1, "secret", "no\x1b"), "It is in /home."),
+            r"refused at gpu0:29600: no\\x1b\. It is in /home\.",
+        ),
+        (
+            _errors.bind_error(Address("::2", 7), OSError(errno.EADDRNOTAVAIL, "not ours")),
+            r"binding .* \[::2\]:7 failed: not ours\. .* --bind a local one, such as ':7'; .*",
+        ),
+        (
+            _errors.leader_unreachable(LEADER, socket.gaierror("no such name")),
+            r".* gpu0:29600: no such name\. .* raise --timeout\. In Kubernetes, .*",
+        ),
+        (
+            _errors.leader_unreachable(LEADER, "refused", timed_out=False),
+            r".* gpu0:29600: refused\. Check that node 0 .* reaches it\.",
+        ),
+    ],
+)
+def test_an_error_is_worded_from_its_fields(error, words):
+    error.args = ("the library's message is not read",)
+    assert re.fullmatch(words, describe_error(error))
 
 
 def test_what_others_wrote_stays_as_it_is():
-    theirs = """the leader's 'rank 1' is "it's \\" every rank" at my-rank 2 (rank 3, pid 4) on """
-    assert reword(theirs + "rank 5") == theirs + "node 5"
     lost = RankLost("", rank=1, reason=LossReason.RAISED, detail="rank 7 hung", host="rank 2")
     assert describe_loss(lost) == "node 1 (rank 2, pid 0) failed: rank 7 hung"
+
+
+async def test_the_librarys_records_are_worded_from_their_facts(autojump_clock, caplog):
+    caplog.set_level(logging.INFO, "trio_replica")
+    async with simulate(3) as sim:
+        leader = Rank(sim, 0, timeout=30)
+        await Rank(sim, 1, nnodes=3, name="other").raises(JoinRefused)
+        for _ in range(11):
+            await Rank(sim, 1, timeout=1).raises(AssemblyTimeout)
+        timeout = await leader.raises(AssemblyTimeout)
+    assert all(map(word_record, caplog.records))
+    text = "\n".join([record.getMessage() for record in caplog.records] + [describe_error(timeout)])
+    assert not LIBRARY_WORDS.search(text)
+    for line in (
+        r"a worker joined: node 1 \(node1, pid \d+\)",
+        r"joined as node 1 \(node1, pid \d+\)",
+        r"\d of 2 workers have joined; missing nodes? (1-)?2",
+        r"node 1 \(.*\) dropped out before assembly: its deadline passed",
+        r"node 1 \(.*\) dropped out .* \(more like this are not logged for a minute\)",
+    ):
+        assert re.search(f"^{line}$", text, re.MULTILINE), line
+
+
+def test_the_source_of_the_settings_names_a_node(caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "trio_replica")
+    monkeypatch.setenv("TRIO_REPLICA_RANK", "3")
+    Rendezvous.from_env(addr="gpu0", nnodes=4)
+    [record] = filter(word_record, caplog.records)
+    assert record.getMessage() == "node 3 of 4 (rank from TRIO_REPLICA_*)"
 
 
 @pytest.mark.slow
@@ -48,8 +119,10 @@ async def test_joins_refusals_and_a_timeout_speak_of_nodes(lab):
     leader = await lab.node(0, 3, "--name", "rank 8", *IDLE)
     stranger = await lab.node(2, 3, "--name", "rank 9", *IDLE)
     assert await stranger.exit_code() == 1
-    assert "the name is 'rank 8' on the leader but 'rank 9' on node 2" in stranger.err
-    await leader.says("refused .* 'rank 9' on node 2")
+    assert (
+        "the name is 'rank 8' on the leader but 'rank 9' on the worker for seat 2" in stranger.err
+    )
+    await leader.says("refused .* 'rank 9' on the worker for seat 2")
     worker = await lab.node(1, 3, "--name", "rank 8", "--timeout", 1, *IDLE)
     await leader.says(r"a worker joined: node 1 \(")
     assert await worker.exit_code() == 1
@@ -57,13 +130,13 @@ async def test_joins_refusals_and_a_timeout_speak_of_nodes(lab):
 
 
 @pytest.mark.slow
-async def test_a_spare_that_leaves_is_a_node_whose_launcher_was_stopped(lab):
+async def test_a_spare_that_leaves_is_a_node_that_was_stopped(lab):
     leader, _ = await lab.nodes(2, *IDLE)
     await leader.child()
     spare = await lab.node("auto", 2, *IDLE)
     await spare.says("standing by")
     spare.signal(signal.SIGTERM)
-    await leader.says("a node without a seat .* has gone: its launcher was stopped\n")
+    await leader.says("a node without a seat .* has gone: it was stopped from outside\n")
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from trio_replica._launcher.placement import check_worker_port
 from trio_replica._launcher.signals import DRAINING, signals_to_catch
 from trio_replica._launcher.supervisor import Supervisor
 from trio_replica._launcher.termination_log import write_termination_log
-from trio_replica._launcher.wording import reword_record
+from trio_replica._launcher.wording import word_record
 from trio_replica._util.address import Address
 from trio_replica._util.logs import log
 from trio_replica._util.signals import fatal_signals, signal_name
@@ -54,7 +54,7 @@ def _with_logging_and_signals(command: Callable[..., None]) -> Callable[..., Non
     @functools.wraps(command)
     def prepared(**values: Any) -> None:
         _open_standard_descriptors()
-        configure_logging(values["log_format"]).addFilter(reword_record)
+        configure_logging(values["log_format"]).addFilter(word_record)
         serve = values["serve"]
         ending = [number for number in fatal_signals() if number in DRAINING or not serve]
         try:
@@ -275,7 +275,7 @@ def _launch(job: Job, log_format: str) -> NoReturn:
     console = Console(animated=on_terminal and log_format == "text")
     handler = configure_logging(log_format, console.log)
     handler.addFilter(lambda record: _is_worth_a_line(record, job, console))
-    handler.addFilter(reword_record)
+    handler.addFilter(word_record)
     gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
     faulthandler.enable(2)  # SIGSEGV and its kind cannot be survived, but need not be silent.
     supervisor = Supervisor(job, console)

@@ -19,7 +19,7 @@ from trio_replica._launcher.diagnosis.facts import STACKS_QUESTION, Stacks
 from trio_replica._launcher.placement import MAX_NPROC
 from trio_replica._launcher.report import format
 from trio_replica._launcher.stacks.groups import describe_in_full
-from trio_replica._launcher.wording import reword
+from trio_replica._launcher.wording import describe_error
 
 from .options import Seconds, Security, option, security_options
 
@@ -50,7 +50,7 @@ def command(addr: str, as_json: bool, stacks: bool, timeout: float, security: Se
             ask = partial(ask_leader, secret=security.secret, tls=tls, timeout=timeout + _LOOKING)
             found = msgspec.convert(trio.run(ask, addr, STACKS_QUESTION), Stacks)
     except ReplicaError as error:
-        message = reword(str(error))
+        message = describe_error(error)
         if isinstance(error, JoinRefused) and error.reason == "secret":
             message += " A job under --local can be asked only if it was started with a secret."
         raise click.ClickException(message) from None

@@ -1,4 +1,8 @@
-"""What a block writes to the log. The facts of each line are attributes of its record."""
+"""What a block writes to the log. The facts of each line are attributes of its record.
+
+The launcher words some of these lines itself, from the facts alone. So a line that names a rank
+must have everything that it says among its facts.
+"""
 
 import logging
 import math
@@ -22,7 +26,7 @@ from .._events import (
 )
 from .._protocol.terms import STOPPED_KEY
 from .._util.address import quoted
-from .._util.logs import log
+from .._util.logs import LAST_OF_BURST, log
 from .._util.text import name_process, name_ranks, printable
 
 LOGGER = logging.getLogger("trio_replica")
@@ -54,9 +58,10 @@ class Log:
         if now - began > _BURST_SECONDS:
             began, count = now, 0
         self._bursts[kind] = (began, count + 1)
-        if count < _BURST:
-            last = " (more like this are not logged for a minute)" if count == _BURST - 1 else ""
-            self._write(level, event, text + last, **facts)
+        if count < _BURST - 1:
+            self._write(level, event, text, **facts)
+        elif count == _BURST - 1:
+            self._write(level, event, text + LAST_OF_BURST, last_of_burst=True, **facts)
 
     def accept_failed(self, error: OSError) -> None:
         text = f"cannot accept a connection: {error}"
@@ -109,7 +114,7 @@ class Log:
                 self._write_rarely(info, "spare", "standing_by", text, **_rankless(host, pid))
             case Departed(host, pid, reason, detail):
                 text = f"a process without a seat ({host}, pid {pid}) has gone: {detail}"
-                facts = {**_rankless(host, pid), "reason": reason}
+                facts = {**_rankless(host, pid), "reason": reason, "detail": detail}
                 self._write_rarely(logging.WARNING, "departed", "departed", text, **facts)
             case Refused(rank, host, reason, detail):
                 text = f"refused {host}: {detail}"
@@ -120,7 +125,7 @@ class Log:
             case Dropped(rank, host, pid, reason, detail):
                 when = "while this process had no seat" if self._rank is None else "before assembly"
                 text = f"{name_process(rank, host, pid)} dropped out {when}: {detail}"
-                facts = {**_peer(rank, host), "reason": reason}
+                facts = {**_peer(rank, host), "peer_pid": pid, "reason": reason, "detail": detail}
                 self._write_rarely(logging.WARNING, "dropped", "dropped", text, **facts)
             case Waiting(joined, _, missing) if missing and missing != (0,):
                 if not LOGGER.isEnabledFor(info):

@@ -22,7 +22,7 @@ from trio_replica._util.logs import log
 
 from .job import Job
 from .status import NodeStatus, State, is_this_process
-from .wording import reword
+from .wording import describe_error
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -55,7 +55,7 @@ async def try_to_lead(job: Job, status: NodeStatus, lead: Callable[[str], Awaita
     except ExceptionGroup as group:
         if not isinstance(error := leaves(group)[0], BindError) or status.attempt > 0:
             raise
-        log(logger, logging.WARNING, f"not leading, because {reword(str(error))}")
+        log(logger, logging.WARNING, f"not leading, because {describe_error(error)}")
     status.stand_down()
     return False
 

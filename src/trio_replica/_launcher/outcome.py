@@ -20,7 +20,7 @@ from .attempt import Attempt
 from .failure import Failure, on_node
 from .job import CannotStart, Job
 from .status import NodeStatus
-from .wording import name_nodes, reword
+from .wording import describe_error, name_nodes
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -71,7 +71,7 @@ def explain(
         case RankLost() as lost:
             return Failure.from_loss(lost)
         case ReplicaError() as cause:
-            return Failure(reword(str(cause)))
+            return Failure(describe_error(cause, automatic=job.rendezvous.rank == "auto"))
         case CannotStart() as cause:
             return Failure(printable(str(cause)))
         case ValueError() as cause if status.replica is None:  # The library refused a setting.

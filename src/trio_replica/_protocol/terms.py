@@ -3,6 +3,9 @@
 A worker of another job, or one started with another model or size, could take a seat just as
 well as the right one. The replica would then hang or give wrong answers, far from the cause. So
 each `join` states its terms, and a difference is refused at once, with both values in the message.
+
+The message says "seat 2" for rank 2, because the launcher shows it too, and there a rank is a
+child's RANK.
 """
 
 from .._events import RefusalReason
@@ -28,7 +31,9 @@ def is_for_the_next_leader(leader: Join, worker: Join) -> bool:
 
 
 def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None:
-    who = clip(worker.host, 255) if worker.automatic else f"rank {worker.rank}"
+    who = f"the worker for seat {worker.rank}"
+    if worker.automatic:
+        who = clip(worker.host, 255)
 
     def contrast(what: str, ours: object, theirs: object) -> str:
         return f"{what} is {ours} on the leader but {theirs} on {who}"
@@ -39,7 +44,7 @@ def disagreement(leader: Join, worker: Join) -> tuple[RefusalReason, str] | None
     if _is_another_unnamed_job(leader, worker):
         return RefusalReason.NAME, f"{who} runs another command than the leader, and has no name"
     if worker.nnodes != leader.nnodes:
-        return RefusalReason.NNODES, contrast("nnodes", leader.nnodes, worker.nnodes)
+        return RefusalReason.NNODES, contrast("the number of nodes", leader.nnodes, worker.nnodes)
     if not (worker.automatic or 0 < worker.rank < leader.nnodes):
         return RefusalReason.RANK, f"{worker.rank} is no worker's rank in {leader.nnodes} nodes"
     if leader.config.get(STOPPED_KEY) == FOR_SPARES:

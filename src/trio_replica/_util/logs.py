@@ -4,6 +4,9 @@ import contextlib
 import logging
 from collections.abc import Mapping
 
+# Ends the line of a record that has the fact `last_of_burst`.
+LAST_OF_BURST = " (more like this are not logged for a minute)"
+
 
 def log(
     logger: logging.Logger,
