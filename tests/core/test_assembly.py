@@ -167,7 +167,7 @@ async def test_a_dropped_worker_that_stays_away_is_missing(autojump_clock):
         worker.node.crash()
         error = await leader.raises(AssemblyTimeout)
     assert error.missing == (1, 2)
-    assert f"dropped rank 1 (node1, pid {worker.node.pid})" in str(error)
+    assert f"dropped the worker in seat 1 (node1, pid {worker.node.pid})" in str(error)
 
 
 @pytest.mark.parametrize("fault", ["crash", "power_off", "cancel"])

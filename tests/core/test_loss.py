@@ -234,7 +234,7 @@ async def test_any_exception_can_be_reported(autojump_clock, error, start_of_det
         ("left", "", "rank 1 (byhand, pid 7) left. Call finish() "),
         ("left", "I am done.", "rank 1 (byhand, pid 7) left: I am done. Call finish() "),
         ("cancelled", " ", "rank 1 (byhand, pid 7) was cancelled. To end "),
-        ("silent", "", "went silent: rank 1 said so, without saying why. It is frozen "),
+        ("silent", "", "went silent: the worker in seat 1 said so, without saying why. It is "),
         ("melted", "", "broke the protocol: it left for the unknown reason 'melted'. Check "),
     ],
 )

@@ -205,7 +205,8 @@ async def test_a_duplicate_rank_and_a_different_config_are_refused(lab):
     odd = await lab.node(2, 3, "--config=model=b", *IDLE)
 
     assert await exit_codes([twin, odd]) == [1, 1]
-    assert "node 1" in twin.err.splitlines()[-1]
+    assert "claims seat 1" in twin.err.splitlines()[-1]
+    assert "Give each node a --rank of its own" in twin.err.splitlines()[-1]
     assert "model" in odd.err.splitlines()[-1]
     assert leader.running
     assert twin.out == odd.out == leader.out == ""

@@ -176,7 +176,11 @@ def resolve(
             logger,
             logging.INFO,
             f"rank {rendezvous.rank} of {rendezvous.nnodes} ({lookup.summary()})",
-            {"sources": {field: source.label for field, source in lookup.origins.items()}},
+            {
+                "settings": {"rank": rendezvous.rank, "nnodes": rendezvous.nnodes},
+                "sources": {field: source.label for field, source in lookup.origins.items()},
+                "detail": lookup.summary(),
+            },
         )
     return rendezvous, name
 

@@ -129,7 +129,7 @@ def advice_after_refusal(own: Path | None, secret: bytes | None) -> str:
     if secret and secret != secret.strip():
         return "Our secret begins or ends with a space, which counts. Is that meant?"
     if own is None:
-        return f"Give every rank the same secret, as in {VARIABLE}."
+        return f"Give every node the same secret, as in {VARIABLE}."
     where = f"is in {own}" if secret else f"would be in {own}, but there is no such file"
     return (
         f"Our secret {where}. Each machine has its own, unless they share a home, and so does each "

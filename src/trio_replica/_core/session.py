@@ -293,9 +293,9 @@ class Session:
 
     def _cause(self) -> wire.Leave:
         if self.outcome.error is None:
-            return wire.Leave(EndingKind.LEFT, "its block ended while others were still working")
+            return wire.Leave(EndingKind.LEFT, "it ended while others were still working")
         if (error := self.outcome.error_besides_cancellation()) is None:
-            return wire.Leave(EndingKind.CANCELLED, "a scope around its block was cancelled")
+            return wire.Leave(EndingKind.CANCELLED, "it was stopped from outside")
         return wire.Leave(EndingKind.RAISED, clip(describe_exception(error), MAX_DETAIL_CHARS))
 
     def _stop_listening(self) -> None:

@@ -10,7 +10,7 @@ A worker that was refused or dropped is the likeliest cause, so the last few of 
 import itertools
 from collections.abc import Mapping
 
-from .._util.text import clip, name_process, name_ranks, to_ranges
+from .._util.text import clip, format_ranks, to_ranges
 from . import messages as wire
 from .bench import Bench
 from .effects import Peer
@@ -42,7 +42,9 @@ class Absences:
     def dropped(self, peer: Peer, join: wire.Join, detail: str) -> None:
         if join.rank not in self._gave_up and peer not in self._gave_up_without_a_rank:
             self._culprits = []
-            who = join.host if join.automatic else name_process(join.rank, join.host, join.pid)
+            who = join.host
+            if not join.automatic:
+                who = f"the worker in seat {join.rank} ({join.host}, pid {join.pid})"
             self.note(f"dropped {who}: {detail}")
 
     def note(self, note: str) -> None:
@@ -60,8 +62,12 @@ class Absences:
             self._culprits = to_ranges(never_came or empty - bench.plan(seated).keys())
         notes = list(self._notes)
         if self._gave_up:
-            many = len(self._gave_up) > _NAMED
-            who = f"{len(self._gave_up)} ranks" if many else name_ranks(self._gave_up)
+            if len(self._gave_up) > _NAMED:
+                who = f"{len(self._gave_up)} workers"
+            elif len(self._gave_up) > 1:
+                who = f"the workers for seats {format_ranks(self._gave_up)}"
+            else:
+                who = f"the worker for seat {format_ranks(self._gave_up)}"
             notes.append(f"{who} joined, but reached a deadline earlier")
         # With automatic ranks, a missing rank does not say which host is missing.
         if count := len(self._gave_up_without_a_rank) + len(bench.joins):

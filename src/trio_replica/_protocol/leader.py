@@ -27,7 +27,7 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from .._events import Dropped, EndingKind, Joined, LossReason, RefusalReason, Refused
-from .._util.text import clip, name_process, to_ranges
+from .._util.text import clip, to_ranges
 from . import messages as wire
 from .absences import Absences
 from .bench import Bench
@@ -156,8 +156,8 @@ class LeaderState:
                 claimant,
                 join,
                 RefusalReason.DUPLICATE,
-                f"{name_process(join.rank, join.host, join.pid)} claims the seat of "
-                f"{name_process(seated.rank, seated.host, seated.pid)}, which is alive",
+                f"a worker ({join.host}, pid {join.pid}) claims seat {join.rank}, "
+                f"whose holder ({seated.host}, pid {seated.pid}) is alive",
             )
         if self.phase is LeaderPhase.RUNNING:
             # The holder may have an excuse. If not, its silence will end the replica.

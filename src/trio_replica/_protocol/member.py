@@ -133,8 +133,8 @@ _WAITING_WITH_A_LEADER = (MemberPhase.STANDING_BY, MemberPhase.SPARE, MemberPhas
 def blame_leader(witness: int, detail: str) -> str:
     """The same words on the worker that lost the leader and, if it hears, on the leader."""
     if not detail.strip():
-        return f"rank {witness} said so, without saying why"
-    return clip(f"as rank {witness} saw it, {detail}", MAX_DETAIL_CHARS)
+        return f"the worker in seat {witness} said so, without saying why"
+    return clip(f"as the worker in seat {witness} saw it, {detail}", MAX_DETAIL_CHARS)
 
 
 def _understood(verdict: wire.End) -> wire.End:

@@ -139,7 +139,7 @@ class WorkerEndpoint(Endpoint):
         if link.handshake is not None:
             return _NOT_ANSWERED
         if isinstance(self.member.leader, wire.Wait):
-            return f"it is still finding out whether another rank {self.me.rank} lives"
+            return f"it is still finding out whether the holder of seat {self.me.rank} lives"
         return None
 
     def _cancel_dials(self) -> list[Effect]:
@@ -177,7 +177,7 @@ class WorkerEndpoint(Endpoint):
         if type(message) is wire.Retry:
             return effects + self._disconnect(now) + self._dial_again(message.detail, now)
         if type(message) is wire.End and self.member.phase is MemberPhase.DIALLING:  # As a spare.
-            failure = f"the replica ended ({message.kind}, at rank {message.rank}) and may re-form"
+            failure = f"the replica failed at seat {message.rank} ({message.kind}) and may re-form"
             return effects + self._disconnect(now) + self._dial_again(failure, now)
         if link.handshake is not None and isinstance(message, wire.Welcome):
             link.start_liveness(self.me, message.silence_timeout, now)
