@@ -36,7 +36,7 @@ from trio_replica import (
 from trio_replica._util.callbacks import check_callback
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
-from trio_replica._util.text import describe_exception
+from trio_replica._util.text import ExceptionText, describe_exception
 from trio_replica._util.unwinding import Outcome
 
 from .calls import Call, Latch, has_started
@@ -204,7 +204,7 @@ class BlockThread:
     def leave(self, failure: BaseException | None = None) -> None:
         """The body has ended, perhaps with an exception of its own, or is no longer wanted."""
         if failure is not None and self._failure is None:
-            self._failure = describe_exception(failure)
+            self._failure = ExceptionText(describe_exception(failure))
         self._leaving = True
         self.soon(self._obey)
 
@@ -272,7 +272,7 @@ class BlockThread:
                 log(LOGGER, logging.ERROR, "on_event raised another exception", error=error)
                 return
             self._callback_error = error
-            self.soon(partial(self._abort, describe_exception(error)))
+            self.soon(partial(self._abort, ExceptionText(describe_exception(error))))
 
     def _abort(self, detail: str) -> None:
         if self.replica is None:

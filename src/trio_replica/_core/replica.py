@@ -17,7 +17,7 @@ from .._protocol.leader_endpoint import LeaderEndpoint
 from .._protocol.values import TooLarge, json_copy, json_encode
 from .._util.callbacks import check_handler
 from .._util.seconds import check_seconds
-from .._util.text import clip, printable
+from .._util.text import ExceptionText, clip, printable
 from .._util.unwinding import protected_context_manager
 from .channel import Channel
 from .outbox import Outbox
@@ -312,7 +312,9 @@ class Replica:
             data = json_copy(data, limit)
         except TooLarge:
             raise ValueError(f"data is over {limit} bytes; send less") from None
-        self._leave(wire.Leave(EndingKind.RAISED, _as_detail("detail", detail), data, final=final))
+        exception = isinstance(detail, ExceptionText)
+        detail = _as_detail("detail", detail)
+        self._leave(wire.Leave(EndingKind.RAISED, detail, data, exception=exception, final=final))
 
     def _leave(self, cause: wire.Leave) -> None:
         self._session.read_waiting()

@@ -296,7 +296,8 @@ class Session:
             return wire.Leave(EndingKind.LEFT, "it ended while others were still working")
         if (error := self.outcome.error_besides_cancellation()) is None:
             return wire.Leave(EndingKind.CANCELLED, "it was stopped from outside")
-        return wire.Leave(EndingKind.RAISED, clip(describe_exception(error), MAX_DETAIL_CHARS))
+        detail = clip(describe_exception(error), MAX_DETAIL_CHARS)
+        return wire.Leave(EndingKind.RAISED, detail, exception=True)
 
     def _stop_listening(self) -> None:
         if self.listener is not None:

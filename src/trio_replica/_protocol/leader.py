@@ -281,7 +281,7 @@ class LeaderState:
         if leave.kind == EndingKind.LEFT and len(self.turn.finishers() | {rank}) == self.me.nnodes:
             return self._end(EndingKind.FINISHED, rank, "")
         if leave.kind in _OWN_CAUSES:
-            return self._end(leave.kind, rank, leave.detail, leave.data)
+            return self._end(leave.kind, rank, leave.detail, leave.data, leave.exception)
         if leave.kind in (EndingKind.SILENT, EndingKind.PROTOCOL):
             return self._end(leave.kind, 0, blame_leader(rank, leave.detail))
         said = f": {leave.detail}" if leave.detail else ""
@@ -289,12 +289,14 @@ class LeaderState:
 
     # Ending
 
-    def _end(self, kind: str, rank: int, detail: str, data: object = None) -> list[Decision]:
+    def _end(
+        self, kind: str, rank: int, detail: str, data: object = None, exception: bool = False
+    ) -> list[Decision]:
         """Record the verdict. This is the one place that does."""
         who = self._seated[rank]
         detail = clip(detail, MAX_DETAIL_CHARS)
         leaving = to_ranges(self._leaving)[:MAX_FREE_RANGES]
-        self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data, leaving)
+        self.verdict = wire.End(kind, rank, who.host, who.pid, detail, data, leaving, exception)
         return [Tell((*self.connected(), LOCAL), self.verdict), *self._dismiss_everybody("verdict")]
 
     def _dismiss_everybody(self, move: str) -> list[Decision]:

@@ -334,6 +334,7 @@ class MemberState:
         """This rank has a cause to end the replica."""
         me = self.me
         own = wire.End(leave.kind, me.rank, me.host, me.pid, leave.detail, leave.data)
+        own = replace(own, exception=leave.exception)
         if leave.kind in (EndingKind.RAISED, EndingKind.CANCELLED):
             self._own_failure = self._own_failure or own
         if not self._move("leave"):

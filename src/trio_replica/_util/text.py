@@ -8,6 +8,13 @@ _SHOWN_RANGES = 32
 CLOSED_IN_ORDER = "the connection ended without a goodbye"
 
 
+class ExceptionText(str):
+    """A detail for `fail()` that describes an exception, so that the others are told "raised".
+
+    An adapter's body runs in another thread than the block, which never sees its exception.
+    """
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that `text` can neither forge a line nor drive a terminal."""
     if text.isprintable():
