@@ -6,7 +6,6 @@ For that reason the text in a field names no argument, and says "seat 2" in plac
 """
 
 import errno
-import re
 import socket
 from collections.abc import Iterable
 from typing import Any
@@ -238,8 +237,6 @@ _LOSSES = {
     ),
     LossReason.PROTOCOL: ("broke the protocol", "Check that all ranks run compatible releases."),
 }
-# On the wire, an exception and `fail()` are one kind. An exception's detail starts with its class.
-_AN_EXCEPTION = re.compile(r"_*[A-Z]\w*[a-z]\w*(: |$| \(and \d+ more\)$)")
 
 _REFUSALS = {
     RefusalReason.VERSION: "Install compatible releases on all nodes.",
@@ -274,10 +271,12 @@ def rank_lost(end: wire.End) -> RankLost:
     if reason is not LossReason.RAISED:
         verb, advice = _LOSSES[reason]
         what = f"{sentence(verb, end.detail)} {advice}"
-    elif _AN_EXCEPTION.match(detail):
+    elif end.exception and detail:
         what = f"raised {detail}"
+    elif detail:
+        what = f"failed: {detail}"
     else:
-        what = f"failed: {detail}" if detail else "failed, without saying why. See its log."
+        what = "failed, without saying why. See its log."
     return RankLost(
         f"{name_process(end.rank, end.host, end.pid)} {what}",
         rank=end.rank,

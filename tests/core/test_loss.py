@@ -1,5 +1,7 @@
 """Rule 3: after assembly, one loss ends all, and all report the same first cause."""
 
+import socket
+
 import pytest
 import trio
 
@@ -229,7 +231,6 @@ async def test_any_exception_can_be_reported(autojump_clock, error, start_of_det
     [
         ("raised", "the engine exited", "rank 1 (byhand, pid 7) failed: the engine exited"),
         ("raised", "CUDA: no device", "rank 1 (byhand, pid 7) failed: CUDA: no device"),
-        ("raised", "KeyboardInterrupt", "rank 1 (byhand, pid 7) raised KeyboardInterrupt"),
         ("raised", "", "rank 1 (byhand, pid 7) failed, without saying why. See its log."),
         ("left", "", "rank 1 (byhand, pid 7) left. Call finish() "),
         ("left", "I am done.", "rank 1 (byhand, pid 7) left: I am done. Call finish() "),
@@ -245,3 +246,27 @@ async def test_any_cause_reads_as_whole_sentences(autojump_clock, kind, detail, 
         await worker.expect("assembled")
         await worker.send("leave", kind=kind, detail=detail)
         assert message in str(await leader.raises(RankLost))
+
+
+async def test_a_failure_that_reads_like_an_exception_is_told_as_a_failure(autojump_clock):
+    async def fail(replica):
+        replica.fail("Preempted: the machine is going away")
+
+    async with simulate(3) as sim:
+        ranks = start(sim, idle, fail, idle)
+        for rank in ranks:
+            lost = await rank.raises(RankLost)
+            assert str(lost) == f"{ranks[1].node} failed: Preempted: the machine is going away"
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+async def test_an_exception_is_told_as_raised_whatever_its_name(autojump_clock, culprit):
+    bodies = [idle] * 3
+    bodies[culprit] = raising(socket.gaierror("no such name"))
+    async with simulate(3) as sim:
+        ranks = start(sim, *bodies)
+        failed = ranks.pop(culprit)
+        await failed.raises(socket.gaierror)
+        for rank in ranks:
+            lost = await rank.raises(RankLost)
+            assert str(lost) == f"{failed.node} raised gaierror: no such name"
