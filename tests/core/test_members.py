@@ -80,12 +80,12 @@ async def test_the_list_cannot_be_fetched_after_the_end():
 
 
 @pytest.mark.parametrize("sender", [0, 1])
-async def test_an_earlier_worker_is_named_and_is_sent_nothing_new(autojump_clock, sender):
+async def test_a_worker_without_channels_is_named_and_is_sent_nothing_new(autojump_clock, sender):
     async def body(replica):
         channel = replica.channel("c")
         if replica.rank == sender:
             for call in channel.send, channel.ask:
-                with pytest.raises(ReplicaError, match="on rank 2 has no channels"):
+                with pytest.raises(ReplicaError, match="channels are not offered by rank 2"):
                     await call("for all")
             await channel.send("for one", to=1 - sender)
         members = await who_is_there(replica)
@@ -100,25 +100,3 @@ async def test_an_earlier_worker_is_named_and_is_sent_nothing_new(autojump_clock
         earlier, got = (await results(ranks))[1 - sender]
         assert len(sent(sim, "node0", "stranger")) == 3  # seated, assembled and end
     assert (earlier, got) == (Member(2, "byhand", "10.0.0.4", 7), ["for one"])
-
-
-async def test_an_earlier_leader_is_named_and_the_replica_goes_on():
-    heard = []
-
-    async def script(worker):
-        await worker.receive()
-        await worker.send(SEATED, ASSEMBLED)
-        heard.append(await worker.receive())
-        await worker.send({"type": "end", "kind": "finished", "rank": 1, "host": "h", "pid": 7})
-
-    async with (
-        posing_as_leader(script) as addr,
-        open_replica(addr, rank=1, nnodes=3, secret=False) as replica,
-    ):
-        assert replica.address == "127.0.0.1"
-        with pytest.raises(ReplicaError, match="on rank 0 has no members"):
-            await replica.members()
-        with pytest.raises(ReplicaError, match="on rank 0 has no channels"):
-            await replica.channel("c").send(1, to=2)
-        await replica.finish()
-    assert heard == [{"type": "call", "op": "finish"}]

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 import msgspec
 import trio
 
-from .._errors import earlier_release
+from .._errors import no_channels
 from .._protocol import limits
 from .._protocol import messages as wire
 from .._protocol.values import TooLarge, json_encode, json_size
@@ -33,9 +33,9 @@ class Outbox:
         session = self._session
         member, endpoint = session.member, session.endpoint
         encoded = _encode(value, to)
-        # Every message passes through the leader, so that must have channels too.
-        if (lacking := member.lacking(wire.CHANNELS)) and (older := {0, *to}.intersection(lacking)):
-            raise earlier_release(older, "channels")
+        lacking = member.lacking(wire.CHANNELS)
+        if lacking and not set(to).isdisjoint(lacking):
+            raise no_channels(set(to).intersection(lacking))
         await trio.lowlevel.checkpoint_if_cancelled()
         held: list[trio.StrictFIFOLock] = []
         try:

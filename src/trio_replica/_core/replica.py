@@ -9,7 +9,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._config.rendezvous import Rendezvous
-from .._errors import CollectiveMismatch, RankLost, earlier_release, rank_lost
+from .._errors import CollectiveMismatch, RankLost, rank_lost
 from .._events import Ending, EndingKind
 from .._protocol import limits
 from .._protocol import messages as wire
@@ -119,8 +119,6 @@ class Replica:
     async def members(self) -> tuple[Member, ...]:
         """Return who is there, in order of rank. The other ranks need not call this."""
         session, member = self._session, self._member
-        if 0 in member.lacking(wire.MEMBERS):
-            raise earlier_release([0], "members()")
         await trio.lowlevel.checkpoint()
         session.read_waiting_if_one_peer()
         if member.end is None:
@@ -291,8 +289,6 @@ class Replica:
         The replica goes on. When a loss ends it, a spare may take this seat at once, and
         `run_replica` spends no restart.
         """
-        if 0 in self._member.lacking(wire.SEATS):
-            raise earlier_release([0], "give_notice()")
         self._session.read_waiting()
         self._session.act(self._member.give_notice())
 
