@@ -372,13 +372,6 @@ def no_channels(ranks: Iterable[int]) -> ReplicaError:
     )
 
 
-def earlier_release(ranks: Iterable[int], feature: str) -> ReplicaError:
-    return ReplicaError(
-        f"the release of trio-replica on {name_ranks(ranks)} has no {feature}. "
-        "Install 0.2.0 or later there."
-    )
-
-
 def bind_error(address: Address, cause: OSError) -> BindError:
     advice = _BIND_FAILURES.get(cause.errno or 0, "Check `addr` and `bind`.")
     detail = cause.strerror or str(cause)

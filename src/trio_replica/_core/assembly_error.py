@@ -19,8 +19,6 @@ def assembly_error(
             return _errors.not_needed(told)
         case wire.Refused(reason=RefusalReason.STOPPED) if last_failure:
             return _errors.rank_lost(last_failure)
-        case wire.Refused(reason=RefusalReason.RANK) if settings.me.automatic:
-            return _errors.earlier_release([0], 'rank="auto"')
         case wire.Refused():
             return _errors.join_refused(settings.leader, told, settings.credentials.secret_advice)
     if not isinstance(endpoint, WorkerEndpoint) or member.timed_out or member.assembled:
