@@ -9,6 +9,7 @@ import trio
 from tests.programs.benchmarks.crowd import Crowd, resident_kib
 from tests.programs.benchmarks.launchers import Job
 from tests.programs.benchmarks.recovery import Training
+from tests.programs.benchmarks.streams import PLAYERS
 from tests.programs.benchmarks.values import LISTS
 from trio_replica import RankLost, open_replica
 from trio_replica.testing import open_simulation, run
@@ -95,6 +96,13 @@ def barriers(rounds):
 def channels(rounds):
     alone = [[rank] for rank in range(64)]
     for _ in range(rounds):
+        for system in PLAYERS:
+            # The fork server has imported torch already, so that is not timed.
+            start = "forkserver" if "TCPStore" in system else "fork"
+            with closing(Crowd(system, alone[:2], start)) as crowd:
+                crowd.play("stream")
+                [rate] = crowd.hear(crowd.pipes[:1])
+                yield "Reports from one worker to the leader", "a second", system, rate
         for system in (US, "bare trio"):
             with closing(Crowd(system, alone, "fork")) as crowd:
                 crowd.play("stream")
