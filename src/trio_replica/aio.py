@@ -8,17 +8,16 @@ result is ready, so care is needed not to lose that result.
 import asyncio
 import contextlib
 import contextvars
-import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, final
+from typing import Any, Self, TypeVar, Unpack, final
 
 import trio
 
 import trio_replica
-from trio_replica import Event, Member, RankLost
+from trio_replica import Member, RankLost, ReplicaOptions
 
 from ._adapters.calls import Call, Inbox
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
@@ -44,28 +43,15 @@ _COUNT_MAY_BE_STALE = sys.version_info < (3, 13)
 def open_replica(
     addr: str | None = None,
     *,
-    rank: int | Literal["auto"] | None = None,
-    nnodes: int | None = None,
-    timeout: float | None = 300,
-    silence_timeout: float = 10,
-    name: str | None = None,
-    attempt: int = 0,
-    config: Mapping[str, Any] | None = None,
-    secret: str | bytes | Literal[False] | None = None,
-    tls: ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext] | None = None,
-    bind: str | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    preferred_rank: int | None = None,
     previous: "Replica | None" = None,
-    seat_timeout: float | None = None,
-    restart_timeout: float | None = None,
+    **options: Unpack[ReplicaOptions],
 ) -> AbstractAsyncContextManager["Replica"]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
     The arguments and errors are those of `trio_replica.open_replica`. A loss cancels the task
     that entered the block, and the block raises `RankLost`. `on_event` runs on the event loop.
     """
-    return _Block(dict(locals()))
+    return _Block(addr, previous, options)
 
 
 @final
@@ -183,8 +169,8 @@ class Message(BaseMessage):
 
 
 class _Block:
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self.thread = BlockThread(self, unwrap_previous(arguments))
+    def __init__(self, addr: str | None, previous: Replica | None, options: ReplicaOptions) -> None:
+        self.thread = BlockThread(self, addr, unwrap_previous(previous), options)
         self._used = False
         self._inside = False
         self._cancelled_body = False

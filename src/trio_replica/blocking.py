@@ -12,17 +12,16 @@ import contextvars
 import logging
 import math
 import queue
-import ssl
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, final
+from typing import Any, Self, TypeVar, Unpack, final
 
 import trio
 
 import trio_replica
-from trio_replica import Event, LossReason, Member, RankLost
+from trio_replica import LossReason, Member, RankLost, ReplicaOptions
 
 from ._adapters.calls import Call, Inbox, Latch, has_started
 from ._adapters.last_resort import end_process
@@ -30,6 +29,7 @@ from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks
 from ._adapters.thread import LOGGER, BlockThread
 from ._util.callbacks import check_callback, check_handler
 from ._util.logs import log
+from ._util.seconds import check_seconds
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]
 
@@ -45,23 +45,10 @@ _HURRIED_SECONDS = 1
 def open_replica(
     addr: str | None = None,
     *,
-    rank: int | Literal["auto"] | None = None,
-    nnodes: int | None = None,
-    timeout: float | None = 300,
-    silence_timeout: float = 10,
-    name: str | None = None,
-    attempt: int = 0,
-    config: Mapping[str, Any] | None = None,
-    secret: str | bytes | Literal[False] | None = None,
-    tls: ssl.SSLContext | tuple[ssl.SSLContext, ssl.SSLContext] | None = None,
-    bind: str | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    preferred_rank: int | None = None,
     previous: "Replica | None" = None,
-    seat_timeout: float | None = None,
-    restart_timeout: float | None = None,
     on_loss: Callable[[RankLost], object] | None = None,
     exit_after: float = 30,
+    **options: Unpack[ReplicaOptions],
 ) -> AbstractContextManager["Replica"]:
     """Enter once every rank is here. After a loss, calls and the block's end raise `RankLost`.
 
@@ -72,7 +59,7 @@ def open_replica(
         exit_after: If the body is still inside this many seconds after a loss, the cause and
             the threads' stacks are printed, and the process exits with 1. `math.inf` is never.
     """
-    return _Block(dict(locals()))
+    return _Block(addr, previous, options, on_loss, exit_after)
 
 
 @final
@@ -202,10 +189,19 @@ class _ShutDown(BaseException):
 
 
 class _Block:
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self._on_loss = check_callback("on_loss", arguments.pop("on_loss"))
-        self._exit_after = _check_seconds("exit_after", arguments.pop("exit_after"))
-        self.thread = BlockThread(self, unwrap_previous(arguments))
+    def __init__(
+        self,
+        addr: str | None,
+        previous: Replica | None,
+        options: ReplicaOptions,
+        on_loss: Callable[[RankLost], object] | None,
+        exit_after: float,
+    ) -> None:
+        self._on_loss = check_callback("on_loss", on_loss)
+        self._exit_after = check_seconds(
+            "exit_after", exit_after, may_be_zero=True, may_be_infinite=True
+        )
+        self.thread = BlockThread(self, addr, unwrap_previous(previous), options)
         self._body_thread: threading.Thread | None = None
         self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._helpers: list[threading.Thread] = []
@@ -350,7 +346,9 @@ class _Block:
         timeout: float | None = None,
         undo: Callable[[_T], None] | None = None,
     ) -> _T:
-        seconds = math.inf if timeout is None else _check_seconds("timeout", timeout)
+        seconds = math.inf
+        if timeout is not None:
+            seconds = check_seconds("timeout", timeout, may_be_zero=True, may_be_infinite=True)
         self.thread.check_reach()
         done = Latch()
         call = Call(operation, done.set, undo)
@@ -373,11 +371,3 @@ class _Block:
             if in_body and not isinstance(call.error, RankLost):
                 raise self.thread.mark(_ShutDown("the replica was shut down"))
         raise call.error
-
-
-def _check_seconds(what: str, seconds: float) -> float:
-    if not isinstance(seconds, int | float):
-        raise TypeError(f"{what} must be a number of seconds, not {seconds!r}")
-    if not seconds >= 0:
-        raise ValueError(f"{what} must be zero or more seconds, or math.inf; got {seconds!r}")
-    return seconds

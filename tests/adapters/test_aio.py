@@ -81,7 +81,7 @@ async def test_bad_arguments_raise_in_the_caller():
             replica.shutdown(3)
         with pytest.raises(ValueError, match="contains itself"):
             await replica.broadcast(endless)
-        with pytest.raises(ValueError, match="seconds must be above zero"):
+        with pytest.raises(ValueError, match="seconds must be more than 0"):
             async with replica.allow_silence(0):
                 pass
     with pytest.raises(RuntimeError, match="only once"):

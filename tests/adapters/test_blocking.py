@@ -118,7 +118,7 @@ def test_timeouts(port, peer):
                 call(timeout=0)
         with pytest.raises(TimeoutError):
             channel.ask("anyone?", timeout=0.01)
-        with pytest.raises(ValueError, match="timeout must be zero or more"):
+        with pytest.raises(ValueError, match="timeout must be 0 or more"):
             channel.receive(timeout=-1)
         replica.request_stop("now")
         assert replica.stop_requested(timeout=0) == "now"

@@ -40,6 +40,17 @@ def test_the_arguments_are_those_of_the_trio_block():
     assert parameters(blocking.open_replica, without=["on_loss", "exit_after"]) == expected
 
 
+def test_a_misspelt_option_is_a_type_error():
+    async def main():
+        async with aio.open_replica(silence_timeot=1):
+            pass
+
+    with pytest.raises(TypeError, match="silence_timeot"):
+        asyncio.run(main())
+    with pytest.raises(TypeError, match="silence_timeot"), blocking.open_replica(silence_timeot=1):
+        pass
+
+
 @pytest.mark.parametrize("adapter", [aio, blocking])
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_member_is_there_in_the_adapters_style(adapter, name):

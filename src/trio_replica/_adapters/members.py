@@ -131,14 +131,11 @@ class BaseMessage:
         return self._message.wants_reply
 
 
-def unwrap_previous(arguments: dict[str, Any]) -> dict[str, Any]:
+def unwrap_previous(previous: BaseReplica | None) -> trio_replica.Replica | None:
     """The trio block takes only its own kind of `Replica`, and says so of anything else."""
-    previous = arguments["previous"]
-    return (
-        arguments | {"previous": previous._replica}
-        if isinstance(previous, BaseReplica)
-        else arguments
-    )
+    if isinstance(previous, BaseReplica):
+        return previous._replica
+    return previous
 
 
 def copy_ranks(to: int | Iterable[int] | None) -> int | Iterable[int] | None:

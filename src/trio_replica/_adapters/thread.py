@@ -31,6 +31,7 @@ from trio_replica import (
     LossReason,
     RankLost,
     Replica,
+    ReplicaOptions,
     open_replica,
 )
 from trio_replica._util.callbacks import check_callback
@@ -71,14 +72,17 @@ class Adapter(Protocol):
 
 
 class BlockThread:
-    def __init__(self, adapter: Adapter, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, adapter: Adapter, addr: str | None, previous: Replica | None, options: ReplicaOptions
+    ) -> None:
         self.replica: Replica | None = None
         self.block_error: BaseException | None = None
         # Whether the body was stopped before it had done its work. The adapter sets this.
         self.cut_short = False
         self._adapter = adapter
-        self._arguments: dict[str, Any] = arguments | {"on_event": self._pass_on_event}
-        self._on_event = check_callback("on_event", arguments["on_event"])
+        self._on_event = check_callback("on_event", options.get("on_event"))
+        options = options | {"on_event": self._pass_on_event}
+        self._block = open_replica(addr, previous=previous, **options)
         self._events: deque[Event] = deque()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="trio-replica", daemon=True)
@@ -119,13 +123,12 @@ class BlockThread:
         async with trio.open_nursery() as self._nursery:
             try:
                 with self._around_block:
-                    block = open_replica(**self._arguments)
-                    del self._arguments  # Or `previous` would keep all earlier blocks alive.
-                    async with block as replica:
+                    async with self._block as replica:
                         await self._stand_in(replica)
             except BaseException as error:
                 self.block_error = error
             self._block_is_over = True
+            del self._block  # Or its `previous` could keep all earlier blocks alive.
             for over in self._silences:
                 over.set()
 
