@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import trio
@@ -21,6 +22,7 @@ from trio_replica import (
     JoinRefused,
     Listening,
     RankLost,
+    Replica,
     blocking,
 )
 
@@ -173,6 +175,30 @@ def test_a_loss_reaches_on_loss_every_call_and_the_end_of_the_block(port, peer):
             assert caught.value.data == {"code": 7}
     assert seen == [("the engine crashed", "trio-replica callbacks")]
     assert library_threads() == []
+
+
+def test_the_verdict_is_in_reach_without_a_call(port, peer):
+    peer(peers.fail_on_request)
+    with pytest.raises(RankLost), open_replica(**settings(port)) as replica:
+        assert (replica.loss, replica.restarts) == (None, 0)
+        replica.request_stop()
+        until(lambda: replica.loss)
+    assert (replica.loss.rank, replica.loss.data) == (1, {"code": 7})
+    with pytest.raises(trio.ClosedResourceError):
+        replica.barrier()
+    with open_replica() as replica:
+        replica.shutdown()
+    assert replica.loss is None
+
+
+def test_fail_passes_its_arguments_on():
+    with (
+        mock.patch.object(Replica, "fail", autospec=True, side_effect=Replica.fail) as fail,
+        pytest.raises(RankLost),
+        open_replica() as replica,
+    ):
+        replica.fail("broken", data=7, final=True)
+    fail.assert_called_once_with(mock.ANY, "broken", data=7, final=True)
 
 
 def test_the_loss_shows_where_the_body_was():

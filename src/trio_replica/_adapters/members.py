@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import trio_replica
-from trio_replica import Ending, Rendezvous
+from trio_replica import Ending, RankLost, Rendezvous
 
 from .calls import Inbox
 from .thread import BlockThread
@@ -56,6 +56,10 @@ class BaseReplica:
         return self._replica.attempt
 
     @property
+    def restarts(self) -> int:
+        return self._replica.restarts
+
+    @property
     def leader_host(self) -> str:
         """An IP address of the leader that is known to work from this rank."""
         return self._replica.leader_host
@@ -69,6 +73,10 @@ class BaseReplica:
     def ending(self) -> Ending | None:
         """The first cause of the replica's end, whatever the block raised."""
         return self._replica.ending
+
+    @property
+    def loss(self) -> RankLost | None:
+        return self._replica.loss
 
     def request_stop(self, reason: str = "") -> None:
         """Wake `stop_requested` on every rank. Any thread or signal handler may call this."""
@@ -86,9 +94,10 @@ class BaseReplica:
         self._thread.run_sync(partial(self._replica.shutdown, reason), _ANSWER_SECONDS)
         self._after_ending()
 
-    def fail(self, detail: str, *, data: object = None) -> None:
+    def fail(self, detail: str, *, data: object = None, final: bool = False) -> None:
         """Report this rank's failure now. Every block raises `RankLost`, carrying `data`."""
-        self._thread.run_sync(partial(self._replica.fail, detail, data=data), _ANSWER_SECONDS)
+        fail = partial(self._replica.fail, detail, data=data, final=final)
+        self._thread.run_sync(fail, _ANSWER_SECONDS)
         self._thread.cut_short = True  # So the block raises, even if another rank had just left.
         self._after_ending()
 

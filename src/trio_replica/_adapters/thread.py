@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import trio
 
@@ -103,7 +103,6 @@ class BlockThread:
         self._block_is_over = False
         self._running: set[trio.CancelScope] = set()
         self._silences: set[trio.Event] = set()
-        self._asking_why = trio.Lock()
 
     # The block, on trio's thread
 
@@ -142,40 +141,23 @@ class BlockThread:
         finally:
             with trio.CancelScope(shield=True):
                 if self.has_ended:
-                    await self._announce_ending()
+                    await self._announce_ending(replica)
                 await self._left.wait()
             if self._failure is not None:
                 replica.fail(self._failure)  # The other ranks cannot tell this from an exception.
 
-    async def _announce_ending(self) -> None:
+    async def _announce_ending(self, replica: Replica) -> None:
         for scope in self._running:
             scope.cancel()
         for _ in range(_TURNS):  # A result that arrived before the verdict goes first.
             await trio.lowlevel.checkpoint()
-        self._adapter.ended(loss := await self._find_loss())
+        loss = replica.loss
+        self._adapter.ended(loss)
         if loss is None:
             # A worker's own shutdown stands only if the leader has heard of no loss.
             await self._verdict_or_left.wait()
-            if loss := await self._find_loss():
-                self._adapter.ended(loss)
-
-    async def _find_loss(self) -> RankLost | None:
-        try:
-            await self._raise_ending()
-        except RankLost as loss:
-            return loss.with_traceback(None)
-        except trio.ClosedResourceError:
-            return None
-
-    async def _raise_ending(self) -> NoReturn:
-        """Once the replica has ended, a collective sends nothing, and raises the reason."""
-        assert self.replica is not None
-        async with self._asking_why:
-            while True:
-                try:
-                    await self.replica.barrier()
-                except trio.BusyResourceError:  # A collective of the user's is just returning.
-                    await trio.lowlevel.checkpoint()
+            if replica.loss is not None:
+                self._adapter.ended(replica.loss)
 
     def _obey(self) -> None:
         if self._cancelling or (self._leaving and self.replica is None):
@@ -347,11 +329,20 @@ class BlockThread:
                         return await operation()
                     finally:
                         self._running.remove(scope)
-            await self._raise_ending()
+            raise self._why_ended()
         except (RankLost, trio.ClosedResourceError) as error:
             if self.has_ended:
                 self.mark(error)
             raise
+
+    def _why_ended(self) -> Exception:
+        assert self.replica is not None
+        loss = self.replica.loss
+        if loss is not None and not self._block_is_over:
+            return loss
+        return trio.ClosedResourceError(
+            "the replica has ended; to form it again, enter a new block"
+        )
 
     @contextlib.contextmanager
     def silence(self, seconds: float) -> Iterator[Callable[[], Awaitable[None]]]:
