@@ -3,6 +3,14 @@
 asyncio's cancellation differs from trio's in two ways that shape this file. It strikes once, so
 a call that is made afterwards has to raise the loss by itself. And it strikes even a task whose
 result is ready, so care is needed not to lose that result.
+
+A result may also be on its way to the body through any number of other tasks, and asyncio does not
+tell when it has arrived. So the replica's end reaches the body in three stages:
+
+1. If another rank has merely left, this body may be about to leave too, and a cancellation would
+   turn that into a failure. It gets `LEAVING_TOGETHER_SECONDS`, unless one of its calls fails.
+2. Results that came before the end settle, and then the body is cancelled.
+3. That cancellation settles in the body's child tasks, and then the calls that are left raise.
 """
 
 import asyncio
@@ -17,20 +25,20 @@ from typing import Any, Self, TypeVar, Unpack, final
 import trio
 
 import trio_replica
-from trio_replica import Member, RankLost, ReplicaOptions
+from trio_replica import LossReason, Member, RankLost, ReplicaOptions
 
 from ._adapters.calls import Call, Inbox
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
-from ._adapters.thread import BlockThread
+from ._adapters.thread import LEAVING_TOGETHER_SECONDS, BlockThread
 from ._util.callbacks import check_handler
 
 __all__ = ["Channel", "Message", "Replica", "open_replica"]
 
 _T = TypeVar("_T")
 
-# A result or a cancellation takes a few turns of the loop to pass through `wait_for`, `gather`
-# or a `TaskGroup`. This many let it arrive.
-_TURNS = 8
+# How long a result or a cancellation is given to pass through `gather`, `wait_for` and the like.
+_SETTLING_SECONDS = 0.01
+_TIMER_STEPS = 10
 # A value may take 1 MiB, and each item of a list or a mapping takes two bytes or more.
 _MOST_ITEMS = 2**20 // 2
 _LONG_PART_ITEMS = 512  # A longer container is copied only once, however often a value holds it.
@@ -173,6 +181,7 @@ class _Block:
         self.thread = BlockThread(self, addr, unwrap_previous(previous), options)
         self._used = False
         self._inside = False
+        self._stopping_body = False
         self._cancelled_body = False
         self._requests_before_ours = 0
         self._cancel_message = f"the replica ended (block {id(self):#x})"
@@ -265,7 +274,10 @@ class _Block:
         self.post(self._entered_or_closed.set)
 
     def ended(self, loss: RankLost | None) -> None:
-        self.post(partial(self._after_a_few_turns, self._cancel_body))
+        if loss is not None and loss.reason is LossReason.LEFT:
+            self.post(partial(self._after, LEAVING_TOGETHER_SECONDS, self._stop_body))
+        else:
+            self.post(self._stop_body)
 
     def closed(self) -> None:
         self.post(self._entered_or_closed.set)
@@ -273,18 +285,23 @@ class _Block:
 
     # Stopping the body
 
+    def _stop_body(self) -> None:
+        if not self._stopping_body:
+            self._stopping_body = True
+            self._after(_SETTLING_SECONDS, self._cancel_body)
+
     def _cancel_body(self) -> None:
         if self._inside and not self._cancelled_body:
             earlier = max(self._requests_before_ours, self._earlier_cancellations)
             self._requests_before_ours = self._task.cancelling()
             if _COUNT_MAY_BE_STALE and self._requests_before_ours > earlier:
                 # Let that request land first, or ours could replace its message.
-                self._after_a_few_turns(self._cancel_body)
+                self._after(_SETTLING_SECONDS, self._cancel_body)
                 return
             if self._task.cancel(self._cancel_message):
                 self._cancelled_body = self.thread.cut_short = True
         # The body's child tasks are cancelled in their turn. Any call that is left then raises.
-        self._after_a_few_turns(self._body_was_told.set)
+        self._after(_SETTLING_SECONDS, self._body_was_told.set)
 
     def cancel_at_next_await(self) -> None:
         """After the body's own `shutdown()` or `fail()`, as under trio."""
@@ -292,11 +309,19 @@ class _Block:
             if asyncio.current_task() is self._task and self.thread.has_ended:
                 self._loop.call_soon(self._cancel_body)
 
-    def _after_a_few_turns(self, function: Callable[[], None], turns: int = _TURNS) -> None:
-        if turns:
-            self._loop.call_soon(self._after_a_few_turns, function, turns - 1)
-        else:
-            function()
+    def _after(self, seconds: float, function: Callable[[], None]) -> None:
+        """Call `function` once the loop has run for `seconds`, unless the body leaves first.
+
+        The time passes in steps, so that a task which blocks the loop uses up only one of them.
+        """
+
+        def step(remaining: int) -> None:
+            if not remaining:
+                function()
+            elif not self._body_was_told.is_set():
+                self._loop.call_later(seconds / _TIMER_STEPS, step, remaining - 1)
+
+        step(_TIMER_STEPS)
 
     # Calls
 
@@ -332,6 +357,7 @@ class _Block:
             _cancel_again(task, cancellation, earlier)  # Too late: the message has gone, say.
         if call.error is not None:
             if self.thread.caused(call.error) and loop is self._loop:
+                self._stop_body()
                 await self._body_was_told.wait()  # If we are the body, we are cancelled here.
             raise call.error
         return call.value

@@ -26,7 +26,7 @@ from trio_replica import LossReason, Member, RankLost, ReplicaOptions
 from ._adapters.calls import Call, Inbox, Latch, has_started
 from ._adapters.last_resort import end_process
 from ._adapters.members import BaseChannel, BaseMessage, BaseReplica, copy_ranks, unwrap_previous
-from ._adapters.thread import LOGGER, BlockThread
+from ._adapters.thread import LEAVING_TOGETHER_SECONDS, LOGGER, BlockThread
 from ._util.callbacks import check_callback, check_handler
 from ._util.logs import log
 from ._util.seconds import check_seconds
@@ -35,8 +35,6 @@ __all__ = ["Channel", "Message", "Replica", "open_replica"]
 
 _T = TypeVar("_T")
 
-# Ranks that leave together still leave one after another. That should not set off `on_loss`.
-_LEAVING_TOGETHER_SECONDS = 1
 # How long the end of the block waits for a callback: as a rule, and after Ctrl-C.
 _CALLBACK_SECONDS = 30
 _HURRIED_SECONDS = 1
@@ -324,7 +322,7 @@ class _Block:
 
     def _call_on_loss(self, loss: RankLost) -> None:
         if loss.reason is LossReason.LEFT and not self.thread.cut_short:
-            if self._left.wait(_LEAVING_TOGETHER_SECONDS) and not self.thread.cut_short:
+            if self._left.wait(LEAVING_TOGETHER_SECONDS) and not self.thread.cut_short:
                 return
             self.thread.cut_short = True  # `on_loss` may well make the body stop early.
         assert self._on_loss is not None

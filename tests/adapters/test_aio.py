@@ -10,7 +10,7 @@ import trio
 
 from tests.adapters import peers
 from tests.adapters.peers import in_asyncio, library_threads, settings, until
-from tests.core.loopback import assert_port_is_free
+from tests.core.loopback import PATIENCE, assert_port_is_free
 from trio_replica import (
     Assembled,
     AssemblyTimeout,
@@ -20,12 +20,34 @@ from trio_replica import (
     Joined,
     Listening,
     RankLost,
+    aio,
 )
 from trio_replica.aio import open_replica
 
 
 def forever():
     return asyncio.Event().wait()
+
+
+async def in_gather(call):
+    [result] = await asyncio.gather(call)
+    return result
+
+
+async def in_a_group(call):
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(call)
+    return task.result()
+
+
+async def in_wait_for(call):
+    return await asyncio.wait_for(call, 600)
+
+
+def nested(call, through, depth):
+    for _ in range(depth):
+        call = through(call)
+    return call
 
 
 async def cancel_until_done(task):
@@ -193,9 +215,10 @@ async def test_another_thread_may_shut_down():
     thread.join()
 
 
-@pytest.mark.parametrize("through", [lambda call: call, lambda call: asyncio.wait_for(call, 600)])
+@pytest.mark.parametrize("through", [in_gather, in_a_group, in_wait_for])
+@pytest.mark.parametrize("depth", [0, 1, 6, 100])
 @in_asyncio
-async def test_a_result_that_came_before_the_verdict_is_returned(port, peer, through):
+async def test_a_result_that_came_before_the_verdict_is_returned(port, peer, through, depth):
     async def other(replica):
         await replica.stop_requested()
         await replica.broadcast("last words", root=1)
@@ -208,16 +231,59 @@ async def test_a_result_that_came_before_the_verdict_is_returned(port, peer, thr
         for _ in range(50):  # Each of these waits for a turn of trio's scheduler.
             replica.request_stop()
 
-    worker = peer(other)
+    async def call():
+        holders.append(asyncio.create_task(hold_the_loop_until_both_are_in()))
+        return await replica.broadcast(root=1)
+
+    worker, holders = peer(other), []
     async with open_replica(**settings(port)) as replica:
-        holder = asyncio.create_task(hold_the_loop_until_both_are_in())
-        assert await through(replica.broadcast(root=1)) == "last words"
+        assert await nested(call(), through, depth) == "last words"
     assert replica.ending.kind == "left"  # That is harmless, since the body was not cut short.
-    await holder
+    await holders[0]
 
 
 @in_asyncio
-async def test_left_is_a_loss_to_a_body_that_it_cut_short(port, peer):
+async def test_two_ranks_leave_after_a_barrier_however_deep_it_is_called(port):
+    async def be(rank, depth):
+        async with open_replica(**settings(port, rank)) as replica:
+            await nested(replica.barrier(), in_gather, depth)
+
+    for depths in [(0, 6), (6, 0)] * 10:
+        await asyncio.gather(*map(be, [0, 1], depths))
+
+
+@pytest.mark.slow
+@in_asyncio
+async def test_blocking_the_loop_does_not_use_up_the_time_to_leave(port, peer):
+    async def save_results():
+        await replica.barrier()
+        until(lambda: replica.ending)
+        await asyncio.sleep(0.01)  # The loop hears that the other rank has left.
+        time.sleep(1.5)  # noqa: ASYNC251
+        await asyncio.sleep(0.05)
+
+    peer(lambda replica: replica.barrier())
+    async with open_replica(**settings(port)) as replica:
+        await nested(save_results(), in_gather, 6)
+
+
+@pytest.mark.parametrize("through", [in_gather, in_a_group, in_wait_for])
+@in_asyncio
+async def test_a_call_that_left_cuts_short_cancels_the_body_at_any_depth(
+    port, peer, monkeypatch, through
+):
+    monkeypatch.setattr(aio, "LEAVING_TOGETHER_SECONDS", 100 * PATIENCE)
+    peer(peers.leave)
+    with pytest.raises(RankLost, match="left"):
+        async with open_replica(**settings(port)) as replica:
+            with contextlib.suppress(Exception):
+                await nested(replica.barrier(), through, 20)
+            pytest.fail("the body went on")
+
+
+@in_asyncio
+async def test_left_is_a_loss_to_a_body_that_it_cut_short(port, peer, monkeypatch):
+    monkeypatch.setattr(aio, "LEAVING_TOGETHER_SECONDS", 0.01)
     peer(peers.leave)
     with pytest.raises(RankLost, match="left"):
         async with open_replica(**settings(port)):
@@ -249,7 +315,8 @@ async def test_the_bodys_exception_comes_out_and_is_reported(port, peer, error, 
 
 
 @in_asyncio
-async def test_the_bodys_exception_beats_a_loss(port, peer):
+async def test_the_bodys_exception_beats_a_loss(port, peer, monkeypatch):
+    monkeypatch.setattr(aio, "LEAVING_TOGETHER_SECONDS", 0.01)
     peer(peers.leave)
     with pytest.raises(ZeroDivisionError):
         async with open_replica(**settings(port)):

@@ -136,6 +136,17 @@ def test_timeouts(port, peer):
         assert list(channel) == []
 
 
+def test_a_timeout_of_zero_polls_however_many_checkpoints_the_call_passes(monkeypatch):
+    async def stop_requested(replica):
+        for _ in range(100):
+            await trio.lowlevel.checkpoint()
+        return "ready"
+
+    monkeypatch.setattr(Replica, "stop_requested", stop_requested)
+    with open_replica() as replica:
+        assert replica.stop_requested(timeout=0) == "ready"
+
+
 def test_calls_from_several_threads():
     def send(name):
         for n in range(20):
@@ -222,7 +233,7 @@ def test_left_is_harmless_to_a_body_that_was_not_cut_short(port, peer, monkeypat
     async def other(replica):
         await replica.broadcast("last words", root=1)
 
-    monkeypatch.setattr(blocking, "_LEAVING_TOGETHER_SECONDS", PATIENCE)
+    monkeypatch.setattr(blocking, "LEAVING_TOGETHER_SECONDS", PATIENCE)
     worker, losses = peer(other), []
     with open_replica(**settings(port, on_loss=losses.append)) as replica:
         assert replica.broadcast(root=1) == "last words"
@@ -233,7 +244,7 @@ def test_left_is_harmless_to_a_body_that_was_not_cut_short(port, peer, monkeypat
 @pytest.mark.parametrize("through", ["check", "on_loss"])
 def test_left_is_a_loss_to_a_body_that_heard_of_it(port, peer, monkeypatch, through):
     wait = 0 if through == "on_loss" else PATIENCE
-    monkeypatch.setattr(blocking, "_LEAVING_TOGETHER_SECONDS", wait)
+    monkeypatch.setattr(blocking, "LEAVING_TOGETHER_SECONDS", wait)
     peer(peers.leave)
     losses = []
     with (

@@ -56,7 +56,7 @@ class Call(Generic[T]):
     """One operation of the replica. Its methods are for trio's thread.
 
     Asking to cancel takes time to cross threads, so the operation may complete first. The caller
-    therefore waits for `wake` in any case, and then looks at `completed`.
+    therefore waits for `wake` in any case, and then looks at `completed` and `error`.
     """
 
     value: T
@@ -67,24 +67,38 @@ class Call(Generic[T]):
         wake: Callable[[], object],
         undo: Callable[[T], None] | None = None,
     ) -> None:
-        self.operation = operation
+        self.is_over = False
         self.completed = False
         self.error: Exception | None = None
+        self._operation = operation
         self._wake = wake
         self._undo = undo
         self._scope = trio.CancelScope()
+        self._task: trio.lowlevel.Task | None = None
         self._abandoned = False
 
-    async def run(self, perform: Callable[[Callable[[], Awaitable[T]]], Awaitable[T]]) -> None:
+    async def run(self) -> None:
+        self._task = trio.lowlevel.current_task()
         try:
             with self._scope:
-                self.value = await perform(self.operation)
+                self.value = await self._operation()
                 self.completed = True
         except Exception as error:
             self.error = error
-        finally:
-            self._undo_if_abandoned()
-            self._wake()
+
+    def wake_caller(self) -> None:
+        self.is_over = True
+        self._undo_if_abandoned()
+        self._wake()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the operation is asleep, and not merely passing a checkpoint."""
+        if self._task is None:
+            return False
+        # Every task that sleeps under trio does so in this one function.
+        sleep = trio.lowlevel.wait_task_rescheduled.__code__
+        return any(frame.f_code is sleep for frame, _ in self._task.iter_await_frames())
 
     def cancel(self) -> None:
         """The caller will wait no longer, but still takes a result."""

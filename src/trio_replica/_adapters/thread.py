@@ -48,9 +48,9 @@ E = TypeVar("E", bound=BaseException)
 
 LOGGER = logging.getLogger("trio_replica")
 
-# An operation that need not wait still passes a few checkpoints. This many turns of trio's
-# scheduler are enough for it to complete.
-_TURNS = 10
+# Ranks that leave together still leave one after another. So when another rank has left, a body
+# that makes no further call has this long to leave too, before it counts as cut short.
+LEAVING_TOGETHER_SECONDS = 1
 # Strangers can cause events at will, and `on_event` may be slow.
 _MAX_WAITING_EVENTS = 65536
 
@@ -101,7 +101,7 @@ class BlockThread:
         self._left = trio.Event()
         self._verdict_or_left = trio.Event()
         self._block_is_over = False
-        self._running: set[trio.CancelScope] = set()
+        self._running: set[Call[Any]] = set()
         self._silences: set[trio.Event] = set()
 
     # The block, on trio's thread
@@ -147,9 +147,9 @@ class BlockThread:
                 replica.fail(self._failure)  # The other ranks cannot tell this from an exception.
 
     async def _announce_ending(self, replica: Replica) -> None:
-        for scope in self._running:
-            scope.cancel()
-        for _ in range(_TURNS):  # A result that arrived before the verdict goes first.
+        for call in self._running:
+            call.cancel()
+        while self._running:  # A result that arrived before the verdict goes first.
             await trio.lowlevel.checkpoint()
         loss = replica.loss
         self._adapter.ended(loss)
@@ -287,9 +287,18 @@ class BlockThread:
         self.check_reach()
         self.soon(partial(self._start, call))
 
-    def cancel_when_waiting(self, call: Call[Any], turns: int = _TURNS) -> None:
+    def cancel_when_waiting(self, call: Call[Any]) -> None:
         """Cancel `call`, unless it can complete without waiting. So a timeout of zero polls."""
-        self.soon(partial(self.cancel_when_waiting, call, turns - 1) if turns else call.cancel)
+
+        def look() -> None:
+            if call.is_over or self._block_is_over:
+                return
+            if call.is_waiting:
+                call.cancel()
+            else:
+                self.soon(look)
+
+        self.soon(look)
 
     def run_sync(self, function: Callable[[], T], patience: float = math.inf) -> T | None:
         """Call a plain method of the replica, which takes one turn of trio's scheduler.
@@ -313,27 +322,25 @@ class BlockThread:
     def _start(self, call: Call[Any]) -> None:
         if threading.current_thread() is self._thread:
             with contextlib.suppress(RuntimeError):  # The nursery has just closed.
-                return self._nursery.start_soon(call.run, self._perform)
+                return self._nursery.start_soon(self._perform, call)
         # The block is over, so nothing waits any more. But there may be unread messages, say.
         with self._late_call:
-            late = threading.Thread(target=trio.run, args=(call.run, self._perform), daemon=True)
+            late = threading.Thread(target=trio.run, args=(self._perform, call), daemon=True)
             late.start()
             late.join()
 
-    async def _perform(self, operation: Callable[[], Awaitable[T]]) -> T:
+    async def _perform(self, call: Call[Any]) -> None:
+        self._running.add(call)
         try:
             if not self.has_ended:
-                with trio.CancelScope() as scope:
-                    self._running.add(scope)
-                    try:
-                        return await operation()
-                    finally:
-                        self._running.remove(scope)
-            raise self._why_ended()
-        except (RankLost, trio.ClosedResourceError) as error:
-            if self.has_ended:
-                self.mark(error)
-            raise
+                await call.run()
+            if self.has_ended and not call.completed:
+                call.error = call.error or self._why_ended()
+                if isinstance(call.error, RankLost | trio.ClosedResourceError):
+                    self.mark(call.error)
+        finally:
+            self._running.remove(call)
+            call.wake_caller()
 
     def _why_ended(self) -> Exception:
         assert self.replica is not None
