@@ -401,32 +401,31 @@ class _TooManyItems(Exception):
 
 
 def _copy(value: object) -> object:
-    """Other tasks may change `value` while trio's thread reads it. That thread also checks it."""
-    items = 0
-    # By id: a long container, which keeps that id its own, its copy, and the items in it.
-    long_parts: dict[int, tuple[object, object, int]] = {}
+    """Take a snapshot, since other tasks may change `value` before trio's thread reads it.
 
-    def count(more: int) -> None:
-        nonlocal items
-        items += more
-        if items > _MOST_ITEMS:
-            raise _TooManyItems
+    That thread checks and measures the snapshot. The count here only puts an end to the copying.
+    """
+    items = 0
+    # By id: a long container, which keeps that id its own, and its copy.
+    long_parts: dict[int, tuple[object, object]] = {}
 
     def copy(item: object) -> object:
+        nonlocal items
         if type(item) in _SCALARS or not isinstance(item, (list, tuple, dict, Mapping)):
             return item
         if id(item) in long_parts:
-            _, copied, its_items = long_parts[id(item)]
-            count(its_items)
-            return copied
+            return long_parts[id(item)][1]
         items_before = items
-        count(len(item))
+        items += len(item)
+        if items > _MOST_ITEMS:
+            raise _TooManyItems
+        copied: object
         if isinstance(item, (list, tuple)):
             copied = [copy(inner) for inner in item]
         else:
             copied = {key: copy(inner) for key, inner in item.items()}
         if items - items_before > _LONG_PART_ITEMS:
-            long_parts[id(item)] = item, copied, items - items_before
+            long_parts[id(item)] = item, copied
         return copied
 
     try:
