@@ -56,15 +56,50 @@ def open_replica(
 ) -> AbstractAsyncContextManager["Replica"]:
     """Enter once every rank is here, and be cancelled as soon as one is lost.
 
-    The arguments and errors are those of `trio_replica.open_replica`. A loss cancels the task
-    that entered the block, and the block raises `RankLost`. `on_event` runs on the event loop.
+    This is `trio_replica.open_replica` for asyncio, and its arguments are explained there::
+
+        async def main() -> None:
+            async with trio_replica.aio.open_replica("node0:29400", rank=0, nnodes=2) as replica:
+                print(await replica.all_gather(replica.address))
+                await replica.finish()
+
+    Heartbeats come from another thread, so they go on while the event loop is busy. `on_event`
+    runs on the event loop. `previous` is a `Replica` of this module.
+
+    A loss cancels the task that entered the block, once, and the block raises `RankLost`. After a
+    `shutdown` it raises nothing. Do not swallow that `CancelledError`: a body that goes on to wait
+    for something other than the replica is not cancelled again.
+
+    If another rank leaves its block without `finish`, this body has a second to leave too. That
+    rank counts as lost if the body stays longer, or if any task is in a call or makes one.
+
+    If the task is cancelled from outside, the other ranks are told so. The cancellation then comes
+    out of the block, even if it crossed a loss.
+
+    Raises:
+        AssemblyTimeout, BindError, JoinRefused: The body never ran.
+        NotNeeded: This process was a spare, and the replica ended well without it.
+        RankLost: The replica failed. If the body raised too, its exception comes out instead.
+        TypeError, ValueError: An option is unknown, or has a bad value.
+        RuntimeError: This is no asyncio task, or the block has been entered before.
     """
     return _Block(addr, previous, options)
 
 
 @final
 class Replica(BaseReplica):
-    """`trio_replica.Replica`, for asyncio. Any task may use it."""
+    """This rank's handle on an assembled replica. `open_replica` makes it; any task may use it.
+
+    Its members do and raise what those of `trio_replica.Replica` do, with these differences:
+
+    - A loss cancels only the task that entered the block. A call that this does not cancel raises
+      `RankLost`. After a shutdown, or once the block is over, it raises `trio.ClosedResourceError`.
+    - Calls are performed on another thread, so a cancellation can come too late to stop one. The
+      call then returns its result, and the task is cancelled at its next `await`.
+    - In a forked child, calls raise `RuntimeError`.
+
+    As under trio, a rank that calls a collective after a cancelled one fails the replica.
+    """
 
     def __init__(self, block: "_Block") -> None:
         super().__init__(block.thread)
@@ -72,16 +107,26 @@ class Replica(BaseReplica):
         self._channels: dict[Inbox, Channel] = {}
 
     async def members(self) -> tuple[Member, ...]:
-        """Return who is there, in order of rank. The other ranks need not call this."""
+        """Return who is there, in order of rank. The other ranks need not call this.
+
+        This is `trio_replica.Replica.members`.
+        """
         return await self._block.call(self._replica.members)
 
     def channel(self, name: str) -> "Channel":
-        """Return the channel of this name. Messages that came for it earlier have been kept."""
+        """Return the channel of this name. Messages that came for it earlier have been kept.
+
+        This is `trio_replica.Replica.channel`.
+        """
         inbox = self._inbox(name)
         return self._channels.setdefault(inbox, Channel(self._block, inbox))
 
     async def answer_questions(self, handler: Callable[[str], Awaitable[object]]) -> None:
-        """Answer outsiders' questions until the replica has finished. `handler` runs in a task."""
+        """Answer each `ask_leader(addr, question)` with `await handler(question)`.
+
+        This is `trio_replica.Replica.answer_questions`, and returns when the replica has finished.
+        `handler` runs on the event loop, in a task of its own, and is cancelled if this is.
+        """
         check_handler(handler)
         loop, context, turn = _current_task().get_loop(), contextvars.copy_context(), asyncio.Lock()
 
@@ -102,28 +147,50 @@ class Replica(BaseReplica):
         await self._block.call(partial(self._replica.answer_questions, in_trio))
 
     async def barrier(self) -> None:
-        """Return when every rank has called this."""
+        """Return when every rank has called this.
+
+        This is `trio_replica.Replica.barrier`.
+        """
         await self._block.call(self._replica.barrier)
 
     async def broadcast(self, value: object = None, *, root: int = 0) -> Any:
-        """Return a copy of the `value` of rank `root`, on every rank."""
+        """Return a copy of the `value` of rank `root`, on every rank.
+
+        This is `trio_replica.Replica.broadcast`.
+        """
         return await self._block.call(partial(self._replica.broadcast, _copy(value), root=root))
 
     async def all_gather(self, value: object) -> list[Any]:
-        """Return a copy of every rank's `value`, in order of rank."""
+        """Return a copy of every rank's `value`, in order of rank.
+
+        This is `trio_replica.Replica.all_gather`.
+        """
         return await self._block.call(partial(self._replica.all_gather, _copy(value)))
 
     async def finish(self) -> None:
-        """Say that this rank's work is done, and wait until every rank's is."""
+        """Say that this rank's work is done, and wait until every rank's is.
+
+        This is `trio_replica.Replica.finish`. After it, nothing cancels the rest of the block.
+        """
         await self._block.call(self._replica.finish)
 
     async def stop_requested(self) -> str:
-        """Wait until some rank has called `request_stop`, and return the first reason."""
+        """Wait until some rank has called `request_stop`, and return the first reason.
+
+        This is `trio_replica.Replica.stop_requested`. Cancelling it has no effect on the replica.
+        """
         return await self._block.call(self._replica.stop_requested)
 
+    def allow_silence(self, seconds: float) -> AbstractAsyncContextManager[None]:
+        """Announce that this rank may hold the GIL for up to `seconds`, inside an `async with`.
+
+        This is `trio_replica.Replica.allow_silence`. Work that only blocks the event loop does not
+        need it, since heartbeats come from another thread.
+        """
+        return self._allow_silence(seconds)  # With the decorator, `help()` would show an iterator.
+
     @contextlib.asynccontextmanager
-    async def allow_silence(self, seconds: float) -> AsyncIterator[None]:
-        """Announce that this rank may hold the GIL for up to `seconds`."""
+    async def _allow_silence(self, seconds: float) -> AsyncIterator[None]:
         with self._thread.silence(seconds) as begin:
             await self._block.call(begin)
             yield
@@ -134,22 +201,41 @@ class Replica(BaseReplica):
 
 @final
 class Channel(BaseChannel):
-    """`trio_replica.Channel`, for asyncio. `asyncio.timeout` is safe around any call."""
+    """Messages between the ranks, for any task at any time. `Replica.channel` makes it.
+
+    This is `trio_replica.Channel` for asyncio. `asyncio.timeout` is safe around any call, and
+    `async for` yields messages until the replica has finished and all are read::
+
+        async for message in replica.channel("prompts"):
+            await message.reply(message.value.upper())
+    """
 
     def __init__(self, block: "_Block", inbox: Inbox) -> None:
         super().__init__(inbox)
         self._block = block
 
     async def send(self, value: object, *, to: int | Iterable[int] | None = None) -> None:
-        """Wait until every addressee has room, and then send `value` to them all."""
+        """Wait until every addressee has room, and then send `value` to them all.
+
+        This is `trio_replica.Channel.send`. If it raises `CancelledError`, it has sent nothing. If
+        the message had already gone, it returns, and the task is cancelled at its next `await`.
+        """
         await self._block.call(partial(self._channel.send, _copy(value), to=copy_ranks(to)))
 
     async def ask(self, value: object, *, to: int | Iterable[int] | None = None) -> dict[int, Any]:
-        """Send `value`, and return each addressee's reply, by rank."""
+        """Send `value`, and return each addressee's reply, by rank.
+
+        This is `trio_replica.Channel.ask`. If it is cancelled, `value` may have been sent, and late
+        replies are dropped.
+        """
         return await self._block.call(partial(self._channel.ask, _copy(value), to=copy_ranks(to)))
 
     async def receive(self) -> "Message":
-        """Raises `trio.EndOfChannel` once the replica has finished and all is read."""
+        """Wait for the next message, and return it. If this is cancelled, no message is lost.
+
+        This is `trio_replica.Channel.receive`. It raises `trio.EndOfChannel` once the replica has
+        finished and all is read.
+        """
         _, message = await self._block.call(self._inbox.receive, undo=self._inbox.put_back)
         return Message(self._block, message)
 
@@ -165,14 +251,22 @@ class Channel(BaseChannel):
 
 @final
 class Message(BaseMessage):
-    """What `Channel.receive` returns: a `value`, and the rank of its `sender`."""
+    """What `Channel.receive` returns. This is `trio_replica.Message`, with its own `reply`.
+
+    Attributes:
+        sender: The rank that sent it.
+        value: A copy of the value that was sent.
+    """
 
     def __init__(self, block: "_Block", message: trio_replica.Message) -> None:
         super().__init__(message)
         self._block = block
 
     async def reply(self, value: object) -> None:
-        """Answer the `ask` that sent this message."""
+        """Answer the `ask` that sent this message.
+
+        This is `trio_replica.Message.reply`. Cancelling it is like cancelling `Channel.send`.
+        """
         await self._block.call(partial(self._message.reply, _copy(value)))
 
 

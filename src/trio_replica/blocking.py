@@ -50,21 +50,53 @@ def open_replica(
 ) -> AbstractContextManager["Replica"]:
     """Enter once every rank is here. After a loss, calls and the block's end raise `RankLost`.
 
-    The errors and the other arguments are those of `trio_replica.open_replica`.
+    This is `trio_replica.open_replica` for code with no event loop::
+
+        with trio_replica.blocking.open_replica("node0:29400", rank=0, nnodes=2) as replica:
+            for batch in batches:
+                replica.check()
+                train(batch)
+            replica.finish()
+
+    Heartbeats come from another thread, so they go on while the body is busy. Nothing can cancel
+    the body, so it learns of a loss from its pending or next call. After a `shutdown` that call
+    unwinds the block, which raises nothing. Ctrl-C fails the replica, as any exception does.
+
+    If another rank leaves its block without `finish`, this body has a second to leave too. If it
+    does, and makes no further call, `on_loss` is not called and the block raises nothing.
 
     Args:
-        on_loss: Called once with the `RankLost`, on a thread of the library's, as `on_event` is.
+        addr, options: See `trio_replica.open_replica`. `on_event` runs on the thread of `on_loss`.
+        previous: This process's last `Replica` of this module, so that survivors keep their ranks.
+        on_loss: Called once with the `RankLost`, on a thread of the library's. It may block, and
+            may call the replica. If it raises, that is logged.
         exit_after: If the body is still inside this many seconds after a loss, the cause and
-            the threads' stacks are printed, and the process exits with 1. `math.inf` is never.
+            the threads' stacks are printed, and the process exits with 1. No `finally` or `atexit`
+            code runs. `math.inf` is never.
+
+    Raises:
+        AssemblyTimeout, BindError, JoinRefused: The body never ran.
+        NotNeeded: This process was a spare, and the replica ended well without it.
+        RankLost: The replica failed. If the body raised too, its exception comes out instead,
+            with a note that names any other rank that was lost first.
+        TypeError, ValueError: An option is unknown, or has a bad value.
+        RuntimeError: The block has been entered before.
     """
     return _Block(addr, previous, options, on_loss, exit_after)
 
 
 @final
 class Replica(BaseReplica):
-    """`trio_replica.Replica`, with calls that block. Any thread may use it.
+    """This rank's handle on an assembled replica. `open_replica` makes it; any thread may use it.
 
-    A call with a `timeout` raises `TimeoutError` after that many seconds. Zero polls.
+    Its members do and raise what those of `trio_replica.Replica` do, with these differences:
+
+    - Calls block. One with a `timeout` raises `TimeoutError` after that many seconds. Zero polls.
+    - After a loss, a pending or later call raises `RankLost`.
+    - After a shutdown, such a call unwinds the block, and `except Exception` does not stop that.
+      In other threads, or once the block is over, it raises `trio.ClosedResourceError`.
+    - Ctrl-C interrupts a call. The call may have taken effect, but a `receive` has lost nothing.
+    - In a forked child, calls raise `RuntimeError`.
     """
 
     def __init__(self, block: "_Block") -> None:
@@ -73,24 +105,35 @@ class Replica(BaseReplica):
         self._channels: dict[Inbox, Channel] = {}
 
     def check(self) -> None:
-        """Raise `RankLost` after a loss, or unwind the block after a shutdown. This is cheap."""
+        """Raise `RankLost` after a loss, or unwind the block after a shutdown. Otherwise, return.
+
+        While the replica runs, this waits for nothing, so it is cheap enough for every step.
+        """
         self._thread.check_reach()
         if self._thread.has_ended:
             self._block.call(trio.lowlevel.checkpoint)  # Any call would raise now.
 
     def members(self) -> tuple[Member, ...]:
-        """Return who is there, in order of rank. The other ranks need not call this."""
+        """Return who is there, in order of rank. The other ranks need not call this.
+
+        This is `trio_replica.Replica.members`.
+        """
         return self._block.call(self._replica.members)
 
     def channel(self, name: str) -> "Channel":
-        """Return the channel of this name. Messages that came for it earlier have been kept."""
+        """Return the channel of this name. Messages that came for it earlier have been kept.
+
+        This is `trio_replica.Replica.channel`.
+        """
         inbox = self._inbox(name)
         return self._channels.setdefault(inbox, Channel(self._block, inbox))
 
     def answer_questions(self, handler: Callable[[str], object]) -> None:
-        """Answer outsiders' questions until the replica has finished.
+        """Answer each `ask_leader(addr, question)` with `handler(question)`.
 
-        `handler` runs on another thread. It cannot be cancelled, so a late answer is dropped.
+        This is `trio_replica.Replica.answer_questions`, and blocks until the replica has finished.
+        `handler` is a plain function, and runs on another thread. It cannot be cancelled, so a late
+        answer is dropped.
         """
         check_handler(check_callback("handler", handler))
         context, one_at_a_time = contextvars.copy_context(), trio.CapacityLimiter(1)
@@ -103,28 +146,52 @@ class Replica(BaseReplica):
         self._block.call(partial(self._replica.answer_questions, in_trio))
 
     def barrier(self) -> None:
-        """Return when every rank has called this."""
+        """Return when every rank has called this.
+
+        This is `trio_replica.Replica.barrier`.
+        """
         self._block.call(self._replica.barrier)
 
     def broadcast(self, value: object = None, *, root: int = 0) -> Any:
-        """Return a copy of the `value` of rank `root`, on every rank."""
+        """Return a copy of the `value` of rank `root`, on every rank.
+
+        This is `trio_replica.Replica.broadcast`.
+        """
         return self._block.call(partial(self._replica.broadcast, value, root=root))
 
     def all_gather(self, value: object) -> list[Any]:
-        """Return a copy of every rank's `value`, in order of rank."""
+        """Return a copy of every rank's `value`, in order of rank.
+
+        This is `trio_replica.Replica.all_gather`.
+        """
         return self._block.call(partial(self._replica.all_gather, value))
 
     def finish(self) -> None:
-        """Say that this rank's work is done, and wait until every rank's is."""
+        """Say that this rank's work is done, and wait until every rank's is.
+
+        This is `trio_replica.Replica.finish`. After it, `exit_after` no longer applies, so the rest
+        of the block may take as long as it likes.
+        """
         self._block.call(self._replica.finish)
 
     def stop_requested(self, *, timeout: float | None = None) -> str:
-        """Wait until some rank has called `request_stop`, and return the first reason."""
+        """Wait until some rank has called `request_stop`, and return the first reason.
+
+        This is `trio_replica.Replica.stop_requested`, but raises `TimeoutError` after `timeout`
+        seconds.
+        """
         return self._block.call(self._replica.stop_requested, timeout)
 
+    def allow_silence(self, seconds: float) -> AbstractContextManager[None]:
+        """Announce that this rank may hold the GIL for up to `seconds`, inside a `with`.
+
+        This is `trio_replica.Replica.allow_silence`. Work that releases the GIL does not need it,
+        since heartbeats come from another thread.
+        """
+        return self._allow_silence(seconds)  # With the decorator, `help()` would show an iterator.
+
     @contextlib.contextmanager
-    def allow_silence(self, seconds: float) -> Iterator[None]:
-        """Announce that this rank may hold the GIL for up to `seconds`."""
+    def _allow_silence(self, seconds: float) -> Iterator[None]:
         with self._thread.silence(seconds) as begin:
             self._block.call(begin)
             yield
@@ -132,10 +199,13 @@ class Replica(BaseReplica):
 
 @final
 class Channel(BaseChannel):
-    """`trio_replica.Channel`, with calls that block.
+    """Messages between the ranks, for any thread at any time. `Replica.channel` makes it.
 
-    After `timeout` seconds a call raises `TimeoutError`. Such a `send` has sent nothing, such a
-    `receive` has lost nothing, and late replies to such an `ask` are dropped. Zero polls.
+    This is `trio_replica.Channel`, with calls that block. A `timeout` is in seconds: `None` is no
+    limit, and zero polls. `for` yields messages until the replica has finished and all are read::
+
+        for message in replica.channel("prompts"):
+            message.reply(message.value.upper())
     """
 
     def __init__(self, block: "_Block", inbox: Inbox) -> None:
@@ -145,17 +215,30 @@ class Channel(BaseChannel):
     def send(
         self, value: object, *, to: int | Iterable[int] | None = None, timeout: float | None = None
     ) -> None:
-        """Wait until every addressee has room, and then send `value` to them all."""
+        """Wait until every addressee has room, and then send `value` to them all.
+
+        This is `trio_replica.Channel.send`. After `timeout` seconds it raises `TimeoutError`, and
+        has sent nothing.
+        """
         self._block.call(partial(self._channel.send, value, to=copy_ranks(to)), timeout)
 
     def ask(
         self, value: object, *, to: int | Iterable[int] | None = None, timeout: float | None = None
     ) -> dict[int, Any]:
-        """Send `value`, and return each addressee's reply, by rank."""
+        """Send `value`, and return each addressee's reply, by rank.
+
+        This is `trio_replica.Channel.ask`. After `timeout` seconds it raises `TimeoutError`.
+        `value` may then have been sent, and late replies are dropped.
+        """
         return self._block.call(partial(self._channel.ask, value, to=copy_ranks(to)), timeout)
 
     def receive(self, *, timeout: float | None = None) -> "Message":
-        """Raises `trio.EndOfChannel` once the replica has finished and all is read."""
+        """Wait for the next message, and return it.
+
+        This is `trio_replica.Channel.receive`. It raises `trio.EndOfChannel` once the replica has
+        finished and all is read. After `timeout` seconds it raises `TimeoutError`, and has lost
+        nothing.
+        """
         _, message = self._block.call(self._inbox.receive, timeout, undo=self._inbox.put_back)
         return Message(self._block, message)
 
@@ -171,14 +254,23 @@ class Channel(BaseChannel):
 
 @final
 class Message(BaseMessage):
-    """What `Channel.receive` returns: a `value`, and the rank of its `sender`."""
+    """What `Channel.receive` returns. This is `trio_replica.Message`, with its own `reply`.
+
+    Attributes:
+        sender: The rank that sent it.
+        value: A copy of the value that was sent.
+    """
 
     def __init__(self, block: "_Block", message: trio_replica.Message) -> None:
         super().__init__(message)
         self._block = block
 
     def reply(self, value: object, *, timeout: float | None = None) -> None:
-        """Answer the `ask` that sent this message."""
+        """Answer the `ask` that sent this message.
+
+        This is `trio_replica.Message.reply`. After `timeout` seconds it raises `TimeoutError`, and
+        has sent nothing, so it may be called again.
+        """
         self._block.call(partial(self._message.reply, value), timeout)
 
 

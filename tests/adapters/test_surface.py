@@ -66,6 +66,17 @@ def test_every_member_is_there_in_the_adapters_style(adapter, name):
             assert inspect.iscoroutinefunction(ours) == is_async, member
 
 
+@pytest.mark.parametrize("adapter", [aio, blocking])
+def test_help_describes_every_public_name(adapter):
+    things = {name: getattr(adapter, name) for name in adapter.__all__}
+    for name in CLASSES:
+        for member in own_members(things[name]) - {"sender", "value"}:
+            things[f"{name}.{member}"] = getattr(things[name], member)
+    assert [name for name, thing in things.items() if not thing.__doc__] == []
+    for function in adapter.open_replica, adapter.Replica.allow_silence:
+        assert "ContextManager" in str(inspect.signature(function).return_annotation)
+
+
 def test_the_adapters_are_imported_on_first_use():
     code = """
 import sys, trio_replica

@@ -27,22 +27,27 @@ class BaseReplica:
 
     @property
     def rendezvous(self) -> Rendezvous:
+        """The address, rank, size and timeout in use. The rank is always a number."""
         return self._replica.rendezvous
 
     @property
     def rank(self) -> int:
+        """This process's rank, from 0 to `nnodes - 1`."""
         return self._replica.rank
 
     @property
     def nnodes(self) -> int:
+        """How many ranks there are, the leader included."""
         return self._replica.nnodes
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is rank 0."""
         return self._replica.is_leader
 
     @property
     def name(self) -> str:
+        """The replica's name, on which all its ranks agree."""
         return self._replica.name
 
     @property
@@ -57,6 +62,7 @@ class BaseReplica:
 
     @property
     def restarts(self) -> int:
+        """How many restarts have been spent, as in `trio_replica.Replica.restarts`."""
         return self._replica.restarts
 
     @property
@@ -71,23 +77,41 @@ class BaseReplica:
 
     @property
     def ending(self) -> Ending | None:
-        """The first cause of the replica's end, whatever the block raised."""
+        """The first cause of the replica's end, whatever the block raised, or `None` until then.
+
+        This is `trio_replica.Replica.ending`. It can be set before the body has been told.
+        """
         return self._replica.ending
 
     @property
     def loss(self) -> RankLost | None:
+        """The `RankLost` that describes the verdict if the replica has failed, or else `None`.
+
+        This is `trio_replica.Replica.loss`. Reading it neither waits nor raises, and it can be set
+        before the body has been told.
+        """
         return self._replica.loss
 
     def request_stop(self, reason: str = "") -> None:
-        """Wake `stop_requested` on every rank. Any thread or signal handler may call this."""
+        """Wake `stop_requested` on every rank. This cancels nothing.
+
+        This is `trio_replica.Replica.request_stop`, but any thread or signal handler may call it.
+        """
         self._thread.run_sync(partial(self._replica.request_stop, reason), _ANSWER_SECONDS)
 
     def give_notice(self) -> None:
-        """Say that this rank will not come back. Any thread or signal handler may call this."""
+        """Say that this rank will not come back. The replica goes on.
+
+        This is `trio_replica.Replica.give_notice`, but any thread or signal handler may call it.
+        """
         self._thread.run_sync(self._replica.give_notice, _ANSWER_SECONDS)
 
     def shutdown(self, reason: str = "") -> None:
         """Cut every rank's block short, on purpose and with no exception.
+
+        This is `trio_replica.Replica.shutdown`, but any thread or signal handler may call it. It
+        returns, and the body stops at its next `await` under asyncio, or at its next call in
+        blocking code.
 
         Do not call this in `finally`, where it would hide a crash.
         """
@@ -95,7 +119,11 @@ class BaseReplica:
         self._after_ending()
 
     def fail(self, detail: str, *, data: object = None, final: bool = False) -> None:
-        """Report this rank's failure now. Every block raises `RankLost`, carrying `data`."""
+        """Report this rank's failure now. Every block raises `RankLost`, carrying `data`.
+
+        This is `trio_replica.Replica.fail`, but any thread or signal handler may call it. It
+        returns, and the body stops as it does after `shutdown`.
+        """
         fail = partial(self._replica.fail, detail, data=data, final=final)
         self._thread.run_sync(fail, _ANSWER_SECONDS)
         self._thread.cut_short = True  # So the block raises, even if another rank had just left.
@@ -122,6 +150,7 @@ class BaseChannel:
 
     @property
     def name(self) -> str:
+        """The name that was given to `Replica.channel`."""
         return self._channel.name
 
 
