@@ -4,9 +4,9 @@ import pytest
 import trio
 
 from tests.programs.faults.__main__ import main, run_seed
-from tests.programs.faults.history import Violation
 from tests.programs.faults.reach import tally
 from tests.programs.faults.world import World
+from tests.programs.promises import Violation
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.leader import LeaderState
 from trio_replica._protocol.pacing import Pacer

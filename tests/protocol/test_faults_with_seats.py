@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.programs.faults.__main__ import run_seed, story_of
-from tests.programs.faults.history import Violation
 from tests.programs.faults.seats.story import SeatingStory
+from tests.programs.promises import Violation
 from trio_replica import Joined
 from trio_replica._core.session import Session
 from trio_replica._protocol import bench, member, seating

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.programs.search.record import Violation
+from tests.programs.promises import Violation
 from tests.programs.search.seating.bounds import Node
 from tests.programs.search.seating.rule import Claims
 from trio_replica._protocol.messages import Previous

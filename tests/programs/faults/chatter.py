@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import trio
 
-from tests.programs.faults.history import require
 from tests.programs.faults.ledger import REPLIES, Ledger
+from tests.programs.promises import require
 
 CHANNELS = ("a", "b")
 SMALL = (0, 0, 100, 3000, 7000, 12_000)

@@ -10,7 +10,8 @@ from tests.programs.faults.allowances import (
     last_message_round_trips,
     stalled,
 )
-from tests.programs.faults.history import NEVER, require
+from tests.programs.faults.history import NEVER
+from tests.programs.promises import require
 
 TEARDOWN = 1
 ROUNDING = 1e-6

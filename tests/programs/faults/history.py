@@ -4,23 +4,11 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from trio_replica import Ending, Event, Member
+from tests.programs.promises import RankRecord
+from trio_replica import Event, Member
 from trio_replica.testing import Node
 
 NEVER = math.inf
-
-
-class Violation(AssertionError):
-    """An invariant does not hold."""
-
-    def __init__(self, invariant, detail):
-        super().__init__(f"{invariant}: {detail}")
-        self.invariant = invariant
-
-
-def require(condition, invariant, detail):
-    if not condition:
-        raise Violation(invariant, detail)
 
 
 @dataclass
@@ -73,44 +61,38 @@ class Process:
 
 
 @dataclass(eq=False)
-class Stay:
+class Stay(RankRecord):
     """One `async with open_replica()` of one process."""
 
     process: Process
     silence_timeout: float
     timeout: float
-    own_attempt: int
     opened_at: float
     events: list[tuple[float, Event]] = field(default_factory=list)
 
     id: str | None = None
-    attempt: int | None = None
     entered_at: float = NEVER
     calls: dict[object, float] = field(default_factory=dict)  # by verb, or collective's number
     answered: dict[int, float] = field(default_factory=dict)  # by collective's number
     sizes: dict[int, int] = field(default_factory=dict)  # of the bulky values that it sent
     excuses: list[Excuse] = field(default_factory=list)
-    turns: int = 0  # how many collectives it has called, `finish` included
     letters: list = field(default_factory=list)  # what it sent on channels
     settling: bool = False  # it waits for its sends and asks to ranks that read
     listed: tuple[Member, ...] = ()  # what members() returned
-    stop_reason: str | None = None
     finished_at: float = NEVER  # finish() returned
 
     cancelled_at: float = NEVER  # the body saw Cancelled
     gave_up: bool = False  # its own caller cancelled it
-    completed: bool = False
     raised: BaseException | None = None
     unwound_at: float = NEVER
 
-    ending: Ending | None = None
     ended_at: float = NEVER
     error: BaseException | None = None
     left_at: float = NEVER
 
     @property
-    def rank(self):
-        return self.process.node.rank
+    def completed(self):
+        return self.own_cause == "left"
 
     @property
     def host(self):

@@ -1,11 +1,12 @@
-"""The contract's promises, checked against the history of one seed.
+"""Holds the history of one seed to the promises of `promises.py`, and to the simulation's own.
 
 Those about time are in deadlines.py. Those about values and sockets are checked as they happen,
-in ranks.py.
+in ranks.py and ledger.py.
 """
 
 import itertools
 
+from tests.programs import promises
 from tests.programs.faults import allowances
 from tests.programs.faults.allowances import (
     GOODBYE,
@@ -19,11 +20,13 @@ from tests.programs.faults.deadlines import (
     leaving_is_prompt,
     silence_is_noticed_in_time,
 )
-from tests.programs.faults.history import NEVER, require
+from tests.programs.faults.history import NEVER
+from tests.programs.promises import require
 from trio_replica import (
     Assembled,
     CollectiveMismatch,
     Dropped,
+    Ending,
     Joined,
     JoinRefused,
     RankLost,
@@ -35,14 +38,18 @@ def check_history(history):
     for members in history.assemblies.values():
         leader = next((stay for stay in members if stay.rank == 0), None)
         all_were_seated(history, members, leader, seatings)
-        shared_facts_are_equal(members)
+        promises.check_attempt(history.nnodes, members)
+        promises.check_stop(members)
+        members_are_listed(members)
         blocks_end_in_time(history, members, seatings.get(leader, {}))
         if leader is not None:
             silence_is_noticed_in_time(history, members, leader)
-            causes_agree(history, members, leader)
             causes_are_real(history, members, leader, seatings[leader])
         for stay in members:
-            no_work_is_cut_short_in_silence(history, members, stay)
+            if stay.ending is not None:
+                ending_is_right(history, members, leader, stay)
+            if stay.left_at < NEVER:
+                block_raises_what_is_due(members, stay)
     for stay in history.stays:
         leaving_is_prompt(history, stay)
         refusals_are_deserved(history, stay)
@@ -72,21 +79,15 @@ def _seating(history, leader):
 
 
 def all_were_seated(history, members, leader, seatings):
-    ranks = [stay.rank for stay in members]
-    require(len(set(ranks)) == len(ranks), "no rank is seated twice", f"{ranks} entered")
-    first = members[0]
+    entered = [(stay.rank, stay.process.node.pid) for stay in members]
+    candidates = []
     # A leader may be killed between admitting the others and entering itself.
-    leaders = [leader] if leader else [stay for stay in seatings if stay.id is None]
-    require(
-        any(
-            len(seatings[stay]) == history.nnodes - 1
-            and all(seatings[stay][m.rank] is m.process for m in members if m.rank)
-            and all(at <= first.entered_at for at, e in stay.events if isinstance(e, Joined))
-            for stay in leaders
-        ),
-        "nobody enters unless all were seated",
-        f"{first} entered",
-    )
+    for stay in [leader] if leader else [stay for stay in seatings if stay.id is None]:
+        if all(at <= members[0].entered_at for at, e in stay.events if isinstance(e, Joined)):
+            seats = {0: stay.process} | seatings[stay]
+            candidates.append({rank: process.node.pid for rank, process in seats.items()})
+    best = max(candidates, key=lambda it: (len(it), len(it.items() & entered)), default={})
+    promises.check_entry(history.nnodes, best, entered)
 
 
 def refusals_are_deserved(history, stay):
@@ -101,19 +102,14 @@ def refusals_are_deserved(history, stay):
             and other.opened_at <= stay.left_at
             and min(other.left_at, other.process.killed_at) >= stay.opened_at
         ]
-        require(rivals, "nobody is refused without cause", f"{stay} raised {stay.error!r}")
+        promises.check_refusal(f"{stay} raised {stay.error!r}", has_rival=bool(rivals))
 
 
-def shared_facts_are_equal(members):
-    attempts = {stay.attempt for stay in members}
-    highest = max(stay.own_attempt for stay in members)
-    require(len(attempts) == 1 and min(attempts) >= highest, "one attempt", f"{attempts}")
+def members_are_listed(members):
     for stay, other in itertools.product([stay for stay in members if stay.listed], members):
         listed, node = stay.listed[other.rank], other.process.node
         right = (listed.rank, listed.host, listed.pid) == (node.rank, node.host, node.pid)
         require(right, "members() lists those who are there", f"{stay} has {listed}")
-    reasons = {stay.stop_reason for stay in members} - {None}
-    require(len(reasons) <= 1, "one reason to stop", f"{reasons}")
 
 
 def _hears(history, leader, stay):
@@ -176,33 +172,26 @@ def _too_slow_to_agree(history, members, leader, stay):
     return moving >= min(leader.silence_timeout, stay.silence_timeout)
 
 
-def _why_it_should_agree(history, leader, stay):
-    """The most specific promise that a disagreement of these two breaks."""
+def ending_is_right(history, members, leader, stay):
+    verdict = leader and leader.ending
+    hears = stay.ending == verdict
+    if verdict and not hears and _hears(history, leader, stay):
+        hears = not _too_slow_to_agree(history, members, leader, stay)
+        if hears:
+            slowness_is_not_why_they_differ(history, leader, stay)
+    promises.check_ending(history.nnodes, members, stay, verdict, hears_leader=hears)
+
+
+def slowness_is_not_why_they_differ(history, leader, stay):
+    """Names the promise about slowness, if any, that the disagreement of these two breaks."""
     period = min(leader.ended_at, stay.unwound_at, stay.ended_at), stay.ended_at
-    if "shutdown" in stay.calls and leader.excuses and stalled(leader.process, *period):
-        return "shutdown() waits out an announced silence"
-    if stalled(stay.process, *period) or stalled(leader.process, *period):
-        return "a stall changes no verdict"
-    if allowances.was_slowed(history, stay.host, *period):
-        return "a slow link changes no verdict"
-    return "ranks that hear the leader agree on the first cause"
-
-
-def causes_agree(history, members, leader):
-    for stay in members:
-        differs = leader.ending is not None and stay.ending != leader.ending
-        if differs and _hears(history, leader, stay):
-            require(
-                _too_slow_to_agree(history, members, leader, stay),
-                _why_it_should_agree(history, leader, stay),
-                f"{stay} has {stay.ending}, the leader {leader.ending}",
-            )
-        if isinstance(lost := stay.error, RankLost) and stay.left_at < NEVER:
-            same = stay.ending and (lost.rank, lost.reason) == (stay.ending.rank, stay.ending.kind)
-            require(
-                same, "the error is the ending", f"{stay} raised {lost!r} but has {stay.ending}"
-            )
-            require(lost.data in (None, stay.id), "no value crosses assemblies", f"{lost.data}")
+    detail = f"{stay} has {stay.ending}, the leader {leader.ending}"
+    announced = "shutdown" in stay.calls and leader.excuses and stalled(leader.process, *period)
+    require(not announced, "shutdown() waits out an announced silence", detail)
+    stall = stalled(stay.process, *period) or stalled(leader.process, *period)
+    require(not stall, "a stall changes no verdict", detail)
+    slow_link = allowances.was_slowed(history, stay.host, *period)
+    require(not slow_link, "a slow link changes no verdict", detail)
 
 
 def causes_are_real(history, members, leader, seats):
@@ -258,25 +247,20 @@ def causes_are_real(history, members, leader, seats):
     require(real.get(kind), invariant, f"{leader} has {leader.ending}")
 
 
-def no_work_is_cut_short_in_silence(history, members, stay):
-    invariant = "no work is cut short in silence"
+def block_raises_what_is_due(members, stay):
+    error = stay.error
+    require(stay.ending is not None, "a block that was entered has an ending", stay)
     if stay.finished_at < NEVER:
-        called = sum(m.calls.get("finish", NEVER) <= stay.finished_at for m in members)
-        left = sum(m.completed and "finish" not in m.calls for m in members)
-        done = called + min(left, 1) == history.nnodes
-        require(done, invariant, f"finish() returned on {stay} when {called} had called it")
-    if stay.left_at == NEVER:
-        return
-    require(stay.ending is not None, invariant, f"{stay} has no ending")
-    if stay.finished_at < NEVER:
-        require(stay.completed and not stay.error, invariant, f"{stay} failed after finish()")
-    elif stay.raised is not None:
-        require(stay.error is stay.raised, "the body's exception wins", f"{stay.error!r}")
-    elif stay.completed:
-        for_leaving = isinstance(stay.error, RankLost) and stay.error.reason == "left"
-        require(not for_leaving, "a whole body ignores another's leaving", f"{stay}")
-    elif stay.error is None and not stay.gave_up:
-        meant = stay.ending.kind == "shutdown" and any("shutdown" in m.calls for m in members)
-        require(meant, invariant, f"{stay} was cancelled, and raised nothing")
-    if isinstance(stay.error, CollectiveMismatch):
-        require(any("stray" in m.calls for m in members), "every cause is real", f"{stay.error}")
+        require(stay.completed and not error, "nothing fails after finish()", stay)
+    if isinstance(error, RankLost):
+        promises.check_loss(stay, Ending(error.reason, error.rank, error.detail))
+        require(error.data in (None, stay.id), "no value crosses assemblies", error.data)
+    elif error is None and not stay.gave_up:
+        promises.check_loss(stay, None)
+        require(
+            stay.completed or stay.ending.kind != "finished", "`finished` cancels no body", stay
+        )
+    if stay.raised is not None or not isinstance(error, RankLost):
+        require(error is stay.raised, "the body's exception wins", repr(error))
+    if isinstance(error, CollectiveMismatch):
+        require(any("stray" in m.calls for m in members), "every cause is real", error)

@@ -5,14 +5,15 @@ the documented limits, and so are not imported from the library.
 """
 
 import contextlib
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import trio
 
+from tests.programs import promises
 from tests.programs.faults.allowances import WINDOW, after
-from tests.programs.faults.history import NEVER, Stay, require
+from tests.programs.faults.history import NEVER
+from tests.programs.promises import require
 
 ALLOWANCE = 256 * 1024  # the most that an addressee leaves unread before its sender must wait
 REPLIES = None  # in place of a channel's name
@@ -20,29 +21,21 @@ _SHORT_LINES = 4096  # beats, pings and the like, and what surrounds a value
 
 
 @dataclass(eq=False)
-class Letter:
+class Letter(promises.Sent):
     """One call of `send`, `ask` or `reply`."""
 
-    number: int
-    sender: Stay
     channel: str | None
     to: list[int]
     size: int
     asks: bool
     answers: "Letter | None"
     begun_at: float
-    # Once it is known to have been sent: the next letter's number, and the last collective's.
-    sent_before: float = NEVER
-    after_turn: float = NEVER
     cancelled: bool = False
     waited: bool = False
     read_at: dict[int, float] = field(default_factory=dict)  # by addressee
 
     def value(self):
         return [self.sender.id, self.number, "x" * self.size]
-
-    def __str__(self):
-        return f"message {self.number} of {self.sender}, on {self.channel!r}"
 
 
 class Ledger:
@@ -54,7 +47,9 @@ class Ledger:
     @contextlib.contextmanager
     def sending(self, stay, channel, to, size, *, asks=False, answers=None):
         now = trio.current_time()
-        letter = Letter(len(self.letters), stay, channel, to, size, asks, answers, now)
+        letter = Letter(
+            channel, to, size, asks, answers, now, number=len(self.letters), sender=stay
+        )
         self.letters.append(letter)
         stay.letters.append(letter)
         for rank in to if channel is not REPLIES else ():
@@ -68,7 +63,7 @@ class Ledger:
             require(not arrived, "a cancelled send has sent nothing", f"{letter} was read")
             raise
         else:
-            letter.sent_before, letter.after_turn = len(self.letters), stay.turns
+            letter.sent_before, letter.after_turn = len(self.letters), len(stay.collectives)
             self._check_inboxes(letter)
             self._check_connections()
         finally:
@@ -78,11 +73,7 @@ class Ledger:
         """The reader had been waiting `since` then. Returns the letter."""
         letter, unread = self._find(stay, message.value), self._unread[channel, stay.rank]
         require(not letter.cancelled, "a cancelled send has sent nothing", f"{letter} was read")
-        right = letter in unread and message.sender == letter.sender.rank
-        require(right, "a message arrives once, where it was sent", f"{stay} read {letter}")
-        for earlier in itertools.takewhile(lambda other: other is not letter, unread):
-            if earlier.sender is letter.sender and earlier.sent_before <= letter.number:
-                require(False, "messages arrive in order", f"{stay} read {letter} before {earlier}")
+        promises.check_arrival(unread, stay, letter, message.sender)
         self._check_none_was_due(stay, unread, since)
         unread.remove(letter)
         letter.read_at[stay.rank] = trio.current_time()
@@ -99,11 +90,9 @@ class Ledger:
             reply.read_at[question.sender.rank] = trio.current_time()
 
     def read_all(self, stay, channel):
-        """Iteration has ended. Only what was sent during `finish()` can have come too late."""
-        for letter in self._unread[channel, stay.rank]:
-            last_turn = letter.sender.turns - ("finish" in letter.sender.calls)
-            due = letter.after_turn <= last_turn
-            require(not due, "what is sent before finish() arrives", f"{stay} lacks {letter}")
+        """Iteration has ended."""
+        unread = self._unread[channel, stay.rank]
+        promises.check_nothing_is_late(unread, stay, results=0, finished=True)
 
     def _find(self, stay, value):
         require(value[0] == stay.id, "no message crosses assemblies", f"{stay} has {value[:2]}")
@@ -114,14 +103,12 @@ class Ledger:
     def _check_none_was_due(self, stay, unread, since):
         """A `receive` takes no time if there is a message. So one that waited had none."""
         now = trio.current_time()
-        for letter in unread if now > since else ():
-            if (answered := stay.answered.get(letter.after_turn + 1, NEVER)) < now:
-                there = now <= after(max(since, answered), 0, [stay.process]) + 1e-6
-                detail = f"{stay} had its answer at {answered:.6f} s, and not yet {letter}"
-                require(there, "what is sent before a collective is there after it", detail)
+        for turn, answered in stay.answered.items():
+            waited = now > after(max(since, answered), 0, [stay.process]) + 1e-6
+            if waited:
+                promises.check_nothing_is_late(unread, stay, results=turn)
 
     def _check_inboxes(self, letter):
-        """This covers the leader's queues too, since what waits there is sent and unread."""
         for rank in letter.to:
             sizes = sorted(
                 other.size
@@ -129,9 +116,8 @@ class Ledger:
                 if other.sender is letter.sender and other.sent_before < NEVER
             )
             # One message may go over the limit, and the reader may have just taken another.
-            detail = f"rank {rank} has {sum(sizes)} bytes unread, with {letter}"
-            bounded = sum(sizes[:-2]) < ALLOWANCE or not self._is_in_its_block(rank)
-            require(bounded, "a sender waits for a rank that does not read", detail)
+            if self._is_in_its_block(rank):
+                promises.check_backlog(f"rank {rank}", sum(sizes[:-2]), ALLOWANCE)
 
     def _is_in_its_block(self, rank):
         return all(stay.process.node.running for stay in self.members if stay.rank == rank)

@@ -2,11 +2,14 @@
 
 import contextlib
 import random
+from functools import partial
 
 import trio
 
+from tests.programs import promises
 from tests.programs.faults.chatter import Chatter
-from tests.programs.faults.history import NEVER, Excuse, Stay, require
+from tests.programs.faults.history import NEVER, Excuse, Stay
+from tests.programs.promises import Call, require
 from trio_replica import Ended, JoinRefused, ReplicaError, open_replica
 
 STEPS = ("work", "work", "barrier", "all_gather", "broadcast", "allow_silence", "stop")
@@ -31,6 +34,7 @@ async def run_rank(world, process, settings):
     while True:
         stay = Stay(
             process,
+            rank=process.node.rank,
             silence_timeout=rng.choice(world.silence_timeouts),
             timeout=world.calm_timeout if world.calm.is_set() else rng.choice(world.timeouts),
             own_attempt=attempt,
@@ -82,7 +86,6 @@ class Body:
         self.replica = replica
         self.rng = rng
         self.caller = caller
-        self.turn = 0
         self.chatter = None
         self.script = random.Random(replica.id)
 
@@ -96,7 +99,7 @@ class Body:
         try:
             async with self._beside_chatter():
                 await self._follow_script()
-            stay.completed = True
+            stay.own_cause = "left"
         except trio.Cancelled:
             stay.cancelled_at = trio.current_time()
             if self.rng.random() < 0.1:
@@ -104,7 +107,7 @@ class Body:
                     await trio.sleep(self.rng.uniform(0, 1.5))
             raise
         except Exception as error:
-            stay.raised = error
+            stay.raised, stay.own_cause = error, "raised"
             raise
         finally:
             stay.unwound_at = trio.current_time()
@@ -158,50 +161,36 @@ class Body:
     def _note(self, call):
         self.stay.calls[call] = trio.current_time()
 
-    def _next_turn(self):
-        """Number this rank's collectives, so that one paired with the wrong one shows."""
-        self.turn = self.stay.turns = self.turn + 1
-        self._note(self.turn)
-        padding = "x" * self.size if self.replica.rank == self.chosen else ""
+    async def _collective(self, op, call, root=0):
+        """Each value names its assembly, turn and rank, so that a misplaced one shows."""
+        stay, replica = self.stay, self.replica
+        turn = len(stay.collectives) + 1
+        self._note(turn)
+        padding = "x" * self.size if replica.rank == self.chosen else ""
         if padding:
-            self.stay.sizes[self.turn] = self.size
-        return [self.replica.id, self.turn, self.replica.rank, padding]
-
-    def _check_value(self, value, rank):
-        sender = next((member for member in self.members if member.rank == rank), None)
-        padding = "x" * sender.sizes.get(self.turn, 0) if sender else None
-        right = value == [self.replica.id, self.turn, rank, padding]
-        detail = f"{value[:3]} with {len(value[3])} bytes on {self.stay}"
-        require(right, "no value crosses assemblies or calls", detail)
-
-    def _check_all_called(self):
-        self.stay.answered[self.turn] = trio.current_time()
-        called = sum(self.turn in member.calls for member in self.members)
-        detail = f"collective {self.turn} returned on {self.stay} when {called} had called it"
-        require(called == self.replica.nnodes, "collectives wait for all", detail)
+            stay.sizes[turn] = self.size
+        value = [replica.id, turn, replica.rank, padding]
+        stay.collectives += (Call(op, root, value),)
+        result = await call(value)
+        stay.answered[turn] = trio.current_time()
+        promises.check_result(replica.nnodes, self.members, stay, turn - 1, result)
 
     async def _work(self):
         await trio.sleep(self.rng.uniform(0, 0.3))
 
     async def _barrier(self):
-        self._next_turn()
-        await self.replica.barrier()
-        self._check_all_called()
+        await self._collective("barrier", lambda _: self.replica.barrier())
 
     async def _send_and_meet(self):
         await self.chatter.send_parcel()
         await self._barrier()
 
     async def _all_gather(self):
-        values = await self.replica.all_gather(self._next_turn())
-        for rank, value in zip(range(self.replica.nnodes), values, strict=True):
-            self._check_value(value, rank)
-        self._check_all_called()
+        await self._collective("all_gather", self.replica.all_gather)
 
     async def _broadcast(self):
-        value = await self.replica.broadcast(self._next_turn(), root=self.chosen)
-        self._check_value(value, self.chosen)
-        self._check_all_called()
+        root = self.chosen
+        await self._collective("broadcast", partial(self.replica.broadcast, root=root), root)
 
     async def _large_broadcast(self):
         self.size = self.script.choice(LARGE)
@@ -242,9 +231,9 @@ class Body:
 
     async def _stop(self):
         if self.replica.rank == self.chosen or self.rng.random() < 0.3:
-            self.replica.request_stop(f"{self.replica.id} {self.replica.rank}")
-        reason = self.stay.stop_reason = await self.replica.stop_requested()
-        require(reason.startswith(self.replica.id), "no value crosses assemblies", reason)
+            self.stay.own_stop_reason = f"{self.replica.id} {self.replica.rank}"
+            self.replica.request_stop(self.stay.own_stop_reason)
+        self.stay.stop_reason = await self.replica.stop_requested()
 
     async def _serve(self):
         await self.world.calm.wait()
@@ -258,9 +247,10 @@ class Body:
 
     async def _finish_now(self):
         self._note("finish")
-        self.stay.turns += 1
+        self.stay.collectives += (Call("finish"),)
         await self.replica.finish()
         self.stay.finished_at = trio.current_time()
+        promises.check_finished(self.replica.nnodes, self.members, self.stay)
         if self.chatter:
             await self.chatter.read_the_rest()
         await trio.sleep(self.rng.choice((0, 0.1)))
@@ -286,23 +276,27 @@ class Body:
 
     async def _fail(self):
         self._note("fail")
+        self.stay.own_cause = "raised"
         self.replica.fail(self.replica.id, data=self.replica.id)
         await trio.sleep_forever()
 
     async def _shutdown(self):
         self._note("shutdown")
+        self.stay.own_cause = "shutdown"
         self.replica.shutdown(self.replica.id)
         await trio.sleep_forever()
 
     async def _give_up(self):
-        self.stay.gave_up = True
+        self.stay.gave_up, self.stay.own_cause = True, "cancelled"
         self.caller.cancel()
         await trio.sleep_forever()
 
     async def _cancel_collective(self):
         self._note("stray")
-        with trio.move_on_after(self.rng.uniform(0, 2 * self.world.history.latency)):
+        with trio.move_on_after(self.rng.uniform(0, 2 * self.world.history.latency)) as scope:
             await self._all_gather()
+        if scope.cancelled_caught:  # Calling another collective now ends the replica.
+            self.stay.own_cause = "cancelled"
         await self._mismatch()
 
     async def _mismatch(self):

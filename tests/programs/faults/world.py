@@ -14,12 +14,13 @@ import random
 import trio
 
 from tests.programs.faults.chatter import Plan
-from tests.programs.faults.history import NEVER, History, require
+from tests.programs.faults.history import NEVER, History
 from tests.programs.faults.intruders import Intruders
 from tests.programs.faults.invariants import check_history
 from tests.programs.faults.ranks import run_rank
 from tests.programs.faults.reach import tally
 from tests.programs.faults.slowness import Slowness
+from tests.programs.promises import require
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import NodeCrashed, open_simulation
 

@@ -4,7 +4,7 @@ driver.py      one process: a real endpoint, driven by hand
 record.py      what a process did and saw, watched from outside
 talker.py      its use of channels, and what it saw there
 process.py     a process as a value that can be compared and remembered
-invariants.py  what must always hold between processes, and what must not stay undone
+invariants.py  holds the processes to ../promises.py, and says what must not stay undone
 channels.py    the same for channels, whose limits it makes tiny
 explore.py     the breadth-first search, over the worlds of any folder
 clockless/     worlds in which a timeout may happen at any moment

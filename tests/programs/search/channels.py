@@ -4,15 +4,15 @@
 """
 
 import contextlib
-import pickle
 from typing import NamedTuple
 from unittest import mock
 
+from tests.programs import promises
 from trio_replica._protocol import channels, pacing
 from trio_replica._protocol.member import MemberPhase
 
+from .invariants import thaw
 from .memo import memo
-from .record import require
 
 _OVERHEAD = 128  # what a message costs beside its value, as docs/protocol.md says
 
@@ -76,22 +76,24 @@ def _paths(talk, records):
 
 @memo
 def _check_records(frozen_records, talk):
-    records = [pickle.loads(frozen) for frozen in frozen_records]
+    records, ranks = zip(*map(thaw, frozen_records), strict=True)
     failed = records[0].verdict and records[0].verdict.kind != "finished"
     for sender, addressee, sent, got in _paths(talk, records):
-        require(got == list(sent)[: len(got)], "messages arrive once and in order")
-        on_the_way = [turn for number, turn in sent.items() if number not in got]
-        if on_the_way and not failed:
-            due = on_the_way[0] < len(addressee.answers)
-            require(not due, "what is sent before a collective is there after it")
-        if on_the_way and addressee.verdict and addressee.verdict.kind == "finished":
-            # Only a message that was sent during `finish()` can be too late.
-            late = any(call.op == "finish" for call in sender.calls[: on_the_way[0]])
-            require(late, "what is sent before finish() is there after it")
-        # This bounds the leader's queues too, since what waits there is sent and unread.
+        origin, who = ranks[sender.pid], ranks[addressee.pid]
+        # A rank sends its letters in the order of their numbers.
+        awaited = {
+            n: promises.Sent(number=n, sender=origin, sent_before=n + 1, after_turn=turn)
+            for n, turn in sent.items()
+        }
+        for number in got:
+            promises.check_arrival(awaited.values(), who, awaited.get(number), sender.rank)
+            del awaited[number]
+        results = 0 if failed else len(addressee.answers)
+        finished = addressee.verdict and addressee.verdict.kind == "finished"
+        promises.check_nothing_is_late(awaited.values(), who, results=results, finished=finished)
         unread = [talk.letters[number] for number in sent if number not in addressee.taken]
         held = sum(letter.padding + _OVERHEAD for letter in unread[:-1])
-        require(held < talk.allowance, "a sender waits for a rank that does not read")
+        promises.check_backlog(who, held, talk.allowance)
 
 
 def undone(processes, talk):

@@ -4,11 +4,12 @@ import gc
 from array import array
 from typing import NamedTuple
 
+from tests.programs.promises import Violation
+
 from .channels import limits_of
 from .clockless import world as clockless
 from .memo import forget
 from .moves import SYSTEM
-from .record import Violation
 from .seating import world as seating
 from .seating.bounds import SeatingBounds
 from .timed import world as timed

@@ -1,15 +1,15 @@
-"""The promises of the block, as checks on one world. Those about seats are in `record.py`."""
+"""Holds one world to the promises of `promises.py`, and to those that only the search can see."""
 
 import pickle
 
 from msgspec import json
 
-from trio_replica import Ending
+from tests.programs import promises
+from tests.programs.promises import MISMATCH, Call, RankRecord, require
 from trio_replica._protocol import messages as wire
 from trio_replica._protocol.member import MemberPhase
 
 from .memo import memo
-from .record import Record, require
 
 
 def check_safety(processes, duplicated):
@@ -17,104 +17,73 @@ def check_safety(processes, duplicated):
 
 
 @memo
-def _check_records(frozen_records, duplicated):
-    records = [_thaw(frozen) for frozen in frozen_records]
-    for record in records:
-        require(duplicated or not record.refused, "only a second live claimant is refused")
-    for leader in records:
-        if leader.seated:
-            seated = [_within(leader, records[pid]) for pid in leader.seated]
-            _check_entry(records, seated)
-            _check_collectives(seated)
-            _check_stop(seated)
-            _check_endings(seated)
-
-
-_thaw = memo(pickle.loads)
-
-
-def _within(leader, record):
-    """A worker that missed `assembled` may since have entered with the next leader."""
-    elsewhere = record.assembled and int(record.assembled.id, 16) != leader.pid
-    return Record(record.rank, record.pid, record.attempt) if elsewhere else record
-
-
-def _check_entry(records, seated):
-    assembled = seated[0].assembled
-    require(assembled, "the leader enters when it assembles the replica")
-    for record in records:
-        if record.assembled and record.assembled.id == assembled.id:
-            require(record is seated[record.rank], "only the holder of a seat enters")
-    for record in seated:
-        require(record.assembled in (None, assembled), "all have the same id and attempt")
-    highest = max(record.attempt for record in seated)
-    require(assembled.attempt == highest, "the attempt is the highest among all")
-
-
-def _check_collectives(seated):
-    for record in seated:
-        for turn, answer in enumerate(record.answers):
-            calls = [other.calls[turn] for other in seated if len(other.calls) > turn]
-            require(len(calls) == len(seated), "a collective returns only when all have called")
-            if len({call.op for call in calls}) > 1:
-                mismatch = isinstance(answer, wire.CallFailed) and answer.reason == "mismatch"
-                require(mismatch, "different collectives are a mismatch for all")
-                continue
-            values = [json.decode(call.value) for call in calls]
-            expected = {"broadcast": values[calls[0].root], "all_gather": values}.get(calls[0].op)
-            require(answer == wire.Result(expected), "a result is made of this turn's values")
-
-
-def _check_stop(seated):
-    reasons = {record.stop_reason for record in seated if not _stop_crossed(record)} - {None}
-    asked = {f"asked by {record.pid}" for record in seated if record.asked_to_stop}
-    require(len(reasons) <= 1 and reasons <= asked, "all get the same reason to stop")
-    for record in seated:
-        if record.asked_to_stop and record.ending and record.ending.kind == "finished":
-            require(record.stop_reason in asked, "a stop that crosses `finished` keeps its reason")
-
-
-def _stop_crossed(record):
-    """The leader never saw this rank's request, so only this rank has its reason."""
+def thaw(frozen):
+    """A witness's record, and the same in the terms of `promises.py`."""
+    record = pickle.loads(frozen)
+    # The leader never saw a request that crossed `finished`, so only this rank has its reason.
     finished = record.verdict and record.verdict.kind == "finished"
-    return record.rank and finished and not record.heard_stop
+    stop_crossed = record.rank and finished and not record.heard_stop
+    return record, RankRecord(
+        rank=record.rank,
+        own_attempt=record.attempt,
+        attempt=record.assembled and record.assembled.attempt,
+        collectives=tuple(Call(it.op, it.root, json.decode(it.value)) for it in record.calls),
+        own_stop_reason=f"asked by {record.pid}" if record.asked_to_stop else None,
+        stop_reason=None if stop_crossed else record.stop_reason,
+        own_cause=record.own_cause,
+        ending=record.ending,
+    )
 
 
-def _check_endings(seated):
-    leader = seated[0]
+@memo
+def _check_records(frozen_records, duplicated):
+    everybody = [thaw(frozen) for frozen in frozen_records]
+    for record, who in everybody:
+        if record.refused:
+            promises.check_refusal(who, has_rival=duplicated)
+        if record.seated:
+            _check_assembly(record, everybody)
+
+
+def _check_assembly(leader, everybody):
+    require(leader.assembled, "the leader enters when it assembles the replica")
     verdict = leader.verdict and (leader.verdict.kind, leader.verdict.rank)
     require(verdict == leader.first_cause, "the verdict is the first cause, and is given at once")
-    for record in seated:
-        if (ending := record.ending) is None:
+
+    nnodes, ranks, inside = len(leader.seated), [], []
+    entered = [it for it, _ in everybody if it.assembled and it.assembled.id == leader.assembled.id]
+    seats = dict(enumerate(leader.seated))
+    promises.check_entry(nnodes, seats, [(record.rank, record.pid) for record in entered])
+    for record, who in map(everybody.__getitem__, leader.seated):
+        # A worker that missed `assembled` may since have entered with the next leader.
+        if record.assembled and int(record.assembled.id, 16) != leader.pid:
+            who = RankRecord(rank=record.rank, own_attempt=record.attempt)
+        else:
+            same = record.assembled in (None, leader.assembled)
+            require(same, "all have the same id and attempt", who)
+            inside.append((record, who))
+        ranks.append(who)
+    promises.check_attempt(nnodes, ranks)
+    promises.check_stop(ranks)
+
+    for record, who in inside:
+        for turn, answer in enumerate(record.answers):
+            promises.check_result(nnodes, ranks, who, turn, _result_of(answer))
+        if not record.ending:
             continue
-        if record.verdict:
-            require(ending == leader.verdict, "all that hear the leader report the same cause")
-        else:
-            own = (ending.kind, ending.rank) == (record.own_cause, record.rank)
-            lost_leader = ending.rank == 0 and ending.kind in ("disconnected", "silent")
-            require(own or lost_leader, "a rank that is cut off blames the leader or itself")
-            require(ending.kind != "shutdown", "a shutdown needs the leader's word")
-        if ending.kind == "finished":
-            require(all(map(_done, seated)), "finish() returns only when all work is done")
-        else:
-            require(record.cancelled, "every ending but `finished` cancels the body")
-        require(record.loss == _loss_due(record), _LOSS_RULE)
+        promises.check_ending(nnodes, ranks, who, leader.verdict, hears_leader=bool(record.verdict))
+        promises.check_loss(who, record.loss)
+        if record.ending.kind != "finished":
+            require(record.cancelled, "every ending but `finished` cancels the body", who)
+        elif record.asked_to_stop:
+            kept = record.stop_reason in {it.own_stop_reason for it in ranks} - {None}
+            require(kept, "a stop that crosses `finished` keeps its reason", who)
 
 
-def _done(record):
-    return record.own_cause == "left" or (record.calls and record.calls[-1].op == "finish")
-
-
-_LOSS_RULE = "a block raises RankLost if, and only if, its work was cut short or a rank failed"
-
-
-def _loss_due(record):
-    ending = record.ending
-    if ending.kind == "finished" and record.own_cause in ("raised", "cancelled"):
-        return Ending(record.own_cause, record.rank, "")
-    if ending.kind in ("finished", "shutdown") or ending.kind == record.own_cause == "left":
-        return None
-    return ending
+def _result_of(answer):
+    if isinstance(answer, wire.Result):
+        return answer.value
+    return MISMATCH if answer.reason == "mismatch" else answer
 
 
 def undone(world):

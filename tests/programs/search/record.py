@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import Raw
 
+from tests.programs.promises import require
 from trio_replica import Assembled, Ended, Ending
 from trio_replica._protocol import effects
 from trio_replica._protocol import messages as wire
@@ -16,15 +17,6 @@ from trio_replica._protocol.codec import decode, encode_lines
 from trio_replica._protocol.effects import LOCAL
 from trio_replica._protocol.losses import Disconnected
 from trio_replica._util.text import from_ranges
-
-
-class Violation(Exception):
-    """A promise was broken."""
-
-
-def require(condition, promise):
-    if not condition:
-        raise Violation(promise)
 
 
 def hex_of(pid, size):

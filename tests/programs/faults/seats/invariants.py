@@ -4,14 +4,15 @@ They use only what the processes' programs saw, and restate docs/spares.md. Thos
 a spare may and may not cause are in spares.py.
 """
 
+from tests.programs import promises
 from tests.programs.faults.allowances import after
 from tests.programs.faults.deadlines import ROUNDING
-from tests.programs.faults.history import NEVER, require
+from tests.programs.faults.history import NEVER
 from tests.programs.faults.seats import spares
+from tests.programs.promises import Claim, require
 from trio_replica import Arrived, BindError, Joined, JoinRefused, Listening, RankLost, StandingBy
 
 MILLISECOND = 0.001  # A time in a join is rounded to this.
-HOLDER_STAYS = ("raised", "finished", "shutdown")
 
 
 def check_seats(history, *, gives_up_aloud):
@@ -24,16 +25,16 @@ def check_seats(history, *, gives_up_aloud):
         notices_are_in_the_verdict(history, reign)
         if (seating := Seating(history, assemblies, reign)).is_in_doubt:
             continue
-        survivors_keep_their_ranks(seating)
-        wishes_are_granted(seating)
-        newcomers_take_only_free_seats(seating)
+        promises.check_seats(list(map(seating.claim, reign.at_assembly)), seating.free_seats())
+        a_survivor_that_missed_the_last_assembly_keeps_its_rank(seating)
         assembly_waits_for_nobody_else(history, seating)
     for visit in history.visits:
         was_turned_away = isinstance(visit.error, JoinRefused | BindError)
         if was_turned_away and gives_up_aloud and visit.own(StandingBy):
             # A spare that missed the verdict hears only that the job is over.
             was_turned_away = getattr(visit.error, "reason", None) != "stopped"
-        require(not was_turned_away, "nobody is refused without cause", f"{visit}: {visit.error}")
+        if was_turned_away:  # No two processes here have the same fixed rank.
+            promises.check_refusal(f"{visit}: {visit.error}", has_rival=False)
     spares.check(history, reigns, gives_up_aloud=gives_up_aloud)
 
 
@@ -91,7 +92,10 @@ class Seating:
         return None
 
     def claim(self, guest):
-        return self._visits(guest.process)[0]
+        first, known = self._visits(guest.process)[0], self.knows[guest]
+        kept = self.old_rank(guest) if known is self.last else None
+        wish = first.wish if known is None else None
+        return Claim(first.pid, guest.rank, first.fixed_rank, kept, wish)
 
     def latest_rank(self, guest):
         """`None` if it never had one, or has been a spare since."""
@@ -108,24 +112,20 @@ class Seating:
         rank = self.latest_rank(guest)
         return rank if self.holders.get(rank) is guest.process else None
 
-    def is_new(self, guest):
-        return self.knows[guest] is None
+    def free_seats(self):
+        if self.last is None or self.reign.assembled_at >= self.overdue_from - ROUNDING:
+            return range(self._history.nnodes)
+        gave_notice = {visit.rank for visit in self.last_ranks if "notice" in visit.calls}
+        return gave_notice | _seats_known_to_be_free(self.last_ranks)
 
-    def has_a_claim(self, guest):
-        """Whether its seat was its own, and so had nobody else to wait for."""
-        claim = self.claim(guest)
-        replaces = claim.wish if self.is_new(guest) else None
-        kept = self.old_rank(guest) if self.knows[guest] is self.last else None
-        return guest.rank in (claim.fixed_rank, kept, replaces)
 
-    def was_freed(self, rank, witnesses):
-        for visit in witnesses:
-            ending = visit.ending
-            if ending and ending.rank == rank and ending.kind not in HOLDER_STAYS:
-                return True
-            if isinstance(visit.error, RankLost) and rank in visit.error.leaving:
-                return True
-        return False
+def _seats_known_to_be_free(visits):
+    free = set()
+    for visit in visits:
+        if visit.ending:
+            leaving = visit.error.leaving if isinstance(visit.error, RankLost) else ()
+            free |= promises.seats_freed_by(visit.ending, leaving)
+    return free
 
 
 def only_a_new_process_or_the_last_leader_binds(history):
@@ -142,71 +142,39 @@ def only_a_new_process_or_the_last_leader_binds(history):
 
 
 def each_seat_has_one_process(history, reign):
-    ranks = sorted(guest.rank for guest in reign.at_assembly if guest.rank is not None)
-    full = ranks == list(range(1, history.nnodes))
-    require(full, "no rank is seated twice", f"{reign} has the workers {ranks}")
-    for visit in history.visits:
-        if visit.id == reign.leader.id:
-            right = reign.seats.get(visit.rank) is visit.process
-            right &= visit.fixed_rank in (None, visit.rank)
-            require(right, "a process has the rank it was given", f"{visit} has {visit.rank}")
+    ranks = [guest.rank for guest in reign.at_assembly if guest.rank is not None]
+    require(len({0, *ranks}) == len(ranks) + 1, "no rank is seated twice", reign, ranks)
+    visits = [visit for visit in history.visits if visit.id == reign.leader.id]
+    seats = {rank: process.node.pid for rank, process in reign.seats.items()}
+    promises.check_entry(history.nnodes, seats, [(visit.rank, visit.pid) for visit in visits])
+    # These need no knowledge of the last assembly, so they hold even when that is in doubt.
+    claims = [Claim(visit.pid, visit.rank, visit.fixed_rank) for visit in visits]
+    promises.check_seats(claims, free=seats)
 
 
-def survivors_keep_their_ranks(seating):
-    guests = seating.reign.at_assembly
-    fixed = {seating.claim(guest).fixed_rank for guest in guests}
-    for guest in guests:
-        claim, rank = seating.claim(guest), seating.old_rank(guest)
-        detail = f"pid {claim.pid} has {guest.rank} in {seating.reign}"
-        if claim.fixed_rank is not None:
-            require(guest.rank == claim.fixed_rank, "a fixed rank wins its seat", detail)
-        elif rank and rank not in fixed:
-            # One that missed the last assembly cannot show that it sat there. So it yields to a
-            # replacement for that rank, or to another process that once had it.
-            rival = next(other for other in guests if other.rank == rank)
-            if seating.knows[guest] is not seating.last and (
-                seating.has_a_claim(rival) or seating.latest_rank(rival) == rank
-            ):
-                continue
-            require(guest.rank == rank, "a survivor keeps its rank", f"{detail}, and had {rank}")
-
-
-def wishes_are_granted(seating):
-    guests = seating.reign.at_assembly
-    for guest in filter(seating.is_new, guests):
-        wish = seating.claim(guest).wish
-        winner = next((other for other in guests if wish and other.rank == wish), None)
-        granted = winner is None or seating.has_a_claim(winner)
-        detail = f"pid {guest.process.node.pid} has {guest.rank} in {seating.reign}, not {wish}"
-        require(granted, "a wish is granted unless another has as good a claim", detail)
-
-
-def newcomers_take_only_free_seats(seating):
-    reign = seating.reign
-    if seating.last is None or reign.assembled_at >= seating.overdue_from - ROUNDING:
-        return
-    for guest in reign.at_assembly:
-        if guest.rank and not seating.has_a_claim(guest):
-            gave_notice = any(
-                v.rank == guest.rank and "notice" in v.calls for v in seating.last_ranks
-            )
-            free = gave_notice or seating.was_freed(guest.rank, seating.last_ranks)
-            detail = f"pid {guest.process.node.pid} took seat {guest.rank} in {reign}"
-            require(free, "a seat waits for its holder until that is overdue", detail)
+def a_survivor_that_missed_the_last_assembly_keeps_its_rank(seating):
+    """It cannot show that it sat there, so it yields to a claim, or to another that once did."""
+    holders = {guest.rank: guest for guest in seating.reign.at_assembly}
+    for guest in seating.reign.at_assembly:
+        rank = seating.old_rank(guest)
+        if rank and seating.knows[guest] is not seating.last:
+            holder = holders[rank]  # This may be the survivor itself.
+            fair = seating.claim(holder).is_met or seating.latest_rank(holder) == rank
+            require(fair, "a survivor keeps its rank", seating.claim(guest), f"it had {rank}")
 
 
 def assembly_waits_for_nobody_else(history, seating):
     """Once those who get the seats are there, nothing is left to wait for."""
     reign, leader = seating.reign, seating.reign.leader.process
     seated = [guest for guest in reign.at_assembly if guest.rank]
-    newcomers = [guest for guest in seated if not seating.has_a_claim(guest)]
+    newcomers = [guest for guest in seated if not seating.claim(guest).is_met]
     times = [reign.since, *(guest.since for guest in seated)]
     for guest in reign.guests:  # Its coming or going may change which assembly counts as the last.
         if guest.since <= reign.assembled_at and seating.knows[guest] not in (None, seating.last):
             times += [at for at in (guest.since, guest.until) if at <= reign.assembled_at]
     processes = [leader, *(guest.process for guest in seated)]
     witnesses = [visit for visit in seating.last_ranks if visit.process in processes]
-    if seating.last and not all(seating.was_freed(guest.rank, witnesses) for guest in newcomers):
+    if seating.last and {guest.rank for guest in newcomers} - _seats_known_to_be_free(witnesses):
         times.append(seating.overdue_by)
     deadline, invariant = max(times) + ROUNDING, "a free seat is filled at once"
     if any(stall.overlaps(reign.since, reign.assembled_at) for stall in leader.stalls):

@@ -4,9 +4,10 @@ import random
 
 import trio
 
-from tests.programs.faults.history import NEVER, Span, require
+from tests.programs.faults.history import NEVER, Span
 from tests.programs.faults.ranks import PlannedError
 from tests.programs.faults.seats.records import Visit
+from tests.programs.promises import require
 from trio_replica import (
     Arrived,
     Assembled,

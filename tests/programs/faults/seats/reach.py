@@ -28,11 +28,11 @@ def _seats(seating):
     for guest in seating.reign.at_assembly:
         if guest.rank is None:
             continue
-        if seating.claim(guest).fixed_rank is not None:
+        if seating.claim(guest).fixed is not None:
             yield "seats for fixed ranks"
         elif seating.old_rank(guest) == guest.rank:
             yield "seats for survivors"
-        elif seating.has_a_claim(guest):
+        elif seating.claim(guest).is_met:
             yield "seats by wish"
         elif seating.last:
             overdue = seating.reign.assembled_at >= seating.overdue_from

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tests.programs.faults.history import NEVER, History, Process, Span, require
+from tests.programs.faults.history import NEVER, History, Process, Span
+from tests.programs.promises import require
 from trio_replica import (
     Arrived,
     Assembled,

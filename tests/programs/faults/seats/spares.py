@@ -2,8 +2,9 @@
 
 from tests.programs.faults.allowances import after
 from tests.programs.faults.deadlines import ROUNDING, TEARDOWN
-from tests.programs.faults.history import NEVER, require
+from tests.programs.faults.history import NEVER
 from tests.programs.faults.seats.program import LONGEST_SILENCE
+from tests.programs.promises import require
 from trio_replica import AssemblyTimeout, NotNeeded, RankLost, StandingBy
 
 ENDED_WELL = ("finished", "shutdown")

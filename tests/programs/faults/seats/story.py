@@ -12,12 +12,13 @@ import random
 
 import trio
 
-from tests.programs.faults.history import NEVER, Span, require
+from tests.programs.faults.history import NEVER, Span
 from tests.programs.faults.seats.invariants import check_seats
 from tests.programs.faults.seats.program import Program
 from tests.programs.faults.seats.reach import tally
 from tests.programs.faults.seats.records import SeatingHistory
 from tests.programs.faults.world import BREAKAGES, LATENCIES, bare_nursery
+from tests.programs.promises import require
 from trio_replica import StandingBy
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import ChaosStep, NodeCrashed, open_simulation

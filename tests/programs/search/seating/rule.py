@@ -3,14 +3,13 @@
 It makes no plan and imports nothing from `seating.py`, so the rule cannot vouch for itself.
 """
 
+from tests.programs import promises
+from tests.programs.promises import Claim, require
 from trio_replica._util.text import from_ranges
-
-from ..record import require
 
 
 def seats_freed_by(verdict, leaving):
-    holder_stays = verdict.kind in ("raised", "finished", "shutdown")
-    return {*from_ranges(leaving), *([] if holder_stays else [verdict.rank])}
+    return promises.seats_freed_by(verdict, from_ranges(leaving))
 
 
 def has_better_claim_to_lead(worker, leader):
@@ -25,7 +24,7 @@ class Claims:
 
     def __init__(self, fixed, rankless, *, overdue):
         leader = fixed[0]
-        self.rankless = rankless
+        self.fixed, self.rankless = fixed, rankless
         self.open = set(range(leader.nnodes)) - fixed.keys()
         pasts = [join.previous for join in (*fixed.values(), *rankless) if join.previous]
         ids, leaders = [past.id for past in pasts], leader.previous and leader.previous.id
@@ -52,13 +51,14 @@ class Claims:
 
     def judge(self, plan):
         """`plan` has a `join` by rank, and may leave seats empty."""
-        require(plan.keys() <= self.open, "a fixed rank wins its seat")
-        require(len({join.pid for join in plan.values()}) == len(plan), "no process has two ranks")
-        for rank, join in self.survivors.items():
-            require(plan.get(rank) == join, "a survivor keeps its rank")
-        for rank, join in plan.items():
-            require(self.may_take(join, rank), "a newcomer takes only a free or overdue seat")
         unseated = [join for join in self.rankless if join not in plan.values()]
+        claims = [Claim(join.pid, rank, fixed=rank) for rank, join in self.fixed.items()]
+        for rank, join in *plan.items(), *((None, join) for join in unseated):
+            kept = join.previous.rank if join in self.survivors.values() else None
+            replaces = join.previous is None and join.prefers in self.open
+            claims.append(Claim(join.pid, rank, kept=kept, wish=join.prefers if replaces else None))
+        promises.check_seats(claims, self.for_anybody)
+        # The rest needs the joins themselves, which the fault simulation does not see.
         for rank in self.open - plan.keys():
             is_wanted = any(self.may_take(join, rank) for join in unseated)
             require(not is_wanted, "no seat stays empty that somebody may take")

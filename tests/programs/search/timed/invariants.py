@@ -2,8 +2,9 @@
 
 import math
 
+from tests.programs.promises import require
+
 from ..memo import memo
-from ..record import require
 
 _BLAMES = ("silent", "disconnected", "protocol")
 
