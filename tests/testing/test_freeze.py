@@ -203,8 +203,17 @@ async def test_max_time_says_who_is_frozen_and_then_stops_them(autojump_clock):
     assert never_ran == "  rank 2 (node2, pid 1002) is frozen, and has yet to run"
 
 
-@pytest.mark.parametrize("seconds", [-1, math.nan, "5", None, True])
-async def test_bad_seconds_are_named(autojump_clock, seconds):
+@pytest.mark.parametrize(
+    ("seconds", "error"),
+    [
+        (-1, ValueError),
+        (math.nan, ValueError),
+        ("5", TypeError),
+        (None, TypeError),
+        (True, TypeError),
+    ],
+)
+async def test_bad_seconds_are_named(autojump_clock, seconds, error):
     async with open_simulation(1) as sim:
-        with pytest.raises(ValueError, match="seconds must be a number of seconds, from 0 up"):
+        with pytest.raises(error, match=r"seconds must be (0 or more|a number of) seconds"):
             sim.start(0, serve).freeze(seconds)

@@ -17,14 +17,8 @@ def check_seed(seed: object) -> None:
         raise TypeError(f"seed must be an integer, not {seed!r}")
 
 
-def check_seconds(name: str, value: object, *, may_be_infinite: bool = False) -> None:
-    if not (_number(value) >= 0 and (may_be_infinite or value != math.inf)):
-        kind = "a number" if may_be_infinite else "a finite number"
-        raise ValueError(f"{name} must be {kind} of seconds, from 0 up, not {value!r}")
-
-
 def check_rate(value: object) -> None:
-    if not 0 < _number(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(
             f"bytes_per_second must be a finite number above 0, not {value!r}. "
             "To let nothing through use partition(), and to lift the limit use heal()"
@@ -36,8 +30,3 @@ def latency_range(latency: float | tuple[float, float]) -> Latency:
         case (int() | float() as least, int() | float() as most) if 0 <= least <= most < math.inf:
             return least, most
     raise ValueError(f"latency must be seconds, or (least, most) in seconds, not {latency!r}")
-
-
-def _number(value: object) -> float:
-    """Anything but a number becomes NaN, which fails every comparison."""
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan

@@ -10,8 +10,8 @@ import trio
 
 from .._net.seam import simulated_network
 from .._util.groups import leaves
+from .._util.seconds import check_seconds
 from .._util.signals import signal_name
-from ._arguments import check_seconds
 from ._errors import SimulationError, is_ordinary
 from ._freezer import Freezer
 from ._interrupter import Interrupter
@@ -74,7 +74,7 @@ class _Runner:
         its own process stops at its next checkpoint. A second call sets a new time to thaw. Does
         nothing if it has ended.
         """
-        check_seconds("seconds", seconds, may_be_infinite=True)
+        check_seconds("seconds", seconds, may_be_zero=True, may_be_infinite=True)
         if not self.running:
             return
         self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")

@@ -8,7 +8,8 @@ from typing import TypeVar
 import trio
 import trio.testing
 
-from ._arguments import check_seconds, check_seed
+from .._util.seconds import check_seconds
+from ._arguments import check_seed
 from ._chaos import journal
 from ._chaos.shrink import find_smallest
 from ._chaos.silence import silenced
@@ -41,7 +42,7 @@ def run(async_fn: Callable[..., Awaitable[T]], *args: object, seed: int, shrink:
             many real seconds, and add the smallest case to the exception as a note.
     """
     check_seed(seed)
-    check_seconds("shrink", shrink)
+    check_seconds("shrink", shrink, may_be_zero=True)
 
     def once() -> T:
         with seeded(seed), reporting():

@@ -13,8 +13,9 @@ import trio
 from trio.testing import MockClock
 
 from .._net.seam import simulated_network
+from .._util.seconds import check_seconds
 from .._util.unwinding import protected_context_manager
-from ._arguments import check_rate, check_seconds, check_seed, is_host_name, latency_range
+from ._arguments import check_rate, check_seed, is_host_name, latency_range
 from ._chaos.arguments import Settings, check_spares, kinds_of
 from ._chaos.journal import run_chaos
 from ._chaos.plan import draw_plan
@@ -70,8 +71,7 @@ async def open_simulation(
     """
     if not isinstance(nnodes, int) or nnodes < 1:
         raise ValueError(f"nnodes must be a whole number from 1 up, not {nnodes!r}")
-    if not max_time > 0:
-        raise ValueError(f"max_time must be a positive number of seconds, not {max_time!r}")
+    check_seconds("max_time", max_time, may_be_infinite=True)
     if seed is None and (seed := ambient_seed.get()) is None:
         seed = random.SystemRandom().randrange(2**32)
     check_seed(seed)
@@ -303,7 +303,7 @@ class Simulation:
         self._check_open()
         if not is_host_name(name):
             raise ValueError(f"name must be a host name such as {_LEADER!r}, not {name!r}")
-        check_seconds("delay", delay)
+        check_seconds("delay", delay, may_be_zero=True)
         machine = None if host is None else self._host(host)
         self._cluster.set_name(name, machine, delay)
         naming = Naming(name, machine.name if machine else None, delay)

@@ -239,7 +239,7 @@ async def test_silence_that_the_test_itself_causes_is_no_finding(autojump_clock)
         ({"faults": ["partition"]}, ValueError, "partition needs two nodes"),
         ({"seconds": 0}, ValueError, "seconds must be more than 0"),
         ({"seconds": float("inf")}, ValueError, "seconds must be a finite number"),
-        ({"timescale": "1"}, ValueError, "timescale must be"),
+        ({"timescale": "1"}, TypeError, "timescale must be"),
         ({"recovery": -1}, ValueError, "recovery must be"),
         ({"on_step": 1}, TypeError, "on_step must be a function"),
     ],

@@ -106,7 +106,7 @@ def test_run_shrinks_only_when_asked():
     with pytest.raises(OverflowError) as caught:
         testing.run(story, 4, seed=3)
     assert "fails with" not in str(caught.value.__notes__)
-    with pytest.raises(ValueError, match="shrink must be"):
+    with pytest.raises(TypeError, match="shrink must be"):
         testing.run(story, 4, seed=3, shrink=True)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 
-from .._arguments import check_seconds
+from ..._util.seconds import check_seconds
 from .plan import KINDS, NEED_TWO_NODES, USUAL_KINDS
 from .steps import ChaosStep
 
@@ -22,16 +22,10 @@ class Settings:
             raise TypeError("pass an async function and its arguments: sim.chaos(fn, *args)")
         if not (self.on_step is None or callable(self.on_step)):
             raise TypeError(f"on_step must be a function of one argument, not {self.on_step!r}")
-        _check_positive("seconds", self.seconds)
-        _check_positive("timescale", self.timescale)
+        check_seconds("seconds", self.seconds)
+        check_seconds("timescale", self.timescale)
         if self.recovery is not None:
-            _check_positive("recovery", self.recovery)
-
-
-def _check_positive(name: str, seconds: float) -> None:
-    check_seconds(name, seconds)
-    if not seconds:
-        raise ValueError(f"{name} must be more than 0 seconds")
+            check_seconds("recovery", self.recovery)
 
 
 def check_spares(spares: object, nnodes: int) -> None:
