@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import trio
 import trio.testing
@@ -17,6 +17,7 @@ from ._report.story import reporting
 from ._trio_internals import seeded_scheduling
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 ambient_seed: ContextVar[int | None] = ContextVar("ambient_seed", default=None)
 
@@ -32,7 +33,7 @@ def seeded(seed: int) -> Iterator[None]:
         ambient_seed.reset(token)
 
 
-def run(async_fn: Callable[..., Awaitable[T]], *args: object, seed: int, shrink: float = 0) -> T:
+def run(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int, shrink: float = 0) -> T:
     """`trio.run` with an autojumping mock clock and seeded scheduling, for use without pytest.
 
     A seed replays the same whole run, on the same version of trio.

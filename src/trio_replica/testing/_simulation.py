@@ -18,7 +18,7 @@ from .._util.unwinding import protected_context_manager
 from ._arguments import check_rate, check_seed, is_host_name, latency_range
 from ._chaos.arguments import Settings, check_spares, kinds_of
 from ._chaos.journal import run_chaos
-from ._chaos.plan import draw_plan
+from ._chaos.plan import FaultKind, draw_plan
 from ._chaos.script import Caller
 from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
@@ -320,7 +320,7 @@ class Simulation:
         async_fn: Callable[[*Args], Awaitable[object]],
         *args: *Args,
         seconds: float = 600,
-        faults: Iterable[str] | None = None,
+        faults: Iterable[FaultKind] | None = None,
         spares: int = 0,
         timescale: float = 10,
         recovery: float | None = 600,

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Iterable
 
 from ..._util.seconds import check_seconds
-from .plan import KINDS, NEED_TWO_NODES, USUAL_KINDS
+from .plan import KINDS, NEED_TWO_NODES, USUAL_KINDS, FaultKind
 from .steps import ChaosStep
 
 
@@ -38,7 +38,7 @@ def check_spares(spares: object, nnodes: int) -> None:
         )
 
 
-def kinds_of(faults: Iterable[str] | None, nnodes: int) -> list[str]:
+def kinds_of(faults: Iterable[str] | None, nnodes: int) -> list[FaultKind]:
     """In a fixed order, so that a set gives the same plan in every process."""
     if isinstance(faults, str):
         raise TypeError(f"faults is a list of kinds, such as [{faults!r}]")

@@ -25,7 +25,7 @@ from .._trace import Trace
 from . import checks
 from .arguments import Settings
 from .plan import Fault, Plan
-from .steps import ChaosResult, ChaosStep
+from .steps import ChaosResult, ChaosStep, StepKind
 
 # In timescales.
 _CUE_PATIENCE = 3  # A fault whose cue has not come by then lands anyway.
@@ -138,14 +138,14 @@ class Driver:
         # Even without spares, the test itself may have started nodes with no rank.
         return f"node{rank}" if self._has_spares or self._sim._given_ranks else rank
 
-    def _did_to(self, node: Node[object], kind: str, **details: Any) -> None:
+    def _did_to(self, node: Node[object], kind: StepKind, **details: Any) -> None:
         self._did(kind, rank=node.rank, host=node.host, node=node, **details)
 
-    def _did_to_name(self, rank: int, kind: str, **details: Any) -> None:
+    def _did_to_name(self, rank: int, kind: StepKind, **details: Any) -> None:
         by_rank = self._machine(rank) == rank
         self._did(kind, rank=rank if by_rank else None, host=f"node{rank}", **details)
 
-    def _did(self, kind: str, **details: Any) -> None:
+    def _did(self, kind: StepKind, **details: Any) -> None:
         step = ChaosStep(time=trio.current_time(), kind=kind, **details)
         self.steps.append(step)
         if self._settings.on_step is not None:

@@ -12,11 +12,15 @@ has all the others as they were, which is what shrinking needs.
 import dataclasses
 import random
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from ..._events import Assembled, Ended, Event, Joined, Listening, Restarting
 
-USUAL_KINDS = "crash", "power_off", "freeze", "partition", "slow", "dns", "kill_child"
-KINDS = *USUAL_KINDS, "sigterm"
+FaultKind = Literal[
+    "crash", "power_off", "freeze", "partition", "slow", "dns", "kill_child", "sigterm"
+]
+KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
+USUAL_KINDS = tuple(kind for kind in KINDS if kind != "sigterm")
 NEED_TWO_NODES = "partition", "slow"
 
 _ASSEMBLY_CUES: list[type[Event]] = [Listening, Joined, Joined, Assembled]
@@ -30,7 +34,7 @@ _LONG_OUTAGE = 30, 40  # By default, longer than an assembly waits.
 class Fault:
     """It lands `delay` after the time `at`, or after the first `cue` from then on, on any node."""
 
-    kind: str
+    kind: FaultKind
     rank: int  # Here a rank is the N of the machine `nodeN`. With spares, a node's own may differ.
     at: float
     cue: type[Event] | None = None
@@ -52,7 +56,12 @@ class Plan:
 
 
 def draw_plan(
-    seed: int, nnodes: int, kinds: Sequence[str], seconds: float, timescale: float, latency: float
+    seed: int,
+    nnodes: int,
+    kinds: Sequence[FaultKind],
+    seconds: float,
+    timescale: float,
+    latency: float,
 ) -> Plan:
     return _Dice(seed, nnodes, timescale, latency).plan(kinds, seconds)
 
@@ -64,7 +73,7 @@ class _Dice:
         self._timescale = timescale
         self._latency = latency
 
-    def plan(self, kinds: Sequence[str], seconds: float) -> Plan:
+    def plan(self, kinds: Sequence[FaultKind], seconds: float) -> Plan:
         chance, timescale = self._random, self._timescale
         spread = min(chance.choice((0, 3 * self._latency, 0.1 * timescale)), seconds / 2)
         starts = tuple(chance.uniform(0, spread) for _ in range(self._nnodes))
@@ -80,7 +89,7 @@ class _Dice:
         faults = [fault for at in sorted(times) for fault in self._burst(kinds, at)]
         return Plan(starts, tuple(faults), delays)
 
-    def _burst(self, kinds: Sequence[str], at: float) -> list[Fault]:
+    def _burst(self, kinds: Sequence[FaultKind], at: float) -> list[Fault]:
         chance = self._random
         cue = None if at else chance.choice(_ASSEMBLY_CUES)
         burst = [self._fault(kinds, at, cue, self._moment())]
@@ -94,7 +103,7 @@ class _Dice:
         return burst
 
     def _fault(
-        self, kinds: Sequence[str], at: float, cue: type[Event] | None, delay: float
+        self, kinds: Sequence[FaultKind], at: float, cue: type[Event] | None, delay: float
     ) -> Fault:
         chance, timescale = self._random, self._timescale
         rank = 0 if chance.random() < 0.2 else chance.randrange(self._nnodes)

@@ -1,9 +1,12 @@
 """What chaos has done. Each step is one call of a public verb."""
 
 import dataclasses
+from typing import Literal
 
 from .._node import Node
-from .plan import KINDS
+from .plan import KINDS, FaultKind
+
+StepKind = Literal[FaultKind, "start", "thaw", "heal", "restore_dns"]
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,7 +15,7 @@ class ChaosStep:
 
     time: float
     """By `trio.current_time()`."""
-    kind: str
+    kind: StepKind
     """A kind of fault, or else `start`, `thaw`, `heal` or `restore_dns`."""
     rank: int | None = None
     """With spares, the node's rank at that moment, if it had one."""
