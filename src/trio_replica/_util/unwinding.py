@@ -6,12 +6,13 @@ the exception round the nursery instead. `protected_context_manager` keeps Ctrl-
 where it would leave the nursery open.
 """
 
+import inspect
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
-from types import TracebackType
-from typing import Any, Generic, ParamSpec, TypeVar
+from types import GenericAlias, TracebackType
+from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -117,4 +118,10 @@ def protected_context_manager(
     def make_protected(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
         return wrapper(make(*args, **kwargs))
 
+    # `wraps` has copied the generator's signature, so `help()` would promise an `AsyncIterator`.
+    signature = inspect.signature(generator_fn)
+    yielded = get_args(signature.return_annotation)[:1] or (Any,)
+    returns = GenericAlias(AbstractAsyncContextManager, yielded)
+    make_protected.__annotations__ = generator_fn.__annotations__ | {"return": returns}
+    vars(make_protected)["__signature__"] = signature.replace(return_annotation=returns)
     return make_protected
