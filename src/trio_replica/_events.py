@@ -7,7 +7,17 @@ from ._util.address import Address
 
 
 class LossReason(StrEnum):
-    """Why a rank was lost."""
+    """Why a rank was lost. Each member equals its name in lower case.
+
+    Attributes:
+        DISCONNECTED: Its connection ended without a goodbye, as after a kill or a crash.
+        SILENT: Nothing came from it for the silence timeout. It is frozen or cut off, or it
+            blocked its event loop.
+        RAISED: Its body raised, or it called `fail()`.
+        CANCELLED: Its block was cancelled, or it called a collective after a cancelled one.
+        LEFT: Its body ended while another rank was still working.
+        PROTOCOL: It sent something that it may not, or this release does not know the reason.
+    """
 
     DISCONNECTED = "disconnected"
     SILENT = "silent"
@@ -18,7 +28,13 @@ class LossReason(StrEnum):
 
 
 class EndingKind(StrEnum):
-    """How a replica ended: in one of the two good ways, or for a `LossReason`."""
+    """How a replica ended. Each member equals its name in lower case.
+
+    Attributes:
+        FINISHED: Every rank called `finish()`, except that the last may just have left its block.
+        SHUTDOWN: A rank called `shutdown()`.
+        DISCONNECTED, SILENT, RAISED, CANCELLED, LEFT, PROTOCOL: A rank was lost. See `LossReason`.
+    """
 
     FINISHED = "finished"
     SHUTDOWN = "shutdown"
@@ -31,7 +47,20 @@ class EndingKind(StrEnum):
 
 
 class RefusalReason(StrEnum):
-    """Why a worker was turned away. `other` is a reason that only a newer leader knows."""
+    """Why a worker was turned away. Each member equals its name in lower case.
+
+    Attributes:
+        VERSION: The two releases share no version of the protocol.
+        SECRET, TLS: That is missing on one side, or wrong.
+        NAME: The worker belongs to a job of another name.
+        NNODES: The two disagree on the size of the replica.
+        RANK: Its rank is no worker's rank in a replica of that size.
+        CONFIG: Their `config` differs.
+        DUPLICATE: A live process holds that rank.
+        PROTOCOL: The worker's handshake was malformed.
+        STOPPED: The replica will not re-form, since the job was asked to stop or has failed.
+        OTHER: A reason that only a newer leader knows.
+    """
 
     VERSION = "version"
     SECRET = "secret"
@@ -48,7 +77,13 @@ class RefusalReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """The first cause of a replica's end, and the rank where it lay."""
+    """The first cause of a replica's end.
+
+    Attributes:
+        kind: What happened.
+        rank: The rank that was lost, that called `shutdown()`, or that was the last to finish.
+        detail: More about it, such as the exception. Show it through `printable`.
+    """
 
     kind: EndingKind
     rank: int
@@ -56,26 +91,46 @@ class Ending:
 
 
 class Event:
-    """The base of all events. More may be added, so ignore those that you do not know."""
+    """The base of all that `on_event` is given. Events are frozen dataclasses.
+
+    More may be added, so ignore those that you do not know. Text in an event may be as a peer sent
+    it, so show it through `printable`.
+
+        def on_event(event):
+            match event:
+                case Waiting(missing=missing):
+                    print("waiting for", format_ranks(missing))
+    """
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Listening(Event):
-    """The leader has bound its port. `host` is `""` for all interfaces."""
+    """The leader has bound its port. Only the leader hears of this.
+
+    Attributes:
+        host: The address that it bound, or `""` for all interfaces.
+        port: The port in use, which is how to learn the one that port 0 picked.
+    """
 
     host: str
     port: int
 
     @property
     def addr(self) -> str:
+        """`host` and `port` as one address, such as `"10.0.0.1:29600"`."""
         return str(Address(self.host, self.port))
 
 
 @dataclass(frozen=True, slots=True)
 class Joined(Event):
-    """A worker took its seat. The leader hears of every worker, a worker of itself."""
+    """A worker took its seat. The leader hears of every worker, a worker of itself.
+
+    Attributes:
+        rank: Its seat. An automatic rank gets one only at assembly.
+        host, pid: The worker's process.
+    """
 
     rank: int
     host: str
@@ -84,7 +139,13 @@ class Joined(Event):
 
 @dataclass(frozen=True, slots=True)
 class Arrived(Event):
-    """A process reached the leader, and has no seat yet. `Joined` or `StandingBy` follows."""
+    """A process reached the leader, and has no seat yet. Both of them hear of this.
+
+    `Joined` or `StandingBy` follows, unless one of them goes first.
+
+    Attributes:
+        host, pid: The process that arrived.
+    """
 
     host: str
     pid: int
@@ -92,7 +153,11 @@ class Arrived(Event):
 
 @dataclass(frozen=True, slots=True)
 class StandingBy(Event):
-    """A process is a spare. The leader hears of every spare, a spare of itself."""
+    """A process is a spare. The leader hears of every spare, a spare of itself.
+
+    Attributes:
+        host, pid: The spare's process.
+    """
 
     host: str
     pid: int
@@ -100,7 +165,12 @@ class StandingBy(Event):
 
 @dataclass(frozen=True, slots=True)
 class Departed(Event):
-    """The leader lost a process that had no seat. That ends nothing."""
+    """The leader lost a process that had no seat. That ends nothing, and only the leader hears.
+
+    Attributes:
+        host, pid: The process that has gone.
+        reason, detail: Why, as a `LossReason` and in words.
+    """
 
     host: str
     pid: int
@@ -110,7 +180,13 @@ class Departed(Event):
 
 @dataclass(frozen=True, slots=True)
 class Refused(Event):
-    """The leader turned someone away. `rank` is `None` if they did not get to claim one."""
+    """The leader turned someone away. Only the leader hears of this; a worker raises `JoinRefused`.
+
+    Attributes:
+        rank: The rank that it claimed or, if it is automatic, last had. Otherwise `None`.
+        host: The host that the peer named, or its IP address if it did not get that far.
+        reason, detail: Why, as a `RefusalReason` and in words.
+    """
 
     rank: int | None
     host: str
@@ -120,7 +196,12 @@ class Refused(Event):
 
 @dataclass(frozen=True, slots=True)
 class Dropped(Event):
-    """A peer was lost before assembly, and may return."""
+    """A peer was lost before assembly, or a spare lost its leader. The peer may return.
+
+    Attributes:
+        rank, host, pid: The peer: a worker on the leader, and the leader anywhere else.
+        reason, detail: Why, as a `LossReason` and in words.
+    """
 
     rank: int
     host: str
@@ -131,9 +212,13 @@ class Dropped(Event):
 
 @dataclass(frozen=True, slots=True)
 class Waiting(Event):
-    """Assembly is taking a while. `joined` counts workers.
+    """Assembly is taking a while. This comes after a second, and then every five.
 
-    A worker's `missing` holds the first 32 ranges, or just 0 while it cannot reach the leader.
+    Attributes:
+        joined: How many workers are there.
+        nnodes: How many ranks there must be, counting the leader.
+        missing: The ranks that are not there. A worker gets the first 32 ranges of them, or just
+            `(0,)` while it cannot reach the leader.
     """
 
     joined: int
@@ -143,7 +228,11 @@ class Waiting(Event):
 
 @dataclass(frozen=True, slots=True)
 class Assembled(Event):
-    """Everybody is there, and this rank's body is about to run."""
+    """Everybody is there, and this rank's body is about to run.
+
+    Attributes:
+        id, attempt: `Replica.id` and `Replica.attempt`, which are the same on every rank.
+    """
 
     id: str
     attempt: int
@@ -151,16 +240,24 @@ class Assembled(Event):
 
 @dataclass(frozen=True, slots=True)
 class Ended(Event):
-    """This rank knows for good how the replica ended. Its body may still be unwinding."""
+    """This rank knows for good how the replica ended. Its body may still be unwinding.
+
+    Attributes:
+        ending: What `Replica.ending` is from now on.
+    """
 
     ending: Ending
 
 
 @dataclass(frozen=True, slots=True)
 class Restarting(Event):
-    """An attempt of `run_replica` failed with `error`. `attempt` begins in `delay` seconds.
+    """An attempt of `run_replica` has failed, and this rank is about to try again.
 
-    It is restart number `restart` of the `max_restarts` that the budget allows.
+    Attributes:
+        attempt: The number of the attempt that comes next.
+        restart, max_restarts: Which restart this is, of the most that the budget allows.
+        delay: The seconds until it begins.
+        error: What the failed attempt raised on this rank.
     """
 
     attempt: int

@@ -122,9 +122,21 @@ class Rendezvous:
         nnodes: int | None = None,
         timeout: float | None = None,
     ) -> "Rendezvous":
-        """Take each setting from its argument, else `TRIO_REPLICA_*`, else the scheduler.
+        """Work out the rendezvous as `open_replica` does, without opening anything.
 
-        `environ` defaults to this process's environment or, in a simulation, the node's.
+        Each setting comes from its argument, else from `TRIO_REPLICA_ADDR`, `TRIO_REPLICA_RANK` or
+        `TRIO_REPLICA_NNODES`, else from the scheduler's variables. With none at all, it is a single
+        node. `timeout` comes only from its argument.
+
+            if Rendezvous.from_env().is_leader:
+                download_the_weights()
+
+        Args:
+            environ: By default this process's environment or, in a simulation, the node's.
+
+        Raises:
+            ValueError: A setting is bad, or only some were found, or the environment shows a job of
+                several nodes that it does not describe. The message says what to set.
         """
         return resolve(environ, addr=addr, rank=rank, nnodes=nnodes, timeout=timeout, name="")[0]
 

@@ -54,18 +54,26 @@ async def open_child(
 ) -> AsyncIterator["Child"]:
     """Run a program for the length of a block, and leave none of its processes behind.
 
-    Leaving the block does what `Child.stop` does, shielded from cancellation. The processes also
-    go if this one is killed. An exception from the body comes out as it is, in no group.
+        async with open_child(["vllm", "serve", "my-model"], grace=30) as child:
+            print("the engine exited with", await child.wait())
+
+    Leaving the block does what `Child.stop` does, shielded from cancellation. So a cancelled block
+    may take `grace` to end. The processes also go if this one is killed. The child's exit does not
+    end the block, and an exception from the body comes out as it is, in no group.
+
+    The child has a process group of its own and no terminal, so Ctrl-C does not reach it.
 
     Args:
         command: The program and its arguments. No shell is involved.
         env, cwd, stdin, stdout, stderr, pass_fds: As for `subprocess.Popen`.
         ignore_signals: Signals that the child starts out ignoring, as `nohup` does for SIGHUP.
-        grace: Seconds between SIGTERM and SIGKILL.
+        grace: Seconds between SIGTERM and SIGKILL. 0 and `math.inf` are allowed.
 
     Raises:
         OSError: The program could not be started, as in `FileNotFoundError`.
-        ChildStuck: Some process was still there 30 s after SIGKILL.
+        ChildStuck: Some process was still there 30 s after SIGKILL. This takes the place of any
+            exception from the body.
+        NotImplementedError: On Windows.
     """
     grace = check_seconds("grace", grace, may_be_zero=True, may_be_infinite=True)
     checked = check_command(
@@ -153,24 +161,32 @@ class Child:
 
     @property
     def lost_guardian(self) -> bool:
-        """Whether somebody killed the process that watches over this child, which ends the tree."""
+        """Whether somebody killed the guardian, which is the process that watches over the child.
+
+        The child and its descendants are then killed too.
+        """
         return self._tree.lost_guardian
 
     async def wait(self) -> int:
-        """Wait for the child to exit, and return `returncode`. Its descendants may still run."""
+        """Wait for the child to exit, and return `returncode`. Its descendants may still run.
+
+        Cancelling the wait leaves the child running.
+        """
         await self._tree.wait_exited()
         assert self._tree.returncode is not None
         return self._tree.returncode
 
     def send_signal(self, sig: int, *, group: bool = False) -> None:
-        """Signal the child, or with `group` its whole process group, as a terminal does.
+        """Send a signal to the child. It is no error if the child has exited.
 
-        It is no error if they have exited.
+        Args:
+            sig: A signal's number, such as `signal.SIGHUP`.
+            group: Signal its whole process group, as a terminal does.
         """
         self._tree.send_signal(check_signal(sig), group=group)
 
     def terminate(self) -> None:
-        """Send SIGTERM to the child alone."""
+        """Send SIGTERM to the child alone. `stop()` also waits, and stops its descendants."""
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
@@ -185,7 +201,8 @@ class Child:
         process keeps its helpers while it saves its state. After `grace`, all get SIGKILL.
 
         It may be cancelled, repeated, and called by several tasks. Only the first call sends
-        SIGTERM, since a second signal could interrupt the saving. The earliest SIGKILL counts.
+        SIGTERM, since a second signal could interrupt the saving. The earliest SIGKILL counts,
+        but is sent only while some task is in `stop`, or as the block is left.
 
         Args:
             grace: In place of the block's. 0 kills at once, and `math.inf` never does.

@@ -16,7 +16,11 @@ class ExceptionText(str):
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that `text` can neither forge a line nor drive a terminal."""
+    """Return `text` with whatever is not printable escaped, as in a Python literal.
+
+    It can then neither forge a line nor drive a terminal. Fields such as `detail` and `host` are
+    as a peer sent them, so pass them through this before you show them.
+    """
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -54,7 +58,10 @@ def from_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[int, ...]:
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """Write ranks as ranges: `[1, 2, 3, 7]` gives `"1-3, 7"`. A very long list is cut."""
+    """Write ranks as sorted ranges: `[7, 1, 2, 3]` gives `"1-3, 7"`.
+
+    After 32 ranges the remaining ranks are only counted, as in `" and 40 more"`.
+    """
     ranges = to_ranges(ranks)
     text = ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in ranges[:_SHOWN_RANGES])
     unshown = sum(last - first + 1 for first, last in ranges[_SHOWN_RANGES:])

@@ -52,13 +52,16 @@ class _Parent(_Runner):
 
 
 class ChildProcess(_Parent):
-    """What `open_child` starts on a node. The program is given it, and `node.children` lists it.
+    """A simulated process that `open_child` has started. See `Simulation.program`.
+
+    The program is given this object, and the test finds it in `node.children`. It takes 1 to 10 ms
+    to start, runs on while its parent is frozen, and is killed when its parent ends.
 
     Attributes:
         argv: The command, as a list.
         env: Its variables, which are also what it finds in `os.environ`.
         cwd: What `open_child` was given. The real working directory does not change.
-        stdin, stdout, stderr: Its own ends of its standard streams.
+        stdin, stdout, stderr: Its own ends of its standard streams. `print()` does not go there.
     """
 
     def __init__(
@@ -105,8 +108,11 @@ class ChildProcess(_Parent):
     def freeze(self, seconds: float = math.inf, *, unkillable: bool = False) -> None:
         """Stop all its tasks, as SIGSTOP does, for `seconds` or until `thaw()`.
 
-        The end of its `open_child` block wakes it, with SIGCONT. With `unkillable` it is stuck
-        in a driver instead: even SIGCONT and SIGKILL wait for it to thaw.
+        The end of its `open_child` block wakes it, with SIGCONT.
+
+        Args:
+            unkillable: It is stuck in a driver instead, so even SIGCONT and SIGKILL wait for it to
+                thaw. This provokes `ChildStuck`.
         """
         super().freeze(seconds)
         self._unkillable |= unkillable and self.running

@@ -19,7 +19,11 @@ T = TypeVar("T", covariant=True)
 
 
 class Node(_Parent, Generic[T]):
-    """A simulated process, from `Simulation.start`. A restart is a new node."""
+    """A simulated process, from `Simulation.start`. A restart is a new node.
+
+    A node that is killed is cut off from the network and then cancelled. So its `finally` clauses
+    run, but nothing that they send reaches a peer. Its children are killed whenever it ends.
+    """
 
     _result: T
 
@@ -47,7 +51,10 @@ class Node(_Parent, Generic[T]):
 
     @property
     def rank(self) -> int | None:
-        """With `"auto"`, that of its latest assembly: `None` before the first, and as a spare."""
+        """The rank that it was started with.
+
+        With `"auto"`, its rank in its latest assembly: `None` before the first, and as a spare.
+        """
         return self._rank
 
     def __repr__(self) -> str:
@@ -59,7 +66,14 @@ class Node(_Parent, Generic[T]):
         return f"{name} ({self.host}, pid {self.pid})"
 
     async def wait(self) -> T:
-        """Return the function's result or raise its exception; `NodeCrashed` if it was killed."""
+        """Wait for the node to end, and return its function's result or raise its exception.
+
+        The simulation does not raise that exception again as it ends. Cancelling the wait leaves
+        the node running.
+
+        Raises:
+            NodeCrashed: It was killed. Any exception from its cleanup is the `__cause__`.
+        """
         await self._done.wait()
         if self._fate is not None:
             raise NodeCrashed(f"{self} {self._fate}") from self._error
@@ -76,7 +90,11 @@ class Node(_Parent, Generic[T]):
             self._kill("crashed")
 
     def power_off(self) -> None:
-        """Cut the machine's power: peers see nothing. Starting a node there boots it again."""
+        """Cut the machine's power, which kills every node on it. Peers see only silence.
+
+        The next `Simulation.start` there boots the machine, which resets the old connections.
+        Does nothing if this node has ended and a later one has started there.
+        """
         host = self._process.host
         if host.powered and not self._replaced:
             self._record("power off")

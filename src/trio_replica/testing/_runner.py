@@ -54,10 +54,12 @@ class _Runner:
 
     @property
     def host(self) -> str:
+        """The name of its machine, such as `"node1"`."""
         return self._process.hostname
 
     @property
     def pid(self) -> int:
+        """Its simulated process id, which is the one that its peers see."""
         return self._process.pid
 
     @property

@@ -34,12 +34,17 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def run(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int, shrink: float = 0) -> T:
-    """`trio.run` with an autojumping mock clock and seeded scheduling, for use without pytest.
+    """Run `async_fn(*args)` as `trio.run` does, with an autojumping mock clock and a seed.
 
-    A seed replays the same whole run, on the same version of trio.
+    This is how to use `open_simulation` without pytest. A seed replays the same run, on the same
+    versions of trio and trio-replica, if your own code is deterministic.
+
+        for seed in range(100):
+            run(my_story, seed=seed)
 
     Args:
-        shrink: if a run that used `chaos` fails, run it again with fewer faults for up to this
+        seed: Decides the order of tasks, and seeds each simulation that has no seed of its own.
+        shrink: If a run that used `chaos` fails, run it again with fewer faults for up to this
             many real seconds, and add the smallest case to the exception as a note.
     """
     check_seed(seed)

@@ -57,17 +57,33 @@ async def open_simulation(
     latency: float | tuple[float, float] = (0.0001, 0.001),
     max_time: float = 3600,
 ) -> AsyncIterator["Simulation"]:
-    """Open a cluster of `nnodes` machines, on which the real `open_replica()` runs.
+    """Open a simulated cluster, on which the real `open_replica()` runs in virtual time.
+
+    It needs trio's autojumping mock clock: take pytest-trio's `autojump_clock`, or use `run()`.
+
+        async def test_a_crash_is_noticed(autojump_clock):
+            async with open_simulation(nnodes=3) as sim:
+                nodes = [sim.start(rank, my_launcher) for rank in range(3)]
+                await sim.assembled()
+                nodes[2].crash()
+                with pytest.raises(RankLost):
+                    await nodes[0].wait()
+
+    Leaving the block, even by cancellation, stops the remaining nodes. It then raises any
+    exception of a node that nobody waited for, several as a group. It ignores `RankLost`,
+    `AssemblyTimeout`, `JoinRefused`, `BindError`, `NotNeeded` and `sys.exit(0)`. A failure carries
+    a note with the seed, the first cause, who waited for what, and some of the trace.
 
     Args:
-        seed: decides latencies, splits, ids and the order of tasks. By default it comes from
-            `run()`, from the pytest plugin, or else from chance.
-        latency: one way, in seconds: a number, or a range `(least, most)`.
-        max_time: virtual seconds after which the simulation fails, saying who waits for what.
+        nnodes: How many ranks the replica has. The leader's address is `node0:29600`.
+        seed: Decides latencies, where writes are split, ids and the order of tasks. By default it
+            comes from `run()`, from the pytest plugin, or else from chance.
+        latency: One way, in seconds: a number, or a range `(least, most)`.
+        max_time: Virtual seconds after which the simulation fails. `math.inf` means no limit.
 
-    Leaving stops the remaining nodes, and raises any exception of a node that nobody waited
-    for, except a loss, an assembly timeout, `JoinRefused`, `BindError` or `NotNeeded`. A failure
-    carries a note with the seed, the first cause, who waited for what, and some of the trace.
+    Raises:
+        SimulationError: The clock is not an autojumping one, `max_time` has passed, or a node did
+            something that is not simulated, such as starting a real process.
     """
     if not isinstance(nnodes, int) or nnodes < 1:
         raise ValueError(f"nnodes must be a whole number from 1 up, not {nnodes!r}")
@@ -107,8 +123,12 @@ async def open_simulation(
 class Simulation:
     """A simulated cluster, from `open_simulation`. Its machines are `node0`, `node1` and so on.
 
-    Where a verb takes a rank for a machine, N means `nodeN`. But if a node that was started with
-    `"auto"` was the last to have rank N, it means that node's machine.
+    Where a method takes a rank for a machine, N means `nodeN`. But if a node that was started with
+    `"auto"` was the last to have rank N, it means that node's machine. A new host name makes a
+    further machine.
+
+    Once the block is over, the trace can still be read and drawn. The methods that act on the
+    cluster, or wait for it, then raise `trio.ClosedResourceError`.
     """
 
     def __init__(
@@ -146,23 +166,29 @@ class Simulation:
 
     @property
     def nnodes(self) -> int:
+        """How many ranks the replica has. Spares do not count."""
         return self._nnodes
 
     @property
     def seed(self) -> int:
+        """The seed in use. Seed your own `random.Random` from it, so that a run can be replayed."""
         return self._seed
 
     @property
     def trace(self) -> Trace:
-        """What has happened so far, in order."""
+        """What has happened so far, in order. It is a copy, which does not grow."""
         return self._cluster.recorder.trace()
 
     def diagram(self) -> str:
-        """The trace as a Mermaid sequence diagram, with repeats such as heartbeats counted."""
+        """Return the trace as a Mermaid sequence diagram. Repeats such as beats are counted."""
         return mermaid(self.trace, self._cluster.hosts)
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace and the nodes' output as one HTML page, with a lane for each host."""
+        """Write the trace and the nodes' output as one HTML page, with a lane for each host.
+
+        Raises:
+            OSError: `path` could not be written. A file that is already there is replaced.
+        """
         write_timeline(self._story, path)
 
     def note(self, text: str) -> None:
@@ -179,7 +205,13 @@ class Simulation:
     def always(self, check: Callable[[], object]) -> None:
         """From now on, call `check()` after every step of every task.
 
-        If it raises, or returns `False`, the simulation fails at once.
+        If it raises, the simulation fails at once with that exception. If it returns `False`, the
+        simulation fails with an `AssertionError`.
+
+            sim.always(lambda: len(node.children) <= 1)
+
+        Raises:
+            TypeError: `check` is async or a generator. It runs between steps, so it cannot wait.
         """
         self._check_open()
         self._checks.add(check)
@@ -191,12 +223,19 @@ class Simulation:
         *args: *Args,
         host: str | None = None,
     ) -> Node[T]:
-        """Run `async_fn(*args)` as this rank; again after its end, a restart.
+        """Start a process that runs `async_fn(*args)`, and return its `Node` at once.
+
+        `open_replica()` there finds its address, rank and size, as it does under a scheduler.
+        Starting a rank again once it has ended is a restart. A machine without power boots.
 
         Args:
-            rank: with `"auto"` the node has none, and is given one at assembly or is a spare.
-            host: the name of its machine. By default that is `nodeN` for rank N, and for `"auto"`
+            rank: With `"auto"` the node has none, and is given one at assembly or is a spare.
+            host: The name of its machine. By default that is `nodeN` for rank N, and for `"auto"`
                 the first of `node0`, `node1` and so on where nothing runs.
+
+        Raises:
+            SimulationError: `rank` is a number, and a node with a fixed rank still runs on that
+                machine. For a second claimant, name another `host`.
         """
         self._check_open()
         if rank != "auto":
@@ -238,14 +277,25 @@ class Simulation:
     def program(self, name: str, async_fn: Callable[[ChildProcess], Awaitable[int | None]]) -> None:
         """From now on, `open_child([name, ...])` on any node runs `async_fn(process)`.
 
-        What that returns is the exit code. If it raises, the code is 1, and the simulation raises
-        the exception as it ends, unless it is one that a node may end with too.
+        `process` is a `ChildProcess`. The function returns the exit code, or `None` for 0. If it
+        raises, the code is 1, and the simulation treats the exception as it does a node's. For a
+        name that has no program, `open_child` raises `FileNotFoundError`.
+
+            async def engine(process):
+                await process.stdout.send_all(b"ready")
+                await trio.sleep_forever()
+
+            sim.program("vllm", engine)
         """
         self._check_open()
         self._programs.define(name, async_fn)
 
     async def assembled(self) -> None:
-        """Return when every rank is inside its block, in one and the same assembly."""
+        """Wait until every rank is inside its block, in one and the same assembly.
+
+        It returns at once if that is so already, and does not wait for spares. Cancelling it
+        affects no node.
+        """
         self._check_open()
         if is_whole(itertools.chain(*self._current.values()), self._nnodes):
             return await trio.lowlevel.checkpoint()
@@ -254,7 +304,17 @@ class Simulation:
     def partition(
         self, ranks_a: Iterable[int | str], ranks_b: Iterable[int | str], *, one_way: bool = False
     ) -> None:
-        """Hold all bytes between two groups of ranks or host names; `one_way`, from a to b only."""
+        """Hold all bytes between two groups of machines, until `heal()`. Partitions add up.
+
+            sim.partition([0], [1, 2])
+
+        Args:
+            ranks_a, ranks_b: Lists of ranks or host names.
+            one_way: Hold only what goes from `ranks_a` to `ranks_b`.
+
+        Raises:
+            ValueError: A machine is in both groups.
+        """
         self._check_open()
         paths, names = self._between(ranks_a, ranks_b, "a partition")
         self._cluster.recorder.add("partition", None, None, Links(*names, one_way))
@@ -268,14 +328,19 @@ class Simulation:
         latency: float | tuple[float, float] | None = None,
         bytes_per_second: float | None = None,
     ) -> None:
-        """Change the links between two groups of ranks or host names, until `heal()`.
-
-        Args:
-            latency: one way, in place of the simulation's: seconds, or `(least, most)`.
-            bytes_per_second: the width of one link in each direction, which all connections
-                between the two groups share fairly.
+        """Slow the links between two groups of machines, in both directions, until `heal()`.
 
         Where two calls give the same setting for the same machines, the later one holds.
+
+        Args:
+            a, b: Lists of ranks or host names.
+            latency: One way, in place of the simulation's: seconds, or `(least, most)`.
+            bytes_per_second: The width of one link in each direction, which all connections
+                between the two groups share fairly.
+
+        Raises:
+            TypeError: Neither setting was given.
+            ValueError: A machine is in both groups.
         """
         self._check_open()
         if latency is None and bytes_per_second is None:
@@ -295,10 +360,13 @@ class Simulation:
         self._cluster.recorder.add("slow", None, None, Links(*names, settings=tuple(words)))
 
     def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None:
-        """Point `name` at a rank's machine or a host name. Each lookup takes `delay` seconds.
+        """Change what a name resolves to. Open connections stay, and `heal()` does not undo this.
 
-        With `None` the name servers do not answer: after `delay` the lookup fails with
-        `EAI_AGAIN`, as when a real resolver gives up. `heal()` does not undo this call.
+        Args:
+            name: A host name, such as the leader's `"node0"`.
+            host: The rank or host name of the machine that it now means. With `None` the name
+                servers do not answer, and a lookup fails with `EAI_AGAIN` after `delay`.
+            delay: The seconds that each lookup takes.
         """
         self._check_open()
         if not is_host_name(name):
@@ -326,19 +394,28 @@ class Simulation:
         recovery: float | None = 600,
         on_step: Callable[[ChaosStep], object] | None = None,
     ) -> ChaosResult:
-        """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal all.
+        """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal them.
 
-        Dead nodes are replaced, as a scheduler would. A node's exception comes out at once,
-        unless it is a `RankLost`, an `AssemblyTimeout` or `NotNeeded`.
+        It starts the nodes, replaces dead ones as a scheduler would, and returns once the replica
+        is whole again or the job has finished. Cancelling it heals nothing and stops no node.
+
+            result = await sim.chaos(run_replica, serve, faults=["crash", "freeze"])
+            assert all(node.running for node in result.nodes)
 
         Args:
-            faults: which of `crash`, `power_off`, `freeze`, `partition`, `slow`, `dns`,
-                `kill_child` and `sigterm` may happen. By default, all but `sigterm`.
-            spares: how many nodes to run beyond `nnodes`. With any, no node is given a rank.
-            timescale: the launcher's `silence_timeout`. Faults last from far less to far more.
-            recovery: seconds after the healing within which the replica must be whole, and each
+            seconds: The virtual time in which faults happen.
+            faults: Which kinds may happen. By default, all but `"sigterm"`.
+            spares: How many nodes to run beyond `nnodes`. With any, all start as `"auto"`.
+            timescale: The launcher's `silence_timeout`. Faults last from far less to far more.
+            recovery: Seconds after the healing within which the replica must be whole, and each
                 node that got SIGTERM must have ended. With `None`, return at the healing.
-            on_step: called with each `ChaosStep` just after it was taken.
+            on_step: Called with each `ChaosStep` just after it was taken.
+
+        Raises:
+            AssertionError: The launcher did not recover in time, or a rank went silent with no
+                fault to explain it.
+            Exception: Whatever a node raised, at once, unless it is a `RankLost`, an
+                `AssemblyTimeout` or `NotNeeded`.
         """
         self._check_open()
         check_spares(spares, self._nnodes)
@@ -350,7 +427,15 @@ class Simulation:
     async def connect(
         self, *, host: str = "stranger", port: int = _PORT
     ) -> trio.abc.HalfCloseableStream:
-        """Dial the leader from the machine `host`, to send it raw bytes. May raise `OSError`."""
+        """Dial `node0`, and return a stream on which to send it raw bytes. The caller closes it.
+
+        Args:
+            host: The machine to dial from.
+            port: By default, the leader's.
+
+        Raises:
+            OSError: The dial failed, as when nothing listens there.
+        """
         self._check_open()
         process = Process(self._cluster, self._host(host), {})
         return Stream(await process.dial(_LEADER, port))

@@ -28,15 +28,24 @@ _MERMAID_SYNTAX = re.compile(r"""[^\w .,:=/'"(){}\[\]+*?!@-]""")
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class TraceEntry:
-    """One thing that happened on `host`, or went from `host` to `peer`."""
+    """One thing that happened in a simulation. `str()` gives it as one line.
+
+    Attributes:
+        time: Virtual seconds since the simulation opened.
+        kind: For a node, `start`, `seated`, `event`, `signal`, `freeze`, `thaw`, `blocked`,
+            `sleep`, `crash`, `power off` or `exit`. For a child process, `child`. For a
+            connection, `connect`, `refuse`, `send`, `close`, `reset` or `timeout`. For the
+            network, `partition`, `slow`, `dns` or `heal`. For `Simulation.note`, `note`.
+        host: The machine where it happened, or `None` if there is no one such machine.
+        peer: The machine at the other end of the connection, if there is one.
+        text: The details, such as the line that was sent, already escaped for a terminal.
+    """
 
     time: float
-    """Virtual seconds since the simulation opened."""
     kind: str
     host: str | None
     peer: str | None
     text: str
-    """Already escaped for a terminal."""
 
     def __str__(self) -> str:
         where = f"{self.host} -> {self.peer}" if self.peer else self.host or ""
@@ -44,7 +53,10 @@ class TraceEntry:
 
 
 class Trace(tuple[TraceEntry, ...]):
-    """Entries in order. `print()` it for one line each."""
+    """A tuple of `TraceEntry`, in order, from `Simulation.trace`. `print()` it for one line each.
+
+    It has the latest million records from the wire, with the first 4 KiB of each write.
+    """
 
     __slots__ = ()
 
