@@ -3,12 +3,10 @@
 import importlib as _importlib
 import typing as _typing
 
+from ._admission.status import RankStatus, SpareStatus, Status, ask_leader, query_status
+from ._block import open_replica
 from ._config.rendezvous import Rendezvous
 from ._config.settings import ReplicaOptions
-from ._core.block import open_replica
-from ._core.channel import Channel, Message
-from ._core.replica import Member, Replica
-from ._core.status import RankStatus, SpareStatus, Status, ask_leader, query_status
 from ._errors import (
     AssemblyTimeout,
     BindError,
@@ -38,6 +36,8 @@ from ._events import (
     Waiting,
 )
 from ._process.child import Child, ChildStuck, open_child
+from ._replica.channel import Channel, Message
+from ._replica.replica import Member, Replica
 from ._restart.run import run_replica
 from ._util.text import format_ranks, printable
 

@@ -13,9 +13,9 @@ from typing import Any
 import trio
 
 from ._events import EndingKind, LossReason, RefusalReason
-from ._protocol import messages as wire
 from ._util.address import Address, quoted
 from ._util.text import from_ranges, name_process, name_ranks, printable, sentence
+from ._wire import messages as wire
 
 
 class ReplicaError(Exception):
@@ -288,6 +288,12 @@ def rank_lost(end: wire.End) -> RankLost:
         leaving=from_ranges(end.leaving),
         final=end.final,
     )
+
+
+def final_loss(cause: wire.Cause) -> RankLost:
+    """For a `fail(final=True)` that came too late to be the verdict."""
+    who = cause.rank, cause.host, cause.pid
+    return rank_lost(wire.End(EndingKind.RAISED, *who, cause.detail, cause.data, final=True))
 
 
 def not_needed(end: wire.End) -> NotNeeded:

@@ -25,8 +25,8 @@ from trio_replica import (
     open_replica,
     query_status,
 )
-from trio_replica._protocol.limits import MAX_SPARES
 from trio_replica._util.hosts import is_this_host
+from trio_replica._wire.limits import MAX_SPARES
 from trio_replica.testing import open_simulation
 
 pytestmark = seeded
@@ -280,6 +280,17 @@ async def test_a_leader_gives_way_to_a_process_with_a_better_claim(port, claim):
                 await trio.sleep(0.01)
             nursery.start_soon(lambda: process("third", preferred_rank=1))
     assert ranks == {"better": 0, "third": 1, "first": 2}
+
+
+@pytest.mark.parametrize("arrives_at", [0.1, 1.1])
+async def test_giving_way_takes_no_more_than_a_few_round_trips(autojump_clock, arrives_at):
+    async with simulate(2) as sim:
+        first = Rank(sim, "auto", finish, host="node0")
+        await trio.sleep(arrives_at)
+        better = Rank(sim, "auto", finish, host="node0", preferred_rank=0)
+        await first.returns()
+    assert ranks_of([better, first]) == [0, 1]
+    assert first.entered_at < arrives_at + 0.5
 
 
 async def leader_changed(port):

@@ -7,8 +7,8 @@ import trio
 
 from tests.core.story import HOP, Rank, at, finish, results, seeded, simulate, start
 from trio_replica import JoinRefused, open_replica
+from trio_replica._core.leader import Leader
 from trio_replica._net.transport import Transport
-from trio_replica._protocol.leader_endpoint import LeaderEndpoint
 
 pytestmark = seeded
 
@@ -89,7 +89,7 @@ async def test_a_task_that_breaks_ends_the_replica_with_its_exception(
     async with simulate(2) as sim:
         leader, worker = start(sim)
         await trio.sleep(2)
-        monkeypatch.setattr(LeaderEndpoint, method, broken)
+        monkeypatch.setattr(Leader, method, broken)
         await leader.raises(Bug)
         assert (await worker.loses(0, "raised")).detail == "Bug"
     assert leader.left_at < 3

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from tests.core.story import results, seeded, simulate, start
 from tests.core.test_questions import SECRET, answering, ask
 from trio_replica import open_replica
-from trio_replica._protocol.values import json_copy, json_size
+from trio_replica._wire.values import json_copy, json_size
 
 MIB = 2**20
 

@@ -109,7 +109,7 @@ async def test_an_address_of_another_machine_points_to_bind():
 
 async def test_real_dials_by_name_that_get_no_answer_go_on_until_the_deadline(port, monkeypatch):
     """A listener whose queue is full drops the packets of any further dial."""
-    monkeypatch.setattr("trio_replica._protocol.timers.DIAL_SECONDS", 0.02)
+    monkeypatch.setattr("trio_replica._wire.timers.DIAL_SECONDS", 0.02)
     with socket.create_server(("127.0.0.1", port), backlog=0), socket.socket() as queued:
         queued.connect(("127.0.0.1", port))
         deadline = trio.current_time() + 0.5

@@ -8,7 +8,7 @@ from tests.core.story import Rank, finish, idle, seeded, simulate, start
 from tests.security.peers import connect
 from tests.security.test_tls import CA, WORKERS, client, server
 from trio_replica import ReplicaError, ask_leader
-from trio_replica._protocol.limits import MAX_WAITING_QUESTIONS
+from trio_replica._wire.limits import MAX_WAITING_QUESTIONS
 
 pytestmark = seeded
 
@@ -192,3 +192,39 @@ async def test_bad_arguments_are_named(autojump_clock):
 
     async with simulate(2) as sim:
         await start(sim, twice, finish)[0].returns()
+
+
+async def test_an_error_in_a_cancelled_handlers_cleanup_ends_nothing(autojump_clock, caplog):
+    async def break_when_cancelled():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise ValueError("in the cleanup")
+
+    async def handler(question):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(break_when_cancelled)
+            await trio.sleep_forever()
+
+    async with simulate(2) as sim:
+        leader, _ = start(sim, answering(handler), idle, secret=SECRET)
+        await trio.sleep(1)
+        await ask(sim, timeout=2).wait()
+        await trio.sleep(1)
+        assert leader.replica.ending is None
+    assert "ValueError: in the cleanup" in caplog.text
+
+
+async def test_a_cancellation_comes_out_of_answer_questions_bare(autojump_clock):
+    async def body(replica):
+        with trio.move_on_after(1):
+            try:
+                await replica.answer_questions(echo)
+            except BaseException as error:
+                kinds.append(type(error))
+                raise
+
+    kinds = []
+    async with simulate(1) as sim:
+        await Rank(sim, 0, body).returns()
+    assert kinds == [trio.Cancelled]

@@ -5,12 +5,14 @@ import typing
 
 import msgspec
 
-from trio_replica._protocol import handshake, leader, limits, member, timers
-from trio_replica._protocol import messages as wire
+from trio_replica._admission import handshake
+from trio_replica._seats import worker
+from trio_replica._wire import limits, timers
+from trio_replica._wire import messages as wire
 
 _SENDERS = {
     "dialler": "hello query",
-    "worker": "join give_up call leave notice who post",
+    "worker": "join call_off give_up call leave notice who post",
     "leader": "challenge seated wait standby retry refused report roll timed_out assembled "
     "result call_failed end seat spare members delivery",
     "both": "proof stop credit part beat ping pong hush",
@@ -41,7 +43,7 @@ _LIMITS = {
     "MAX_REPORT_LINE": "The line of a `report`",
 }
 MESSAGES = {kind.__struct_config__.tag: kind for kind in typing.get_args(wire.AnyMessage)}
-OBJECTS = (wire.Previous, wire.RankReport, wire.SpareReport, wire.Response)
+OBJECTS = (wire.Previous, wire.Cause, wire.RankReport, wire.SpareReport, wire.Response)
 
 
 def _table(*rows):
@@ -182,10 +184,6 @@ def _state_diagram(moves, direction):
     return "```mermaid\nstateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines) + "```"
 
 
-def leader_states():
-    return _state_diagram([(*key, after) for key, after in leader.MOVES.items()], "LR")
-
-
 def _name(move):
     return move if isinstance(move, str) else move.__struct_config__.tag
 
@@ -193,17 +191,23 @@ def _name(move):
 def worker_states():
     moves = [
         (phase, _name(move), after)
-        for phase, moves in member.MOVES.items()
+        for phase, moves in worker.MOVES.items()
         for move, after in moves.items()
     ]
     return _state_diagram(moves, "TB")
 
 
 def worker_stays():
+    """Once `assembled` has come, the core hands a service's messages on without a move."""
+    traffic = ["stop", "delivery", "credit", "members"]
+    services = dict.fromkeys(["running", "leaving"], ("result", "call_failed", *traffic))
+    services["giving_up"] = traffic
     rows = []
-    for phase, moves in member.MOVES.items():
-        if stays := [f"`{_name(move)}`" for move, after in moves.items() if after == phase]:
-            rows.append((phase, ", ".join(stays)))
+    for phase, moves in worker.MOVES.items():
+        stays = [_name(move) for move, after in moves.items() if after == phase]
+        stays += services.get(phase, ())
+        if stays:
+            rows.append((phase, ", ".join(f"`{name}`" for name in stays)))
     return _table(("In state", "These do not change the state"), *rows)
 
 
@@ -213,7 +217,6 @@ TABLES = {
     "limits": limit_table,
     "timers": timer_table,
     "proof": proof_example,
-    "leader-states": leader_states,
     "worker-states": worker_states,
     "worker-stays": worker_stays,
 }

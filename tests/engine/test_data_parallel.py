@@ -22,7 +22,7 @@ def test_the_head_is_not_ready_until_every_engine_has_joined(cluster):
     head.wait_for_log("joined: rank 3")
     overlapping = start(cluster, "--headless", "-dpr", 2, "-dpl", 2)
     assert overlapping.wait() == 1
-    assert "rank 3" in overlapping.log.splitlines()[-1]
+    assert "claims seat 3" in overlapping.log.splitlines()[-1]
     assert cluster.health() is None
 
     middle = start(cluster, "--headless", "-dpr", 1, "-dpl", 2)

@@ -7,7 +7,7 @@ import pytest
 from tests.launcher.harness import exit_codes
 from trio_replica import open_replica
 from trio_replica._launcher.joining import VERSION_CONFIG
-from trio_replica._restart.budget import MAX_RESTARTS_KEY
+from trio_replica._restart.arguments import MAX_RESTARTS_KEY
 
 pytestmark = pytest.mark.slow
 

@@ -145,7 +145,7 @@ async def test_nothing_that_a_peer_sends_reaches_a_command(lab):
     with pytest.raises(RankLost, match="malformed placement"):
         async with open_replica(lab.addr, rank=0, nnodes=2, config=CONFIG) as replica:
             await replica.all_gather([0, []])  # The handover.
-            await replica.all_gather([1, 0, ["--trust-remote-code", 1]])
+            await replica.all_gather([1, ["--trust-remote-code", 1]])
             await replica.barrier()
     assert await node.exit_code() == 1
     assert node.out == ""

@@ -7,9 +7,9 @@ from tests.programs.faults.__main__ import main, run_seed
 from tests.programs.faults.reach import tally
 from tests.programs.faults.world import World
 from tests.programs.promises import Violation
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.leader import LeaderState
-from trio_replica._protocol.pacing import Pacer
+from trio_replica._core.leader import Leader
+from trio_replica._services.pacing import Pacer
+from trio_replica._wire import messages as wire
 from trio_replica.testing import Node
 from trio_replica.testing._kernel.process import Process
 from trio_replica.testing._kernel.sockets import Socket
@@ -95,8 +95,11 @@ def test_the_invariants_about_slowness_can_fail(
     assert any(map(breaks_it, range(start, 1000)))
 
 
-def _overtake(pacer, message, line, send=Pacer.send):
-    return [line] if isinstance(message, wire.Result) else send(pacer, message, line)
+def _overtake(pacer, link, message, line, now, send=Pacer.send):
+    if isinstance(message, wire.Result):
+        link.write(line, now)
+    else:
+        send(pacer, link, message, line, now)
 
 
 def test_a_result_that_overtakes_a_message_is_noticed(monkeypatch):
@@ -108,14 +111,14 @@ def test_a_result_that_overtakes_a_message_is_noticed(monkeypatch):
 
 
 def test_the_command_can_go_on_and_count_the_failures(monkeypatch, capsys):
-    monkeypatch.setattr(LeaderState, "full", property(lambda state: len(state.seats) > 1))
+    monkeypatch.setattr(Leader, "tell_everybody", Leader.hear_leader)
     with pytest.raises(SystemExit, match=r"\d+ broke '.+': \[\d+"):
         main(["--seeds", "10", "--keep-going"])
     assert capsys.readouterr().out.count("FAILED seed") > 1
 
 
 def test_the_command_fails_with_the_seed_of_a_violation(monkeypatch, capsys):
-    monkeypatch.setattr(LeaderState, "full", property(lambda state: len(state.seats) > 1))
+    monkeypatch.setattr(Leader, "tell_everybody", Leader.hear_leader)
     with pytest.raises(SystemExit, match=r"FAILED seed (\d+)\. Replay .* --start \1 "):
         main(["--seeds", "20"])
     assert "The trace ends" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """The fault simulation's story of seats: it reaches its races, and each invariant can fail."""
 
 import logging
+import math
 
 import pytest
 from msgspec.structs import replace
@@ -9,21 +10,24 @@ from tests.programs.faults.__main__ import run_seed, story_of
 from tests.programs.faults.seats.story import SeatingStory
 from tests.programs.promises import Violation
 from trio_replica import Joined
-from trio_replica._core.session import Session
-from trio_replica._protocol import bench, member, seating
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.bench import Bench
-from trio_replica._protocol.effects import RestartDeadline, SuspendDeadline
-from trio_replica._protocol.endpoint import Endpoint
-from trio_replica._protocol.leader import LeaderPhase, LeaderState
-from trio_replica._protocol.leader_endpoint import LeaderEndpoint
-from trio_replica._protocol.member import MemberState
-from trio_replica._restart import late_stop
+from trio_replica._admission.dialler import Dialler
+from trio_replica._block import Block
+from trio_replica._core.effects import MoveAssemblyDeadline
+from trio_replica._core.leader import Leader
+from trio_replica._core.link import Link
+from trio_replica._restart import call_off
+from trio_replica._seats import plan, unseated
+from trio_replica._seats.leader import SeatingLeader
+from trio_replica._seats.unseated import UnseatedPeers
+from trio_replica._seats.worker import SeatingWorker
+from trio_replica._services.notices import Notices
+from trio_replica._services.silence import Silence
+from trio_replica._wire import messages as wire
 from trio_replica.testing._kernel.process import Process
 
 pytestmark = pytest.mark.slow
 
-SEEDS = [seed for seed in range(2000) if isinstance(story_of(seed), SeatingStory)]
+SEEDS = [seed for seed in range(6000) if isinstance(story_of(seed), SeatingStory)]
 
 
 @pytest.fixture(autouse=True)
@@ -43,63 +47,62 @@ def test_a_seed_replays_exactly():
     assert run_seed(4, SeatingStory).sim.trace == run_seed(4, SeatingStory).sim.trace
 
 
-def overlook_a_departure(self, peer, reason, detail):
-    self.take(peer)
-    return []
+def overlook_a_departure(self, link, reason, detail, now):
+    self.unseated.remove(link)
 
 
 def ignore_wishes(leader, fixed, rankless, *, overdue):
     rankless = {peer: replace(join, prefers=None) for peer, join in rankless.items()}
-    return seating.plan_seats(leader, fixed, rankless, overdue=overdue)
+    return plan.plan_seats(leader, fixed, rankless, overdue=overdue)
 
 
-def take_a_fixed_rank_for_any(self, peer, join, original=LeaderState.join, **facts):
-    return original(self, peer, replace(join, ticket=str(join.pid)), **facts)
+def take_a_fixed_rank_for_any(self, link, join, now, place=SeatingLeader._place):
+    place(self, link, replace(join, ticket=str(join.pid)), now)
 
 
-def take_a_late_rank_for_a_duplicate(self, peer, join, original=LeaderState.join, **facts):
-    return original(self, peer, join if join.automatic else replace(join, features=()), **facts)
+def take_a_late_rank_for_a_duplicate(self, link, join, now, place=SeatingLeader._place):
+    place(self, link, join if join.automatic else replace(join, features=()), now)
 
 
 async def always(*_):
     return True
 
 
-def tell_everybody_rank_1(self, *args, assemble=LeaderState.assemble):
-    decisions = assemble(self, *args)
-    for each in decisions:
-        if isinstance(getattr(each, "message", None), wire.Seat):
-            each.message = wire.Seat(1)
-    return decisions
+def tell_everybody_rank_1(self, message, now, send=Link.send):
+    send(self, wire.Seat(1) if isinstance(message, wire.Seat) else message, now)
 
 
-def seat_a_spare_too(self, *args, assemble=LeaderState.assemble):
-    decisions = assemble(self, *args)
-    return [Joined(1, it.host, it.pid) for it in self.bench.joins.values()] + decisions
+def seat_a_spare_too(self, link, now, keep=SeatingLeader._keep_as_spare):
+    join = self.unseated.joins[link]
+    if not self._entered:
+        self.effects.append(Joined(1, join.host, join.pid))
+    keep(self, link, now)
 
 
 def hold_no_seats(leader, fixed, rankless, *, overdue):
-    return seating.plan_seats(leader, fixed, rankless, overdue=True)
+    return plan.plan_seats(leader, fixed, rankless, overdue=True)
 
 
-def end_with_the_spare(self, peer, reason, detail, lost=LeaderState.lost):
-    if peer in self.bench.joins and self.phase is LeaderPhase.RUNNING:
-        peer = self.seats[1]
-    return lost(self, peer, reason, detail)
+def end_with_the_spare(self, link, *args, drop=Leader.drop):
+    is_a_spare = link in self.unseated.joins and self.assembled
+    drop(self, self.seats[1] if is_a_spare else link, *args)
 
 
-def ignoring(*kinds, perform=Session._perform_one):
-    return lambda session, effect: isinstance(effect, kinds) or perform(session, effect)
+def ignoring_deadlines(up_to, perform=Block._perform_one):
+    def perform_the_others(block, effect):
+        if not (isinstance(effect, MoveAssemblyDeadline) and effect.deadline <= up_to):
+            perform(block, effect)
+
+    return perform_the_others
 
 
-def tell_the_workers_only(self, kind, rank, detail, data=None, end=LeaderState._end):
-    verdict, *rest = end(self, kind, rank, detail, data)
-    verdict.peers = tuple(peer for peer in verdict.peers if peer not in self.bench.joins)
-    return [verdict, *rest]
+def tell_the_workers_only(self, *args, send_last=Link.send_last):
+    if self.rank is not None or not self._on_leader:
+        send_last(self, *args)
 
 
-def take_any_end_for_good(self, verdict, hear=MemberState._hear_verdict_as_spare):
-    return hear(self, replace(verdict, kind="finished"))
+def take_any_end_for_good(self, verdict, hear=SeatingWorker._hear_verdict_as_spare):
+    hear(self, replace(verdict, kind="finished"))
 
 
 async def tell_nobody(*_, **__):
@@ -110,31 +113,37 @@ def room_for_one(self, join, seated):
     return not self.joins
 
 
-DEADLINE_EFFECTS = SuspendDeadline, RestartDeadline
-MAY_ALWAYS_LEAD = property(lambda session: session.settings.me.automatic)
+def always_try_to_lead(self, dial=Dialler._dial):
+    self._may_lead = self._settings.me.automatic
+    return dial(self)
+
+
+def wait_for_spares_too(self, member, link, is_ready=Silence.peer_is_ready):
+    return is_ready(self, member, link) and (link.hung_up or link.queue.hushes.peer_knows(link))
+
 
 # What to replace with what, a seed that is known to show it, and how the broken promise begins.
 BUGS = [
-    (Bench, "remove", overlook_a_departure, 384, "no process has two places"),
-    (LeaderState, "assemble", tell_everybody_rank_1, 4, "a process has the rank it was given"),
-    (LeaderState, "assemble", seat_a_spare_too, 19, "no rank is seated twice"),
-    (LeaderState, "join", take_a_fixed_rank_for_any, 99, "a fixed rank wins its seat"),
-    (LeaderState, "join", take_a_late_rank_for_a_duplicate, 99, "nobody is refused"),
-    (seating, "_rank_in", lambda *_: None, 289, "a survivor keeps its rank"),
-    (bench, "plan_seats", ignore_wishes, 59, "a wish is granted"),
-    (bench, "plan_seats", hold_no_seats, 19, "a seat waits for its holder"),
-    (member, "seats_freed_by", lambda _: [], 54, "a free seat is filled at once"),
-    (MemberState, "give_notice", lambda _: [], 44, "a verdict lists those who gave notice"),
-    (Session, "may_lead", MAY_ALWAYS_LEAD, 44, "a process that has been a worker or a spare"),
+    (SeatingLeader, "_let_go", overlook_a_departure, 619, "no process has two places"),
+    (Link, "send", tell_everybody_rank_1, 4, "a process has the rank it was given"),
+    (SeatingLeader, "_keep_as_spare", seat_a_spare_too, 4, "no rank is seated twice"),
+    (SeatingLeader, "_place", take_a_fixed_rank_for_any, 99, "a fixed rank wins its seat"),
+    (SeatingLeader, "_place", take_a_late_rank_for_a_duplicate, 54, "nobody is refused"),
+    (plan, "_rank_in", lambda *_: None, 54, "a survivor keeps its rank"),
+    (unseated, "plan_seats", ignore_wishes, 49, "a wish is granted"),
+    (unseated, "plan_seats", hold_no_seats, 4, "a seat waits for its holder"),
+    (plan, "seats_freed_by", lambda _: [], 104, "a free seat is filled at once"),
+    (Notices, "give_notice", lambda *_: None, 9, "a verdict lists those who gave notice"),
+    (Dialler, "_dial", always_try_to_lead, 74, "a process that has been a worker or a spare"),
     (Process, "is_own", always, 4, "only the leader's host binds"),
-    (LeaderState, "lost", end_with_the_spare, 34, "a spare ends nothing"),
-    (LeaderEndpoint, "ready_for_silence", Endpoint.ready_for_silence, 59, "a spare delays nothing"),
-    (Session, "_perform_one", ignoring(*DEADLINE_EFFECTS), 4, "a spare has no deadline"),
-    (Session, "_perform_one", ignoring(RestartDeadline), 64, "without a leader"),
-    (LeaderState, "_end", tell_the_workers_only, 4, "a spare hears that it was not needed"),
-    (late_stop, "tell", tell_nobody, 1019, "a spare raises the failure"),
-    (MemberState, "_hear_verdict_as_spare", take_any_end_for_good, 19, "no failure passes"),
-    (Bench, "has_room_for", room_for_one, 4, "once faults stop"),
+    (Leader, "drop", end_with_the_spare, 59, "a spare ends nothing"),
+    (Silence, "peer_is_ready", wait_for_spares_too, 409, "a spare delays nothing"),
+    (Block, "_perform_one", ignoring_deadlines(math.inf), 4, "a spare has no deadline"),
+    (Block, "_perform_one", ignoring_deadlines(1e9), 49, "without a leader"),
+    (Link, "send_last", tell_the_workers_only, 4, "a spare hears that it was not needed"),
+    (call_off, "tell_the_workers", tell_nobody, 4254, "a spare raises the failure"),
+    (SeatingWorker, "_hear_verdict_as_spare", take_any_end_for_good, 4, "no failure passes"),
+    (UnseatedPeers, "has_room_for", room_for_one, 4, "once faults stop"),
 ]
 
 
@@ -143,7 +152,7 @@ BUGS = [
 )
 def test_each_invariant_can_fail(monkeypatch, owner, name, bug, start, promise):
     monkeypatch.setattr(owner, name, bug)
-    for seed in SEEDS[SEEDS.index(start) :]:
+    for seed in SEEDS[SEEDS.index(start) :][:400]:
         try:
             run_seed(seed, SeatingStory)
         except Violation as violation:

@@ -1,17 +1,18 @@
 """The pure pieces whose edges are easier to reach directly than through a replica."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 from msgspec import Raw, json
 
 from trio_replica import format_ranks, printable
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import LineBuffer, encode_lines
-from trio_replica._protocol.collectives import Turn
-from trio_replica._protocol.lobby import Lobby
-from trio_replica._protocol.losses import ProtocolError
+from trio_replica._admission.door import PendingConnections
+from trio_replica._services.collectives import Turn
 from trio_replica._util.text import from_ranges, to_ranges
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import LineBuffer, encode
+from trio_replica._wire.losses import ProtocolError
 
 
 def lines_from(pieces, limit):
@@ -35,7 +36,7 @@ def test_a_line_one_byte_over_the_limit_is_refused_without_waiting_for_its_end(p
 
 
 def test_a_message_is_one_line_whatever_it_carries():
-    assert encode_lines([wire.Stop("a\nb")]) == b'{"type":"stop","detail":"a\\nb"}\n'
+    assert encode(wire.Stop("a\nb")) == b'{"type":"stop","detail":"a\\nb"}\n'
 
 
 @pytest.mark.parametrize("excess", [0, 1])
@@ -44,7 +45,6 @@ def test_a_gathered_result_is_measured_to_the_byte_in_any_order(excess):
     for order in itertools.permutations(range(3)):
         turn = Turn(3)
         for rank in order:
-            assert not turn.complete
             turn.add(rank, wire.Call("all_gather", value=Raw(json.encode(values[rank]))))
         answer = turn.answer()
         if excess:
@@ -71,12 +71,15 @@ def test_printable_escapes_only_what_could_mislead():
 
 
 def test_reports_under_way_are_limited_in_total_size():
-    lobby = Lobby()
-    for peer in range(1, 9):
-        lobby.add(peer, "laptop")
-        lobby.reports[peer] = 32 * 2**20
-    assert lobby.report_too_many() is None
-    lobby.reports[9] = 1
-    assert lobby.report_too_many() == 1
-    lobby.remove(1)
-    assert lobby.report_too_many() is None
+    def start_a_report(size):
+        transport = Mock(closed=False, **{"unsent.return_value": size})
+        pending.add(transport)
+        pending.note_report(transport)
+        return transport
+
+    pending = PendingConnections()
+    transports = [start_a_report(32 * 2**20) for _ in range(8)]
+    assert len(pending) == 8
+    transports.append(start_a_report(1))
+    assert [transport.abort.called for transport in transports] == [True] + [False] * 8
+    assert len(pending) == 8

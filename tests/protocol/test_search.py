@@ -5,14 +5,15 @@ from tests.programs.search.clockless.bounds import Bounds
 from tests.programs.search.explore import Counterexample, explore
 from tests.programs.search.seating import bounds as seating
 from tests.programs.search.timed.bounds import FAILING, TimedBounds
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.bench import Bench
-from trio_replica._protocol.channels import Mailbox
-from trio_replica._protocol.leader import LeaderState
-from trio_replica._protocol.leader_endpoint import LeaderEndpoint
-from trio_replica._protocol.member import MOVES, MemberPhase, MemberState
-from trio_replica._protocol.pacing import Pacer
-from trio_replica._protocol.worker_endpoint import WorkerEndpoint
+from trio_replica._core.leader import Leader
+from trio_replica._core.member import Member, Phase
+from trio_replica._seats.leader import SeatingLeader
+from trio_replica._seats.unseated import UnseatedPeers
+from trio_replica._seats.worker import MOVES, SeatingWorker, Unseated
+from trio_replica._services.channels import Mailbox
+from trio_replica._services.collectives import Collectives
+from trio_replica._services.pacing import Pacer
+from trio_replica._wire import messages as wire
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +39,7 @@ def test_every_ordering_is_visited():
 
 
 def test_the_command_prints_a_shortest_counterexample(monkeypatch):
-    monkeypatch.setattr(LeaderState, "full", property(lambda state: len(state.seats) > 1))
+    monkeypatch.setattr(Leader, "full", property(lambda leader: bool(leader.seats)))
     with pytest.raises(SystemExit) as failure:
         main(["--quick"])
     heading, problem, *steps = failure.value.code.splitlines()
@@ -48,7 +49,7 @@ def test_the_command_prints_a_shortest_counterexample(monkeypatch):
 
 
 def test_a_rank_that_waits_for_ever_is_found(monkeypatch):
-    monkeypatch.setattr(LeaderState, "_call", lambda state, rank, call: [])
+    monkeypatch.setattr(Collectives, "hear_call", lambda *_: None)
     with pytest.raises(Counterexample, match="stuck: every rank has called"):
         explore(Bounds("deaf", assembled=True, calls=1, call_kinds=("barrier",), returns=False))
 
@@ -69,47 +70,45 @@ def test_the_tiny_limits_make_every_kind_of_wait_occur(monkeypatch):
     seen = set()
     _note_waits(monkeypatch, Mailbox, "has_room", False, seen)
     _note_waits(monkeypatch, Pacer, "has_room", False, seen)
-    _note_waits(monkeypatch, LeaderEndpoint, "still_delivering", True, seen)
+    _note_waits(monkeypatch, Leader, "is_delivering", True, seen)
     for bounds in QUICK:
         if bounds.name in ("credit", "messages and finish"):
             explore(bounds)
-    assert seen == {Mailbox, Pacer, LeaderEndpoint}
+    assert seen == {Mailbox, Pacer, Leader}
 
 
 def test_the_seating_searches_take_every_move_of_a_worker_without_a_seat(monkeypatch):
-    seen, move = set(), MemberState._move
-    monkeypatch.setattr(MemberState, "_move", lambda it, m: seen.add((it.phase, m)) or move(it, m))
+    seen, move = set(), Member.move
+    monkeypatch.setattr(Member, "move", lambda it, m: seen.add((it.phase, m)) or move(it, m))
     for bounds in seating.QUICK:
         explore(bounds)
-    phases = MemberPhase.STANDING_BY, MemberPhase.SPARE
-    crossings = {(MemberPhase.GIVING_UP, wire.Seat), (MemberPhase.GIVING_UP, wire.Spare)}
+    phases = Unseated.STANDING_BY, Unseated.SPARE
+    crossings = {(Phase.GIVING_UP, wire.Seat), (Phase.GIVING_UP, wire.Spare)}
     assert (
         {(phase, move) for phase in phases for move in MOVES[phase]} | crossings
     ) - seen == set()
 
 
 def test_a_spare_that_dials_for_ever_is_found(monkeypatch):
-    monkeypatch.setattr(Bench, "has_room_for", lambda bench, join, seated: seated < 2)
+    monkeypatch.setattr(UnseatedPeers, "has_room_for", lambda bench, join, seated: seated < 2)
     with pytest.raises(Counterexample, match=r"stuck: pid \d is still dialling"):
         explore(seating.SeatingBounds("no room", nnodes=2, nodes=seating.THREE))
 
 
 def test_a_rank_that_dials_for_ever_is_found(monkeypatch):
-    monkeypatch.setattr(
-        LeaderState, "join", lambda state, peer, join, peer_closed: state._retry((peer,))
-    )
+    monkeypatch.setattr(SeatingLeader, "_place", lambda it, link, _, now: it._retry(link, "", now))
     with pytest.raises(Counterexample, match="stuck: every rank is there"):
         explore(Bounds("endless retries", returns=False))
 
 
 def test_a_timer_that_keeps_the_clock_from_moving_is_found(monkeypatch):
-    monkeypatch.setattr(WorkerEndpoint, "tick", lambda endpoint, now, unsent: [])
+    monkeypatch.setattr(SeatingWorker, "tick", lambda worker, now: None)
     with pytest.raises(Counterexample, match="stuck: the clock stands still"):
         explore(TimedBounds("spinning", 5, start_times=(3, 0)))
 
 
 def test_a_counterexample_with_a_clock_says_when(monkeypatch):
-    monkeypatch.setattr("trio_replica._protocol.timers.FIRST_PAUSE_SECONDS", 0.26)
-    with pytest.raises(Counterexample, match="dials four times a second") as failure:
-        explore(TimedBounds("slow to dial again", 5, start_times=(3, 0), dial_seconds=0.5))
-    assert failure.value.steps[1].split(maxsplit=1) == ["0.500", "rank 1 finds no listener"]
+    monkeypatch.setattr("trio_replica._core.link.GOODBYE_SECONDS", 5)
+    with pytest.raises(Counterexample, match="a stuck peer costs the goodbye") as failure:
+        explore(TimedBounds("slow goodbye", 20, (1, 2.5), faults=1, power_cuts=True, acts=1))
+    assert "1.125  rank 1 looks at the deadline of connection 1" in str(failure.value)

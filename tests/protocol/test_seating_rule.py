@@ -7,8 +7,8 @@ import pytest
 from tests.programs.promises import Violation
 from tests.programs.search.seating.bounds import Node
 from tests.programs.search.seating.rule import Claims
-from trio_replica._protocol.messages import Previous
-from trio_replica._protocol.seating import plan_seats
+from trio_replica._seats.plan import plan_seats
+from trio_replica._wire.messages import Previous
 
 NNODES = 4
 PASTS = (

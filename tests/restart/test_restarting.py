@@ -303,7 +303,7 @@ async def test_the_log_has_each_restart_and_the_traceback_that_nobody_else_sees(
         ({"on_event": idle}, TypeError, "on_event"),
         ({"config": [1]}, TypeError, "config must be a mapping"),
         ({"config": {"a": object()}}, TypeError, "in config"),
-        ({"config": {"trio_replica.stopped": 1}}, ValueError, "choose another"),
+        ({"config": {"trio_replica.max_restarts": 1}}, ValueError, "choose another"),
         ({"silence_timeout": 0}, ValueError, "silence_timeout"),
         ({"max_restart": 1}, TypeError, "max_restart"),
     ],

@@ -7,6 +7,8 @@ import trio
 
 from tests.security.peers import JOIN, connect, finishing, serving, take_seat
 from trio_replica import AssemblyTimeout, RankLost, Rendezvous, open_replica
+from trio_replica._core.link import Link
+from trio_replica._wire.messages import Join
 from trio_replica.testing import open_simulation
 
 KIB = 1024
@@ -192,6 +194,17 @@ async def test_a_peer_that_never_reads_cannot_grow_a_queue(autojump_clock):
             await trio.sleep(1)
         with pytest.raises(RankLost, match="broke the protocol: it does not read"):
             await leader.wait()
+
+
+def test_a_peer_that_keeps_the_leader_catching_up_cannot_grow_a_queue_either():
+    effects = []
+    link = Link(1, Join(1, 0, 2, "leader", 7, 10), peer_timeout=3600, effects=effects, now=0)
+    link.feed(b'{"type":"pi', 0)
+    for _ in range(100):  # Each chunk is large and ends inside a line, as after a stall.
+        link.feed(b'ng","token":12345678}\n{"type":"pi' * 1500, 0)
+        assert link.next_message(0) is None
+    answers = sum(len(effect.line) for effect in effects)
+    assert 100 * 1500 * len(b'{"type":"pong","token":12345678}\n') - answers < 3 * 1024 * KIB
 
 
 async def test_a_slow_dial_leaves_the_handshake_its_whole_time(autojump_clock):

@@ -10,11 +10,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.programs.fuzz.targets import TARGETS, expected_lines, lines_from
-from trio_replica._protocol import limits
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode, encode_lines
-from trio_replica._protocol.losses import ProtocolError
-from trio_replica._protocol.values import json_copy
+from trio_replica._wire import limits
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import decode, encode
+from trio_replica._wire.losses import ProtocolError
+from trio_replica._wire.values import json_copy
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -87,7 +87,7 @@ def test_lines_do_not_depend_on_the_split(stream, cuts, limit):
 @given(data=st.data())
 def test_each_message_survives_a_split_at_every_byte(kind, data):
     message = data.draw(instances(types.type_info(kind)))
-    stream = encode_lines([message]) * 2
+    stream = encode(message) * 2
     for cut in range(len(stream) // 2 + 1):
         lines = lines_from([stream[:cut], stream[cut:]], limits.MAX_LINE)
         assert list(map(decode, lines)) == [message] * 2
@@ -96,19 +96,19 @@ def test_each_message_survives_a_split_at_every_byte(kind, data):
 @settings(seeded, max_examples=50)
 @given(st.lists(messages, max_size=4), cuts)
 def test_a_conversation_survives_any_split(sent, cuts):
-    chunks = split(encode_lines(sent), cuts)
+    chunks = split(b"".join(map(encode, sent)), cuts)
     assert list(map(decode, lines_from(chunks, limits.MAX_LINE))) == sent
 
 
 @settings(seeded, max_examples=100)
 @given(messages, st.integers(0, 2000), st.binary(max_size=3))
 def test_a_damaged_message_is_rejected_or_is_a_message(message, place, damage):
-    before, after = split(encode_lines([message]), [place])
+    before, after = split(encode(message), [place])
     try:
         decoded = decode(before + damage + after[1:])
     except ProtocolError:
         return
-    assert decode(encode_lines([decoded])) == decoded
+    assert decode(encode(decoded)) == decoded
 
 
 DIGITS = [b"9" * length for length in (1, 199, 200, 211, 309, 1233, 1234, 5000)]

@@ -38,7 +38,7 @@ from trio_replica._util.callbacks import check_callback
 from trio_replica._util.groups import leaves
 from trio_replica._util.logs import log
 from trio_replica._util.text import ExceptionText, describe_exception
-from trio_replica._util.unwinding import Outcome
+from trio_replica._util.unwinding import HeldError
 
 from .calls import Call, Latch, has_started
 from .resolver import Resolver
@@ -207,7 +207,7 @@ class BlockThread:
 
         `is_own` says that the body raised it, and not because the replica's end made it.
         """
-        outcome, error = Outcome(), self.block_error
+        held, error = HeldError(), self.block_error
         if isinstance(error, RankLost):
             # The stand-in is always cut short. Whether `left` is harmless depends on the real body.
             if error.reason is LossReason.LEFT and not self.cut_short and raised is None:
@@ -223,8 +223,8 @@ class BlockThread:
         if error is None:
             return True
         if error is not raised:
-            outcome.keep(error)
-            outcome.raise_if(BaseException)
+            held.keep(error)
+            held.raise_if(BaseException)
         return False
 
     def mark(self, error: E) -> E:

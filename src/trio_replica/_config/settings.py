@@ -12,13 +12,13 @@ import msgspec
 from .._events import Event
 from .._net.seam import Network
 from .._net.tcp import current_network, network_towards
-from .._protocol import limits
-from .._protocol.messages import FEATURES, NO_RANK, VERSION, Join, Previous
-from .._protocol.values import TooLarge, json_copy
 from .._util.address import Address, parse_address
 from .._util.callbacks import check_callback
 from .._util.seconds import check_seconds
 from .._util.text import clip
+from .._wire import limits
+from .._wire.messages import FEATURES, NO_RANK, VERSION, Join, Previous
+from .._wire.values import TooLarge, json_copy
 from .rendezvous import DEFAULT_TIMEOUT, Rendezvous, resolve
 from .secret import (
     NONE_VARIABLE,
@@ -78,7 +78,8 @@ class Credentials:
 @dataclass(frozen=True)
 class Settings:
     rendezvous: Rendezvous
-    me: Join  # What this process claims. The rank that it has got is in `MemberState.me`.
+    leader: Address
+    me: Join  # What this process claims. The rank that it has got is in `Member.me`.
     credentials: Credentials
     bind: Address
     on_event: Callable[[Event], object] | None
@@ -86,10 +87,6 @@ class Settings:
     seat_timeout: float
     restart_timeout: float  # How long a spare dials for the next assembly.
     may_lead: bool  # Whether a process without a rank tries to bind the leader's port.
-
-    @property
-    def leader(self) -> Address:
-        return Address(self.rendezvous.host, self.rendezvous.port)
 
     def as_leader(self) -> "Settings":
         """For a process without a rank that has bound the port. It gets no second turn."""
@@ -153,11 +150,13 @@ def check_options(addr: str | None, previous: Previous | None, options: ReplicaO
     check_seconds("seat_timeout", seat_timeout, may_be_zero=True, may_be_infinite=True)
     check_seconds("restart_timeout", restart_timeout, may_be_infinite=True)
     on_event = check_callback("on_event", options.get("on_event"))
+    leader = parse_address(rendezvous.addr) if rendezvous.addr else Address("", 0)
     return Settings(
         rendezvous,
+        leader,
         me,
         _rank_credentials(rendezvous, secret, server_tls, client_tls, may_lead=may_lead),
-        _bind_address(rendezvous, bind),
+        _bind_address(leader, bind) if rendezvous.multi else Address("", 0),
         on_event,
         network,
         seat_timeout,
@@ -254,10 +253,12 @@ def _check_tls(
 
 
 def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(config, Mapping | None):
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")
     try:
-        copy: dict[str, Any] = json_copy(config or {}, limits.MAX_CONFIG_BYTES)
+        copy: dict[str, Any] = json_copy(config, limits.MAX_CONFIG_BYTES)
     except TooLarge:
         raise ValueError(
             f"config is over {limits.MAX_CONFIG_BYTES} bytes; put in a hash of the large parts"
@@ -269,13 +270,11 @@ def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     return copy
 
 
-def _bind_address(rendezvous: Rendezvous, bind: str | None) -> Address:
-    if not rendezvous.multi:
-        return Address("", 0)
+def _bind_address(leader: Address, bind: str | None) -> Address:
     if bind is None or not bind.strip():
-        return Address(rendezvous.host, rendezvous.port)
+        return leader
     try:
-        return parse_address(bind, default_port=rendezvous.port)
+        return parse_address(bind, default_port=leader.port)
     except ValueError as error:
         raise ValueError(f"in bind: {error}") from None
 

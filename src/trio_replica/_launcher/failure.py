@@ -44,14 +44,14 @@ class FailureData(msgspec.Struct):
     returncodes: list[tuple[int, Returncode]] = []
     stopped: NodeRanges = []
 
-    def end(self, replica: Replica, detail: str) -> None:
+    def end(self, replica: Replica, detail: str, *, final: bool = False) -> None:
         """Fail the replica with this, leaving out the least that makes it fit."""
         no_groups = msgspec.structs.replace(self, stacks=Stacks((), self.stacks.suspects))
         no_lines = msgspec.structs.replace(no_groups, stderr=[], returncodes=[])
         bare = FailureData(self.exit_code, [], self.orderly, self.kind, self.node, self.child_rank)
         choices = self, no_groups, no_lines, bare
         data = next(each for each in choices if len(msgspec.json.encode(each)) <= _MOST_BYTES)
-        replica.fail(detail, data=msgspec.to_builtins(data))
+        replica.fail(detail, data=msgspec.to_builtins(data), final=final)
 
 
 @dataclass(frozen=True)

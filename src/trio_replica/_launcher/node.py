@@ -4,7 +4,6 @@ import logging
 import signal
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ import trio
 from trio_replica import (
     Assembled,
     Ended,
-    Ending,
     EndingKind,
     Event,
     Listening,
@@ -63,7 +61,7 @@ class LauncherNode:
         self._speaks = rank == "auto" or job.speaks(rank)
         self._leftovers = leftovers
         self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
-        self._stuck = StuckProcesses(job)
+        self._stuck = StuckProcesses()
         self._handover = Handover(job)
         self._assembly_id, self._ended_at = "", 0.0  # Of the latest attempt.
         self._warm_starts: list[WarmStart] = []
@@ -73,7 +71,7 @@ class LauncherNode:
         self._outcome: Success | Failure | None = None  # What we end with, if cancelled now.
         self._pending_signals: list[int] = []
         self._run_started: int | None = None  # All attempts share it.
-        self._heard_of_stop = False
+        self._ending_is_final = False
         self._warned_of_idle_spares = False
 
     async def run(self, addr: str) -> Success | Failure | None:
@@ -108,7 +106,7 @@ class LauncherNode:
     @property
     def spent_its_restarts(self) -> bool:
         """Whether that is why no restart followed the last failure."""
-        if self._attempt is None or self._attempt.requested_stop or self._heard_of_stop:
+        if self._attempt is None or self._attempt.requested_stop or self._ending_is_final:
             return False
         return 0 < self._job.max_restarts <= self.status.restarts_spent and not self._was_stable()
 
@@ -117,6 +115,7 @@ class LauncherNode:
     async def _run_attempt(self, replica: Replica) -> None:
         status, started = self.status, time.time()
         status.replica, status.rank = replica, replica.rank
+        status.restarts_spent = replica.restarts
         try:
             await self._run_children(replica)
             if replica.ending is None:  # `run_replica` would take that for success, on every node.
@@ -157,11 +156,9 @@ class LauncherNode:
         placement = await agree_on_placement(
             replica,
             self._job,
-            self.status.restarts_spent,
             listens_everywhere=listening is not None and not listening.host,
             run_started=self._run_started,
         )
-        self.status.restarts_spent = placement.restarts_spent
         self._run_started = placement.run_started
         return placement
 
@@ -181,12 +178,9 @@ class LauncherNode:
             return
         with trio.move_on_after(_VERDICT_SECONDS):  # Another node may have failed before we did.
             await self._verdict_is_in.wait()
-        with suppress(RankLost):  # The replica has ended, so this does not wait.
-            await replica.stop_requested()
-            self._heard_of_stop = True
-        try:
-            await replica.barrier()  # In a shield, this is how a body gets to see the `RankLost`.
-        except RankLost as lost:
+        lost = replica.loss
+        if lost is not None:
+            self._ending_is_final = lost.final
             self._outcome = failure = Failure.from_loss(lost)
             if self._speaks:
                 failure.log("stopping: ", with_stderr=False)
@@ -210,8 +204,6 @@ class LauncherNode:
                 elif ending.kind is EndingKind.SHUTDOWN and self._job.serve:
                     # That is how a server ends if it is stopped during --before-attempt.
                     self._outcome = Success.stopped_early
-                elif self._stopped_the_job(ending):
-                    self.leave()
             case Restarting():
                 self._begin_restart(event)
             case StandingBy():
@@ -219,15 +211,6 @@ class LauncherNode:
         self.status.observe(event)
         if self.status.state == State.spare:
             self._handover.was_a_spare()
-
-    def _stopped_the_job(self, ending: Ending) -> bool:
-        """Whether this worker asked the leader for a stop, and then failed the replica itself.
-
-        A leader that is alive has read both, in that order. One that is frozen or dead never
-        confirms the stop, and `run_replica` would go on trying to tell it for half a minute.
-        """
-        is_ours = ending.kind is EndingKind.RAISED and ending.rank == self.status.rank != 0
-        return is_ours and self._attempt is not None and self._attempt.requested_stop
 
     def _warn_of_idle_spares(self) -> None:
         may_be_used = self._job.re_forms or self._job.before_attempt
@@ -262,8 +245,6 @@ class LauncherNode:
                 failure.log("first failure: ")
         if self._pending_signals:
             self._leave_for(self._pending_signals[0], "re-formed")
-        elif self._stuck.failure:
-            self._stuck.stay_only_to_tell(self._scope)
         elif self._speaks:
             log_restart(event, leaving, unfit=unfit)
 

@@ -47,7 +47,6 @@ class _Offer(msgspec.Struct, array_like=True):
     """What a node tells the others. Only numbers, so that no peer's text reaches a command."""
 
     nproc: Annotated[int, msgspec.Meta(ge=1, le=MAX_NPROC)]
-    restarts_spent: Annotated[int, msgspec.Meta(ge=0)]
     ports: tuple[_Port, _Port] | None  # the leader's: MASTER_PORT, and the children's rendezvous
     run_started: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 2**53
     local_addr: tuple[_Byte, ...] | None = None  # the leader's --local-addr, byte by byte
@@ -208,7 +207,6 @@ def _fill_local_rank(argument: str, local_rank: int) -> str:
 async def agree_on_placement(
     replica: Replica,
     job: Job,
-    restarts_spent: int,
     *,
     listens_everywhere: bool,
     run_started: int | None = None,
@@ -217,7 +215,7 @@ async def agree_on_placement(
     # This may take a lookup, so it comes before the round, after which all start together.
     interfaces = {} if job.local else await interface_variables(replica, job.local_addr)
     ports = _choose_ports(job) if replica.is_leader else None
-    offer = _Offer(job.nproc, restarts_spent, ports, run_started or time.time_ns() // 1000)
+    offer = _Offer(job.nproc, ports, run_started or time.time_ns() // 1000)
     offer.checks = job.before_attempt is not None
     if replica.is_leader and job.local_addr:
         offer.local_addr = tuple(ipaddress.ip_address(job.local_addr).packed)
@@ -248,7 +246,7 @@ async def agree_on_placement(
         name=replica.name,
         replica_id=replica.id,
         attempt=replica.attempt,
-        restarts_spent=max(offer.restarts_spent for offer in offers),
+        restarts_spent=replica.restarts,
         run_started=min(offer.run_started for offer in offers),
         any_node_checks=any(offer.checks for offer in offers),
         addresses=tuple(member.address for member in members),

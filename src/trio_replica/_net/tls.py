@@ -3,7 +3,7 @@
 import ssl
 
 from .._events import RefusalReason
-from .._protocol.losses import ProtocolError, Refusal
+from .._wire.losses import ProtocolError, Refusal
 
 
 class Tls:

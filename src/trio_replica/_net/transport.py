@@ -12,13 +12,15 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from .._events import RefusalReason
-from .._protocol.limits import KIB, MIB
-from .._protocol.losses import Disconnected, PeerLost, ProtocolError, Refusal, Silent
 from .._util.text import CLOSED_IN_ORDER
+from .._wire.limits import KIB, MIB
+from .._wire.losses import Disconnected, PeerLost, ProtocolError, Refusal, Silent
 from .seam import Connection
 from .tls import Tls
 
 StartSoon = Callable[[Callable[[], Awaitable[None]]], object]
+# The bytes that have come, if any, and how the connection failed right behind them, if it did.
+Arrival = tuple[bytes | None, PeerLost | None]
 
 _MAX_BACKLOG = 4 * MIB
 _BYTES_PER_RECEIVE = 64 * KIB  # Then other connections get their turn.
@@ -31,13 +33,19 @@ class Transport:
         connection: Connection,
         start_soon: StartSoon,
         tls: ssl.SSLContext | None,
-        leader_name: str | None,
+        leader_name: str | None = None,
     ) -> None:
-        """The dialling side gives the `leader_name` that it dialled, and the leader `None`."""
+        """Take over `connection`. A dialler gives the `leader_name` that it dialled."""
         self.connection = connection
         self.closed = False
+        self.alarm = trio.CancelScope()  # The scope in which this connection's task waits.
         self._start_soon = start_soon
-        self._tls = Tls(tls, leader_name) if tls else None
+        try:
+            self._tls = Tls(tls, leader_name) if tls else None
+        except BaseException:
+            connection.close()
+            raise
+        self._put_back: Arrival | None = None
         self._to_leader = leader_name is not None
         self._first_read = True
         self._backlog = bytearray()
@@ -52,9 +60,8 @@ class Transport:
             return
         data = self._tls.encrypt(line) if self._tls else line
         if len(self._backlog) > _MAX_BACKLOG:
-            self._failure = ProtocolError("it does not read what it is sent")
             self._backlog.clear()
-            self.close()  # Which wakes the reader, to report it.
+            self.abort(ProtocolError("it does not read what it is sent"))
         elif self._backlog:
             self._backlog += data
         elif data and (sent := self._write(data)) < len(data):
@@ -92,18 +99,37 @@ class Transport:
         return len(self._backlog) + self.connection.unacknowledged()
 
     def send_eof(self) -> None:
-        self._sent_eof = True
-        if not self._backlog:
+        if not (self._sent_eof or self._backlog):
             self.connection.send_eof()
+        self._sent_eof = True
 
     # Receiving
 
-    def receive(self, *, check_for_eof: bool) -> tuple[bytes | None, PeerLost | None]:
-        """Return what has arrived, if anything, and how the connection failed, if it did.
+    async def wait_readable(self) -> None:
+        """Wait until `receive` may have something to say."""
+        try:
+            await self.connection.wait_readable()
+        except trio.ClosedResourceError:
+            await trio.lowlevel.checkpoint()  # `receive` will say why it was aborted.
+
+    def wake_no_later_than(self, when: float) -> None:
+        """The alarm is never put off. Moving it at every read would cost more than waking early."""
+        if when < self.alarm.deadline:
+            self.alarm.deadline = when
+
+    def put_back(self, data: bytes, loss: PeerLost | None) -> None:
+        """Have the next `receive` return what one reader took and another is to get."""
+        self._put_back = data or None, loss
+
+    def receive(self, *, check_for_eof: bool) -> Arrival:
+        """Return what has arrived. This never waits.
 
         Part of a TLS record gives `b""`. Reading stops at the end of a line, which saves a system
         call. With `check_for_eof` it goes on, and so finds a hang-up right behind that line.
         """
+        if self._put_back is not None:
+            arrival, self._put_back = self._put_back, None
+            return arrival
         if self.closed:
             return None, self._failure or _loss_from(None)
         received: bytes | None = None
@@ -147,6 +173,11 @@ class Transport:
             raise ProtocolError(f"it sent {first_bytes[:20]!r}, which is another protocol")
 
     # Closing
+
+    def abort(self, loss: PeerLost) -> None:
+        """Close the connection from outside its task, which wakes and receives `loss`."""
+        self._failure = loss
+        self.close()
 
     def close(self) -> None:
         # The kernel delivers what it holds even after we have gone, so give it all that it takes.

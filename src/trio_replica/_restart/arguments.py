@@ -5,9 +5,11 @@ from typing import Any
 
 import trio
 
-from .._protocol.terms import STOPPED_KEY
 from .._util.callbacks import check_callback, is_plain_function
-from .budget import MAX_RESTARTS_KEY
+from .._util.seconds import check_seconds
+
+# In `config`, so that a rank with another budget is refused.
+MAX_RESTARTS_KEY = "trio_replica.max_restarts"
 
 
 def check_arguments(
@@ -25,19 +27,13 @@ def check_arguments(
     if max_restarts < 0:
         raise ValueError(f"max_restarts must be 0 or more, not {max_restarts}")
     if not is_plain_function(stable_after):
-        if not isinstance(stable_after, int | float):
-            raise TypeError(
-                f"stable_after must be seconds or a plain function, not {stable_after!r}"
-            )
-        if not stable_after >= 0:
-            raise ValueError(
-                f"stable_after must be 0 or more, or math.inf for never, not {stable_after}"
-            )
+        check_seconds("stable_after", stable_after, may_be_zero=True, may_be_infinite=True)
     if not isinstance(stop, trio.Event | None):
         raise TypeError(f"stop must be a trio.Event, not {stop!r}")
     check_callback("on_event", options.get("on_event"))
     if not isinstance(config := options.get("config"), Mapping | None):
         raise TypeError(f"config must be a mapping, not {type(config).__name__}")
-    for key in MAX_RESTARTS_KEY, STOPPED_KEY:
-        if key in (config or {}):
-            raise ValueError(f"the config key {key!r} is run_replica's own; choose another")
+    if MAX_RESTARTS_KEY in (config or {}):
+        raise ValueError(
+            f"the config key {MAX_RESTARTS_KEY!r} is run_replica's own; choose another"
+        )

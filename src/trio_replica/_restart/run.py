@@ -1,22 +1,20 @@
 """`run_replica()`, and the decision that each rank takes after a failed attempt.
 
 No rank decides for the others, since the leader may be what was lost. Each decides alone, from
-facts that all of them share: the verdict, the budget, and whether a stop was requested.
-`budget.py` and `late_stop.py` see to it that the last two really are shared.
+facts that all of them share: the count of restarts, which is agreed at assembly, and the verdict,
+which says whether it is final. `call_off.py` deals with news that came too late for that.
 """
 
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar, Unpack
 
 import trio
 
-from .._config.rendezvous import Rendezvous
-from .._core.block import open_replica
-from .._core.log import LOGGER
-from .._core.replica import Replica
-from .._errors import RankLost
+from .._block import open_replica
+from .._config.settings import ReplicaOptions, Settings, check_options
+from .._errors import JoinRefused, RankLost, final_loss
 from .._events import (
     Assembled,
     Departed,
@@ -24,23 +22,28 @@ from .._events import (
     EndingKind,
     Event,
     Listening,
+    RefusalReason,
+    Refused,
     Restarting,
     StandingBy,
 )
+from .._log import LOGGER
 from .._net.tcp import current_network
 from .._process.child import ChildStuck
-from .._protocol.messages import End
+from .._replica.replica import Replica, own_words
 from .._util.groups import leaves
 from .._util.logs import log
 from .._util.text import describe_exception, printable
-from .._util.unwinding import Outcome, protected_context_manager
-from . import late_stop
-from .arguments import check_arguments
-from .budget import MAX_RESTARTS_KEY, Budget
+from .._util.unwinding import call_after
+from .._wire.messages import Cause
+from . import call_off
+from .arguments import MAX_RESTARTS_KEY, check_arguments
 
 T = TypeVar("T")
 
 _ENDED_ON_PURPOSE = (EndingKind.FINISHED, EndingKind.SHUTDOWN)
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 async def run_replica(
@@ -50,10 +53,25 @@ async def run_replica(
     max_restarts: int = 3,
     stable_after: float | Callable[[], bool] = 3600,
     stop: trio.Event | None = None,
-    restart_timeout: float | None = None,
-    **options: Any,
+    previous: Replica | None = None,
+    **options: Unpack[ReplicaOptions],
 ) -> T | None:
     """Run `await body(replica)` in a block, and in a new block after each failure.
+
+    For example::
+
+        async def train(replica):
+            state = load_checkpoint()
+            ...
+
+        await run_replica(train, max_restarts=3)
+
+    After a loss, or an `Exception` from any rank's body, every rank pauses and re-forms. The pause
+    is 0.1 s at first, and doubles up to 5 s. No body starts until every rank's last one has
+    unwound. A process that replaces a lost one learns from the others how many restarts are left.
+
+    No rank restarts after `finish()`, `shutdown()`, `request_stop()` or `fail(..., final=True)`. A
+    rank that is cancelled, or that gave notice, leaves, and the others wait for its replacement.
 
     Args:
         body: This rank's work. When it returns, `finish()` is called if the replica still runs.
@@ -61,10 +79,9 @@ async def run_replica(
         max_restarts: How often to re-form. It must be equal on every rank.
         stable_after: An attempt that lasts this many seconds restores all the restarts. Or a
             function that says whether the attempt that has just failed does so.
-        stop: Setting it calls `request_stop()`, after which no rank restarts. Between attempts
-            it ends only this call.
-        restart_timeout: Seconds for each assembly after the first. Defaults to `timeout`.
-        options: The other arguments of `open_replica`. `on_event` is also given `Restarting`.
+        stop: Setting it calls `request_stop()`. Between attempts it ends only this call.
+        previous, options: The other arguments of `open_replica`. `restart_timeout` is also the
+            seconds for each assembly after the first, and `on_event` is also given `Restarting`.
 
     Returns:
         What `body` returned. `None` if `shutdown()` cut it short, or if a stop came before it ran.
@@ -73,7 +90,7 @@ async def run_replica(
         AssemblyTimeout, BindError, JoinRefused, ChildStuck: These are never retried.
         NotNeeded: This process was a spare, and the replica ended well without it.
         Exception: The last attempt's `RankLost`, or this rank's own exception, once the restarts
-            are spent or a stop was requested.
+            are spent or the ending is final.
     """
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError(
@@ -81,14 +98,11 @@ async def run_replica(
             "`trio_replica.aio.open_replica(...)` in a loop of your own."
         )
     check_arguments(body, max_restarts, stable_after, stop, options)
-    runner = _Runner(
-        body,
-        {**options, "addr": addr, "restart_timeout": restart_timeout},
-        Budget(max_restarts),
-        stable_after,
-        trio.Event() if stop is None else stop,
-    )
-    async with _when_set(runner.stop, runner.stop_now):
+    if stop is None:
+        stop = trio.Event()
+    runner = _Runner(body, addr, previous, options, max_restarts, stable_after, stop)
+    del previous
+    async with call_after(stop.wait, runner.stop_now):
         return await runner.run()
 
 
@@ -98,7 +112,7 @@ class _Attempt:
     def __init__(self) -> None:
         self.waiting = trio.CancelScope()  # Cancelled only before assembly.
         self.replica: Replica | None = None
-        self.heard_of_stop: set[int] = set()  # On the leader: workers that came to tell it.
+        self.called_off_by: set[int] = set()  # On the leader: workers that came to tell it.
         self.spares: list[str] = []  # Hosts: of all spares on the leader, and on a spare its own.
         self.began = self.ended = math.inf
 
@@ -116,29 +130,32 @@ class _Attempt:
             self.spares.append(event.host)
         elif isinstance(event, Departed) and event.host in self.spares:
             self.spares.remove(event.host)
-        elif (rank := late_stop.rank_that_heard(event)) is not None and self.began == math.inf:
-            self.heard_of_stop.add(rank)
-            self.waiting.cancel(f"rank {rank} says that the job was asked to stop")
+        elif isinstance(event, Refused) and event.reason is RefusalReason.STOPPED:
+            self.called_off_by.add(event.rank or 0)
 
 
 class _Runner(Generic[T]):
     def __init__(
         self,
         body: Callable[[Replica], Awaitable[T]],
-        options: dict[str, Any],
-        budget: Budget,
+        addr: str | None,
+        previous: Replica | None,
+        options: ReplicaOptions,
+        max_restarts: int,
         stable_after: float | Callable[[], bool],
         stop: trio.Event,
     ) -> None:
         self.stop = stop
         self._body = body
-        self._budget = budget
+        self._addr = addr
+        self._previous = previous
+        self._max_restarts = max_restarts
         self._stable_after = stable_after
-        self._on_event: Callable[[Event], object] | None = options.get("on_event")
-        config = {**(options.get("config") or {}), MAX_RESTARTS_KEY: budget.max_restarts}
-        self._options = {**options, "config": config, "on_event": self._observe}
+        self._on_event = options.get("on_event")
+        config = {**(options.get("config") or {}), MAX_RESTARTS_KEY: max_restarts}
+        self._options: ReplicaOptions = {**options, "config": config, "on_event": self._observe}
         self._attempt = _Attempt()
-        self._last_verdict: End | None = None
+        self._last_loss: RankLost | None = None
         self._last_spares: list[str] = []
         self._last_error: Exception | None = None
 
@@ -153,32 +170,42 @@ class _Runner(Generic[T]):
                     if pause:
                         await trio.sleep(pause)
                     return await self._run_block(attempt)
+                return None  # Our own `stop` came before the assembly.
             except Exception as error:
-                if (replica := attempt.replica) is None:  # It did not assemble.
-                    was_a_spare = bool(attempt.spares)  # Then the job has failed without it.
-                    if late_stop.is_from_the_leader(error) and not was_a_spare:
-                        break
-                    raise
-                if not await self._should_restart(attempt, replica, error):
-                    raise
-                pause = self._plan_restart(attempt, replica, error)
-            else:  # `attempt.waiting` was cancelled, by a worker's news or by our own `stop`.
-                if attempt.heard_of_stop:
+                replica = attempt.replica
+                if replica is None:  # It did not assemble.
+                    if attempt.called_off_by:
+                        await self._pass_on_the_call_off(attempt, error)
+                    # A spare has no last error. For it, the job has failed all the same.
+                    was_a_spare = bool(attempt.spares) and not attempt.called_off_by
+                    if not _is_a_stop(error) or was_a_spare:
+                        raise
                     break
-                return None
-        await self._end_for_a_late_stop(attempt)
+                if _ended_on_purpose(replica) or trio.current_effective_deadline() == -math.inf:
+                    raise  # If we are cancelled, a pause would lose this error.
+                spent = 0 if self._was_stable(attempt) else replica.restarts
+                if await self._end_if_final(attempt, replica, spent, error):
+                    raise
+                if own_words(replica).gave_notice or _has_a_stuck_child(error):
+                    raise  # The others restart, and wait for our replacement.
+                pause = self._plan_restart(attempt, replica, spent, error)
+                del replica  # Or it would keep its unread messages throughout the next attempt.
+        # Another rank has told us of a stop. End as we would have, had we heard of it in time.
+        text = "the replica will not re-form, because another rank was asked to stop"
+        log(LOGGER, logging.WARNING, text, {"event": "stopped"})
+        if self._last_error is not None:
+            raise self._last_error
         return None
 
     async def _run_block(self, attempt: _Attempt) -> T | None:
         result = None
-        async with open_replica(**self._options) as replica:
+        async with open_replica(self._addr, previous=self._previous, **self._options) as replica:
             attempt.replica = replica
             # Its traceback holds the old body's variables, such as a model.
-            self._last_error = self._options["previous"] = None
+            self._last_error = self._previous = None
             if attempt.waiting.cancel_called:  # In the very instant of assembly.
                 await trio.lowlevel.checkpoint()
             try:
-                await self._budget.agree(replica)
                 result = await self._body(replica)
             finally:
                 if self.stop.is_set():  # Perhaps so lately that no other task has run since.
@@ -196,40 +223,55 @@ class _Runner(Generic[T]):
 
     # Restarting
 
-    async def _should_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> bool:
-        """If not, this first tells those who could not know: spares, or after a late stop, all."""
-        if replica.ending is not None and replica.ending.kind in _ENDED_ON_PURPOSE:
-            return False
-        if trio.current_effective_deadline() == -math.inf:
-            return False  # We are cancelled, and the pause would lose this error.
-        stable_after = self._stable_after
-        if stable_after() if callable(stable_after) else attempt.seconds >= stable_after:
-            self._budget.restore(replica.attempt)
-        spares = attempt.spares if replica.is_leader else []
-        is_spent = self._budget.is_spent and not _restart_is_free(replica)
-        if is_spent or replica._member.stop_was_announced:
-            await late_stop.tell(set(), spares, replica.rank, self._options)
-            return False
-        # From here on, the other ranks are going to restart.
-        if self.stop.is_set() or replica._member.stop_was_requested:
-            ranks = late_stop.ranks_to_tell(replica.rank, replica.nnodes, replica._member.end)
-            await late_stop.tell(ranks, spares, replica.rank, self._options)
-            return False
-        is_stuck = any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
-        return not (is_stuck or replica._member.gave_notice)
+    def _was_stable(self, attempt: _Attempt) -> bool:
+        if callable(self._stable_after):
+            return self._stable_after()
+        return attempt.seconds >= self._stable_after
 
-    def _plan_restart(self, attempt: _Attempt, replica: Replica, error: Exception) -> float:
+    async def _end_if_final(
+        self, attempt: _Attempt, replica: Replica, spent: int, error: Exception
+    ) -> bool:
+        """Return whether no rank is to restart. If so, first tell those who could not know."""
+        loss, own = replica.loss, own_words(replica)
+        is_spent = spent >= self._max_restarts and not _restart_is_free(replica)
+        verdict_says_so = loss is not None and loss.final and own.leader_answered
+        if is_spent or verdict_says_so:  # Every rank knows. Only the spares do not.
+            await self._tell(set(), attempt, replica, None)
+            return True
+        if not (self.stop.is_set() or own.asked_to_stop or own.final_failure):
+            return False
+        others = call_off.expected_back(range(replica.nnodes), loss) - {replica.rank}
+        await self._tell(others, attempt, replica, own.final_failure)
+        if own.final_failure and isinstance(error, RankLost):
+            raise final_loss(own.final_failure) from error  # As the others will.
+        return True
+
+    async def _tell(
+        self, ranks: set[int], attempt: _Attempt, replica: Replica, cause: Cause | None
+    ) -> None:
+        """A worker can tell only the leader, which then tells the rest."""
+        if replica.is_leader and (ranks or attempt.spares):
+            await call_off.tell_the_workers(self._as_rank(0), cause, ranks, attempt.spares)
+        elif 0 in ranks:
+            answered = own_words(replica).leader_answered
+            await call_off.tell_the_leader(self._as_rank(replica.rank), cause, it_answered=answered)
+
+    def _plan_restart(
+        self, attempt: _Attempt, replica: Replica, spent: int, error: Exception
+    ) -> float:
         """Return the seconds to pause first."""
-        budget = self._budget
+        pause = _FIRST_PAUSE_SECONDS
+        if not _restart_is_free(replica):
+            pause = min(pause * 2.0 ** min(spent, 10), _LONGEST_PAUSE_SECONDS)
+            spent += 1
         # The time spent unwinding counts towards the pause, so that the ranks come back together.
-        pause = budget.excuse() if _restart_is_free(replica) else budget.spend()
         pause = max(pause - max(trio.current_time() - attempt.ended, 0), 0)
-        self._last_verdict, self._last_error = replica._member.end, error
-        self._last_spares = attempt.spares
-        self._options |= {"attempt": replica.attempt + 1, "previous": replica}
-        if (timeout := self._options["restart_timeout"]) is not None:
-            self._options["timeout"] = timeout
-        event = Restarting(replica.attempt + 1, budget.spent, budget.max_restarts, pause, error)
+        self._last_loss, self._last_error, self._last_spares = replica.loss, error, attempt.spares
+        self._previous = replica
+        self._options["attempt"], self._options["restarts"] = replica.attempt + 1, spent
+        if self._options.get("restart_timeout") is not None:
+            self._options["timeout"] = self._options["restart_timeout"]
+        event = Restarting(replica.attempt + 1, spent, self._max_restarts, pause, error)
         current_network().observe(event)
         _log_restart(replica, event)
         self._observe(event)
@@ -243,23 +285,38 @@ class _Runner(Generic[T]):
         else:
             self._attempt.waiting.cancel("run_replica was asked to stop")
 
-    async def _end_for_a_late_stop(self, attempt: _Attempt) -> None:
-        """Another rank has told us of a stop. End as we would have, had we heard of it in time."""
-        text = "the replica will not re-form, because another rank was asked to stop"
-        log(LOGGER, logging.WARNING, text, {"event": "stopped"})
-        if attempt.heard_of_stop:
-            given = {name: self._options.get(name) for name in ("addr", "rank", "nnodes")}
-            ranks = late_stop.ranks_to_tell(
-                0, Rendezvous.from_env(**given).nnodes, self._last_verdict
-            )
-            await late_stop.tell(ranks - attempt.heard_of_stop, self._last_spares, 0, self._options)
-        if self._last_error is not None:
-            raise self._last_error
+    async def _pass_on_the_call_off(self, attempt: _Attempt, error: Exception) -> None:
+        """We lead, and a worker has ended the assembly with `error`. The rest must hear too."""
+        cause = None
+        if isinstance(error, RankLost):
+            cause = Cause(error.rank, error.host, error.pid, error.detail, error.data)
+        settings = self._as_rank(0)
+        workers = call_off.expected_back(range(1, settings.me.nnodes), self._last_loss)
+        untold = workers - attempt.called_off_by
+        await call_off.tell_the_workers(settings, cause, untold, self._last_spares)
+
+    def _as_rank(self, rank: int) -> Settings:
+        return check_options(
+            self._addr, None, {**self._options, "rank": rank, "preferred_rank": None}
+        )
+
+
+def _ended_on_purpose(replica: Replica) -> bool:
+    return replica.ending is not None and replica.ending.kind in _ENDED_ON_PURPOSE
+
+
+def _has_a_stuck_child(error: Exception) -> bool:
+    return any(isinstance(leaf, ChildStuck) for leaf in leaves(error))
+
+
+def _is_a_stop(error: Exception) -> bool:
+    return isinstance(error, JoinRefused) and error.reason == RefusalReason.STOPPED
 
 
 def _restart_is_free(replica: Replica) -> bool:
     """Whether a rank had given notice. It is in the verdict, so that every rank counts alike."""
-    return replica._member.end is not None and bool(replica._member.end.leaving)
+    loss = replica.loss
+    return loss is not None and bool(loss.leaving)
 
 
 def _log_restart(replica: Replica, event: Restarting) -> None:
@@ -276,25 +333,3 @@ def _log_restart(replica: Replica, event: Restarting) -> None:
     }
     # The caller never sees this exception, so the log is the only place for its traceback.
     log(LOGGER, logging.WARNING, printable(text), facts, error=event.error if is_ours else None)
-
-
-@protected_context_manager
-async def _when_set(event: trio.Event, callback: Callable[[], None]) -> AsyncIterator[None]:
-    """Call `callback` if `event` is set during this block. Exceptions come out bare."""
-
-    @trio.lowlevel.enable_ki_protection
-    async def watch() -> None:
-        with watching:
-            await event.wait()
-            callback()
-
-    outcome, watching = Outcome(), trio.CancelScope(shield=True)
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch)
-            with outcome.catch():
-                yield
-            watching.cancel()
-    except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
-        outcome.keep(group.exceptions[0])
-    outcome.raise_if(BaseException)

@@ -29,6 +29,11 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def reachable_address(own: str, leaders: str) -> str:
+    """A worker that came over loopback is on the leader's host, so the leader's address is its."""
+    return leaders if leaders and (not own or is_loopback(own)) else own
+
+
 def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 

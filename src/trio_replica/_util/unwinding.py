@@ -1,14 +1,14 @@
 """What it takes to leave a block that holds a nursery cleanly, whatever is raised and when.
 
 A nursery wraps every exception in a group, and unwrapping that afterwards goes wrong: it strips a
-group of the user's own, and it changes the exit code of `sys.exit` and Ctrl-C. `Outcome` carries
+group of the user's own, and it changes the exit code of `sys.exit` and Ctrl-C. `HeldError` carries
 the exception round the nursery instead. `protected_context_manager` keeps Ctrl-C from landing
 where it would leave the nursery open.
 """
 
 import inspect
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
 from types import GenericAlias, TracebackType
@@ -23,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Outcome:
+class HeldError:
     """Holds the one exception that the block will raise."""
 
     def __init__(self) -> None:
@@ -59,8 +59,8 @@ class Outcome:
 
 
 class _Catch:
-    def __init__(self, outcome: Outcome, cancellation: bool) -> None:
-        self._outcome = outcome
+    def __init__(self, held: HeldError, cancellation: bool) -> None:
+        self._held = held
         self._cancellation = cancellation
 
     def __enter__(self) -> None:
@@ -74,7 +74,7 @@ class _Catch:
     ) -> bool:
         if error is None or (not self._cancellation and _holds_cancellation(error)):
             return False
-        self._outcome.keep(error)
+        self._held.keep(error)
         return True
 
 
@@ -125,3 +125,27 @@ def protected_context_manager(
     make_protected.__annotations__ = generator_fn.__annotations__ | {"return": returns}
     vars(make_protected)["__signature__"] = signature.replace(return_annotation=returns)
     return make_protected
+
+
+@protected_context_manager
+async def call_after(
+    wait: Callable[[], Awaitable[object]], callback: Callable[[], object]
+) -> AsyncIterator[None]:
+    """Call `callback` if `wait()` returns during this block. Exceptions come out bare."""
+
+    @enable_ki_protection
+    async def watch() -> None:
+        with watching:
+            await wait()
+            callback()
+
+    held, watching = HeldError(), trio.CancelScope(shield=True)
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            with held.catch():
+                yield
+            watching.cancel()
+    except BaseExceptionGroup as group:  # Only a Ctrl-C that landed as the nursery closed.
+        held.keep(group.exceptions[0])
+    held.raise_if(BaseException)

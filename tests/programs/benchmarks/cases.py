@@ -79,18 +79,20 @@ def freeze(rounds):
 
 
 def barriers(rounds):
-    alone = [[rank] for rank in range(64)]
-    with ExitStack() as stack:
-        crowds = {
-            system: stack.enter_context(closing(Crowd(system, alone, "fork")))
-            for system in (US, "bare trio", "TCPStore")
-        }
-        for turn in range(-1, 2 * rounds):
-            for system, crowd in crowds.items():
-                assembly, barrier = crowd.play("barriers"), crowd.hear()[0]
-                if turn >= 0:  # The first turn warms up.
-                    yield "Barrier, 64 ranks, a process each", "ms", system, barrier * 1000
-                    yield "Assembly, 64 ranks, a process each", "ms", system, assembly * 1000
+    for size in 2, 64:
+        alone = [[rank] for rank in range(size)]
+        with ExitStack() as stack:
+            crowds = {
+                system: stack.enter_context(closing(Crowd(system, alone, "fork")))
+                for system in (US, "with a secret", "bare trio", "TCPStore")
+            }
+            for turn in range(-1, 2 * rounds):
+                for system, crowd in crowds.items():
+                    assembly, barrier = crowd.play("barriers"), crowd.hear()[0]
+                    if turn >= 0:  # The first turn warms up.
+                        who = f"{size} ranks, a process each"
+                        yield f"Barrier, {who}", "ms", system, barrier * 1000
+                        yield f"Assembly, {who}", "ms", system, assembly * 1000
 
 
 def channels(rounds):

@@ -14,22 +14,23 @@ import trio
 
 from tests.programs.benchmarks import bare, streams, values
 from trio_replica import RankLost, open_replica
-from trio_replica._protocol import member as member_rules
+from trio_replica._core import member as member_rules
 from trio_replica._util.text import from_ranges
 
 WARM_UP_BARRIERS = 20
-TIMED_BARRIERS = 100
+TIMED_CALLS = 6400  # Of all ranks together.
 PORTS = itertools.count(10_000)
 
 
-def join_ours(port, rank, nnodes):
+def join_ours(port, rank, nnodes, secret=None):
     # One process cannot keep so many ranks beating at the usual rate.
     options = {"silence_timeout": 120} if nnodes > 10_000 else {}
-    return open_replica(f"127.0.0.1:{port}", rank=rank, nnodes=nnodes, **options)
+    return open_replica(f"127.0.0.1:{port}", rank=rank, nnodes=nnodes, secret=secret, **options)
 
 
 JOIN = {
     "trio-replica": join_ours,
+    "with a secret": functools.partial(join_ours, secret="x" * 64),
     "bare trio": bare.join,
     "bare trio, pinging": functools.partial(bare.join, ping_every=1),
 }
@@ -130,7 +131,7 @@ async def play(pipe, join, scene, ranks, nnodes, port, release):
                 if scene == "barriers":
                     await trio.sleep(0.2)  # Let the others enter undisturbed.
                     pipe.send(entered[0])
-                    pipe.send(await time_barriers(member.barrier))
+                    pipe.send(await time_barriers(member.barrier, nnodes))
                     await trio.sleep(0.1)
                     return
                 if len(entered) == len(ranks):
@@ -159,13 +160,14 @@ async def play(pipe, join, scene, ranks, nnodes, port, release):
         pipe.send(ended[-1])
 
 
-async def time_barriers(barrier):
+async def time_barriers(barrier, nnodes):
+    count = TIMED_CALLS // nnodes
     for _ in range(WARM_UP_BARRIERS):
         await barrier()
     began = time.monotonic()
-    for _ in range(TIMED_BARRIERS):
+    for _ in range(count):
         await barrier()
-    each = (time.monotonic() - began) / TIMED_BARRIERS
+    each = (time.monotonic() - began) / count
     await barrier()
     return each
 
@@ -191,5 +193,5 @@ def play_tcpstore(pipe, rank, nnodes, port, release):
     entered = time.monotonic()
     time.sleep(0.2)
     pipe.send(entered)
-    pipe.send(trio.run(time_barriers, blocking_barrier))
+    pipe.send(trio.run(time_barriers, blocking_barrier, nnodes))
     time.sleep(0.1 if rank else 0.15)  # The server goes last.

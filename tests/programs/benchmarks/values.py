@@ -2,7 +2,8 @@
 
 import time
 
-from trio_replica._protocol import link, messages
+from trio_replica._core import link
+from trio_replica._wire import messages
 
 BROADCASTS = 20
 # Each is 560 KB of JSON.

@@ -6,13 +6,15 @@ import re
 
 from msgspec import Raw
 
+from trio_replica._admission.terms import check_same_config, check_same_job
 from trio_replica._config.hostlist import first_host
-from trio_replica._protocol import limits
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import LineBuffer, decode, decode_handshake, encode_lines
-from trio_replica._protocol.leader import LeaderState, Tell
-from trio_replica._protocol.losses import ProtocolError
+from trio_replica._core.effects import Send
+from trio_replica._seats.leader import SeatingLeader
 from trio_replica._util.address import parse_address
+from trio_replica._wire import limits
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import LineBuffer, decode, decode_handshake, encode
+from trio_replica._wire.losses import ProtocolError, Refusal
 
 TOO_LONG = "a line was too long"
 
@@ -48,7 +50,8 @@ def framing(data):
 
 def messages(data):
     """A line is rejected, or survives a round trip; and what a leader answers can be read."""
-    leader = LeaderState(wire.Join(wire.VERSION, 0, 2, "leader", 1, 10.0, features=wire.FEATURES))
+    me = wire.Join(wire.VERSION, 0, 2, "leader", 1, 10.0, features=wire.FEATURES)
+    leader = SeatingLeader(me, "id", seat_timeout=60, now=0)
     for peer, line in enumerate(data.split(b"\n"), 1):
         with contextlib.suppress(ProtocolError):
             decode_handshake(line, from_leader=False)
@@ -56,19 +59,22 @@ def messages(data):
             message = decode(line)
         except ProtocolError:
             continue
-        assert encode_lines([message]).count(b"\n") == 1
-        assert decode(encode_lines([message])) == message
-        if isinstance(message, wire.Join):
-            effects = leader.join(peer, message)
-        else:
-            effects = leader.receive(leader.seats.get(1, peer), message)
-        if leader.full and leader.phase == "assembling":
-            effects += leader.assemble("id", "10.0.0.1")
-            effects += leader.receive(leader.seats[0], wire.Call("all_gather"))
-        for effect in effects:
-            if isinstance(effect, Tell):
-                assert len(encode_lines([effect.message])) <= limits.MAX_LINE
-                decode(encode_lines([effect.message]))
+        assert encode(message).count(b"\n") == 1
+        assert decode(encode(message)) == message
+        if isinstance(message, wire.Join) and not leader.over:
+            with contextlib.suppress(Refusal):
+                check_same_job(me, message)
+                check_same_config(me, message)
+                leader.join(peer, message, "10.0.0.1", 0)
+        elif leader.links:
+            leader.received(next(iter(leader.links.values())), line + b"\n", 0)
+        if leader.ready:
+            leader.enter(0)
+            leader.services.collectives.call(leader, wire.Call("all_gather"), 0)
+    for effect in leader.effects:
+        if isinstance(effect, Send):
+            assert len(effect.line) <= limits.MAX_LINE
+            decode(effect.line)
 
 
 def addresses(data):
@@ -105,6 +111,7 @@ _MESSAGES = [
     wire.Seated(wire.VERSION, "node0", 7, 10.0),
     wire.Refused(wire.VERSION, "name", "another job"),
     wire.Report(1, "job", 3, "running", "id", 0, [wire.RankReport(0, "h", 7, "s", 0.5)], [(1, 2)]),
+    wire.CallOff(wire.VERSION, 1, 2, "node1", "job", wire.Cause(1, "node1", 7, "stuck", [1])),
     wire.Roll(1, [(2, 5)]),
     wire.GiveUp(),
     wire.TimedOut([(2, 5)], ["a note"]),
@@ -128,7 +135,7 @@ _MESSAGES = [
 
 TARGETS = {
     "framing": (framing, [b"\x10\x00\x03\x07one\n\n \r\ntwo\nand one that is far too long\n"]),
-    "messages": (messages, [encode_lines([_JOIN, message]) for message in _MESSAGES]),
+    "messages": (messages, [encode(_JOIN) + encode(message) for message in _MESSAGES]),
     "addresses": (
         addresses,
         [b"node0.svc:29600", b"tcp://[fe80::1%eth0]:1/", b"127.0.0.1", b" :0 ", b"::1:29600"],

@@ -1,9 +1,10 @@
 """Show that the checks can fail: python -m tests.programs.mutants
 
 Plants each bug of bugs.py in a temporary copy of the source, and runs the search, the
-fault simulation and the transcripts on it until one catches it. Exits with 1 if a bug survives all
-three, if the search misses one in the code that it runs, if one can no longer be planted, or if a
-check fails on a copy without one.
+fault simulation and the transcripts on it until one catches it. For a bug in admission it also
+runs the tests of that. Exits with 1 if a bug survives them all,
+if the search misses one in the code that it runs, if one can no longer be planted, or if a check
+fails on a copy without one.
 """
 
 import argparse
@@ -30,7 +31,7 @@ class Check(NamedTuple):
     command: str
     # Only a run that prints this has caught something. Any other failure is an accident.
     sign_of_a_catch: str
-    runs: str = ""  # the part of the source that it executes
+    runs: str | tuple[str, ...] = ""  # the parts of the source that it executes
     misses_nothing: bool = False  # whether it must catch every bug there, whatever the others do
     # Each is one piece of the command's work, which `--only` runs by itself.
     parts: tuple[str, ...] = ()
@@ -46,7 +47,7 @@ CHECKS = (
         "search",
         "tests.programs.search --quick",
         "FAILED search",
-        runs="_protocol/",
+        runs=("_wire/", "_core/", "_seats/", "_services/"),
         misses_nothing=True,
         parts=tuple(bounds.name for bounds in QUICK),
     ),
@@ -56,7 +57,14 @@ CHECKS = (
         "channels",
         f"tests.programs.faults --channels --seeds {2 * SEEDS}",
         "FAILED seed",
-        runs="_core/",
+        runs="_replica/",
+    ),
+    Check(
+        "admission",
+        "pytest -qx --slow --tb=short -p no:cacheprovider tests/core/test_dialling.py "
+        "tests/core/test_slow_assembly.py tests/docs/test_slow_ranks.py",
+        "FAILED tests/",
+        runs="_admission/",
     ),
     Check(
         "transcripts",

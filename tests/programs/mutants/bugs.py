@@ -20,54 +20,65 @@ class Mutant(NamedTuple):
         return source.replace(self.correct, self.wrong)
 
 
-_LEADER, _MEMBER, _TURN = "_protocol/leader.py", "_protocol/member.py", "_protocol/collectives.py"
-_LEADERS_END, _WORKER = "_protocol/leader_endpoint.py", "_protocol/worker_endpoint.py"
-_LINK, _SILENCE = "_protocol/link.py", "_protocol/allowed_silence.py"
-_CHANNELS, _PACING = "_protocol/channels.py", "_protocol/pacing.py"
-_SEATING, _BENCH = "_protocol/seating.py", "_protocol/bench.py"
+_LEADER = "_core/leader.py"
+_MEMBER = "_core/member.py"
+_WORKER = "_core/worker.py"
+_LINK = "_core/link.py"
+_TURN = "_services/collectives.py"
+_NOTICES = "_services/notices.py"
+_CHANNELS = "_services/channels.py"
+_PACING = "_services/pacing.py"
+_PLAN = "_seats/plan.py"
+_UNSEATED = "_seats/unseated.py"
+_SEATING = "_seats/leader.py"
+_SEATLESS = "_seats/worker.py"
+_DIALLER = "_admission/dialler.py"
+_BLOCK = "_block.py"
 
 MUTANTS = (
     # In the decisions
     Mutant(
         "the leader assembles with a seat empty",
         _LEADER,
-        "        if self.empty_seats:",
-        "        if len(self.seats) > 1:\n            return True\n        if self.empty_seats:",
+        "        if len(self.links) < self.me.nnodes - 1:",
+        "        if self.seats:\n"
+        "            return True\n"
+        "        if len(self.links) < self.me.nnodes - 1:",
         caught_by="assembly",
     ),
     Mutant(
         "a claimant evicts a holder that answered",
-        _LEADER,
-        "if answered and self.is_seated(holder):",
-        "if answered and self.assembled and self.is_seated(holder):",
+        _SEATING,
+        "if holder.rank is not None and holder",
+        "if self.assembled and holder",
         caught_by="assembly",
     ),
     Mutant(
         "the attempt is the leader's, not the highest",
         _LEADER,
         "max(join.attempt for join in joins)",
-        "self.me.attempt",
+        "joins[0].attempt",
         caught_by="second claimant",
     ),
     Mutant(
         "the verdict reaches only the leader",
         _LEADER,
-        "Tell((*self.connected(), LOCAL), self.verdict)",
-        "Tell((LOCAL,), self.verdict)",
+        "link.send_last(verdict, line, now)",
+        "pass",
         caught_by="assembly",
     ),
     Mutant(
         "a deadline that crosses `assembled` is ignored",
         _LEADER,
-        'return self._end(EndingKind.CANCELLED, rank, "its deadline passed at assembly")',
-        "return []",
+        'deadline passed at assembly")\n            self.end_replica(rank, cause, now)',
+        'deadline passed at assembly")',
         caught_by="assembly",
     ),
     Mutant(
         "a finisher that leaves is counted twice",
         _LEADER,
-        "len(self.turn.finishers() | {rank})",
-        "len(self.turn.finishers()) + 1",
+        "len(self.done | {rank})",
+        "len(self.done) + 1",
         caught_by="finish or return",
     ),
     Mutant(
@@ -80,13 +91,13 @@ MUTANTS = (
     Mutant(
         "a rank prefers its own cause to the verdict",
         _MEMBER,
-        "self.end = end\n",
-        "self.end = self.end or end\n",
+        "self._end_with(understood(message))",
+        "self._end_with(self.end or message)",
         caught_by="finish or return",
     ),
     Mutant(
         "a shutdown succeeds without the leader's answer",
-        _MEMBER,
+        _WORKER,
         "if self.end is not None and self.end.kind != EndingKind.SHUTDOWN:",
         "if self.end is not None:",
         caught_by="act and silence",
@@ -100,65 +111,58 @@ MUTANTS = (
     ),
     Mutant(
         "a stop that crosses `finished` is forgotten",
-        _MEMBER,
-        "self.stop_reason = self._own_stop_reason",
-        "pass",
+        _NOTICES,
+        "return self._own_stop_reason\n",
+        "pass\n",
         caught_by="finish and stop",
     ),
     Mutant(
         "a request to stop wakes nobody",
-        _MEMBER,
-        "self.stop_reason = message.detail\n                    return [Wake()]",
-        "self.stop_reason = message.detail",
+        _NOTICES,
+        "stop.detail\n            member.effects.append(Wake())",
+        "stop.detail",
         caught_by="finish and stop",
     ),
     # In the timing
     Mutant(
         "a silent peer gets three times the timeout",
-        "_protocol/liveness.py",
-        "timeout = me.silence_timeout",
-        "timeout = 3 * me.silence_timeout",
+        _LINK,
+        "self._timeout = me.silence_timeout",
+        "self._timeout = 3 * me.silence_timeout",
         caught_by="silence",
     ),
     Mutant(
         "beats are too rare for the peer's timeout",
-        "_protocol/liveness.py",
+        _LINK,
         "peer_timeout / beats",
         "peer_timeout * 1.1",
-        caught_by="slow secret",
+        caught_by="slow network",
     ),
     Mutant(
         "a ping counts as answered when it times out",
-        _LEADERS_END,
-        "ping.peer in self._links and self._links[ping.peer].has_answered(ping.token)",
-        "ping.peer in self.links",
+        _SEATING,
+        " and holder.pings_answered >= claim.token",
+        "",
         caught_by="assembly",
     ),
     Mutant(
         "teardown waits 5 s for a goodbye",
-        "_protocol/timers.py",
+        "_wire/timers.py",
         "GOODBYE_SECONDS = 0.75",
         "GOODBYE_SECONDS = 5",
         caught_by="silence and act",
     ),
     Mutant(
-        "the pause between dials grows without limit",
-        "_protocol/timers.py",
-        "LONGEST_PAUSE_SECONDS = 0.25",
-        "LONGEST_PAUSE_SECONDS = 1e9",
-        caught_by="late leader",
-    ),
-    Mutant(
         "a rank that was stalled writes before it has caught up",
         _LINK,
-        "if nbytes >= BULK_BYTES:",
-        "if False:",
+        "elif len(data) >= BULK_BYTES:",
+        "elif False:",
         caught_by="bulk and stall",
     ),
     Mutant(
         "the goodbye ignores what the peer takes",
         _LINK,
-        "if unsent <= self._unsent - _PROGRESS_BYTES:",
+        "if unsent <= self._unsent_before - PROGRESS_BYTES:",
         "if False:",
         caught_by="thin link",
     ),
@@ -179,64 +183,36 @@ MUTANTS = (
     Mutant(
         "a shutdown does not wait out a silence",
         _WORKER,
-        "start = max(now, excused_until + self.me.silence_timeout)",
+        "start = max(now, link.excused_until + timeout)",
         "pass",
         caught_by="silence and act",
     ),
     Mutant(
-        "the oldest dial is cancelled",
-        _WORKER,
-        "self._dials.pop(1)",
-        "self._dials.pop(0)",
-        caught_by="slow dial",
-    ),
-    Mutant(
-        "the wait for a handshake does not grow",
-        _WORKER,
-        "self._answer_seconds *= 2",
-        "pass",
-        caught_by="overloaded leader",
-    ),
-    Mutant(
-        "a connection that has closed is seated",
-        _LEADER,
-        "if peer_closed:",
-        "if False:",
-        caught_by="overloaded leader",
-    ),
-    Mutant(
         "a leader that was stalled assembles without a ping",
-        "_protocol/headcount.py",
-        "if self.leader_was_stalled and",
+        _LEADER,
+        "if self.is_needed and",
         "if False and",
         caught_by="slow assembly",
     ),
     Mutant(
-        "a slow proof gets no more time than a first line",
-        _LEADERS_END,
-        "max(HANDSHAKE_SECONDS, self.me.silence_timeout)",
-        "HANDSHAKE_SECONDS",
-        caught_by="slow secret",
-    ),
-    Mutant(
         "the leader sleeps through the end of a goodbye",
-        _LEADERS_END,
-        "self._contests.pop(link.peer, None)\n        self._schedule(link.deadline)",
-        "self._contests.pop(link.peer, None)",
+        _LINK,
+        "self._effects.append(MoveDeadline(self.peer, self.deadline))",
+        "pass",
         caught_by="silence and act",
     ),
     Mutant(
         "`hush` is ignored",
-        _SILENCE,
-        "now + hush.seconds if hush.seconds else None",
+        _LINK,
+        "now + seconds if seconds else None",
         "None",
         caught_by="silence and act",
     ),
     Mutant(
         "an excused peer's host is not watched",
-        "_protocol/liveness.py",
-        "return self.silence.peer_is_excused and not self.pacer.bulk_may_be_unread",
-        "return False",
+        _LINK,
+        "self.excused_until is not None and not has_much_to_read",
+        "False",
         caught_by="silence and power cut",
     ),
     # In the channels
@@ -257,8 +233,8 @@ MUTANTS = (
     Mutant(
         "credit wakes nobody",
         _CHANNELS,
-        "return [Wake(message.channel)]\n",
-        "return []\n",
+        "member.effects.append(Wake(message.channel))\n            return",
+        "return",
         caught_by="late reply",
     ),
     Mutant(
@@ -285,32 +261,32 @@ MUTANTS = (
     Mutant(
         "`finished` overtakes messages",
         _PACING,
-        "case wire.End(EndingKind.FINISHED):",
-        'case wire.End("never"):',
+        "self.waiting = waiting\n",
+        "pass\n",
         caught_by="messages and finish",
     ),
     Mutant(
         "a failure's verdict waits its turn",
-        _LINK,
-        "        ends_well = ",
-        # The pacer takes it for `finished`. The line that it writes is still the real verdict.
-        "        if type(message) is wire.End:\n"
-        '            message = wire.End("finished", 0, "", 0)\n'
-        "        ends_well = ",
+        _PACING,
+        "if message.kind == EndingKind.FINISHED:",
+        "if isinstance(message, wire.End):",
         caught_by="messages and act",
     ),
     Mutant(
         "the last rank to leave drops its message",
         _PACING,
-        "[*posts, _Waiting(line, needs_room=True)]",
-        "[_Waiting(line, needs_room=True)]",
+        "[each for each in waiting if each.needs_room]",
+        "[]",
         caught_by="parts and return",
     ),
     Mutant(
         "messages follow a worker's last words",
         _PACING,
-        "self._close([])\n                return [line]",
-        "return [line]",
+        "waiting, self.waiting = self.waiting, []\n        self._credits, self._closed = {}, True",
+        "if isinstance(message, wire.Leave) and message.kind != EndingKind.LEFT:\n"
+        "            return link.write(line, now)\n"
+        "        waiting, self.waiting = self.waiting, []\n"
+        "        self._credits, self._closed = {}, True",
         caught_by="flood and act",
     ),
     Mutant(
@@ -323,77 +299,77 @@ MUTANTS = (
     Mutant(
         "bulk goes to an excused peer",
         _PACING,
-        " and self._silence.peer_is_excused:",
+        " and link.excused_until is not None:",
         " and False:",
         caught_by="silence and bulk",
     ),
     # In the seating
     Mutant(
         "a survivor is seated like a newcomer",
-        _SEATING,
+        _PLAN,
         "_rank_in(last, join))",
         "None)",
         caught_by="survivor",
     ),
     Mutant(
         "a seat does not wait for its survivor",
-        _SEATING,
+        _PLAN,
         "if last is not None and not overdue:",
         "if False:",
         caught_by="survivor",
     ),
     Mutant(
         "a survivor of an earlier assembly keeps its rank",
-        _SEATING,
+        _PLAN,
         "if join.previous and join.previous.id == assembly else",
         "if join.previous else",
         caught_by="survivor",
     ),
     Mutant(
         "a spare's wish takes a seat that waits",
-        _SEATING,
+        _PLAN,
         "join.prefers if join.previous is None else None",
         "join.prefers",
         caught_by="survivor",
     ),
     Mutant(
         "the leader believes only its own `previous`",
-        _SEATING,
+        _PLAN,
         "(attempt, id == leaders, count, id)",
         "(id == leaders, attempt, count, id)",
         caught_by="stale leader",
     ),
     Mutant(
         "the seat of a rank that raised is free",
-        _SEATING,
+        _PLAN,
         "(EndingKind.RAISED, EndingKind.FINISHED,",
         "(EndingKind.FINISHED,",
         caught_by="notice",
     ),
     Mutant(
         "a leader never gives way",
-        _SEATING,
+        _PLAN,
         "_claim_to_lead(newcomer) > _claim_to_lead(leader)",
         "False",
         caught_by="stepping down",
     ),
     Mutant(
         "overdue seats are left out of the plan",
-        _BENCH,
+        _UNSEATED,
         "self.overdue = True\n        self.forget_plan()",
         "self.overdue = True",
         caught_by="survivor",
     ),
     Mutant(
         "a process that dials again is counted twice",
-        _BENCH,
-        "self._by_ticket[join.ticket] = peer",
+        _UNSEATED,
+        "self.by_ticket[join.ticket] = link",
         "pass",
         caught_by="no ranks",
     ),
     Mutant(
         "a fixed rank that comes late is refused",
-        _LEADER,
+        _SEATING,
         "(is_late and wire.SEATS in join.features)",
         "False",
         caught_by="fixed and automatic",
@@ -401,81 +377,145 @@ MUTANTS = (
     Mutant(
         "a spare's loss ends the replica",
         _LEADER,
-        "        if peer in self.bench.joins:\n",
-        "        if peer in self.bench.joins and self.assembled:\n"
-        "            return self._end(reason, 0, detail)\n"
-        "        if peer in self.bench.joins:\n",
+        "        if self.assembled is not None and link.rank is not None:\n"
+        "            self.end_replica(link.rank,",
+        "        if self.assembled is not None:\n            self.end_replica(link.rank or 0,",
         caught_by="takeover",
     ),
     Mutant(
         "the verdict does not reach the spares",
         _LEADER,
-        "Tell((*self.connected(), LOCAL), self.verdict)",
-        "self._tell_all(self.verdict)",
+        "for link in self.audience():\n            link.send_last",
+        "for link in self.seats.values():\n            link.send_last",
         caught_by="spare and ending",
     ),
     Mutant(
         "notice is forgotten",
-        _LEADER,
-        "self._leaving.add(rank)",
+        "_services/dispatch.py",
+        "leader.leaving.add(rank)",
         "pass",
         caught_by="notice",
     ),
     Mutant(
         "a `seat` that crosses `give_up` starts the body",
-        _MEMBER,
-        "wire.Seat: MemberPhase.GIVING_UP,",
-        "wire.Seat: MemberPhase.SEATED,",
+        _SEATLESS,
+        "wire.Seat: Phase.GIVING_UP,",
+        "wire.Seat: Phase.SEATED,",
         caught_by="no ranks",
     ),
     Mutant(
         "a spare dials again after a shutdown",
-        _MEMBER,
+        _SEATLESS,
         "in (EndingKind.FINISHED, EndingKind.SHUTDOWN):",
         "== EndingKind.FINISHED:",
         caught_by="spare and ending",
     ),
     Mutant(
         "a spare forgets which seats are free",
-        _MEMBER,
+        _SEATLESS,
         "self.previous = replace(self.previous, free=seats_freed_by(verdict))",
         "pass",
         caught_by="takeover",
     ),
     Mutant(
         "a spare without a leader has no deadline",
-        _WORKER,
-        "self._restart_deadline() + self._remind(now)",
-        "self._remind(now)",
+        _SEATLESS,
+        "self.effects.append(MoveAssemblyDeadline(now + self._restart_timeout))",
+        "pass",
         caught_by="takeover",
     ),
     Mutant(
         "a spare's deadline runs in the next assembly",
-        _WORKER,
-        "self._has_been_a_spare |= ",
-        "self._has_been_a_spare = ",
+        _SEATLESS,
+        "self._deadline_is_suspended = False\n            self.effects",
+        "self._deadline_is_suspended = self._has_been_a_spare = False\n            self.effects",
         caught_by="takeover",
     ),
     # In the tasks, which the search does not run
     Mutant(
         "the deadline is not lifted at assembly",
-        "_core/block.py",
+        _BLOCK,
         "assembly.deadline = math.inf",
         "pass",
         caught_by="simulation",
     ),
     Mutant(
         "a send that is cancelled has sent",
-        "_core/outbox.py",
-        "await trio.lowlevel.cancel_shielded_checkpoint()",
-        "await trio.lowlevel.checkpoint()",
+        "_replica/channel.py",
+        "session.perform()\n        await cancel_shielded_checkpoint()\n\n",
+        "session.perform()\n        await trio.lowlevel.checkpoint()\n\n",
         caught_by="channels",
     ),
     Mutant(
         "a receive that is cancelled loses a message",
-        "_core/channel.py",
+        "_replica/channel.py",
         "await cancel_shielded_checkpoint()\n        return Message(",
         "await trio.lowlevel.checkpoint()\n        return Message(",
         caught_by="channels",
+    ),
+    Mutant(
+        "a worker's silence is never noticed",
+        _BLOCK,
+        "trio.move_on_at(link.deadline)",
+        "trio.CancelScope(deadline=link.deadline + 60)",
+        caught_by="simulation",
+    ),
+    Mutant(
+        "a loss does not cancel the body",
+        _BLOCK,
+        "self.body_scope.cancel(reason)",
+        "pass",
+        caught_by="simulation",
+    ),
+    Mutant(
+        "a task leaves its socket open",
+        _BLOCK,
+        "with closing(Transport(connection, block.nursery.start_soon, tls)) as transport, "
+        "block.task():",
+        "transport = Transport(connection, block.nursery.start_soon, tls)\n    with block.task():",
+        caught_by="simulation",
+    ),
+    Mutant(
+        "a cancelled rank stops beating and says nothing",
+        _BLOCK,
+        "scope = trio.CancelScope(shield=True)",
+        "scope = trio.CancelScope()",
+        caught_by="simulation",
+    ),
+    # In admission, which it does not run either
+    Mutant(
+        "the pause between dials grows without limit",
+        _DIALLER,
+        "min(pause * timers.PAUSE_GROWTH, timers.LONGEST_PAUSE_SECONDS)",
+        "pause * timers.PAUSE_GROWTH",
+        caught_by="admission",
+    ),
+    Mutant(
+        "the oldest dial is cancelled",
+        _DIALLER,
+        "dials[1].cancel()",
+        "dials[0].cancel()",
+        caught_by="admission",
+    ),
+    Mutant(
+        "the wait for a handshake does not grow",
+        _DIALLER,
+        "self._answer_seconds *= 2",
+        "pass",
+        caught_by="admission",
+    ),
+    Mutant(
+        "a connection that has closed is seated",
+        "_admission/reception.py",
+        "if conversation.loss is not None:",
+        "if False:",
+        caught_by="admission",
+    ),
+    Mutant(
+        "a slow proof gets no more time than a first line",
+        "_admission/door.py",
+        "max(HANDSHAKE_SECONDS, settings.me.silence_timeout)",
+        "HANDSHAKE_SECONDS",
+        caught_by="admission",
     ),
 )

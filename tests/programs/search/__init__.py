@@ -1,6 +1,6 @@
 """An exhaustive search of the protocol's real rules. See docs/verification.md.
 
-driver.py      one process: a real endpoint, driven by hand
+driver.py      one process: the real rules, driven by hand
 record.py      what a process did and saw, watched from outside
 talker.py      its use of channels, and what it saw there
 process.py     a process as a value that can be compared and remembered

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from tests.programs import promises
-from trio_replica._protocol import channels, pacing
-from trio_replica._protocol.member import MemberPhase
+from trio_replica._core.member import Phase
+from trio_replica._services import channels, pacing
 
 from .invariants import thaw
 from .memo import memo
@@ -100,9 +100,9 @@ def undone(processes, talk):
     """What is owed on the channels of a replica that has all its ranks."""
     if talk is None or not processes[0].live:
         return None
-    if processes[0].live.endpoint.still_delivering:
+    if processes[0].live.rules.is_delivering:
         return "the leader is still delivering"
-    if any(process.phase is not MemberPhase.RUNNING for process in processes):
+    if any(process.phase is not Phase.RUNNING for process in processes):
         return None
     return _undone(tuple(processes), talk)
 

@@ -6,8 +6,9 @@ from msgspec import json
 
 from tests.programs import promises
 from tests.programs.promises import MISMATCH, Call, RankRecord, require
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.member import MemberPhase
+from trio_replica._core.member import Phase
+from trio_replica._seats.worker import Unseated
+from trio_replica._wire import messages as wire
 
 from .memo import memo
 
@@ -92,17 +93,17 @@ def undone(world):
     It must be able to pay with no help from a body, a deadline or another fault.
     """
     live = [process for process in world.processes if process.live]
-    nnodes = live[0].live.member.me.nnodes if live else 0
-    running = [process for process in live if process.phase is MemberPhase.RUNNING]
+    nnodes = live[0].live.rules.me.nnodes if live else 0
+    running = [process for process in live if process.phase is Phase.RUNNING]
     for process in live:
-        if process.phase in (MemberPhase.CLAIMING, MemberPhase.GIVING_UP, MemberPhase.LEAVING):
+        if process.phase in (Unseated.CLAIMING, Phase.GIVING_UP, Phase.LEAVING):
             return f"{process} is {process.phase}, and waits for the leader's answer"
     if not running:
         leader = next((process for process in live if process.rank == 0), None)
         if leader and len({process.rank for process in live}) == nnodes:
             return "every rank is there, but the replica has not formed"
         for process in live:
-            if process.phase is (MemberPhase.DIALLING if leader else MemberPhase.SEATED):
+            if process.phase is (Phase.DIALLING if leader else Phase.SEATED):
                 return f"{process} is still {process.phase}"
         return None
     if len(running) < nnodes or len({it.record.assembled.id for it in running}) > 1:

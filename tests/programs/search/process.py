@@ -27,8 +27,8 @@ class Process:
     def __init__(self, live, record):
         self.live, self.record = live, record
         self.rank, self.pid = record.rank, record.pid
-        self.phase = live and live.member.phase
-        self.deadline = live and live.endpoint.deadline
+        self.phase = live and live.rules.phase
+        self.deadline = live and live.deadline
         frozen_record = _fingerprint(record)
         self.frozen_record = _known().setdefault(frozen_record, frozen_record)
 

@@ -7,16 +7,23 @@ decision cannot vouch for itself. It checks on the spot the promises that concer
 
 from dataclasses import dataclass, replace
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from tests.programs.promises import require
 from trio_replica import Assembled, Ended, Ending
-from trio_replica._protocol import effects
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode, encode_lines
-from trio_replica._protocol.effects import LOCAL
-from trio_replica._protocol.losses import Disconnected
+from trio_replica._core import effects
 from trio_replica._util.text import from_ranges
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import decode, encode
+from trio_replica._wire.losses import Disconnected
+
+LOCAL = 0  # In place of a connection's number, for the leader's own rank.
+
+
+class Dial(Struct):
+    """An effect of the driver's own, which stands in for the dialler."""
+
+    peer: int
 
 
 def hex_of(pid, size):
@@ -36,6 +43,12 @@ def call_for(op, record, padding=0):
         value += "~" * padding * (record.rank == 1)
     encoded = wire.NO_VALUE if op in ("barrier", "finish") else Raw(f'"{value}"'.encode())
     return wire.Call(op, root=int(op == "broadcast"), value=encoded)
+
+
+def peers_are_ready(rules):
+    """What `allow_silence` waits for. A link that has no queue has been told of no silence."""
+    links = [link for link in rules.links.values() if link.queue]
+    return all(rules.services.silence.peer_is_ready(rules, link) for link in links)
 
 
 def _ending(end):
@@ -150,7 +163,7 @@ class Witness:
                 self._require_open(peer)
                 self.hung_up.append(peer)
                 self._hangs_up(peer)
-            case effects.Dial(peer):
+            case Dial(peer):
                 self.dials.append(peer)
             case effects.Close(peer) if peer in self.dials:
                 self.dials.remove(peer)
@@ -159,8 +172,6 @@ class Witness:
                 del self.sockets[peer]
                 self.hung_up = [other for other in self.hung_up if other != peer]
                 self._hangs_up(peer)
-            case effects.Answer(answer):
-                record.answers += (decode(without_padding(encode_lines([answer]))),)
             case effects.CancelBody():
                 record.cancelled = True
             case effects.FailAssembly(message):
@@ -181,27 +192,28 @@ class Witness:
     def _hangs_up(self, peer):
         pass
 
-    def looks_at(self, endpoint, new_effects):
-        record, member = self.record, endpoint.member
+    def looks_at(self, rules, new_effects, answer):
+        record = self.record
+        stop_reason = rules.services.notices.stop_reason(rules)
+        if answer:
+            record.answers += (decode(without_padding(encode(answer))),)
         conditions = {
-            "everybody is there": endpoint.ready,
-            "the replica has ended": member.end,
-            "a stop was requested": member.stop_reason is not None,
-            "the last socket is closed": not self.sockets,
-            "the peers know of the silence": all(map(endpoint.ready_for_silence, self.sockets)),
-            "all messages are delivered": not endpoint.still_delivering,
+            "everybody is there": rules.ready,
+            "a call is answered": answer,
+            "the replica has ended": rules.end,
+            "a stop was requested": stop_reason is not None,
+            "the last link is closed": not rules.links,
+            "the peers know of the silence": peers_are_ready(rules),
+            "all messages are delivered": not rules.is_delivering,
         }
-        if not any(it == effects.Wake() or isinstance(it, effects.Answer) for it in new_effects):
+        if effects.Wake() not in new_effects:
             for name in self.awaited:
                 require(not conditions[name], f"the block is woken when {name}")
         self.awaited = [name for name, holds in conditions.items() if not holds]
-        record.stop_reason = member.stop_reason
+        record.stop_reason = stop_reason
         if record.ending:
             cut_short = record.cancelled and record.own_cause != "left"
-            record.loss = _ending(member.loss(cut_short=cut_short))
-
-    def closes(self):
-        require(not self.dials, "no dial outlives the goodbye")
+            record.loss = _ending(rules.loss(cut_short=cut_short))
 
 
 class EndOfStream(Disconnected):
@@ -276,15 +288,14 @@ class LeaderWitness(Witness):
         if isinstance(effect, Ended):
             self._gives_verdict(effect.ending)
 
-    def looks_at(self, endpoint, new_effects):
-        super().looks_at(endpoint, new_effects)
+    def looks_at(self, rules, new_effects, answer):
+        super().looks_at(rules, new_effects, answer)
         if self.record.verdict and self.record.verdict.kind != "finished":
             require(len(self.seats) == 1, "no verdict but `finished` waits for a message")
 
     def _sends(self, peer, message):
         match message:
             case wire.Seated():
-                require(peer != self.ended, "a connection that has closed is not seated")
                 holder = self.seats.setdefault(self.joins[peer].rank, peer)
                 require(holder == peer and not self.record.seated, "no rank is seated twice")
             case wire.TimedOut():

@@ -7,9 +7,10 @@ import copy
 
 import msgspec
 
-from trio_replica._protocol import effects
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode
+from trio_replica._core import effects
+from trio_replica._services.pacing import has_room, send_to_leader
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import decode
 
 from .record import require, without_padding
 
@@ -25,11 +26,11 @@ def _number(value):
 
 
 class Talker:
-    def __init__(self, talk, endpoint, record):
+    def __init__(self, talk, rules, record):
         self.talk = talk
         self.asked = None  # The number of the letter whose `ask` is waiting.
-        self._endpoint = endpoint
-        self._mailbox = endpoint.member.mailbox
+        self._rules = rules
+        self._mailbox = rules.services.mailbox
         self._record = record
         self._unsent = [n for n, letter in enumerate(talk.letters) if letter.sender == record.rank]
         self._question = None
@@ -59,7 +60,7 @@ class Talker:
         return bool(self._to_answer)
 
     def _has_room(self, channel, to):
-        return self._endpoint.has_room and self._mailbox.has_room(channel, to)
+        return has_room(self._rules) and self._mailbox.has_room(channel, to)
 
     def can_send(self):
         return bool(letter := self.next_letter) and self._has_room(letter.channel, letter.to)
@@ -80,34 +81,34 @@ class Talker:
         if self.asked is not None and self.talk.cancels:
             yield "cancels its ask()", ("stop_asking",)
 
-    # Doing it. Each returns the member's effects.
+    # Doing it
 
-    def send(self):
+    def send(self, now):
         letter, number = self.next_letter, self._unsent.pop(0)
         self._record.sent += ((number, len(self._record.calls)),)
         if letter.asks:
             self.asked = number
             self._question = self._mailbox.open_question(list(letter.to))
         value, ask = _value(number, letter.padding), self._question.number if letter.asks else 0
-        return self._mailbox.post(letter.channel, list(letter.to), value, ask)
+        self._mailbox.post(self._rules, letter.channel, list(letter.to), value, ask, now)
 
-    def receive(self, channel):
+    def receive(self, now, channel):
         delivery, credit = self._mailbox.take(channel)
         number = _number(delivery.value)
         self._record.taken = tuple(sorted((*self._record.taken, number)))
         if delivery.ask:
             self._to_answer.append((delivery.sender, delivery.ask, number))
-        return credit
+        if credit:
+            send_to_leader(self._rules, credit, now)
 
-    def reply(self):
+    def reply(self, now):
         asker, ask, number = self._to_answer.pop(0)
         self._record.replied = tuple(sorted((*self._record.replied, number)))
-        return self._mailbox.post(None, [asker], _value(number), ask)
+        self._mailbox.post(self._rules, None, [asker], _value(number), ask, now)
 
-    def stop_asking(self):
+    def stop_asking(self, now=None):
         self._mailbox.close_question(self._question)
         self.asked = self._question = None
-        return []
 
     # The witness
 
@@ -122,7 +123,7 @@ class Talker:
                 self._sends(effect.peer, effect.line)
             elif isinstance(effect, effects.Close):
                 self._in_flight.pop(effect.peer, None)
-        if self._record.own_cause == "raised" and self._record.rank and self._endpoint.links:
+        if self._record.own_cause == "raised" and self._record.rank and self._rules.links:
             require(self._has_left, "the news of a failure waits for no message")
         self._check_wakes(new_effects)
         self._look_in_the_inboxes()

@@ -13,7 +13,7 @@ from trio_replica.testing._chaos.plan import KINDS
 @pytest.mark.slow
 def test_faults_hit_spares_too_and_the_lines_give_the_same_run():
     hit_a_spare, kinds, moved = set(), set(), False
-    for seed in range(20):
+    for seed in range(26):
         result, trace = run_chaos(seed, launcher, spares=2, faults=KINDS)
         assert [node.host for node in result.nodes] == [f"node{n}" for n in range(5)]
         inside = [node for node in result.nodes if node.rank is not None]

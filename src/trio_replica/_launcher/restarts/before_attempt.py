@@ -102,9 +102,9 @@ class BeforeAttempt:
             if why_final is None:
                 detail += "; those nodes leave" if others else "; that node leaves"
             else:
-                replica.request_stop(NO_RESTART)
                 detail += why_final
-            FailureData(own.exit_code, own.lines, kind=Kind.before_attempt).end(replica, detail)
+            data = FailureData(own.exit_code, own.lines, kind=Kind.before_attempt)
+            data.end(replica, detail, final=why_final is not None)
         await trio.sleep_forever()
 
     def _why_final(self, failed: dict[int, int], nnodes: int, spares: int) -> str | None:

@@ -6,7 +6,7 @@ of states finite and small, by forgetting prose and by joining steps whose order
 
 import math
 
-from trio_replica._protocol.effects import SendEof
+from trio_replica._core.effects import SendEof
 
 from ..driver import Rank, Stage
 from ..record import EndOfStream
@@ -15,11 +15,11 @@ _BY_THE_BODY = ("call", "talk", "request_stop", "leave")
 
 
 class ClocklessRank(Rank):
+    PAUSE = 0
+
     def __init__(self, me, talk):
-        super().__init__(me, None, 0, talk)
+        super().__init__(me, 0, talk)
         self.connection = None  # On a worker: the network's name for its one connection.
-        if me.rank:
-            self.endpoint._pause = 0
         self._forget()
 
     def step(self, now, method, args):
@@ -27,7 +27,7 @@ class ClocklessRank(Rank):
         if method in _BY_THE_BODY:
             self._enter_if_ready(now)
         getattr(self, method)(now, *args)
-        if self.member.me.rank:
+        if self.me.rank:
             self._finish_workers_step(now)
         else:
             # Closing at once, not within a second, keeps a retrying worker's leftovers finite.
@@ -37,32 +37,34 @@ class ClocklessRank(Rank):
         self._forget()
 
     def _finish_workers_step(self, now):
-        if self.member.over:
+        if self.rules.over:
             self._enter_if_ready(now)
             self.say_goodbye(now)
-        elif self.endpoint.deadline <= now:  # The pause before the next dial.
+        elif self.deadline <= now:  # The pause before the next dial.
             self.tick(now)
         if not self.witness.sockets:
             self.connection = None
 
     def _enter_if_ready(self, now):
         waiting = self.stage is Stage.WAITING and not self.witness.gave_up
-        if self.member.me.rank and waiting and self.endpoint.ready:
+        if self.me.rank and waiting and self.rules.ready:
             self.enter(now)
 
     def _forget(self):
-        if self.member.me.rank:
-            self.endpoint.last_failure = self.endpoint.leader_host = ""
+        self.rules.deadline = math.inf
+        self.alarms.clear()
+        if self.me.rank:
+            self.rules.why_no_leader = self.rules.address = self.rules.leader_host = ""
         else:
-            self.endpoint.state._absences._notes.clear()
-            self.endpoint._next_roll_call = self.endpoint._deadline = math.inf
+            self.rules._absences._notes.clear()
+            self.rules._next_roll_call = math.inf
 
     def connect(self, now, connection):
         self.connection = connection
         self.connected(now, self.witness.dials[0])
 
     def read(self, now, connection, data, loss=None):
-        if self.member.me.rank:
+        if self.me.rank:
             [connection] = self.witness.sockets
         elif connection not in self.witness.sockets:  # Accepting shows to nobody else either.
             self.connected(now, connection)
@@ -71,12 +73,12 @@ class ClocklessRank(Rank):
     # Timers
 
     def call_the_roll(self, now):
-        self.endpoint._next_roll_call = now
+        self.rules._next_roll_call = now
         self.tick(now)
 
     def pings_awaited(self):
-        return [(claimant, contest.ping) for claimant, contest in self.endpoint._contests.items()]
+        return [(peer, claim.holder.peer, claim.token) for peer, claim in self.rules.claims.items()]
 
     def tire_of_ping(self, now, claimant):
-        self.endpoint._contests[claimant].timer.reset(now)
+        self.rules.claims[claimant].timer.reset(now)
         self.tick(now)

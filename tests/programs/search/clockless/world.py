@@ -6,16 +6,16 @@ and its parts are interned, so that it is cheap to hash.
 
 from typing import NamedTuple
 
-from trio_replica._protocol import effects
-from trio_replica._protocol.losses import Disconnected, Silent
-from trio_replica._protocol.member import MemberPhase
+from trio_replica._core import effects
+from trio_replica._core.member import Phase
+from trio_replica._wire.losses import Disconnected, Silent
 
 from .. import channels, invariants
 from ..driver import Stage, join_of
 from ..memo import memo
 from ..moves import ACT, BODY, FAULT, START, SYSTEM
 from ..process import Process, dead, snapshot, step
-from ..record import EndOfStream
+from ..record import LOCAL, EndOfStream
 from .rank import ClocklessRank
 
 NNODES = 3
@@ -173,22 +173,20 @@ def _own_moves(process, bounds, may_fault, may_act):
     who = pid if process.rank else None
     fault("crash", "crashes", None, change=("die", who, RESET))
     fault("power cut", "loses power", None, change=("die", who, SILENCE))
-    if rank.member.over:
-        if not rank.endpoint.still_delivering:
+    if rank.rules.over:
+        if not rank.rules.is_delivering:
             change = ("die", who, CLOSED)
             offer(SYSTEM, "closes its listener and exits", "say_goodbye", change=change)
-    elif phase not in (MemberPhase.GIVING_UP, MemberPhase.LEAVING):
+    elif phase not in (Phase.GIVING_UP, Phase.LEAVING):
         fault("cancel", "is cancelled", "leave", "cancelled")
         # A worker's deadline can pass between reading `assembled` and entering its block.
         if rank.stage is Stage.WAITING:
             fault("deadline", "reaches its deadline", "give_up")
-    if process.rank == 0 and rank.endpoint.ready:
+    if process.rank == 0 and rank.rules.ready:
         offer(SYSTEM, "assembles the replica", "enter")
-    elif (
-        process.rank == 0 and phase is MemberPhase.SEATED and may_act and "roll" in bounds.act_kinds
-    ):
+    elif process.rank == 0 and phase is Phase.SEATED and may_act and "roll" in bounds.act_kinds:
         offer(ACT, "calls the roll", "call_the_roll")
-    if phase is MemberPhase.RUNNING:
+    if phase is Phase.RUNNING:
         # All but a further call can happen during a call: from another task, or on cancelling it.
         if bounds.returns:
             offer(BODY, "returns from its body", "leave", "left")
@@ -229,11 +227,11 @@ def _network_moves(network, leader_pid, bounds, may_fault):
 @memo
 def _ping_moves(leader, network, bounds, may_fault):
     found = []
-    for claimant, ping in leader.live.pings_awaited():
+    for claimant, holder, token in leader.live.pings_awaited():
         # Only the first ping of a dead holder runs out for free, or tokens would grow for ever.
-        kind = SYSTEM if -ping.peer not in network.queues and ping.token == 1 else FAULT
+        kind = SYSTEM if -holder not in network.queues and token == 1 else FAULT
         if kind == SYSTEM or (may_fault and "false silence" in bounds.fault_kinds):
-            story = f"tires of waiting for a pong on connection {ping.peer}"
+            story = f"tires of waiting for a pong on connection {holder}"
             found.append(Move(kind, story, leader.pid, "tire_of_ping", (claimant,)))
     return found
 
@@ -241,7 +239,7 @@ def _ping_moves(leader, network, bounds, may_fault):
 @memo
 def _dial(pid, network):
     ours = range(pid * _PEERS_PER_PID, (pid + 1) * _PEERS_PER_PID)
-    peer = min({*ours} - {effects.LOCAL, *map(abs, network.queues)})
+    peer = min({*ours} - {LOCAL, *map(abs, network.queues)})
     return Move(SYSTEM, f"dials connection {peer}", pid, "connect", (peer,), ("connect", peer))
 
 

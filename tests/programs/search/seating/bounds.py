@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from trio_replica._protocol.messages import NO_RANK, Previous
+from trio_replica._wire.messages import NO_RANK, Previous
 
 from ..clockless.bounds import Bounds
 from ..driver import join_of

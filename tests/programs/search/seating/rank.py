@@ -1,6 +1,6 @@
 """A rank without a clock that can also give notice, and let the seats become overdue."""
 
-from trio_replica._protocol import messages as wire
+from trio_replica._wire import messages as wire
 
 from ..clockless.rank import ClocklessRank
 from .witness import SeatingWitness, WorkerWitness
@@ -19,14 +19,16 @@ class SeatingRank(ClocklessRank):
 
     def connect(self, now, connection):
         if self.may_lead:  # It has tried to bind, and found the port taken.
-            self.endpoint.found_port_taken = True
+            self.found_port_taken = True
         super().connect(now, connection)
 
     def give_notice(self, now):
         self._enter_if_ready(now)
-        self._act(now, wire.Notice(), self.member.give_notice())
+        self.witness.does(wire.Notice())
+        self.rules.services.notices.give_notice(self.rules, now)
+        self._perform(now)
 
     def stop_holding_seats(self, now):
         self.witness.overdue = True
-        self.endpoint._seats_held.reset(now)
+        self.rules._seats_held.reset(now)
         self.tick(now)

@@ -1,16 +1,17 @@
 """What a witness also follows once ranks can be automatic: the bench, spares and `previous`."""
 
+import math
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from trio_replica._protocol import effects
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.effects import LOCAL
-from trio_replica._protocol.member import MemberPhase
+from trio_replica._core import effects
+from trio_replica._core.member import Phase
+from trio_replica._seats.plan import previous_of
 from trio_replica._util.text import from_ranges
+from trio_replica._wire import messages as wire
 
-from ..record import LeaderWitness, Record, Witness, require
+from ..record import LOCAL, LeaderWitness, Record, Witness, require
 from .rule import Claims, has_better_claim_to_lead, seats_freed_by
 
 
@@ -43,13 +44,13 @@ class _AnyWitness(Witness):
         super().does(deed)
         self.record.gave_notice |= isinstance(deed, wire.Notice)
 
-    def looks_at(self, endpoint, new_effects):
-        super().looks_at(endpoint, new_effects)
+    def looks_at(self, rules, new_effects, answer):
+        super().looks_at(rules, new_effects, answer)
         record = self.record
         if record.assembled:
-            require(endpoint.member.me.rank == record.rank, "a rank is the one that it was told")
+            require(rules.me.rank == record.rank, "a rank is the one that it was told")
         if record.loss and record.ending.kind != "finished" and not self.sockets:
-            previous = endpoint.member.as_previous()
+            previous = previous_of(rules)
             free = seats_freed_by(record.ending, self.leaving)
             due = record.assembled.id, record.assembled.attempt, record.rank, free
             require(_meaning(previous) == due, "a survivor passes on its seat and the free ones")
@@ -100,20 +101,20 @@ class WorkerWitness(_AnyWitness):
     def sees(self, effect):
         super().sees(effect)
         match effect:
-            case effects.SuspendDeadline() | effects.RestartDeadline():
-                suspended = isinstance(effect, effects.SuspendDeadline)
+            case effects.MoveAssemblyDeadline(deadline):
+                suspended = deadline == math.inf
                 require(suspended != self.deadline_is_suspended, "no redial prolongs a deadline")
                 self.deadline_is_suspended = suspended
             case effects.FailAssembly(wire.End()):
                 self.said_not_needed = True
 
-    def looks_at(self, endpoint, new_effects):
-        super().looks_at(endpoint, new_effects)
-        is_running = endpoint.member.phase is MemberPhase.RUNNING
+    def looks_at(self, rules, new_effects, answer):
+        super().looks_at(rules, new_effects, answer)
+        is_running = rules.phase is Phase.RUNNING
         require(not (self.gave_up and is_running), "a worker that has given up never starts")
         dismissed = self.said_not_needed == self.is_not_needed
         require(dismissed, "a spare is not needed if, and only if, the replica ended well")
-        if not (endpoint.member.over or self.record.assembled or self.gave_up):
+        if not (rules.over or self.record.assembled or self.gave_up):
             suspended = self.deadline_is_suspended == (self.has_been_a_spare and self.is_held)
             require(suspended, "a spare's deadline is suspended exactly while a leader holds it")
 
@@ -156,7 +157,7 @@ class SeatingWitness(_AnyWitness, LeaderWitness):
 
     def sees(self, effect):
         super().sees(effect)
-        if isinstance(effect, effects.StepDown):
+        if isinstance(effect, effects.StopListening) and self.is_assembling:
             require(self.may_step_down, "a leader steps down only for a better claim")
             self.has_stepped_down = True
 
@@ -186,7 +187,6 @@ class SeatingWitness(_AnyWitness, LeaderWitness):
         super()._sends(peer, message)
 
     def _puts_on_bench(self, peer, join):
-        require(peer != self.ended, "a connection that has closed is not seated")
         require(not self.may_step_down, "a leader gives way to a better claim")
         if join.automatic:
             is_there = any(self.joins[other].pid == join.pid for other in self.bench)
@@ -220,11 +220,11 @@ class SeatingWitness(_AnyWitness, LeaderWitness):
         self.spares = [other for other in self.spares if other != peer]
         super()._hangs_up(peer)
 
-    def looks_at(self, endpoint, new_effects):
-        super().looks_at(endpoint, new_effects)
+    def looks_at(self, rules, new_effects, answer):
+        super().looks_at(rules, new_effects, answer)
         if self.record.seated:
             require(self.spares == self.bench, "whoever is left over is told so")
-        elif self.is_assembling and endpoint.ready:
+        elif self.is_assembling and rules.ready:
             require(self.claims().fill_every_seat, "a seat waits for its survivor")
         elif self.is_assembling:
             require(not self.claims().fill_every_seat, "a full replica assembles at once")

@@ -1,13 +1,14 @@
 """The worlds without a clock, for a given list of nodes that may have no rank.
 
-This adds what `Session` and `run_replica` do around an endpoint: binding the port, stepping down,
+This adds what the block and `run_replica` do around the rules: binding the port, stepping down,
 and entering a second block after a loss. With N nodes, the second block of pid P is pid P + N.
 """
 
 from msgspec.structs import replace
 
-from trio_replica._protocol.member import MemberPhase
-from trio_replica._protocol.messages import NO_RANK
+from trio_replica._core.member import Phase
+from trio_replica._seats.worker import Unseated
+from trio_replica._wire.messages import NO_RANK
 
 from .. import invariants
 from ..clockless import world as clockless
@@ -18,7 +19,7 @@ from ..process import dead, snapshot
 from .rank import SeatingRank
 
 _BINDS = "binds the port"
-_WAITING = (MemberPhase.STANDING_BY, MemberPhase.SEATED)
+_WAITING = (Unseated.STANDING_BY, Phase.SEATED)
 
 
 def _started(me, *, may_bind=False):
@@ -40,7 +41,7 @@ def _second_block(first, bounds):
 
 @memo
 def _in_role(process, rank):
-    return _started(replace(process.live.endpoint.me, rank=rank))
+    return _started(replace(process.live.me, rank=rank))
 
 
 def _with(world, process):
@@ -106,7 +107,7 @@ def _own_moves(process, bounds, may_act, port_is_free):
         if claims.for_anybody != claims.open:
             found.append(Move(SYSTEM, "finds the seats overdue", pid, "stop_holding_seats"))
     may_give_notice = may_act and "notice" in bounds.act_kinds and not process.record.gave_notice
-    if may_give_notice and process.phase is MemberPhase.RUNNING:
+    if may_give_notice and process.phase is Phase.RUNNING:
         found.append(Move(ACT, "calls give_notice()", pid, "give_notice"))
     return found
 
@@ -117,9 +118,9 @@ def undone(world, bounds):
     if leader is None:
         if any(it.live.may_lead for it in workers):
             return "nobody leads, though somebody may"
-        at_rest = (MemberPhase.DIALLING,)
-    elif leader.phase is MemberPhase.RUNNING:
-        at_rest = (MemberPhase.RUNNING, MemberPhase.SPARE)
+        at_rest = (Phase.DIALLING,)
+    elif leader.phase is Phase.RUNNING:
+        at_rest = (Phase.RUNNING, Unseated.SPARE)
     elif leader.live.witness.is_assembling:
         if len(live) >= bounds.nnodes:
             return "there is somebody for every seat, but the replica has not formed"
@@ -129,7 +130,7 @@ def undone(world, bounds):
     for process in workers:
         if process.phase not in at_rest:
             return f"{_name(process)} is still {process.phase}"
-    running = tuple(it for it in live if it.phase is MemberPhase.RUNNING)
+    running = tuple(it for it in live if it.phase is Phase.RUNNING)
     return invariants.undone(world._replace(processes=running))
 
 

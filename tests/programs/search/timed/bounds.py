@@ -16,7 +16,6 @@ class TimedBounds:
 
     # The setting
     start_times: tuple[float, ...] = (0, 0)  # by rank
-    secret: bytes | None = None
     latency: float = 1 / 64
     dial_seconds: float = 1 / 32
     accept_seconds: float = 0  # how long each connection waits for an overloaded leader
@@ -29,7 +28,6 @@ class TimedBounds:
     stalls: tuple[float, ...] = ()
     holds: tuple[float, ...] = ()  # for how long one direction of a connection may carry nothing
     power_cuts: bool = False
-    dropped_dials: bool = False
     newcomer: bool = False  # whether another process may claim rank 1
 
     # The bodies
@@ -44,7 +42,6 @@ class TimedBounds:
     talk: Talk | None = None  # each rank sends and reads as soon as it can, and calls after that
 
 
-_SECRET = b"swordfish"
 # More than the rules call bulky, and more than a receive buffer holds.
 _BULK = {"call": "broadcast", "padding": 48 * KIB}
 # More than it holds twice, so that a stalled rank's first read does not make room for the rest.
@@ -59,11 +56,9 @@ _FLOOD_UP = {"call": "finish", "talk": Talk((Letter(1, (0,), padding=36 * KIB),)
 _ANY_ENDING = {"acts": 1, "act_kinds": _ENDINGS}
 
 QUICK = (
-    TimedBounds("slow dial", 20, dial_seconds=16),
     TimedBounds("overloaded leader", 30, accept_seconds=12),
-    TimedBounds("slow secret", 35, secret=_SECRET, latency=3),
-    TimedBounds("secret at the limit", 40, secret=_SECRET, latency=2),
-    TimedBounds("late leader", 15, (2.5, 3), start_times=(3, 0), faults=1, dropped_dials=True),
+    TimedBounds("slow network", 35, latency=3),
+    TimedBounds("late leader", 15, start_times=(3, 0)),
     TimedBounds("silence and act", 25, _AT_ENTRY, silences=1, acts=1),
     TimedBounds("silence and bulk", 20, _AT_ENTRY, silences=1, calls_at_once=False, **_BULK),
     TimedBounds("silence", 45, silences=1, blocks=(14, 30)),
@@ -103,10 +98,9 @@ FULL = (
     ),
     TimedBounds("slow leader", 30, (0, 12), faults=2, victims=(0,), stalls=(9,), holds=(4,)),
     TimedBounds(
-        "secret and delay",
+        "delay at the start",
         40,
         (0, 0.2),
-        secret=_SECRET,
         faults=1,
         stalls=(4, 6, 9.99, 12, 25),
         holds=(4,),

@@ -24,9 +24,10 @@ def check_nobody_is_blamed(records, *, leader_was_slow, leader_blocked):
 
 @memo
 def check_deadline(process):
-    """A driver sleeps until `deadline`, so an instant before it there must be nothing to do."""
-    endpoint = process.thaw().endpoint
-    just_before = min(endpoint.deadline, 1e9) - 1e-6
-    first = min((link.deadline for link in endpoint.links.values()), default=math.inf)
-    idle = first > just_before and not endpoint.tick(just_before, {})
+    """The tasks sleep until their alarms, so just before those there must be nothing to do."""
+    rank = process.thaw()
+    just_before = min(rank.deadline, 1e9) - 1e-6
+    first = min((link.deadline for link in rank.rules.links.values()), default=math.inf)
+    rank.rules.tick(just_before)
+    idle = first > just_before and not rank.rules.effects
     require(idle, "`deadline` is never later than something that is due")

@@ -8,9 +8,10 @@ that socket had yet to send is thrown away.
 import math
 from typing import NamedTuple
 
-from trio_replica._protocol import effects
-from trio_replica._protocol.losses import Disconnected, Silent
+from trio_replica._core import effects
+from trio_replica._wire.losses import Disconnected, Silent
 
+from .. import record
 from ..memo import memo
 from ..record import EndOfStream
 
@@ -30,7 +31,7 @@ class Dial(NamedTuple):
 
 class Socket(NamedTuple):
     pid: int
-    peer: int  # what its endpoint calls it
+    peer: int  # what its process calls it
     state: str = NEW
     noticeable_at: float = 0
     # Outgoing
@@ -74,7 +75,7 @@ class Network:
     # What processes do
 
     def perform(self, pid, kind, peer, argument=None):
-        if kind is effects.Dial:
+        if kind is record.Dial:
             self.dials.append(Dial(pid, peer, self.now + self.bounds.dial_seconds))
         elif kind is effects.Close and any(dial[:2] == (pid, peer) for dial in self.dials):
             self.forget_dial(pid, peer)
@@ -122,9 +123,6 @@ class Network:
 
     def hold(self, index, seconds):
         self._set(index, held_until=self.now + seconds)
-
-    def drop_dial(self, index):
-        self.dials[index] = self.dials[index]._replace(done_at=math.inf)
 
     def cut_power(self, pid):
         self.dials = [dial for dial in self.dials if dial.pid != pid]

@@ -1,17 +1,17 @@
 """A rank for the searches with a clock: it has a stopwatch on it, and can use `allow_silence`."""
 
-from trio_replica._protocol.losses import Silent
+from trio_replica._wire.losses import Silent
 
 from ..driver import Rank
 from .stopwatch import Stopwatch
 
 
 class TimedRank(Rank):
-    def __init__(self, me, secret, now, talk):
+    def __init__(self, me, now, talk):
         self.stopwatch = Stopwatch(is_leader=me.rank == 0)
         self.silent_until = None  # Inside `allow_silence`: when the allowance is over.
         self.has_blocked = False
-        super().__init__(me, secret, now, talk)
+        super().__init__(me, now, talk)
 
     def step(self, now, method, args):
         getattr(self, method)(now, *args)
@@ -20,20 +20,16 @@ class TimedRank(Rank):
         self.stopwatch.connected(now, peer)
         super().connected(now, peer)
 
-    def dial_failed(self, now, peer):
-        self.stopwatch.lacks_a_leader(now)
-        super().dial_failed(now, peer)
-
     def received(self, now, peer, data, loss=None):
         self.stopwatch.received(now, peer, data)
         super().received(now, peer, data, loss)
 
-    def tick(self, now, unsent=()):
-        self.stopwatch.is_told_unsent(now, unsent)
-        new = self.endpoint.tick(now, dict(unsent))
-        for peer in self.stopwatch.found_silent(now, new):
-            self.witness.received(peer, b"", Silent)
-        self._perform(now, new)
+    def check(self, now, peer, unsent):
+        self.stopwatch.is_told_unsent(now, peer, unsent)
+        super().check(now, peer, unsent)
+        for silent in self.stopwatch.found_silent(now, self.rules.effects):
+            self.witness.received(silent, b"", Silent)
+        self._perform(now)
 
     def say_goodbye(self, now):
         self.stopwatch.says_goodbye(now, own_cause=self.witness.record.own_cause)
@@ -41,16 +37,18 @@ class TimedRank(Rank):
 
     def begin_silence(self, now, seconds):
         self.silent_until = now + seconds
-        self._perform(now, self.endpoint.begin_silence(self.silent_until, now))
+        self.rules.services.silence.begin(self.rules, self.silent_until, now)
+        self._perform(now)
 
     def block(self, now):
         self.has_blocked = True
 
     def end_silence(self, now):
         until, self.silent_until, self.has_blocked = self.silent_until, None, False
-        self._perform(now, self.endpoint.end_silence(until, now))
+        self.rules.services.silence.end(self.rules, until, now)
+        self._perform(now)
 
-    def _perform(self, now, new):
+    def _carry_out(self, now, new):
         for effect in new:
             self.stopwatch.sees(now, effect)
-        super()._perform(now, new)
+        super()._carry_out(now, new)

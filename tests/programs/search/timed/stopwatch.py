@@ -4,18 +4,15 @@ The numbers are those of docs/protocol.md. They are spelled out here, and not im
 wrong constant in the source cannot agree with itself.
 """
 
-import math
 from dataclasses import dataclass
 
-from trio_replica._protocol import effects
-from trio_replica._protocol import messages as wire
-from trio_replica._protocol.codec import decode
+from trio_replica._core import effects
+from trio_replica._wire import messages as wire
+from trio_replica._wire.codec import decode
 
 from ..record import require, without_padding
 
 SILENCE_TIMEOUT = 10
-_FIRST_LINE = 5
-_BETWEEN_DIALS = 0.25
 _GOODBYE = 1
 _BULK = 32 * 1024
 # A rank that was stalled may allow its peer a little longer, counted from when it woke.
@@ -27,7 +24,6 @@ _ROUNDING = 1e-9
 class _Connection:
     heard_at: float
     part_of_a_line: bytes = b""
-    has_spoken: bool = False
     beating: bool = False  # from `seated` or `wait` until a hang-up
     hushed_at: float = 0
     excused_until: float = 0
@@ -46,7 +42,6 @@ class Stopwatch:
     def __init__(self, is_leader):
         self.is_leader = is_leader
         self.connections = {}
-        self.must_dial_by = math.inf
         self.shutting_down = False
         self.wrote_leave = False
 
@@ -54,16 +49,12 @@ class Stopwatch:
 
     def connected(self, now, peer):
         self.connections[peer] = _Connection(now)
-        self.must_dial_by = math.inf
-
-    def lacks_a_leader(self, now):
-        self.must_dial_by = now + _BETWEEN_DIALS
 
     def received(self, now, peer, data):
         connection = self.connections[peer]
         if not data:
             return
-        connection.heard_at, connection.has_spoken = now, True
+        connection.heard_at = now
         data = connection.part_of_a_line + without_padding(data)
         *lines, rest = data.split(b"\n")
         if connection.part_of_a_line or rest:  # Only a bulky line arrives in parts.
@@ -76,17 +67,15 @@ class Stopwatch:
                 connection.hushed_at = now
                 connection.excused_until = now + message.seconds if message.seconds else 0
 
-    def is_told_unsent(self, now, unsent):
-        for peer, size in unsent:
-            connection = self.connections[peer]
-            if connection.goodbye_at is None:
-                continue
+    def is_told_unsent(self, now, peer, size):
+        connection = self.connections[peer]
+        if connection.goodbye_at is not None:
             if size < connection.unsent:
                 connection.progress_at = now
             connection.unsent = size
 
     def says_goodbye(self, now, *, own_cause):
-        self.must_dial_by, self.shutting_down = math.inf, own_cause == "shutdown"
+        self.shutting_down = own_cause == "shutdown"
         if own_cause == "left" and not (self.is_leader or self.wrote_leave):
             return  # Its `leave` is behind its last message, and the goodbye begins with that.
         for connection in self.connections.values():
@@ -111,8 +100,6 @@ class Stopwatch:
             it = self.connections[effect.peer]
             it.sent_bulk_blindly |= it.excused_until > now > it.heard_at
         match effect:
-            case effects.Dial():
-                self.must_dial_by = math.inf
             case effects.Send(peer, line) if self.is_leader:
                 connection, message = self.connections[peer], decode(without_padding(line))
                 if isinstance(message, wire.Welcome):
@@ -125,8 +112,6 @@ class Stopwatch:
                 connection.beating, connection.goodbye_at = False, now
             case effects.Close(peer) if peer in self.connections:
                 del self.connections[peer]
-                if not self.is_leader:
-                    self.lacks_a_leader(now)
 
     # What is due
 
@@ -141,7 +126,6 @@ class Stopwatch:
             require(then <= latest + _ROUNDING, promise)
 
     def _due(self):
-        yield self.must_dial_by, 0, "a worker without a leader dials four times a second"
         for it in self.connections.values():
             if it.beating:
                 yield it.lost_at, _AFTER_OWN_STALL, "a silent peer is lost by its timeout"
@@ -155,6 +139,3 @@ class Stopwatch:
             elif it.told_to_wait_at is not None:
                 due = it.told_to_wait_at + SILENCE_TIMEOUT
                 yield due, _GOODBYE, "a claimant waits no longer than the silence timeout"
-            elif self.is_leader and not it.beating:
-                due = it.heard_at + (SILENCE_TIMEOUT if it.has_spoken else _FIRST_LINE)
-                yield due, 0, "a connection that makes no claim is closed"

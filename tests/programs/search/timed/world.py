@@ -3,20 +3,20 @@
 Steps take no time. When no process has a step left that it must take, the clock jumps to the next
 thing that is due. Faults and the bodies' acts can come between any two steps.
 
-A process reads what has arrived before it looks at its timers or acts for its body, as `Session`
+A process reads what has arrived before it looks at its timers or acts for its body, as the block
 does. Here that is a condition on those steps, so that reading stays a step of its own.
 """
 
 import math
 from typing import NamedTuple
 
-from trio_replica._protocol.member import MemberPhase
+from trio_replica._core.member import Phase
 
 from .. import channels, invariants
 from ..driver import Stage, join_of
 from ..moves import ACT, BODY, FAULT, START, SYSTEM
 from ..process import Process, dead, snapshot, step
-from ..record import require, without_padding
+from ..record import peers_are_ready, require, without_padding
 from .invariants import check_deadline, check_nobody_is_blamed
 from .network import CLOSED, DEAD, NEW, OPEN, Network
 from .rank import TimedRank
@@ -24,6 +24,7 @@ from .stopwatch import SILENCE_TIMEOUT
 
 # A rank may have been quiet for a third of the timeout when it stalls, so it has under 6.7 s.
 _HARMLESS_SECONDS = 6
+_ON_TIME_SECONDS = 0.01
 _ACTS = {
     "fail": ("leave", "raised"),
     "shutdown": ("leave", "shutdown"),
@@ -67,7 +68,7 @@ def first_world(bounds):
 def _start(world, rank, when, bounds):
     pid = len(world.processes)
     me = join_of(rank, len(bounds.start_times), pid, SILENCE_TIMEOUT)
-    process, sent = snapshot(TimedRank(me, bounds.secret, when, bounds.talk))
+    process, sent = snapshot(TimedRank(me, when, bounds.talk))
     network = Network(world.dials, world.sockets, when, bounds)
     for effect in sent:
         network.perform(pid, *effect)
@@ -168,8 +169,8 @@ def moves(world, bounds):
 
 
 def _steps(world, process, bounds):
-    now, pid, endpoint = world.now, process.pid, process.live.endpoint
-    unread, unsent = set(), []
+    now, pid, rules = world.now, process.pid, process.live.rules
+    unread, alarms = set(), process.live.alarms
     for dial in world.dials:
         if dial.pid == pid and dial.refused:
             change = ("forget_dial", pid, dial.peer)
@@ -184,25 +185,27 @@ def _steps(world, process, bounds):
             unread.add(peer)
             reading = ("received", peer, socket.arrived, socket.loss)
             yield Move(SYSTEM, f"reads, on {where},", pid, reading, ("read", index))
-        elif socket.state == OPEN:
-            unsent.append((peer, len(socket.queued) + socket.bytes_flying))
-    if process.deadline <= now and unread.isdisjoint(due := endpoint.due(now)):
-        tick = ("tick", tuple(pair for pair in unsent if pair[0] in due))
-        yield Move(SYSTEM, "looks at its timers", pid, tick)
+        elif socket.state == OPEN and alarms.get(peer, math.inf) <= now:
+            check = ("check", peer, len(socket.queued) + socket.bytes_flying)
+            yield Move(SYSTEM, f"looks at the deadline of {where}", pid, check)
+    due = min(rules.deadline, process.live.next_dial)
+    woke_on_time = now - due < _ON_TIME_SECONDS and len(rules.links) > 1
+    if due <= now and (woke_on_time or unread.isdisjoint(rules.links)):
+        yield Move(SYSTEM, "looks at its timer", pid, ("tick",))
     yield from _block_steps(world, process, bounds, caught_up=not unread)
 
 
 def _block_steps(world, process, bounds, *, caught_up):
     rank, record, pid = process.live, process.record, process.pid
     may_choose = bounds.window[0] <= world.now <= bounds.window[1]
-    if rank.stage is Stage.WAITING and rank.endpoint.ready:
-        if process.rank or process.deadline > world.now:  # The leader looks at its timers first.
+    if rank.stage is Stage.WAITING and rank.rules.ready:
+        if process.rank or rank.rules.deadline > world.now:  # The leader looks at its timer first.
             yield Move(SYSTEM, "enters its block", pid, ("enter",))
     elif rank.silent_until is not None:
         yield from _silence_steps(process, bounds, caught_up=caught_up)
-    elif rank.stage is not Stage.GOODBYE and (rank.member.over or record.own_cause):
-        in_finish = rank.endpoint.still_delivering and not record.own_cause
-        if (caught_up or rank.member.over) and not in_finish:
+    elif rank.stage is not Stage.GOODBYE and (rank.rules.over or record.own_cause):
+        in_finish = rank.rules.is_delivering and not record.own_cause
+        if (caught_up or rank.rules.over) and not in_finish:
             yield Move(SYSTEM, "says goodbye", pid, ("say_goodbye",), ("stop_listening", pid))
     elif rank.stage is Stage.BODY:
         for story, deed in rank.talker.choices() if rank.talker and caught_up else ():
@@ -222,10 +225,10 @@ def _block_steps(world, process, bounds, *, caught_up):
 
 def _silence_steps(process, bounds, *, caught_up):
     rank, pid = process.live, process.pid
-    if rank.has_blocked or process.phase is not MemberPhase.RUNNING:
+    if rank.has_blocked or process.phase is not Phase.RUNNING:
         if caught_up:
             yield Move(SYSTEM, "leaves allow_silence", pid, ("end_silence",))
-    elif all(map(rank.endpoint.ready_for_silence, rank.witness.sockets)):
+    elif peers_are_ready(rank.rules):
         for seconds in bounds.blocks:
             story, overrun = f"blocks for {seconds} s", max(seconds - bounds.allowance, 0)
             yield Move(SYSTEM, story, pid, ("block",), stall=seconds, delay=overrun)
@@ -253,9 +256,6 @@ def _faults(world, bounds):
             for seconds in bounds.holds:
                 story = f"cannot be heard on connection {index // 2 + 1} for {seconds} s"
                 yield Move(FAULT, story, socket.pid, change=("hold", index, seconds), delay=seconds)
-    for index, dial in enumerate(world.dials if bounds.dropped_dials else ()):
-        if world.now < dial.done_at < math.inf:
-            yield Move(FAULT, "has its dial dropped", dial.pid, change=("drop_dial", index))
 
 
 def tell(world, move):

@@ -1,0 +1,1 @@
+"""What the body of a block holds: `Replica` and its channels, which wait for the services."""

@@ -1,0 +1,1 @@
+"""The protocol's vocabulary: its messages, their encoding, and its limits and durations."""
