@@ -197,9 +197,7 @@ async def follow(block: "Block") -> None:
         while isinstance(block.rules, SeatingWorker) and not block.rules.over:
             worker, dialler = block.rules, block.dialler
             with closing(await dialler.connect()) as found:
-                if not isinstance(
-                    found, Transport
-                ):  # Only with rank="auto": we got the port itself.
+                if not isinstance(found, Transport):  # With rank="auto", we may get the port.
                     await lead_without_a_rank(block, found)
                     continue
                 link = await dialler.join(found, worker)

@@ -282,9 +282,8 @@ class Member(abc.ABC):
         # A rank that left early has harmed only those whose work it cut short.
         harmless_leaving = self.end.kind == EndingKind.LEFT and not cut_short
         if self.end.kind == EndingKind.FINISHED or harmless_leaving:
-            return (
-                self._own_failure
-            )  # Usually none. But one that crossed this verdict still counts.
+            # Usually there is none. But a failure of ours that crossed this verdict still counts.
+            return self._own_failure
         return self.end
 
 

@@ -145,7 +145,7 @@ def soak(processes, log, secret, connections):
     print(f"no false join or loss; {len(log.readlines())} log lines at DEBUG")
     shown = " ".join(f"{size:.1f}" for size in sizes)
     print(f"the leader's MiB, at first and after each {connections // ROUNDS}: {shown}")
-    # The first round fills the lobby and the allocator's pools.
+    # The first round fills the room for strangers and the allocator's pools.
     require(max(sizes) - sizes[1] < FLAT_MIB, "memory grows")
 
 
