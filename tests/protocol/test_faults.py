@@ -43,6 +43,7 @@ RARE_RACES = {
     "a survivor misses the assembly, and another prefers its rank": 2589,
     "one stuck worker hangs up while the leader waits for another": 4458,
     "a stalled leader reads the join of a survivor that has given up": 4969,
+    "the leader has messages for a worker that is cut off, with no latency": 13937,
 }
 
 

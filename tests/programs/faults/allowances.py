@@ -78,16 +78,25 @@ def last_message_round_trips(stay):
     return max(letter.size * 4 // 3 for letter in stay.letters) // (16 * 1024)
 
 
-def delivering(history, members, stay):
-    """How long `finished` may wait behind the messages for `stay`. The leader waits for all."""
+def awaited(members, stay):
+    """The workers for which `stay` waits, since their `finished` is behind a full window.
+
+    The leader waits for all of those, and a worker only for itself.
+    """
     leader = next((member for member in members if member.rank == 0), None)
     if not (leader and leader.ending and leader.ending.kind == "finished"):
-        return 0
-    if stay is leader:
-        return max((delivering(history, members, it) for it in members if it.rank), default=0)
+        return []
+    return [
+        worker
+        for worker in (members if stay is leader else [stay])
+        if worker.rank and sum(letters_on_the_way(members, worker, 0, leader.ended_at)) >= 32 * 1024
+    ]
+
+
+def delivering(history, members, stay):
+    """How long the network may take over the messages for a worker that is `awaited`."""
+    leader = next(member for member in members if member.rank == 0)
     period = leader.ended_at, min(stay.ended_at, history.end)
-    if sum(letters_on_the_way(members, stay, 0, leader.ended_at)) < 32 * 1024:
-        return 0  # The window cannot be full.
     size = sum(letters_on_the_way(members, stay, *period))
     slowdowns = _slowdowns(history, stay.host, *period)
     thin = max((size * len(slow.hosts) / slow.rate for slow in slowdowns if slow.rate), default=0)

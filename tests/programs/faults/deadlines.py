@@ -4,6 +4,7 @@ from tests.programs.faults.allowances import (
     GOODBYE,
     GRACE,
     after,
+    awaited,
     backlog,
     delivering,
     hop,
@@ -47,8 +48,8 @@ def blocks_end_in_time(history, members, seats):
         )
         relays = [stay.process, *(leader.process for leader in leaders)]
 
-        if waiting := delivering(history, members, stay):
-            hops += waiting
+        if workers := awaited(members, stay):
+            hops += max(delivering(history, members, worker) for worker in workers)
             relays += processes if stay.rank == 0 else ()
 
         patience = leader_timeout + stay.silence_timeout + allowed + hops
@@ -116,13 +117,13 @@ def _longest_teardown(history, stay, over):
         seconds = min(GOODBYE + moving + TEARDOWN, stay.silence_timeout + GRACE + ROUNDING)
     # The leader's leaving has finished the replica, and it has messages left to deliver.
     if stay.rank == 0 and stay.finished_at == NEVER:
-        for worker in members:
-            if worker.rank and (waiting := delivering(history, members, worker)):
-                stuck = stalled(worker.process, start, over)
-                if worker.process.lost_power or history.was_cut(stay.host, worker.host, 0, over):
-                    stuck = NEVER
-                patience = stay.silence_timeout + worker.allowed_silence
-                seconds = max(seconds, moving + waiting + min(stuck, patience) + TEARDOWN)
+        for worker in awaited(members, stay):
+            waiting = delivering(history, members, worker)
+            stuck = stalled(worker.process, start, over)
+            if worker.process.lost_power or history.was_cut(stay.host, worker.host, 0, over):
+                stuck = NEVER
+            patience = stay.silence_timeout + worker.allowed_silence
+            seconds = max(seconds, moving + waiting + min(stuck, patience) + TEARDOWN)
     # A worker's shutdown() waits for a leader that had announced its silence, and is silent.
     leader = next((member for member in members if member.rank == 0), None)
     if stay.rank and leader and "shutdown" in stay.calls:

@@ -147,7 +147,7 @@ def _too_slow_to_agree(history, members, leader, stay):
     if queued and leader.process.killed_at <= end:
         return True
     # `finished` waited behind messages, and the leader died or gave the worker up meanwhile.
-    if allowances.delivering(history, members, stay):
+    if allowances.awaited(members, stay):
         timeout = leader.silence_timeout
         stuck = stalled_too_long(history, stay.process, timeout, stay.host, start, end, stay)
         if stuck or leader.process.killed_at <= end:

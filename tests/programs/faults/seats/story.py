@@ -55,6 +55,7 @@ class SeatingStory:
         self.neighbours = rng.choice((0, 0, 1, 2))  # further processes on the leader's host
         self.faults = rng.choice(FAULTS)
         self._latecomers = rng.choice((0, 1, 3))
+        self._frozen_neighbours = []
         self._claims = self._draw_claims(rng.choice(("none", "none", "wishes", "mixed", "mixed")))
         # The wishes of processes that start on the leader's host at the very beginning. Without
         # latency, one is then being accepted as another makes the leader give way.
@@ -99,6 +100,7 @@ class SeatingStory:
                     on_step=self._after_step,
                 )
                 self.calm.set()
+                self._thaw_the_neighbours()
                 for node in result.nodes:
                     self._slots[node.host] = node
                     self._nursery.start_soon(self._keep_running, node.host, node.host)
@@ -177,9 +179,17 @@ class SeatingStory:
         for process in [self.history.processes[node.pid] for node in self._slots.values()]:
             if step.kind == "freeze" and self.rng.random() < 0.2:
                 self.stall(process, step.seconds)
+                self._frozen_neighbours.append(process)
             elif step.kind == "crash" and self.rng.random() < 0.2 and process.node.running:
                 process.node.crash()
                 process.die(step.time, lost_power=False)
+
+    def _thaw_the_neighbours(self):
+        """Chaos ends its own freezes when the faults stop, but does not know of our copies."""
+        for process in self._frozen_neighbours:
+            if process.node._frozen:
+                process.node.thaw()
+                process.end_stall(trio.current_time())
 
     def cue_a_lost_word(self, leader, worker_host):
         """Now and then a leader dies when only some have heard that it has assembled.
