@@ -50,13 +50,18 @@ class RawPeer:
 
     async def receive(self):
         """The next message but for beats, or `None` once the other side has hung up."""
+        line = await self.receive_line()
+        return None if line is None else json.loads(line)
+
+    async def receive_line(self):
+        """The same, as the bytes that were sent. The network may deliver those in any pieces."""
         with suppress(trio.BrokenResourceError):
             while b"\n" in self._unread or await self._read():
                 line, newline, rest = self._unread.partition(b"\n")
                 if newline:
                     self._unread = rest
-                    if (message := json.loads(line))["type"] != "beat":
-                        return message
+                    if json.loads(line)["type"] != "beat":
+                        return line
         return None
 
     async def _read(self):

@@ -129,7 +129,7 @@ async def test_a_value_is_relayed_as_it_came_and_a_bad_one_names_its_sender(auto
         worker = await take_seat(sim, rank=2, features=FEATURES)
         await worker.send(*(raw_post(value, 1) for value in (b"1e999", b'"\xff"', odd)))
         await worker.send(raw_post(odd, 2))
-        assert odd in await worker.stream.receive_some()
+        assert odd in await worker.receive_line()
         await worker.send({"type": "call", "op": "finish"})
         for node in nodes:
             await node.wait()
