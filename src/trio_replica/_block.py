@@ -119,8 +119,8 @@ async def open_replica(
     """
     settings = check_options(addr, as_previous(previous), options)
     del previous  # Or each block would keep alive all those before it.
-    # A nursery wraps any exception in a group. So each `held.catch()` stops one short of the
-    # nursery, and `held.raise_if` raises it again outside.
+    # A nursery wraps any exception in a group. So `held.catch()` keeps the exception from reaching
+    # the nursery, and `held.raise_if` raises it again outside.
     held = HeldError()
     try:
         with trio.fail_after(settings.rendezvous.timeout) as assembly:
@@ -128,10 +128,11 @@ async def open_replica(
                 block = Block(settings, held, assembly, nursery)
                 # However this ends, `block.close` cancels the tasks, and the nursery awaits them.
                 with held.catch(), closing(block):
-                    # A loss cancels `body_scope`: see `CancelBody` in `Block.perform`. Whatever
-                    # else ends this part is held, so that we still say goodbye.
+                    # A loss cancels `body_scope`: see `CancelBody` in `Block._perform_one`.
+                    # Whatever else ends this part is held, so that we still say goodbye.
                     with held.catch(), block.body_scope:
-                        await trio.lowlevel.checkpoint_if_cancelled()  # If so, open nothing.
+                        # A caller that is already cancelled opens no socket.
+                        await trio.lowlevel.checkpoint_if_cancelled()
                         nursery.start_soon(keep_time, block)
                         if not settings.rendezvous.is_leader:
                             nursery.start_soon(follow, block)
@@ -142,7 +143,7 @@ async def open_replica(
                         # The deadline was for assembly. The body may take as long as it likes.
                         assembly.deadline = math.inf
                         if assembly.cancel_called:  # It passed in this very instant.
-                            await trio.lowlevel.checkpoint()
+                            await trio.lowlevel.checkpoint()  # This raises, so we do not start.
                         block.rules.enter(trio.current_time())  # The leader says `assembled` here.
                         block.perform()
                         # Hold the body's own exception, but let a cancellation reach its scope.

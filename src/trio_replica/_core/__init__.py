@@ -27,11 +27,14 @@ A replica's life has four parts.
 For a frozen worker, that comes to this:
 
     Link.check            finds that the worker's deadline has passed, and returns `Silent`
-    Leader.lost           closes the link, and first calls
+    Leader.lost           is given that loss, and calls
     Leader.drop           which sees that the replica has assembled, and so calls
     Leader.end_replica    which sends the verdict to the workers, and hands it to its own rank
     Member._end_with      which, on every rank, asks for the effect `CancelBody`
     Block.perform         which, back in `_block.py`, cancels the scope round the body
+
+A check that comes late first puts the deadline off by as much, in case we were the one stalled. On
+a real clock every check is a moment late, so it is the second that returns `Silent`.
 
 HOW THE RULES ARE WRITTEN
 
@@ -57,7 +60,11 @@ to that or builds on it. `_admission` dials, accepts, and checks the secret. `_s
 sits where. `_services` has collectives, channels and the like, and is handed every message that
 the core does not know. None of them is needed to follow a loss.
 
-They leave two marks here. `_seats` overrides a few of the leader's methods, which say so. And a
-service may put a `queue` on a link, for what it has yet to send. A link "is delivering" while our
-last words wait in that queue. Without services there is no queue, and that is never so.
+They do leave some marks here:
+
+- `_seats` subclasses `Leader` and `Worker`. Its overrides look after the peers that have no seat,
+  and none of them changes what happens when a running rank is lost.
+- Services set `Leader.done`, `Leader.leaving` and `Member.end_is_final`, which go into the verdict.
+- A service may put a `queue` on a link, for what it has yet to send. A link "is delivering" while
+  our last words wait in that queue. Without services there is no queue, and that is never so.
 """

@@ -55,7 +55,7 @@ class Leader(Member):
         self._id = id
         self._next_roll_call = self.deadline = now + FIRST_REMINDER_SECONDS
         self._headcount = Headcount()
-        self._delivering: dict[Peer, Link] = {}  # We hang up on these when they have had all.
+        self._delivering: dict[Peer, Link] = {}  # We hang up on these once their queues are empty.
         self._progress = Progress()  # Shared by the workers' goodbyes.
 
     # Hearing and losing peers
@@ -215,7 +215,8 @@ class Leader(Member):
             timed_out = self.explain_timeout()
             self.tell(self.audience(), timed_out, now)
             self.hear_leader(timed_out, now)
-        self.dismiss_everybody(now)  # Unless they were told to give up, they dial for the next one.
+        # Unless they were told to give up, the workers dial again, and wait for another leader.
+        self.dismiss_everybody(now)
 
     def _hear_running(self, rank: int, message: wire.Message, now: float) -> None:
         if isinstance(message, wire.Leave):

@@ -74,7 +74,7 @@ class Link:
         self._timeout = me.silence_timeout
         self._silence = Timer(now + self._timeout, grace=self._timeout / 2)
         self._watching_host = False
-        # Our own
+        # Our own beats
         beats = _LEADERS_BEATS_PER_TIMEOUT if self._on_leader else _WORKERS_BEATS_PER_TIMEOUT
         self._peer_timeout = peer_timeout
         self._interval = max(peer_timeout / beats, SHORTEST_BEAT_SECONDS)
@@ -235,7 +235,8 @@ class Link:
 
     def send_last(self, message: wire.Leave | wire.End, line: bytes, now: float) -> None:
         """Send our last words. `line` is `message`, encoded."""
-        # A failure is sent even while catching up. If that costs the verdict, we report our own.
+        # News of a failure must not wait, even while we are catching up. If the leader has already
+        # closed, sending resets the connection and loses its verdict. We then report our own cause.
         if isinstance(message, wire.Leave) and message.kind != EndingKind.SHUTDOWN:
             self.resume_sending(now)
         if self.queue is None:

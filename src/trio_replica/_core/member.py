@@ -241,7 +241,7 @@ class Member(abc.ABC):
 
     @property
     def goodbye_may_be_long(self) -> bool:
-        """Whether the goodbye may have to wait out a silence. Only then may it be cancelled."""
+        """Whether the goodbye waits for more than an answer. Only then may it be cancelled."""
         return self.is_delivering
 
     def close(self, now: float) -> None:
@@ -282,7 +282,7 @@ class Member(abc.ABC):
         # A rank that left early has harmed only those whose work it cut short.
         harmless_leaving = self.end.kind == EndingKind.LEFT and not cut_short
         if self.end.kind == EndingKind.FINISHED or harmless_leaving:
-            # Usually there is none. But a failure of ours that crossed this verdict still counts.
+            # The replica ended well. But a failure of ours that crossed this verdict still counts.
             return self._own_failure
         return self.end
 
