@@ -1,4 +1,4 @@
-from _trio_replica_command import main
+from trio_replica_commands import main
 
 if __name__ == "__main__":
     main()

@@ -14,7 +14,7 @@ import trio
 
 from ._events import EndingKind, LossReason, RefusalReason
 from ._util.address import Address, quoted
-from ._util.text import from_ranges, name_process, name_ranks, printable, sentence
+from ._util.text import CLOSED_IN_ORDER, from_ranges, name_process, name_ranks, printable, sentence
 from ._wire import messages as wire
 
 
@@ -205,6 +205,14 @@ class RankLost(ReplicaError):
         self.pid = pid
         self.leaving = leaving
         self.final = final
+
+    @property
+    def closed_in_order(self) -> bool:
+        """Whether the rank disconnected by closing its end, as a killed process's kernel does.
+
+        A reset does not count. That may come from a firewall, while the rank goes on running.
+        """
+        return self.reason == LossReason.DISCONNECTED and self.detail == CLOSED_IN_ORDER
 
 
 class CollectiveMismatch(ReplicaError):

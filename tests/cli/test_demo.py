@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from trio_replica._cli import demo, main
+from tests.cli import invoking
+from trio_replica_commands import demo
 
 
 def pids_in(output):
@@ -19,7 +19,7 @@ def pids_in(output):
 
 
 def run_demo(*arguments):
-    result = CliRunner().invoke(main, ["demo", *arguments], catch_exceptions=False)
+    result = invoking.invoke("demo", *arguments)
     for pid in pids_in(result.output):
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
@@ -76,7 +76,7 @@ def test_the_other_faults(fault, nnodes, seen, witnesses):
     ids=["blames another", "crashes", "gathers wrongly", "exits as if all were well"],
 )
 def test_a_rank_that_reacts_wrongly_fails_the_demo(monkeypatch, sabotage, complaint):
-    program = f"import os, sys, trio_replica._cli._demo_rank as rank\n{sabotage}\nrank.main()"
+    program = f"import os, sys, trio_replica_commands.demo_rank as rank\n{sabotage}\nrank.main()"
     monkeypatch.setattr(demo, "RANK_COMMAND", [sys.executable, "-c", program])
     result = run_demo("--nnodes", "2")
     assert result.exit_code == 1
@@ -86,7 +86,7 @@ def test_a_rank_that_reacts_wrongly_fails_the_demo(monkeypatch, sabotage, compla
 
 def test_an_errors_notes_are_shown_as_lines(monkeypatch):
     program = (
-        "import trio_replica._cli._demo_rank as rank\n"
+        "import trio_replica_commands.demo_rank as rank\n"
         "note, real = '\\n  a note \\x1b[2J', rank.LeftBlock\n"
         "rank.LeftBlock = lambda text, *_: real(text + note, 'unexpected')\n"
         "rank.main()"
@@ -113,7 +113,7 @@ def is_stopped(pid):
 @pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_nothing_outlives_the_demo_not_even_a_frozen_rank(signum, status):
     program = (
-        "import signal; from trio_replica._cli import demo\n"
+        "import signal; from trio_replica_commands import demo\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # Ignored in background jobs.
         "demo.SHORT_TIMEOUT = 3600\n"
         "demo.command(['--fault=freeze', '--nnodes=2'])"

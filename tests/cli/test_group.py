@@ -2,11 +2,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-import click
-import pytest
-from click.testing import CliRunner
-
-from trio_replica._cli import main
+from tests.cli.invoking import invoke
 
 
 def test_help_lists_the_commands_without_importing_them():
@@ -14,28 +10,27 @@ def test_help_lists_the_commands_without_importing_them():
         [sys.executable, "-v", "-m", "trio_replica", "--help"], capture_output=True, text=True
     )
     assert result.returncode == 0
-    assert "import 'trio_replica._cli'" in result.stderr
-    assert "import 'trio_replica._cli." not in result.stderr
+    assert "import 'trio_replica_commands'" in result.stderr
+    assert "import 'trio_replica_commands." not in result.stderr
     for name in "demo", "run", "status", "engine":
         assert f"\n  {name} " in result.stdout
 
 
 def test_version():
-    output = CliRunner().invoke(main, ["--version"]).output
-    assert output == f"trio-replica {version('trio-replica')}\n"
+    assert invoke("--version").stdout == f"trio-replica {version('trio-replica')}\n"
 
 
 def test_a_helper_module_is_not_a_command():
-    result = CliRunner().invoke(main, ["_demo_rank"])
+    result = invoke("demo_rank")
     assert result.exit_code == 2
-    assert "No such command" in result.output
+    assert "No such command" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["run", "engine"])
-def test_help_shows_every_option_under_a_heading(name):
-    command = main.get_command(None, name)
-    text = CliRunner().invoke(main, [name, "--help"]).output
-    shown = [p for p in command.params if isinstance(p, click.Option) and not p.hidden]
-    assert all(flag in text for param in shown for flag in param.opts)
-    assert all(f"\n{title}:\n" in text for title in command._sections.values())
-    assert "\nOptions:\n" not in text
+def test_a_misspelt_command_gets_a_suggestion():
+    assert "Did you mean status?" in invoke("staus").stderr
+
+
+def test_no_command_shows_the_help_and_is_no_success():
+    result = invoke()
+    assert result.exit_code == 2
+    assert "\n  run " in result.stderr

@@ -12,8 +12,8 @@ import pytest
 from tests.cluster.manifests import command_of, first_pod_of, load, pod_of
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
-from trio_replica._cli import run, torchrun_values
-from trio_replica._engine.dialects import BEHAVIOURS, Dialect
+from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
+from trio_replica_commands.launcher import run, torchrun_values
 
 pytestmark = pytest.mark.cluster
 

@@ -15,7 +15,7 @@ import trio
 
 from tests.launcher import harness
 from tests.launcher.conftest import invoke as invoke
-from trio_replica._cli import torchrun
+from trio_replica_commands.launcher import torchrun
 
 pytestmark = pytest.mark.cluster
 

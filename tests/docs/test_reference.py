@@ -8,11 +8,11 @@ import re
 import pytest
 
 import trio_replica
-from trio_replica import aio, blocking, testing
+from trio_replica import aio, blocking, launching, testing
 
 NAMES = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (trio_replica, aio, blocking, testing)
+    for module in (trio_replica, aio, blocking, launching, testing)
     for name in module.__all__
 }
 CLASSES = {name: value for name, value in NAMES.items() if inspect.isclass(value)}

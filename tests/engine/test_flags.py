@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from trio_replica import Rendezvous
-from trio_replica._cli import engine
+from trio_replica_commands.engine import command as engine
 
 VLLM_WORKER = "serve m --nnodes 4 --node-rank 2 --headless"
 

@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from tests.engine.test_scheduler import running, sequence
-from trio_replica._engine.dialects import BEHAVIOURS, Dialect
-from trio_replica._engine.health import Health, Status
-from trio_replica._util.http import HTTPError
+from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
+from trio_replica_commands.engine.health import Health, Status
+from trio_replica_commands.http import HTTPError
 
 
 class Probe:

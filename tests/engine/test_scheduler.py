@@ -6,14 +6,14 @@ import pytest
 import trio
 
 from trio_replica import open_replica
-from trio_replica._engine import model
-from trio_replica._engine.errors import EngineFailed
-from trio_replica._engine.faults import Faults
-from trio_replica._engine.metrics import Metrics
-from trio_replica._engine.scheduler import MAX_WAITING, Scheduler
-from trio_replica._engine.shard import Shard
-from trio_replica._util.http import HTTPError
 from trio_replica.testing import open_simulation
+from trio_replica_commands.engine import model
+from trio_replica_commands.engine.errors import EngineFailed
+from trio_replica_commands.engine.faults import Faults
+from trio_replica_commands.engine.metrics import Metrics
+from trio_replica_commands.engine.scheduler import MAX_WAITING, Scheduler
+from trio_replica_commands.engine.shard import Shard
+from trio_replica_commands.http import HTTPError
 
 
 @asynccontextmanager

@@ -3,10 +3,10 @@ import os
 import shlex
 
 import pytest
-from click.testing import CliRunner
 
+from tests.cli import invoking
 from tests.launcher.harness import clean_environ, open_lab
-from trio_replica._cli import main, run
+from trio_replica_commands.launcher import run
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def invoke(monkeypatch, tmp_path):
 
     def invoke(line, env=None):
         arguments = ["run", *shlex.split(line)]
-        result = CliRunner().invoke(main, arguments, env=env, catch_exceptions=False)
+        result = invoking.invoke(*arguments, env=env)
         assert result.exit_code == (0 if jobs else 2)
         return jobs.pop() if jobs else result.stderr
 

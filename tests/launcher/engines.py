@@ -3,7 +3,7 @@
 import trio
 
 from tests.launcher.harness import python
-from trio_replica._util import http
+from trio_replica_commands import http
 
 
 class Engine:

@@ -6,11 +6,18 @@ import msgspec
 import pytest
 
 from trio_replica import open_replica
-from trio_replica._launcher.diagnosis.facts import Alarm, Blame, ChildFacts, Frame, Kind, Stack
-from trio_replica._launcher.inquiry.account import full_account
-from trio_replica._launcher.inquiry.suspects import NO_ANSWER
-from trio_replica._launcher.stacks.groups import describe_groups
-from trio_replica._launcher.stacks.places import describe_place
+from trio_replica_commands.launcher.diagnosis.facts import (
+    Alarm,
+    Blame,
+    ChildFacts,
+    Frame,
+    Kind,
+    Stack,
+)
+from trio_replica_commands.launcher.inquiry.account import full_account
+from trio_replica_commands.launcher.inquiry.suspects import NO_ANSWER
+from trio_replica_commands.launcher.stacks.groups import describe_groups
+from trio_replica_commands.launcher.stacks.places import describe_place
 
 C10D = "/usr/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py"
 WAITING = Stack((Frame(C10D, 2810, "all_reduce"), Frame("/job/train.py", 88, "step")))

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from trio_replica._cli import devices
-from trio_replica._util.cgroups import cpu_quota
+from trio_replica_commands.launcher import devices
+from trio_replica_commands.launcher.cgroups import cpu_quota
 
 V2 = "30 25 0:26 {root} {mount} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = "37 36 0:33 {root} {mount} rw,relatime - cgroup cgroup rw,cpu,cpuacct"

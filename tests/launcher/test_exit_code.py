@@ -6,8 +6,8 @@ import pytest
 
 from tests.launcher.harness import exit_codes
 from trio_replica import open_replica
-from trio_replica._launcher.joining import VERSION_CONFIG
 from trio_replica._restart.arguments import MAX_RESTARTS_KEY
+from trio_replica_commands.launcher.joining import VERSION_CONFIG
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ async def bug(*args, **kwargs):
         raise error
 
 _, owner, name, kind, *line = sys.argv
-setattr(pkgutil.resolve_name(f"trio_replica._launcher.{owner}"), name, bug)
+setattr(pkgutil.resolve_name(f"trio_replica_commands.launcher.{owner}"), name, bug)
 _cli.main(["run", *line])
 """
 

@@ -5,7 +5,7 @@ import logging
 import trio
 
 from tests.core.story import results, simulate, start
-from trio_replica._launcher.gathering import gather_reports
+from trio_replica_commands.launcher.gathering import gather_reports
 
 
 def draining_at(when):

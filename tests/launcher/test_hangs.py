@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from tests.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
-from trio_replica._launcher.inquiry.hangs import Quiet, time_left
+from trio_replica_commands.launcher.inquiry.hangs import Quiet, time_left
 
 HEALTH = "--health-addr=127.0.0.1:0"
 SCRIPT = """\

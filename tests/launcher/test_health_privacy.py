@@ -13,9 +13,9 @@ from tests.core.story import results, simulate, start
 from tests.launcher.engines import Engine
 from tests.launcher.harness import IDLE, eventually, python
 from tests.launcher.test_probing import HEALTH, why_not_ready
-from trio_replica._launcher.readiness import owners
-from trio_replica._launcher.readiness.tally import Tally
 from trio_replica._util.address import Address
+from trio_replica_commands.launcher.readiness import owners
+from trio_replica_commands.launcher.readiness.tally import Tally
 
 PASSWORD = "hunter2"
 FIRST_ATTEMPT = '[ "$TORCHELASTIC_RESTART_COUNT" = 0 ]'

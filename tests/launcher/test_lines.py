@@ -5,7 +5,7 @@ import os
 import pytest
 import trio
 
-from trio_replica._launcher.output.lines import (
+from trio_replica_commands.launcher.output.lines import (
     HELD_BYTES,
     PAUSE_SECONDS,
     TURN_SECONDS,
@@ -13,9 +13,9 @@ from trio_replica._launcher.output.lines import (
     PlainLines,
     PrefixedLines,
 )
-from trio_replica._launcher.output.relay import Relay
-from trio_replica._launcher.output.sink import Sink
-from trio_replica._launcher.output.tail import TAIL_LINES, Tail
+from trio_replica_commands.launcher.output.relay import Relay
+from trio_replica_commands.launcher.output.sink import Sink
+from trio_replica_commands.launcher.output.tail import TAIL_LINES, Tail
 
 
 class Screen(Sink):

@@ -7,10 +7,10 @@ import pytest
 import trio
 
 from trio_replica import Joined, Listening
-from trio_replica._launcher import interface
-from trio_replica._launcher.interface import interface_variables, interface_with
-from trio_replica._launcher.loopback import explain_loopback
-from trio_replica._launcher.status import NodeStatus
+from trio_replica_commands.launcher import interface
+from trio_replica_commands.launcher.interface import interface_variables, interface_with
+from trio_replica_commands.launcher.loopback import explain_loopback
+from trio_replica_commands.launcher.status import NodeStatus
 
 BOTH = {"GLOO_SOCKET_IFNAME": "to-192.0.2.2", "TP_SOCKET_IFNAME": "to-192.0.2.2"}
 

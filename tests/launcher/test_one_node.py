@@ -8,7 +8,7 @@ import pytest
 
 from tests.launcher.test_meeting import FOREIGN, INDEXED, OUR_CHILD, TASK_0
 from tests.launcher.test_options import SLURM
-from trio_replica._cli import lookup
+from trio_replica_commands.launcher import lookup
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint"
 ONLY_TASK = TASK_0 | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}

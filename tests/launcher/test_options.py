@@ -10,7 +10,8 @@ import pytest
 import trustme
 
 from trio_replica import Rendezvous
-from trio_replica._cli import devices, output
+from trio_replica_commands import logs as output
+from trio_replica_commands.launcher import devices
 
 SLURM = {
     "SLURM_JOB_ID": "7",

@@ -9,11 +9,11 @@ import trio
 
 from tests.launcher.engines import Engine, once_there_is, server
 from tests.launcher.harness import IDLE, eventually, exit_codes, shell
-from trio_replica._launcher.job import ProbeTiming
-from trio_replica._launcher.readiness.check import Check, CheckFailed, GaveUp
-from trio_replica._launcher.readiness.owners import Owners
-from trio_replica._launcher.readiness.probe import Probe
 from trio_replica._util.address import Address
+from trio_replica_commands.launcher.job import ProbeTiming
+from trio_replica_commands.launcher.readiness.check import Check, CheckFailed, GaveUp
+from trio_replica_commands.launcher.readiness.owners import Owners
+from trio_replica_commands.launcher.readiness.probe import Probe
 
 HEALTH = "--health-addr=127.0.0.1:0"
 HANGS = object()

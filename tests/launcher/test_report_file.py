@@ -12,10 +12,10 @@ import msgspec
 import pytest
 
 from tests.launcher.harness import IDLE, exit_codes, run_folder, shell
-from trio_replica._launcher import termination_log
-from trio_replica._launcher.failure import Failure
-from trio_replica._launcher.report import format
-from trio_replica._launcher.report.merging import write_merged
+from trio_replica_commands.launcher import termination_log
+from trio_replica_commands.launcher.failure import Failure
+from trio_replica_commands.launcher.report import format
+from trio_replica_commands.launcher.report.merging import write_merged
 
 STORED = Path(__file__).parents[1] / "release" / "report-version-1.json"
 CRASHES = shell("trap 'echo OSError: disk full >&2; exit 7' USR2")

@@ -19,8 +19,8 @@ from trio_replica import (
     StandingBy,
     Waiting,
 )
-from trio_replica._launcher.progress import _describe
-from trio_replica._launcher.status import NodeStatus
+from trio_replica_commands.launcher.progress import _describe
+from trio_replica_commands.launcher.status import NodeStatus
 
 # SIGUSR1 finishes its work.
 WORKS = shell("trap 'exit 0' USR1; echo RANK $RANK of attempt $TORCHELASTIC_RESTART_COUNT")

@@ -5,8 +5,8 @@ import logging
 import trio
 
 from tests.core.story import results, simulate, start
-from trio_replica._launcher.readiness.reason import Reason
-from trio_replica._launcher.readiness.tally import Tally
+from trio_replica_commands.launcher.readiness.reason import Reason
+from trio_replica_commands.launcher.readiness.tally import Tally
 
 
 def node(*problems, look_at=(), logs=False):

@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import pytest
 import trio
 import trustme
-from click.testing import CliRunner
 
+from tests.cli import invoking
 from tests.launcher.harness import exit_codes
-from trio_replica._cli import main, program
-from trio_replica._launcher.error_file import write_error_file
-from trio_replica._launcher.failure import Failure
-from trio_replica._launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
+from trio_replica_commands.launcher import program
+from trio_replica_commands.launcher.error_file import write_error_file
+from trio_replica_commands.launcher.failure import Failure
+from trio_replica_commands.launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 
 NONE, OUT, ERR, BOTH = set(), {"stdout"}, {"stderr"}, {"stdout", "stderr"}
 TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
@@ -259,7 +259,7 @@ def test_the_local_rank_macro(argument, filled):
 
 
 def test_common_options_come_first_in_the_help():
-    text = CliRunner().invoke(main, ["run", "--hel"]).output
+    text = invoking.invoke("run", "--hel").output
     first_section = text.split("Common options:\n")[1].split("\n\n")[0]
     assert "--nproc-per-node" in first_section
     assert text.index("Common options:") < text.index("--timeout")

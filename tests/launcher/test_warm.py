@@ -13,7 +13,7 @@ import trio
 
 from tests.launcher.harness import alive, eventually, exit_codes
 from tests.launcher.terminal import open_terminal
-from trio_replica._launcher.warm.standby import Standby
+from trio_replica_commands.launcher.warm.standby import Standby
 
 pytestmark = pytest.mark.slow
 

@@ -20,9 +20,9 @@ from trio_replica import (
     _errors,
 )
 from trio_replica._config.secret import advice_after_refusal
-from trio_replica._launcher.wording import describe_error, describe_loss, word_record
 from trio_replica._util.address import Address
 from trio_replica._wire import messages as wire
+from trio_replica_commands.wording import describe_error, describe_loss, word_record
 
 LIBRARY_WORDS = re.compile(
     r"(?<!--)ranks? \d|(every|all) rank|\w\(\)|`|silence_timeout|the timeout"

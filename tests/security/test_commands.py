@@ -9,11 +9,10 @@ from functools import partial
 import pytest
 import trio
 import trustme
-from click.testing import CliRunner
 
+from tests.cli import invoking
 from tests.security.peers import JOIN, RawPeer
 from trio_replica import Joined, open_replica
-from trio_replica._cli import main
 
 SECRET = "correct horse"
 COMMAND = [sys.executable, "-m", "trio_replica"]
@@ -22,7 +21,7 @@ CHILD = ["sh", "-c", 'test "$TRIO_REPLICA_SECRET" = "$(cat secret)"']
 
 
 def status(*args):
-    result = CliRunner().invoke(main, ["status", *args, "--timeout=60"])
+    result = invoking.invoke("status", *args, "--timeout=60")
     assert SECRET not in result.output
     return result.exit_code, result.output
 

@@ -13,8 +13,8 @@ import trio
 import trustme
 
 from trio_replica import RankLost, open_replica, query_status
-from trio_replica._util import http
 from trio_replica.testing import open_simulation, run
+from trio_replica_commands import http
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator models Linux")
 

@@ -10,7 +10,7 @@ import pytest
 import trio
 from trio.testing import lockstep_stream_pair, wait_all_tasks_blocked
 
-from trio_replica._util.http import HTTPError, Limits, serve
+from trio_replica_commands.http import HTTPError, Limits, serve
 
 LIMITS = Limits(
     header_bytes=1000,

@@ -37,6 +37,20 @@ def chosen_secret(
     return secret
 
 
+def choose_secret(file: Path | None = None) -> bytes | Literal[False] | None:
+    """Return the secret that the user has chosen, in the form that `secret=` takes.
+
+    That is what `file` holds, or else what `TRIO_REPLICA_SECRET` does, as UTF-8 and without final
+    newlines. It is `False` under `TRIO_REPLICA_NO_SECRET=1`. It is `None` if the user has said
+    nothing, and then a block goes on to the user's own file.
+
+    Raises:
+        OSError: `file` cannot be read.
+        ValueError: The secret is empty, too long or not text, or the two variables are both set.
+    """
+    return _from_variables(os.environ) if file is None else read_secret(file)
+
+
 def _from_variables(environ: Mapping[str, str]) -> bytes | Literal[False] | None:
     secret, says_none = environ.get(VARIABLE, ""), environ.get(NONE_VARIABLE, "").strip()
     if says_none not in ("", "0", "1"):
@@ -68,10 +82,6 @@ def read_secret(path: str | Path) -> bytes:
     if len(data) > _MOST_FILE_BYTES:
         raise ValueError(f"the file is over {_MOST_FILE_BYTES} bytes")
     return _from_text(data, "the file")
-
-
-def random_secret() -> str:
-    return os.urandom(_RANDOM_BYTES).hex()
 
 
 # The user's own file
@@ -115,7 +125,7 @@ def _make(path: Path) -> None:
     draft = path.with_name(f".draft-{os.urandom(8).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(random_secret() + "\n")
+            file.write(os.urandom(_RANDOM_BYTES).hex() + "\n")
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileExistsError):

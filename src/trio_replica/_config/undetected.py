@@ -26,15 +26,24 @@ _GROVE = r"""TRIO_REPLICA_ADDR=$GROVE_PCSG_NAME-$GROVE_PCSG_INDEX-leader-0.$GROV
   TRIO_REPLICA_NNODES=$GROVE_PCSG_TEMPLATE_NUM_PODS TRIO_REPLICA_RANK=auto exec COMMAND"""
 
 
-def explain_undetected(environ: Mapping[str, str], *, to_run_alone: str) -> str | None:
-    """Say what to do, if such a scheduler may have started other processes beside this one."""
-    if not (found := _find(environ)):
+def find_undetected(environ: Mapping[str, str]) -> tuple[str, str] | None:
+    """Its name and what to do, if such a scheduler may have started others beside this process."""
+    found = _find(environ)
+    if found is None:
         return None
     scheduler, where, line = found
+    return scheduler, f"use this {where}, with your program as COMMAND:\n\n{line}"
+
+
+def explain_undetected(environ: Mapping[str, str], *, to_run_alone: str) -> str | None:
+    found = find_undetected(environ)
+    if found is None:
+        return None
+    scheduler, advice = found
     return (
         f"{scheduler} started this process, perhaps among others, and its variables are not read "
-        f"for the address, rank and size. To run as a single node, {to_run_alone}. Otherwise use "
-        f"this {where}, with your program as COMMAND:\n\n{line}"
+        f"for the address, rank and size. To run as a single node, {to_run_alone}. Otherwise "
+        f"{advice}"
     )
 
 

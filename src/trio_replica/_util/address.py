@@ -16,13 +16,28 @@ _INTERFACE = re.compile(r"(?=.{1,15}\Z)[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
 class Address(NamedTuple):
-    """A host without brackets, `""` for all interfaces, and a port."""
+    """A host and a port. `str()` gives `host:port`, with brackets round an IPv6 address.
+
+    Attributes:
+        host: A name or an IP address, without brackets. `""` means all interfaces.
+        port: From 0 to 65535.
+    """
 
     host: str
     port: int
 
+    @staticmethod
+    def parse(text: str, default_port: int = DEFAULT_PORT) -> "Address":
+        """Read an address as `open_replica` does: `host:port`, `host`, `[v6]:port` or `:port`.
+
+        Raises:
+            ValueError: It is none of those. The message says what to write.
+        """
+        return parse_address(text, default_port)
+
     @property
     def host_to_dial(self) -> str:
+        """The host, or loopback in place of all interfaces."""
         return self.host or "127.0.0.1"
 
     def __str__(self) -> str:
@@ -35,6 +50,7 @@ def reachable_address(own: str, leaders: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether `host` is `localhost` or a loopback address. No name is looked up."""
     return host in ("localhost", "::1") or host.startswith("127.")
 
 

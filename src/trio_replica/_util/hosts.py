@@ -22,8 +22,19 @@ def has_address(family: int, address: Any) -> bool:
     return True
 
 
-async def is_this_host(host: str, has_address: HasAddress = has_address) -> bool:
-    """Whether `host` resolves to one of this machine's addresses. Raises `socket.gaierror`."""
+async def is_this_host(host: str) -> bool:
+    """Whether `host` resolves to one of this machine's addresses.
+
+    This is the test by which a process with an automatic rank finds out that it may lead. Nothing
+    is sent to `host`, and the lookup has no time limit of its own.
+
+    Raises:
+        socket.gaierror: The name does not resolve.
+    """
+    return await resolves_to(host, has_address)
+
+
+async def resolves_to(host: str, has_address: HasAddress) -> bool:
     try:
         found = await trio.socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
     except socket.gaierror as error:

@@ -8,7 +8,10 @@ _SPARE = 512  # For strangers, and for the program's own files.
 
 
 def make_room_for(connections: int) -> float:
-    """Raise the soft limit, if need be and as far as is allowed. Returns the hard limit."""
+    """Raise the soft limit on open files, if it is too low for that many more.
+
+    It is raised as far as is allowed. Returns the hard limit, which may be `math.inf`.
+    """
     if sys.platform == "win32":
         return math.inf
     import resource

@@ -40,6 +40,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def to_ranges(ranks: Iterable[int]) -> list[tuple[int, int]]:
+    """Pack ranks as each run's first and last: `[7, 1, 2]` gives `[(1, 2), (7, 7)]`."""
     ranges: list[tuple[int, int]] = []
     for rank in sorted(ranks):
         if ranges and rank <= ranges[-1][1] + 1:
@@ -50,6 +51,7 @@ def to_ranges(ranks: Iterable[int]) -> list[tuple[int, int]]:
 
 
 def from_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+    """Undo `to_ranges`. Ranges may overlap. If a peer sent them, check their bounds first."""
     ranks: list[int] = []
     for first, last in sorted(ranges):
         # Skipping overlaps bounds the result, whatever a peer sent.

@@ -15,8 +15,8 @@ from collections import Counter
 from contextlib import suppress
 
 from tests.programs.soak.processes import Processes, descriptors, require, resident_mib, settle
-from trio_replica._cli import run
 from trio_replica._process import guardian, procfs
+from trio_replica_commands.launcher import run
 
 NNODES = 3
 CHILD = """

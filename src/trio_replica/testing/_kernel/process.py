@@ -8,7 +8,7 @@ from ..._events import Event
 from ..._net.seam import simulated_network
 from ..._net.tcp import connect_by_name
 from ..._util.address import is_loopback
-from ..._util.hosts import is_this_host
+from ..._util.hosts import resolves_to
 from .cluster import Cluster, Host
 from .ports import ANY_IPV4, ANY_IPV6, Binding, os_error
 from .sockets import Listener, Owner, Socket
@@ -56,7 +56,7 @@ class Process(Owner):
 
     async def is_own(self, host: str) -> bool:
         await self.debt.paid()
-        return await is_this_host(host, lambda _, address: self._has_address(address[0]))
+        return await resolves_to(host, lambda _, address: self._has_address(address[0]))
 
     def _has_address(self, ip: str) -> bool:
         return ip == self.host.ip or is_loopback(ip)

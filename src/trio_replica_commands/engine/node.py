@@ -1,0 +1,223 @@
+"""One rank's life: join, load, serve or follow, and then drain or fail."""
+
+import logging
+import signal
+import ssl
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Literal
+
+import trio
+
+from trio_replica import AssemblyTimeout, JoinRefused, RankLost, Replica, ReplicaError, open_replica
+
+from .api import Api
+from .faults import Faults
+from .health import Status
+from .port import CannotListen, open_port
+from .settings import EngineSettings
+from .shard import Shard
+
+logger = logging.getLogger("trio_replica.engine")
+
+# How long clients have to take what is already generated, once nothing else keeps us alive.
+_SEND_AFTER_DRAIN = 5
+_SEND_AFTER_ABORT = 1
+
+
+async def run_node(settings: EngineSettings, signals: AsyncIterator[int]) -> int:
+    """Be one rank of the engine. Return the process's exit code, or die as the real one would."""
+    # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
+    async with trio.open_nursery() as nursery:
+        node = _EngineRank(settings, nursery)
+        nursery.start_soon(node.obey, signals)
+        exit_code = await node.run()
+        nursery.cancel_scope.cancel()
+    return exit_code if exit_code >= 0 else _die_of(-exit_code)
+
+
+def _die_of(number: int) -> int:
+    if sys.platform != "win32":
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    return 128 + number  # A container's first process is immune to its own signals.
+
+
+class _EngineRank:
+    def __init__(self, settings: EngineSettings, nursery: trio.Nursery) -> None:
+        self._settings = settings
+        self._behaviour = settings.behaviour
+        self._rank = settings.rendezvous.rank
+        self._nursery = nursery
+        self._status = Status()
+        self._api = Api(settings, self._status)
+        self._scheduler = self._api.scheduler
+        self._replica: Replica | None = None
+        self._refusal: JoinRefused | None = None  # of one of our further ranks
+        self._exit_code_of_signal: int | None = None
+        # What a signal may cut short.
+        self._joining = trio.CancelScope()
+        self._draining = trio.CancelScope()
+        self._hanging = trio.CancelScope()
+
+    async def run(self) -> int:
+        try:
+            with self._joining:
+                await self._join_and_serve()
+            if self._refusal is not None:
+                raise self._refusal
+        except ValueError as error:
+            if self._replica is not None:
+                raise
+            logger.error(str(error))
+            return 2  # open_replica() refused a setting
+        except (ReplicaError, CannotListen) as error:
+            exit_code = await self._fail(error)
+        else:
+            logger.info(f"rank {self._rank} has stopped")
+            exit_code = self._behaviour.exit_after_drain if self._rank == 0 else 0
+        return exit_code if self._exit_code_of_signal is None else self._exit_code_of_signal
+
+    async def _fail(self, error: Exception) -> int:
+        self._status.failure = str(error)
+        logger.error(str(error), extra={"multiline": isinstance(error, ReplicaError)})
+        await self._abort_requests(str(error))
+        is_anothers_loss = isinstance(error, RankLost) and error.rank != self._rank
+        if is_anothers_loss and self._settings.faults.hangs():
+            with self._hanging:
+                await trio.sleep_forever()
+        if is_anothers_loss and self._status.loaded:
+            return self._behaviour.exit_after_loss
+        if is_anothers_loss or isinstance(error, AssemblyTimeout):
+            return self._behaviour.exit_after_failed_start
+        return 1
+
+    async def _abort_requests(self, reason: str) -> None:
+        if self._behaviour.reports_aborts:
+            self._scheduler.fail(reason)
+            with trio.move_on_after(_SEND_AFTER_ABORT):
+                await self._scheduler.wait_until_sent()
+
+    async def _join_and_serve(self) -> None:
+        settings, rendezvous = self._settings, self._settings.rendezvous
+        if self._behaviour.worker_has_port and not rendezvous.is_leader:
+            await self._open_port("its health")
+        if settings.faults.keeps_from_joining():
+            await trio.sleep_forever()
+
+        for rank in settings.further_ranks:
+            self._nursery.start_soon(self._be_further_rank, rank)
+        async with self._open_replica(rendezvous.rank, settings.tls) as replica:
+            self._replica = replica
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(settings.faults.fire_on_time)
+                nursery.start_soon(self._drain_when_asked, replica)
+                await self._serve(replica)
+
+    def _open_replica(
+        self, rank: int | Literal["auto"], tls: ssl.SSLContext | None
+    ) -> AbstractAsyncContextManager[Replica]:
+        settings, rendezvous = self._settings, self._settings.rendezvous
+        return open_replica(
+            rendezvous.addr,
+            rank=rank,
+            nnodes=rendezvous.nnodes,
+            timeout=rendezvous.timeout,
+            silence_timeout=settings.silence_timeout,
+            name=settings.name,
+            config={"model": settings.model},
+            secret=settings.secret,
+            tls=tls,
+            bind=settings.bind if rank == rendezvous.rank else None,
+        )
+
+    async def _be_further_rank(self, rank: int) -> None:
+        """Be another data-parallel engine on this node. It loads and fails with the first."""
+        try:
+            async with self._open_replica(rank, self._settings.further_ranks_tls) as replica:
+                await replica.barrier()
+                await Shard(replica, self._settings.token_time, Faults(rank)).follow()
+        except JoinRefused as error:
+            self._refusal = error
+            self._joining.cancel()
+        except (ReplicaError, ValueError):
+            pass  # Our first rank meets the same error, and reports it.
+
+    async def _serve(self, replica: Replica) -> None:
+        settings = self._settings
+        await trio.sleep(settings.load_time)
+        logger.info(f"rank {self._rank} has loaded its shard of {settings.model}")
+        await replica.barrier()
+        self._status.loaded = True
+        shard = Shard(replica, settings.token_time, settings.faults)
+        if not replica.is_leader:
+            await shard.follow()
+        try:
+            await self._open_port("the API")
+        except CannotListen as error:
+            replica.fail(str(error))
+        await self._scheduler.run(shard)
+
+    async def _open_port(self, what: str) -> None:
+        for url in await open_port(self._nursery, self._settings, self._api.handle, what):
+            logger.info(f"rank {self._rank} serves {what} at {url}", extra={"url": url})
+
+    async def _drain_when_asked(self, replica: Replica) -> None:
+        reason = await replica.stop_requested()
+        self._status.draining = True
+        logger.info(f"rank {self._rank} is draining: {reason}")
+        if not replica.is_leader:
+            return
+        if why := await self._finish_requests():
+            text = f"aborted {self._scheduler.unfinished} unfinished sequences: {why}"
+            logger.warning(text)
+            await self._abort_requests(text)
+        replica.shutdown(reason)
+
+    async def _finish_requests(self) -> str | None:
+        """Wait until every request is answered, or else return why some cannot be."""
+        seconds = self._behaviour.drain_timeout
+        deadline = self._draining.deadline = trio.current_time() + seconds
+        if self._status.stalled and self._scheduler.unfinished:
+            return "the last health check timed out"
+        with self._draining:
+            await self._scheduler.wait_until_idle(patience=_SEND_AFTER_DRAIN)
+        if not self._scheduler.unfinished:
+            with trio.move_on_after(_SEND_AFTER_ABORT):
+                await self._scheduler.wait_until_sent()
+            return None
+        if trio.current_time() < deadline:
+            return "SIGINT cut the drain short"
+        return f"they outlasted --shutdown-timeout ({seconds:g} s)"
+
+    async def obey(self, signals: AsyncIterator[int]) -> None:
+        async for number in signals:
+            name, replica = signal.Signals(number).name, self._replica
+            if self._status.failure is not None or (replica and replica.ending is not None):
+                self._hanging.cancel()
+            elif replica is None or not self._status.loaded:
+                self._leave(number)
+            elif not replica.is_leader:
+                if number == signal.SIGTERM and self._behaviour.worker_ignores_sigterm:
+                    logger.warning("ignoring SIGTERM; to drain, signal the leader")
+                else:
+                    self._leave(number)
+            elif not self._status.draining:
+                replica.request_stop(f"the leader received {name}")
+            elif number == signal.SIGINT and self._behaviour.second_sigint_aborts:
+                self._draining.cancel()
+
+    def _leave(self, number: int) -> None:
+        """Obey a signal at once, with no drain."""
+        behaviour, name = self._behaviour, signal.Signals(number).name
+        is_leader = self._settings.rendezvous.is_leader
+        code = behaviour.leader_exit_on_signal if is_leader else behaviour.worker_exit_on_signal
+        self._exit_code_of_signal = -number if code is None else code
+        if self._replica is None:
+            self._joining.cancel()
+        elif is_leader:
+            self._replica.shutdown(f"the leader received {name} while loading")
+        else:
+            self._replica.fail(f"{name} on a worker; to drain, signal the leader")

@@ -1,0 +1,117 @@
+"""Writing an attempt's `report.json`, and each RANK's `stacks.txt`, once its children have gone.
+
+By then the replica has ended, so a node can no longer ask the others how their children ended. But
+nodes often share the folder. So each leaves its own part there, and `merging` makes them one.
+"""
+
+import logging
+import socket
+import time
+
+import trio
+
+from trio_replica_commands.signals import signal_name
+
+from ..children import ChildRecord, Children
+from ..failure import Failure
+from ..job import Job
+from ..output.log_folder import rank_folder
+from ..placement import Placement
+from . import format
+from .merging import write_merged
+
+logger = logging.getLogger("trio_replica.run")
+
+_PATIENCE_SECONDS = 5  # The folder may be on a shared file system that has stopped answering.
+
+
+async def write_report(
+    job: Job, children: Children | None, failure: Failure | None, started: float
+) -> None:
+    """`started` is `time.time()` at the assembly."""
+    if not (children and (folder := children.log_folder) and (placement := children.placement)):
+        return
+    report = format.Report(
+        name=placement.name,
+        replica_id=placement.replica_id,
+        attempt=placement.attempt,
+        outcome="succeeded" if failure is None else "preempted" if failure.orderly else "failed",
+        cause=_cause(failure) if failure else None,
+        suspects=format.suspects(failure.stacks) if failure else [],
+        stacks=format.groups(failure.stacks, placement.world_size) if failure else [],
+        run_started_at=format.moment(placement.run_started / 1e6),
+        started_at=format.moment(started),
+        ended_at=format.moment(time.time()),
+        restarts=format.Restarts(placement.restarts_spent, job.max_restarts),
+        nnodes=placement.nnodes,
+        ranks=_as_heard_of(job, placement, failure),
+    )
+    launched = {child.rank: child for child in children.launched()}
+    node = placement.node_rank
+    ours = [_as_seen(rank, node, launched.get(rank)) for rank in placement.ranks_by_node[node]]
+
+    def write() -> None:
+        write_merged(folder, report, ours)
+        for rank, child in launched.items():
+            if child.dump:
+                file = rank_folder(folder, rank) / "stacks.txt"
+                file.write_text(child.dump, "utf-8")
+
+    try:
+        with trio.fail_after(_PATIENCE_SECONDS):
+            await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+    except (OSError, trio.TooSlowError) as problem:
+        cause = problem.strerror if isinstance(problem, OSError) else "it takes too long"
+        logger.warning(f"cannot write the report in {folder}: {cause}")
+
+
+def _cause(failure: Failure) -> format.Cause:
+    return format.Cause(
+        kind=failure.kind.value,
+        message=failure.message,
+        exit_code=failure.exit_code,
+        node=failure.rank,
+        host=failure.host,
+        rank=failure.child_rank,
+        error=failure.error,
+        lines=list(failure.stderr),
+        followed=list(failure.followed),
+    )
+
+
+def _as_heard_of(job: Job, placement: Placement, failure: Failure | None) -> list[format.Rank]:
+    """Every RANK, with what the end of the replica tells of it."""
+    ranks = [
+        format.Rank(rank=rank, node=node)
+        for node, on_node in enumerate(placement.ranks_by_node)
+        for rank in on_node
+    ]
+    for each in ranks:
+        if failure is None and not job.serve:
+            each.ending, each.exit_code = "exited", 0
+        elif failure and each.rank in failure.returncodes:
+            _set_ending(each, failure.returncodes[each.rank])
+    return ranks
+
+
+def _as_seen(rank: int, node: int, child: ChildRecord | None) -> format.Rank:
+    seen = format.Rank(rank=rank, node=node, host=socket.gethostname(), ending="not-started")
+    if child is None or child.started_at is None:
+        seen.error = child.describe() if child else None
+        return seen
+    seen.pid, seen.started_at = child.pid, format.moment(child.started_at)
+    seen.signals_sent, seen.error = list(map(signal_name, child.signals)), child.error
+    if child.returncode is None:
+        seen.ending = "stuck" if child.stuck else "unknown"
+    else:
+        _set_ending(seen, child.returncode)
+        seen.ended_at = format.moment(child.ended_at or time.time())
+    return seen
+
+
+def _set_ending(rank: format.Rank, returncode: int) -> None:
+    if returncode >= 0:
+        rank.ending, rank.exit_code = "exited", returncode
+    else:
+        rank.ending, rank.exit_code = "killed", 128 - returncode
+        rank.signal = signal_name(-returncode)
