@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import click
 import msgspec
 
 from trio_replica import printable
-from trio_replica_commands.click_options import option
 
 from .options import flag, one_of
 
@@ -24,14 +22,6 @@ class LogOptions:
         "Write our own log lines as plain text, or as one JSON object each.",
     )
 
-
-log_format_option = option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="Write our own log lines as plain text, or as one JSON object each.",
-)
 
 _NOT_FACTS = {*vars(logging.makeLogRecord({})), "message", "asctime", "multiline"}
 

@@ -15,7 +15,9 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NoReturn, TypeVar
 
 from .plumbing import quoted
@@ -23,6 +25,7 @@ from .plumbing import quoted
 T = TypeVar("T")
 
 _HELP_COLUMN = 30
+_MORE_HELP = "--help-all shows every option.\n"
 
 
 class CommandError(Exception):
@@ -108,28 +111,36 @@ class Given:
     def fall_back_on_variable(self, name: str, variable: str) -> None:
         self.fall_back(name, [os.environ.get(variable, "")], source=variable)
 
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """Turn a `ValueError` into a `UsageError` that names where that flag's value came from."""
+        try:
+            yield
+        except ValueError as error:
+            raise UsageError(f"{self.source(name)}: {error}") from None
+
     def read(self, feature: type[T]) -> T:
         """Raises `UsageError`."""
         values = {}
         for field, name, spec in _flags_of(feature):
             if name in self:
-                try:
-                    values[field] = spec.parse(
-                        self._texts[name] if spec.repeated else self.text(name)
-                    )
-                except ValueError as error:
-                    raise UsageError(f"{self.source(name)}: {error}") from None
+                texts = self._texts[name]
+                with self.blaming(name):
+                    values[field] = spec.parse(texts if spec.repeated else texts[-1])
         try:
             return feature(**values)
         except ValueError as error:
             raise UsageError(str(error)) from None
 
 
-class Parser(argparse.ArgumentParser):
-    """`sections` maps each heading of the help to the features whose flags come under it.
+class _WholeHelp(argparse.Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print(parser.format_help(whole=True), end="")
+        parser.exit()
 
-    With `only`, the parser has just those flags, in that order, which makes a short help.
-    """
+
+class Parser(argparse.ArgumentParser):
+    """`sections` maps each heading of the help to the features whose flags come under it."""
 
     def __init__(
         self,
@@ -138,14 +149,13 @@ class Parser(argparse.ArgumentParser):
         sections: Mapping[str, Sequence[type]],
         *,
         epilog: str | None = None,
-        only: Sequence[str] = (),
     ) -> None:
         super().__init__(
             usage=usage,
             description=description,
             epilog=epilog,
-            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(
-                prog, max_help_position=_HELP_COLUMN
+            formatter_class=partial(
+                argparse.RawDescriptionHelpFormatter, max_help_position=_HELP_COLUMN
             ),
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
@@ -153,13 +163,32 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
         self.takes_a_value = {"-h": False, "--help": False}
+        self._flags: dict[str, _Flag] = {}
+        self._short_help: Mapping[str, Sequence[str]] = {}
         for title, features in sections.items():
-            flags = {name: spec for each in features for _, name, spec in _flags_of(each)}
             group = self.add_argument_group(title)
-            for name in only or flags:
-                self._add_flag(group, name, flags[name])
+            for feature in features:
+                for _, name, spec in _flags_of(feature):
+                    self._add_flag(group, name, spec)
+
+    def shorten_help(self, sections: Mapping[str, Sequence[str]]) -> None:
+        """Have `--help` show only these flags under these headings, and `--help-all` the rest."""
+        self._short_help = sections
+        self.add_argument("--help-all", action=_WholeHelp, nargs=0, help=argparse.SUPPRESS)
+        self.takes_a_value["--help-all"] = False
+
+    def format_help(self, *, whole: bool = False) -> str:
+        if whole or not self._short_help:
+            return super().format_help()
+        short = Parser(self.usage or "", self.description or "", {}, epilog=_MORE_HELP)
+        for title, names in self._short_help.items():
+            group = short.add_argument_group(title)
+            for name in names:
+                short._add_flag(group, name, self._flags[name])
+        return short.format_help()
 
     def _add_flag(self, group: Any, name: str, spec: _Flag) -> None:
+        self._flags[name] = spec
         names = [name, *spec.aliases]
         if spec.metavar is None:
             group.add_argument(*names, dest=name, help=spec.help, action="append_const", const="1")
@@ -168,6 +197,10 @@ class Parser(argparse.ArgumentParser):
                 *names, dest=name, help=spec.help, action="append", metavar=spec.metavar
             )
         self.takes_a_value |= dict.fromkeys(names, spec.metavar is not None)
+
+    def accept(self, name: str) -> None:
+        """Take a flag that has a value, belongs to no feature, and is not in the help."""
+        self._add_flag(self, name, _Flag(str, "VALUE", argparse.SUPPRESS))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -204,6 +237,8 @@ class Parser(argparse.ArgumentParser):
             name = spell_out(name.replace("_", "-"))
             if name not in self.takes_a_value:
                 raise UsageError(f"No such option: {quoted(name)}.{self._suggest(name)}")
+        if equals and self.takes_a_value.get(name) is False:
+            raise UsageError(f"{name} does not take a value")
         if equals or not self.takes_a_value.get(name):
             return name + equals + value
         for value in unread:

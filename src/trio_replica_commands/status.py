@@ -16,8 +16,8 @@ from trio_replica import (
     query_status,
 )
 from trio_replica_commands.click_options import Seconds, Security, option, security_options
+from trio_replica_commands.launcher.devices import MAX_NPROC
 from trio_replica_commands.launcher.diagnosis.facts import STACKS_QUESTION, Stacks
-from trio_replica_commands.launcher.placement import MAX_NPROC
 from trio_replica_commands.launcher.report import format
 from trio_replica_commands.launcher.stacks.groups import describe_in_full
 from trio_replica_commands.wording import describe_error

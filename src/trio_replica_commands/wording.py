@@ -170,6 +170,8 @@ def _describe_facts(facts: dict[str, Any]) -> str | None:
             return f"{_name_peer(facts)} dropped out before assembly: {detail}"
         case {"event": "departed", "peer_host": host, "peer_pid": pid, "detail": detail}:
             return f"a node without a seat ({host}, pid {pid}) has gone: {detail}"
+        case {"event": "assembled", "replica_id": replica_id, "attempt": attempt} if attempt:
+            return f"re-formed: replica {replica_id}, attempt {attempt}"
         case {"event": "stepping_down"}:
             return "leaving the port to another launcher on this host, which is to be node 0"
         case {"event": "stopped"}:

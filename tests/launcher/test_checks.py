@@ -11,11 +11,11 @@ import trustme
 
 from tests.launcher.engines import Engine
 from tests.launcher.harness import alive, clean_environ
-from trio_replica._util.address import Address
-from trio_replica_commands.launcher.readiness.check import CheckFailed
-from trio_replica_commands.launcher.readiness.command_check import CommandCheck
+from trio_replica.launching import Address
+from trio_replica_commands.launcher.readiness.checks import CheckFailed
+from trio_replica_commands.launcher.readiness.checks import CommandCheck
 from trio_replica_commands.launcher.readiness.http_check import HttpCheck
-from trio_replica_commands.launcher.readiness.port_check import PortCheck
+from trio_replica_commands.launcher.readiness.checks import PortCheck
 
 
 async def problem_of(check):

@@ -24,7 +24,7 @@ from tests.launcher.harness import (
     shell,
 )
 from tests.process.programs import held_at_exit, kill
-from trio_replica_commands.launcher.output.sink import CHUNK_BYTES
+from trio_replica_commands.launcher.output.console import CHUNK_BYTES
 from trio_replica_commands.launcher.placement import Placement
 
 pytestmark = pytest.mark.slow

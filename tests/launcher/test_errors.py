@@ -9,7 +9,7 @@ import pytest
 from trio_replica_commands.launcher.cgroups import count_oom_kills
 from trio_replica_commands.launcher.diagnosis.errors import find_error, read_record
 from trio_replica_commands.launcher.diagnosis.facts import Blame
-from trio_replica_commands.launcher.output.tail import Tail
+from trio_replica_commands.launcher.output.lines import Tail
 
 CLOSED = "RuntimeError('[pair.cc:553] Connection closed by peer [10.0.0.2]:4711')"
 

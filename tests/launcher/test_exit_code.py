@@ -7,14 +7,14 @@ import pytest
 from tests.launcher.harness import exit_codes
 from trio_replica import open_replica
 from trio_replica._restart.arguments import MAX_RESTARTS_KEY
-from trio_replica_commands.launcher.joining import VERSION_CONFIG
+from trio_replica_commands.launcher.job import VERSION_CONFIG
 
 pytestmark = pytest.mark.slow
 
 # The launcher, with one of its functions replaced by a bug.
 BROKEN = """
 import pkgutil, sys, trio
-from trio_replica import _cli
+from trio_replica_commands import run_command
 
 def stray_cancellation():
     async def catch_one():
@@ -33,7 +33,7 @@ async def bug(*args, **kwargs):
 
 _, owner, name, kind, *line = sys.argv
 setattr(pkgutil.resolve_name(f"trio_replica_commands.launcher.{owner}"), name, bug)
-_cli.main(["run", *line])
+run_command(["run", *line])
 """
 
 
@@ -48,9 +48,9 @@ async def broken(lab, place, kind, *line, **options):
     [
         ("node.run_replica", []),
         ("node.run_replica", ["--warm", "--max-restarts=1"]),
-        ("attempt.Attempt.run", ["--serve"]),
-        ("attempt.Attempt.run", ["--local", "--nnodes=2"]),
-        ("node.LauncherNode.run", []),
+        ("node.run_attempt", ["--serve"]),
+        ("node.run_attempt", ["--local", "--nnodes=2"]),
+        ("supervisor.run_node", []),
     ],
 )
 async def test_a_bug_of_ours_exits_with_1_and_is_called_ours(lab, tmp_path, place, flags, kind):
@@ -66,7 +66,7 @@ async def test_an_attempt_that_just_returns_lets_no_node_succeed(lab):
     line = ["--addr", lab.addr, "--nnodes=2"]
     nodes = [
         await lab.run(*line, "--rank=0", "true"),
-        await broken(lab, "attempt.Attempt.run", "return", *line, "--rank=1", "true"),
+        await broken(lab, "node.run_attempt", "return", *line, "--rank=1", "true"),
     ]
     assert [await node.exit_code(may_crash=True) for node in nodes] == [1, 1]
 
@@ -80,6 +80,6 @@ async def test_a_job_that_a_peer_shuts_down_has_not_succeeded(lab):
 
 
 async def test_a_value_error_within_an_attempt_is_ours_too(lab):
-    job = await broken(lab, "attempt.Attempt.run", "value", "true")
+    job = await broken(lab, "node.run_attempt", "value", "true")
     assert await job.exit_code(may_crash=True) == 1
     assert "trio-replica itself has failed" in job.err

@@ -11,7 +11,7 @@ import pytest
 
 from tests.launcher.harness import IDLE, alive, eventually, exit_codes, parent, python, shell
 from trio_replica import RankLost, open_replica
-from trio_replica_commands.launcher.joining import VERSION_CONFIG
+from trio_replica_commands.launcher.job import VERSION_CONFIG
 
 # What a peer must say to be taken for a launcher.
 CONFIG = {"--serve": False, "--max-restarts": 0, "trio_replica.max_restarts": 0, **VERSION_CONFIG}

@@ -14,8 +14,8 @@ from trio_replica_commands.launcher.output.lines import (
     PrefixedLines,
 )
 from trio_replica_commands.launcher.output.relay import Relay
-from trio_replica_commands.launcher.output.sink import Sink
-from trio_replica_commands.launcher.output.tail import TAIL_LINES, Tail
+from trio_replica_commands.launcher.output.console import Sink
+from trio_replica_commands.launcher.output.lines import TAIL_LINES, Tail
 
 
 class Screen(Sink):

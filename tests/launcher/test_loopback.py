@@ -7,9 +7,9 @@ import pytest
 import trio
 
 from trio_replica import Joined, Listening
-from trio_replica_commands.launcher import interface
-from trio_replica_commands.launcher.interface import interface_variables, interface_with
-from trio_replica_commands.launcher.loopback import explain_loopback
+from trio_replica_commands.launcher import network
+from trio_replica_commands.launcher.network import interface_variables, interface_with
+from trio_replica_commands.launcher.supervisor import explain_a_slow_assembly
 from trio_replica_commands.launcher.status import NodeStatus
 
 BOTH = {"GLOO_SOCKET_IFNAME": "to-192.0.2.2", "TP_SOCKET_IFNAME": "to-192.0.2.2"}
@@ -36,8 +36,8 @@ def worker(monkeypatch):
     for variable in BOTH:
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(socket, "gethostname", lambda: "node1")
-    monkeypatch.setattr(interface, "can_listen_at", lambda address: address != "203.0.113.2")
-    monkeypatch.setattr(interface, "interface_with", lambda address: f"to-{address}")
+    monkeypatch.setattr(network, "can_listen_at", lambda address: address != "203.0.113.2")
+    monkeypatch.setattr(network, "interface_with", lambda address: f"to-{address}")
     return SimpleNamespace(
         rank=1, nnodes=2, attempt=0, address="192.0.2.2", leader_host="192.0.2.1"
     )
@@ -99,9 +99,8 @@ async def test_a_node_that_waits_at_loopback_says_so(
     autojump_clock, caplog, rank, host, event, hint
 ):
     trio.socket.set_custom_hostname_resolver(Names({"twin": "127.0.0.1", "node0": "192.0.2.1"}))
-    listening = event if isinstance(event, Listening) else None
-    node = SimpleNamespace(status=NodeStatus(rank, 3), listening=listening)
+    status = NodeStatus(rank, 3)
     if event:
-        node.status.observe(event)
-    await explain_loopback(node, host)
+        status.observe(event)
+    await explain_a_slow_assembly(status, host)
     assert [hint in record.message for record in caplog.records] == ([True] if hint else [])

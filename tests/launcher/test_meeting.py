@@ -73,8 +73,8 @@ def job(invoke, caplog, monkeypatch):
 )
 def test_which_rank_a_node_asks_for(job, line, env, rank, preferred):
     found = job(line, env)
-    assert (found.rendezvous.addr, found.rendezvous.nnodes) == ("a:7100", 2)
-    assert (found.rendezvous.rank, found.preferred_rank) == (rank, preferred)
+    assert (found.meeting.rendezvous.addr, found.meeting.rendezvous.nnodes) == ("a:7100", 2)
+    assert (found.meeting.rendezvous.rank, found.meeting.preferred_rank) == (rank, preferred)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_which_rank_a_node_asks_for(job, line, env, rank, preferred):
 )
 def test_c10ds_port_is_29400_on_every_node(job, line, env):
     found = job(f"--rdzv-backend c10d --rdzv-endpoint a --nnodes 2 {line}", env)
-    assert (found.rendezvous.addr, found.master_port) == ("a:29500", 29400)
+    assert (found.meeting.rendezvous.addr, found.meeting.master_port) == ("a:29500", 29400)
 
 
 @pytest.mark.parametrize(
@@ -109,20 +109,23 @@ def test_c10ds_port_is_29400_on_every_node(job, line, env):
 )
 def test_c10ds_port_is_for_an_endpoint_that_names_none(job, line, addr, master_port):
     found = job(f"--rdzv-backend c10d --nnodes 2 {line}")
-    assert (found.rendezvous.addr, found.master_port) == (addr, master_port)
+    assert (found.meeting.rendezvous.addr, found.meeting.master_port) == (addr, master_port)
 
 
 @pytest.mark.parametrize(
     ("line", "env"), [("--nnodes 1", {}), ("", {}), ("", TASK_0 | {"SLURM_STEP_NUM_TASKS": "1"})]
 )
 def test_jobs_of_one_node_do_not_compete_for_c10ds_port(job, line, env):
-    assert job(f"--rdzv-backend c10d --rdzv-endpoint localhost {line}", env).master_port is None
+    assert (
+        job(f"--rdzv-backend c10d --rdzv-endpoint localhost {line}", env).meeting.master_port
+        is None
+    )
 
 
 def test_fixed_and_automatic_ranks_of_one_step_have_one_name(job):
-    names = {job(f"--addr a --nnodes 2 --rank {rank}", SLURM).name for rank in (0, "auto")}
+    names = {job(f"--addr a --nnodes 2 --rank {rank}", SLURM).meeting.name for rank in (0, "auto")}
     assert len(names) == 1 and names.pop().startswith("7.")
-    assert job("", SLURM).name == "7.0"
+    assert job("", SLURM).meeting.name == "7.0"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +146,11 @@ def test_fixed_and_automatic_ranks_of_one_step_have_one_name(job):
 )
 def test_nodes_that_could_not_meet_run_alone_and_say_why(job, caplog, line, env, reason):
     found = job(line, env)
-    assert (found.rendezvous.rank, found.rendezvous.nnodes, found.bind) == (0, 1, None)
+    assert (found.meeting.rendezvous.rank, found.meeting.rendezvous.nnodes, found.meeting.bind) == (
+        0,
+        1,
+        None,
+    )
     [record] = [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert "running as one node" in record.message and "--nnodes" in record.message
     assert reason in record.message
@@ -162,27 +169,27 @@ def test_nodes_that_could_not_meet_run_alone_and_say_why(job, caplog, line, env,
     ],
 )
 def test_otherwise_the_schedulers_size_is_taken_and_named(job, caplog, line, env, source):
-    assert job(line, env).rendezvous.nnodes == 2
+    assert job(line, env).meeting.rendezvous.nnodes == 2
     assert f"the job has 2 nodes, as {source} says" in caplog.text
     assert "add --standalone" in caplog.text
     caplog.clear()
     for choice in "--standalone", "--nnodes 1":
-        assert job(f"{line} {choice}", env).rendezvous.nnodes == 1
+        assert job(f"{line} {choice}", env).meeting.rendezvous.nnodes == 1
     assert "--standalone" not in caplog.text
 
 
 @pytest.mark.parametrize("line", ["--standalone", "--nnodes 1", "--local --nnodes 2"])
 def test_a_job_within_a_child_leaves_the_outer_jobs_port_alone(job, line):
     child = OUR_CHILD | {"MASTER_PORT": "7000", "TORCHELASTIC_RUN_ID": "none"}
-    assert job(line, child).master_port is None
-    assert job(f"{line} --master-port 7000", child).master_port == 7000
-    assert job(line, {"MASTER_PORT": "7000"}).master_port == 7000
+    assert job(line, child).meeting.master_port is None
+    assert job(f"{line} --master-port 7000", child).meeting.master_port == 7000
+    assert job(line, {"MASTER_PORT": "7000"}).meeting.master_port == 7000
 
 
 @pytest.mark.parametrize(("typed", "nnodes"), [(True, 1), (False, 2)])
 def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nnodes):
     monkeypatch.setattr(os, "getpgrp", lambda: os.getsid(0) + typed)
-    assert job("", TASK_0 | {"SLURM_PTY_PORT": "40000"}).rendezvous.nnodes == nnodes
+    assert job("", TASK_0 | {"SLURM_PTY_PORT": "40000"}).meeting.rendezvous.nnodes == nnodes
 
 
 @pytest.mark.parametrize(
@@ -205,15 +212,17 @@ def test_what_is_still_refused(invoke, line, env, advice):
 
 
 def test_node_rank_0_with_no_size_anywhere_is_one_node(job):
-    assert job(f"{C10D} --node-rank 0", {"JOB_COMPLETION_INDEX": "0"}).rendezvous.nnodes == 1
+    assert (
+        job(f"{C10D} --node-rank 0", {"JOB_COMPLETION_INDEX": "0"}).meeting.rendezvous.nnodes == 1
+    )
 
 
 def test_tasks_may_share_a_node_if_nnodes_counts_them(job):
-    assert job(f"{C10D} --nnodes 8", CROWDED).rendezvous.nnodes == 8
+    assert job(f"{C10D} --nnodes 8", CROWDED).meeting.rendezvous.nnodes == 8
 
 
 def test_a_flag_overrides_a_malformed_variable(job):
-    assert job("--nnodes 2", PET | {"PET_NNODES": "1:4"}).rendezvous.nnodes == 2
+    assert job("--nnodes 2", PET | {"PET_NNODES": "1:4"}).meeting.rendezvous.nnodes == 2
 
 
 @pytest.mark.parametrize(
@@ -234,7 +243,7 @@ def test_a_flag_overrides_a_malformed_variable(job):
     ],
 )
 def test_the_leader_listens_more_widely_only_with_a_warning(job, caplog, line, env, bind):
-    assert job(f"--nnodes 2 {line}", env).bind == bind
+    assert job(f"--nnodes 2 {line}", env).meeting.bind == bind
     assert ("listens on all interfaces" in caplog.text) == (bind or "").startswith(":")
 
 
@@ -251,7 +260,7 @@ def test_the_leader_listens_more_widely_only_with_a_warning(job, caplog, line, e
     ],
 )
 def test_loopback_in_a_job_on_several_hosts_is_named(job, caplog, line, env, warns):
-    assert job(line, env).rendezvous.nnodes == 2
+    assert job(line, env).meeting.rendezvous.nnodes == 2
     assert ("means that host itself" in caplog.text) == warns
 
 
@@ -267,7 +276,7 @@ def test_loopback_in_a_job_on_several_hosts_is_named(job, caplog, line, env, war
     ],
 )
 def test_rdzv_conf_sets_the_time_for_assembly(job, caplog, line, env, timeout):
-    assert job(line, env).rendezvous.timeout == timeout
+    assert job(line, env).meeting.rendezvous.timeout == timeout
     assert "ignoring" not in caplog.text
 
 
@@ -283,7 +292,7 @@ def test_rdzv_conf_sets_the_time_for_assembly(job, caplog, line, env, timeout):
     ],
 )
 def test_a_good_pair_that_has_no_effect_is_named_with_what_to_use(job, caplog, pair, advice):
-    assert job(f"--rdzv-conf '{pair}'").rendezvous.timeout == 300
+    assert job(f"--rdzv-conf '{pair}'").meeting.rendezvous.timeout == 300
     [record] = caplog.records
     assert record.message.startswith(f"ignoring {pair!a} in --rdzv-conf: ")
     assert advice in record.message

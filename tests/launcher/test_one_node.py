@@ -8,7 +8,7 @@ import pytest
 
 from tests.launcher.test_meeting import FOREIGN, INDEXED, OUR_CHILD, TASK_0
 from tests.launcher.test_options import SLURM
-from trio_replica_commands.launcher import lookup
+from trio_replica_commands.launcher import network
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint"
 ONLY_TASK = TASK_0 | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NUM_NODES": "1"}
@@ -97,7 +97,7 @@ def test_an_address_must_be_shown_to_be_this_hosts(invoke, host, why):
 
 @pytest.mark.parametrize("flag", [C10D, "--local-addr"])
 def test_a_lookup_that_hangs_is_given_up(invoke, monkeypatch, flag):
-    monkeypatch.setattr(lookup, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(network, "_PATIENCE_SECONDS", 0.1)
     assert "cannot look up slow: no answer in 0.1 s" in str(invoke(f"{flag} slow train.py"))
 
 
@@ -133,7 +133,7 @@ def test_a_lookup_that_hangs_is_given_up(invoke, monkeypatch, flag):
 def test_one_node_runs_where_it_is_meant_to(invoke, line, env):
     job = invoke(f"{line} train.py", env)
     assert not isinstance(job, str), job
-    assert (job.rendezvous.rank, job.rendezvous.nnodes) == (0, 1)
+    assert (job.meeting.rendezvous.rank, job.meeting.rendezvous.nnodes) == (0, 1)
 
 
 def test_a_range_from_one_is_not_promised_spares(invoke):

@@ -56,8 +56,10 @@ PET = {"PET_NNODES": "2:2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "pod0"}
 )
 def test_finding_the_others(invoke, line, env, addr, rank, nnodes, master_port):
     job = invoke(f"{line} true", env)
-    assert job.rendezvous == Rendezvous(job.rendezvous.addr if addr is None else addr, rank, nnodes)
-    assert job.master_port == master_port
+    assert job.meeting.rendezvous == Rendezvous(
+        job.meeting.rendezvous.addr if addr is None else addr, rank, nnodes
+    )
+    assert job.meeting.master_port == master_port
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_finding_the_others(invoke, line, env, addr, rank, nnodes, master_port):
     ],
 )
 def test_the_command(invoke, line, command):
-    assert invoke(line).leader_program.command == command
+    assert invoke(line).command.leaders.words == command
 
 
 def test_pet_variables_yield_to_flags(invoke):
@@ -83,8 +85,8 @@ def test_pet_variables_yield_to_flags(invoke):
     job = invoke(
         "--nproc-per-node '' --max_restarts 5 --timeout inf x", env | {"PYTHON_EXEC": "py"}
     )
-    assert (job.nproc, job.max_restarts, job.name) == (4, 5, "j")
-    assert (job.leader_program.command, job.rendezvous.timeout) == (
+    assert (job.command.nproc, job.restarts.max_restarts, job.meeting.name) == (4, 5, "j")
+    assert (job.command.leaders.words, job.meeting.rendezvous.timeout) == (
         ["py", "-u", "-m", "x"],
         math.inf,
     )
@@ -96,11 +98,11 @@ def test_counting_processes(invoke, monkeypatch, tmp_path):
     with_torch = tmp_path / "python"
     with_torch.write_text("#!/bin/sh\necho a warning; echo 8\n")
     with_torch.chmod(0o755)
-    assert invoke("--nproc-per-node cpu true").nproc == cpus
-    assert invoke("--nproc-per-node auto true", {"PYTHON_EXEC": str(with_torch)}).nproc == 8
+    assert invoke("--nproc-per-node cpu true").command.nproc == cpus
+    assert invoke("--nproc-per-node auto true", {"PYTHON_EXEC": str(with_torch)}).command.nproc == 8
     for visible, count in ("0,2, 5", 3), ("1,-1,2", 1), ("NoDevFiles", cpus), ("", cpus):
         env = {"PYTHON_EXEC": "false", "CUDA_VISIBLE_DEVICES": visible}
-        assert invoke("--nproc-per-node auto true", env).nproc == count
+        assert invoke("--nproc-per-node auto true", env).command.nproc == count
     assert "found no GPU" in invoke("--nproc-per-node gpu true", env)
 
 
@@ -156,7 +158,7 @@ def test_usage_errors_say_what_to_do(invoke, line, env, advice):
     ("text", "addr"), [("8081", ("", 8081)), (":8081", ("", 8081)), ("[::1]:0", ("::1", 0))]
 )
 def test_health_addresses(invoke, text, addr):
-    assert invoke(f"--health-addr {text} true").health_addr == addr
+    assert invoke(f"--health-addr {text} true").status.health_addr == addr
 
 
 @pytest.mark.parametrize(
@@ -170,7 +172,7 @@ def test_health_addresses(invoke, text, addr):
 def test_a_secret_file_as_editors_save_it(invoke, tmp_path, content):
     (tmp_path / "secret").write_bytes(content)
     job = invoke("--secret-file secret true")
-    assert job.secret == "sésame".encode()
+    assert job.security.secret == "sésame".encode()
     assert "same" not in repr(job)
 
 
@@ -240,4 +242,4 @@ def test_log_formats_keep_text_as_text():
     ],
 )
 def test_a_job_that_cannot_re_form_is_more_patient_with_silence(invoke, flags, seconds):
-    assert invoke(f"{flags} true").silence_timeout == seconds
+    assert invoke(f"{flags} true").meeting.silence_timeout == seconds

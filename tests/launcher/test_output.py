@@ -197,7 +197,7 @@ async def test_a_reader_that_has_had_enough_is_no_error(lab, pipe):
 # Slow and stuck readers
 
 IMPATIENT = (
-    "import runpy, trio_replica_commands.launcher.output.sink as sink; "
+    "import runpy, trio_replica_commands.launcher.output.console as sink; "
     "sink.PATIENCE_SECONDS = 0.2; "
     "runpy.run_module('trio_replica', run_name='__main__')"
 )

@@ -9,9 +9,10 @@ import trio
 
 from tests.launcher.engines import Engine, once_there_is, server
 from tests.launcher.harness import IDLE, eventually, exit_codes, shell
-from trio_replica._util.address import Address
-from trio_replica_commands.launcher.job import ProbeTiming
-from trio_replica_commands.launcher.readiness.check import Check, CheckFailed, GaveUp
+from trio_replica.launching import Address
+from trio_replica_commands.launcher.readiness import ReadinessOptions
+from trio_replica_commands.launcher.readiness.checks import Check, CheckFailed
+from trio_replica_commands.launcher.readiness.tally import GaveUp
 from trio_replica_commands.launcher.readiness.owners import Owners
 from trio_replica_commands.launcher.readiness.probe import Probe
 

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from tests.launcher.harness import IDLE, exit_codes, run_folder, shell
-from trio_replica_commands.launcher import termination_log
+from trio_replica_commands.launcher import outcome
 from trio_replica_commands.launcher.failure import Failure
 from trio_replica_commands.launcher.report import format
 from trio_replica_commands.launcher.report.merging import write_merged
@@ -133,19 +133,19 @@ def test_the_manual_explains_every_field():
 
 @pytest.fixture
 def log_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(termination_log, "PATH", tmp_path / "termination-log")
+    monkeypatch.setattr(outcome, "TERMINATION_LOG", tmp_path / "termination-log")
     return tmp_path / "termination-log"
 
 
 def test_the_termination_log_is_never_created(log_file):
-    termination_log.write_termination_log(Failure("it broke"))
+    outcome.write_termination_log(Failure("it broke"))
     assert not log_file.exists()
 
 
 def test_the_termination_log_keeps_the_cause_the_errors_end_and_the_childs_message(log_file):
     log_file.write_text("the child's own\n")
     lines = ("é" * 500,) * 19 + ("ValueError: \x1b[2J",)
-    termination_log.write_termination_log(Failure("it broke", stderr=lines))
+    outcome.write_termination_log(Failure("it broke", stderr=lines))
     text = log_file.read_text()
     assert text.startswith("it broke\n")
     assert text.endswith("| ValueError: \\x1b[2J\nthe child's own\n")

@@ -49,8 +49,8 @@ def test_files_as_editors_save_them(invoke, tmp_path, encoding, newline):
     (tmp_path / "body").write_text(BODY + newline, encoding)
     (tmp_path / "headers").write_text(f"Key: s3cret \r\nOther:a:b{newline}", encoding)
     job = invoke(f"{URL} --probe-body @body --probe-header @headers true")
-    assert job.probe.body == BODY.encode()
-    assert job.probe.headers == {"key": "s3cret", "other": "a:b"}
+    assert job.readiness.probe_body == BODY.encode()
+    assert job.readiness.probe_header == {"key": "s3cret", "other": "a:b"}
     assert "s3cret" not in repr(job)
 
 

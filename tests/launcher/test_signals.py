@@ -19,7 +19,7 @@ from tests.launcher.harness import (
 )
 from trio_replica import RankLost, open_replica, query_status
 from trio_replica._restart.arguments import MAX_RESTARTS_KEY
-from trio_replica_commands.launcher.joining import VERSION_CONFIG
+from trio_replica_commands.launcher.job import VERSION_CONFIG
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from trio_replica import (
     StandingBy,
     Waiting,
 )
-from trio_replica_commands.launcher.progress import _describe
+from trio_replica_commands.launcher.status import _describe
 from trio_replica_commands.launcher.status import NodeStatus
 
 # SIGUSR1 finishes its work.

@@ -14,8 +14,8 @@ import trustme
 
 from tests.cli import invoking
 from tests.launcher.harness import exit_codes
-from trio_replica_commands.launcher import program
-from trio_replica_commands.launcher.error_file import write_error_file
+from trio_replica_commands.launcher import command as program
+from trio_replica_commands.launcher.outcome import write_error_file
 from trio_replica_commands.launcher.failure import Failure
 from trio_replica_commands.launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 
@@ -34,19 +34,23 @@ TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
 )
 def test_abbreviations_mean_what_they_do_in_torchrun(invoke, line):
     job = invoke(f"{line} echo --nproc 3 -t=1")
-    assert (job.nproc, job.output.tee, job.role) == (2, (BOTH, BOTH), "x")
-    assert job.leader_program.command == ["echo", "--nproc", "3", "-t=1"]
+    assert (job.command.nproc, job.output.tee, job.command.role) == (2, (BOTH, BOTH), "x")
+    assert job.command.leaders.words == ["echo", "--nproc", "3", "-t=1"]
 
 
 def test_our_own_flags_do_not_make_an_abbreviation_ambiguous(invoke, tmp_path):
     job = invoke("--log_ logs --si SIGUSR1 --re 1 --local --nnodes 2 true")
-    assert (job.output.log_dir, job.output.redirects, job.local) == ("logs", (OUT,), True)
-    assert signal.SIGUSR1 in job.signals
+    assert (job.output.log_dir, job.output.redirects, job.meeting.local) == ("logs", (OUT,), True)
+    assert signal.SIGUSR1 in job.stopping.signals_to_handle
 
 
 def test_a_value_is_not_taken_for_a_flag(invoke):
     job = invoke("--worker-args --nproc --leader-args=--no_p=1 --role -t=3 true")
-    assert (job.worker_args, job.leader_args, job.role) == (["--nproc"], ["--no_p=1"], "-t=3")
+    assert (job.worker_args, job.leader_args, job.command.role) == (
+        ["--nproc"],
+        ["--no_p=1"],
+        "-t=3",
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,11 @@ def test_a_log_dir_must_be_one_that_we_may_make(invoke, monkeypatch, tmp_path):
 def test_a_flag_overrides_its_variables_bad_value(invoke):
     env = {"PET_TEE": "yes", "PET_SIGNALS_TO_HANDLE": "SIGNOPE", "PET_SHUTDOWN_TIMEOUT": "soon"}
     job = invoke("--tee 1 --signals-to-handle SIGUSR1 --grace 5 true", env)
-    assert (job.output.tee, job.signals, job.grace) == ((OUT,), (signal.SIGUSR1,), 5)
+    assert (job.output.tee, job.stopping.signals_to_handle, job.stopping.grace) == (
+        (OUT,),
+        (signal.SIGUSR1,),
+        5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,14 +167,14 @@ def test_a_good_value_that_has_no_effect_is_named_and_the_job_runs(
     invoke, caplog, line, env, named
 ):
     job = invoke(f"{line} true", env)
-    assert (job.leader_program.command, job.local_addr) == (["true"], None)
+    assert (job.command.leaders.words, job.meeting.local_addr) == (["true"], None)
     assert named in caplog.text
 
 
 def test_asking_for_what_we_do_anyway_is_no_warning(invoke, caplog):
     env = {"LOGLEVEL": "INFO", "PET_RUN_PATH": "0", "PET_VIRTUAL_LOCAL_RANK": "0"}
     line = "--start-method spawn --event-log-handler null --logs-specs default -r 0"
-    assert invoke(f"{line} --rdzv-conf store_type=TCP true", env).nproc == 1
+    assert invoke(f"{line} --rdzv-conf store_type=TCP true", env).command.nproc == 1
     assert "ignoring" not in caplog.text
 
 
@@ -184,12 +192,12 @@ def test_asking_for_what_we_do_anyway_is_no_warning(invoke, caplog):
     ],
 )
 def test_the_grace(invoke, line, env, grace):
-    assert invoke(f"{line} true", env).grace == grace
+    assert invoke(f"{line} true", env).stopping.grace == grace
 
 
 def test_signals_are_named_in_any_usual_way(invoke):
     job = invoke("--signals-to-handle 'SIGTERM, usr2,SIGTERM,' true")
-    assert job.signals == (signal.SIGTERM, signal.SIGUSR2)
+    assert job.stopping.signals_to_handle == (signal.SIGTERM, signal.SIGUSR2)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +230,7 @@ def test_filters(invoke):
     ],
 )
 def test_run_path_runs_a_script_under_python(invoke, line, env):
-    assert invoke(line, env).leader_program.command == [sys.executable, "-u", line.split()[-1]]
+    assert invoke(line, env).command.leaders.words == [sys.executable, "-u", line.split()[-1]]
 
 
 @pytest.mark.parametrize(
@@ -313,7 +321,7 @@ async def test_the_leaders_local_addr_is_every_childs_master_addr(lab):
 def test_a_local_addr_is_the_names_most_useful_address(invoke, monkeypatch):
     found = [(0, 0, 0, "", (ip, 0)) for ip in ("127.0.1.1", "fe80::1%eth0", "fd00::1", "10.0.0.1")]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args: found)
-    assert invoke("--local-addr node0 true").local_addr == "10.0.0.1"
+    assert invoke("--local-addr node0 true").meeting.local_addr == "10.0.0.1"
 
 
 @pytest.mark.slow

@@ -24,20 +24,6 @@ MAX_NNODES = 65536
 logger = logging.getLogger("trio_replica")
 
 
-class IncompleteRendezvous(ValueError):
-    """Some of `addr`, `rank` and `nnodes` are known, but not all. To users it is a `ValueError`.
-
-    The command line has defaults and advice of its own, so it needs the facts. `missing` names the
-    unknown settings, in the order above. `problem` is the message without its advice for Python.
-    """
-
-    # The defaults let pickle rebuild this from the message alone, and then restore the rest.
-    def __init__(self, message: str, *, missing: tuple[str, ...] = (), problem: str = "") -> None:
-        super().__init__(message)
-        self.missing = missing
-        self.problem = problem
-
-
 @dataclass(frozen=True)
 class Rendezvous:
     """The validated settings with which a rank finds its replica.
@@ -169,7 +155,7 @@ def resolve(
         if (origin := lookup.origins.get("rank")) and origin is lookup.origins.get("addr"):
             rank = origin.rank_at_own_address()
         if nnodes is None and not addr and (rank is None or addr == ""):
-            if addr is None and (explanation := _explain_undetected(environ)):
+            if addr is None and (explanation := explain_undetected(environ)):
                 raise ValueError(explanation)
             nnodes, addr = 1, ""
         if rank is None and addr == "":
@@ -234,20 +220,16 @@ class _Lookup:
         return f" (found {', '.join(found.values())})" if found else ""
 
 
-def _explain_undetected(environ: Mapping[str, str]) -> str | None:
-    return explain_undetected(environ, to_run_alone="pass nnodes=1 or set TRIO_REPLICA_NNODES=1")
-
-
-def _incomplete(environ: Mapping[str, str], found: str, **settings: object) -> IncompleteRendezvous:
+def _incomplete(environ: Mapping[str, str], found: str, **settings: object) -> ValueError:
     missing = tuple(field for field, value in settings.items() if value is None)
     known = [f"{field}={quoted(value)}" for field, value in settings.items() if value is not None]
     variables = [f"TRIO_REPLICA_{field.upper()}" for field in missing]
     problem = f"no {' or '.join(missing)} was given or found to go with {' and '.join(known)}"
     advice = f"pass {' and '.join(missing)}, or set {' and '.join(variables)}"
     message = f"{problem}; {advice}{found}"
-    if explanation := _explain_undetected(environ):
+    if explanation := explain_undetected(environ):
         message += f". {explanation}"
-    return IncompleteRendezvous(message, missing=missing, problem=problem + found)
+    return ValueError(message)
 
 
 def _rank(value: Any) -> int | Literal["auto"]:

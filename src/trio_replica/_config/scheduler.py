@@ -1,14 +1,13 @@
 """What started this process, for a launcher that has defaults of its own to choose."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from .environment import find_sources
+from .source import Source
 from .undetected import find_undetected
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +15,6 @@ class Scheduler:
     """The scheduler or launcher that started this process, as its variables describe it.
 
     A field is `None` if the variables do not give it, or if the one that should is malformed.
-    `Rendezvous.from_env` says what is wrong with such a variable, if it is needed after all.
 
     Attributes:
         label: What people call it, as in `"Slurm"`.
@@ -24,6 +22,8 @@ class Scheduler:
         nnodes: How many processes that job has.
         addr: Where that job's leader would listen, as `host:port`.
         spans_hosts: Whether the job's processes are on several hosts.
+        malformed: What is wrong with each malformed variable, under the name of its field. That
+            need not be an error, since your user may have given the setting in another way.
         advice: Empty, unless this is a scheduler whose variables are not read. Then it says how to
             set `TRIO_REPLICA_ADDR`, `TRIO_REPLICA_RANK` and `TRIO_REPLICA_NNODES` under it.
     """
@@ -33,6 +33,7 @@ class Scheduler:
     nnodes: int | None = None
     addr: str | None = None
     spans_hosts: bool | None = None
+    malformed: Mapping[str, str] = field(default_factory=dict)
     advice: str = ""
 
 
@@ -42,15 +43,8 @@ def find_scheduler(environ: Mapping[str, str] = os.environ) -> Scheduler | None:
     The `TRIO_REPLICA_` variables play no part in this, though they win in `Rendezvous.from_env`.
     """
     _, *sources = find_sources(environ)
-    for source in sources:
-        rank = _unless_malformed(source.rank)
-        return Scheduler(
-            label=source.label,
-            rank=rank if isinstance(rank, int) else None,
-            nnodes=_unless_malformed(source.nnodes),
-            addr=_unless_malformed(source.addr),
-            spans_hosts=_unless_malformed(source.spans_hosts),
-        )
+    if sources:
+        return _describe(sources[0])
     undetected = find_undetected(environ)
     if undetected is None:
         return None
@@ -58,8 +52,12 @@ def find_scheduler(environ: Mapping[str, str] = os.environ) -> Scheduler | None:
     return Scheduler(label=label, advice=advice)
 
 
-def _unless_malformed(read: Callable[[], T]) -> T | None:
-    try:
-        return read()
-    except ValueError:
-        return None
+def _describe(source: Source) -> Scheduler:
+    fields: dict[str, Any] = {}
+    malformed = {}
+    for name in "rank", "nnodes", "addr", "spans_hosts":
+        try:
+            fields[name] = getattr(source, name)()
+        except ValueError as error:
+            malformed[name] = str(error)
+    return Scheduler(label=source.label, malformed=malformed, **fields)

@@ -35,15 +35,15 @@ def find_undetected(environ: Mapping[str, str]) -> tuple[str, str] | None:
     return scheduler, f"use this {where}, with your program as COMMAND:\n\n{line}"
 
 
-def explain_undetected(environ: Mapping[str, str], *, to_run_alone: str) -> str | None:
+def explain_undetected(environ: Mapping[str, str]) -> str | None:
     found = find_undetected(environ)
     if found is None:
         return None
     scheduler, advice = found
     return (
         f"{scheduler} started this process, perhaps among others, and its variables are not read "
-        f"for the address, rank and size. To run as a single node, {to_run_alone}. Otherwise "
-        f"{advice}"
+        f"for the address, rank and size. To run as a single node, pass nnodes=1 or set "
+        f"TRIO_REPLICA_NNODES=1. Otherwise {advice}"
     )
 
 

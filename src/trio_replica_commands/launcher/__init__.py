@@ -1,14 +1,15 @@
-"""`trio-replica run`: any command as an all-or-nothing replica, on the public API alone.
+"""`trio-replica run`: any command as an all-or-nothing replica.
 
-The `supervisor` is the process. It passes signals to its `node`, of which `--local` makes several.
-A node calls `run_replica`, whose body is an `attempt`: a `job_attempt`, or with `--serve` a
-`server_attempt`. An attempt runs the `children`, and checks their `readiness`. They all write to
-`status`, and `health` and `progress` show that. `signals` decides what each signal means,
-`forwarding` which processes get it, and `terminal` does job control. What the children write
-passes through `output`.
+Start at `node.py`, which tells one node's life from top to bottom. The rest stands around it:
 
-When something goes wrong, an `inquiry` weighs the `diagnosis` and the `stacks` of each child. It
-ends in a `failure`, which every node logs and puts in its `report`. `restarts` prepares for the
-next attempt, `handover` holds it back while an old child may still run, and `warm` starts its
-children early.
+- Before it. `run` is the command. It reads a `job`, which is each feature's own options, with
+  `torchrun`'s flags translated. `meeting` works out the rendezvous, and `command` what to run.
+- Above it. The `supervisor` is the process, which has several nodes under `--local`. `signals` and
+  `terminal` pass on what the process is sent.
+- Within an `attempt`. The `placement` gives each of the `children` its RANK, their `output` is
+  passed on, and their `readiness` is checked. A `job_policy` or a `server_policy` says what an exit
+  or a signal means. `status` follows the events, and `health` shows it.
+- After a failure. An `inquiry` weighs the `diagnosis` and the `stacks` of each child. It ends in a
+  `failure`, which every node logs and puts in its `report`. `restarts` prepares the next attempt,
+  and `warm` starts its children early. If there is none, the node has its `outcome`.
 """

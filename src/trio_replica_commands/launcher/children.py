@@ -5,30 +5,24 @@ import logging
 import math
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import trio
 
 from trio_replica import Child, ChildStuck
-from trio_replica_commands.signals import signal_name
 
+from ..signals import signal_name
 from .diagnosis.errors import find_error
 from .diagnosis.facts import Quote
 from .diagnosis.unstartable import LASTING_ERRNOS, explain_start_error, never_ran
-from .forwarding import forward, is_a_shell
-from .hooking import hook_environ
-from .job import Job
-from .output.console import Console
+from .output.lines import Tail
 from .output.routing import ChildOutput, Router
-from .output.tail import Tail
 from .placement import Placement
-from .scratch import Scratch, open_scratch
-from .starting import open_cold
-from .warm.starts import WarmStart
+from .stopping import forward, is_a_shell
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -36,6 +30,12 @@ _SHELL_SECONDS = 1
 # These strike without warning, so any error in the child's output is an older matter. SIGABRT is
 # not among them, since that is how C++ code ends after it has printed its error.
 _SUDDEN = [128 + n for n in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)]
+
+# Given a local rank, its arguments, its environment, and its standard output and error.
+OpenChild = Callable[
+    [int, list[str], dict[str, str], BinaryIO | None, BinaryIO | None],
+    AbstractAsyncContextManager[Child],
+]
 
 
 @dataclass
@@ -91,10 +91,12 @@ class ChildRecord:
     @property
     def error(self) -> str | None:
         """The error with which it failed, in one line."""
-        return quote.headline if (quote := self.quote) else None
+        quote = self.quote
+        return quote.headline if quote else None
 
     def last_words(self) -> list[str]:
-        return list(quote.lines) if (quote := self.quote) else self.stderr.last_lines()
+        quote = self.quote
+        return list(quote.lines) if quote else self.stderr.last_lines()
 
     @property
     def who(self) -> str:
@@ -122,48 +124,65 @@ class ChildRecord:
 class Children:
     """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
+    _nursery: trio.Nursery  # `_live` opens it.
+
     def __init__(
-        self,
-        job: Job,
-        nursery: trio.Nursery,
-        children: list[ChildRecord],
-        router: Router,
-        scratch: Scratch,
-        warm_starts: Sequence[WarmStart],
+        self, nproc: int, open_child: OpenChild, router: Router, scratch: Path | None, grace: float
     ) -> None:
-        self.scratch = scratch
+        self.records = [ChildRecord() for _ in range(nproc)]  # whether or not they have started
+        self.scratch = scratch  # It is `None` in a container that has nowhere to write.
+        self.grace = grace
         self.started = trio.Event()
+        self.may_stop = trio.Event()  # Setting it stops them, with one grace however often it is.
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self.placement: Placement | None = None  # Known once `prepare` has been called.
         self.last_forwarded = -math.inf  # when a signal was last passed on
-        self._job = job
-        self._nursery = nursery
-        self._children = children
+        self._open_child = open_child
         self._router = router
-        self._warm_starts = warm_starts
         self._opened = False  # whether `start` got as far as the blocks
         self._killed = False
         self._trouble: OSError | None = None
         self._stop_signal = 0
         self._asked_to_stop = trio.Event()
-        self._send_ending, self.endings = trio.open_memory_channel[ChildRecord](len(children))
+        self._send_ending, self.endings = trio.open_memory_channel[ChildRecord](nproc)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Leaving the block stops the children, and raises `ChildStuck` if some process remains."""
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope(shield=True):  # A cancelled `start` would wait for its end.
+                await nursery.start(self._live)
+            try:
+                yield
+            finally:
+                self.may_stop.set()
+
+    async def _live(self, *, task_status: trio.TaskStatus[None]) -> None:
+        """Shielded, so that their output is still passed on while a failed attempt stops them."""
+        try:
+            with trio.CancelScope(shield=True), closing(self._router):
+                async with trio.open_nursery() as self._nursery:
+                    task_status.started()
+                    await self.may_stop.wait()
+                    await self._stop()
+                    self._nursery.cancel_scope.cancel()
+        finally:
+            stuck = [child.stuck for child in self.records if child.stuck]
+            if stuck:
+                pids = sorted(pid for error in stuck for pid in error.pids)
+                raise ChildStuck("\n".join(map(str, stuck)), pids=tuple(pids))
 
     @property
     def log_folder(self) -> Path | None:
         """This attempt's, under --log-dir."""
         return self._router.log_folder
 
-    @property
-    def records(self) -> Sequence[ChildRecord]:
-        """Every child, whether or not it has been started."""
-        return self._children
-
     def launched(self) -> list[ChildRecord]:
-        return [child for child in self._children if child.pid or child.start_errno is not None]
+        return [child for child in self.records if child.pid or child.start_errno is not None]
 
     async def prepare(self, placement: Placement) -> None:
         self.placement = placement
-        for local_rank, child in enumerate(self._children):
+        for local_rank, child in enumerate(self.records):
             child.rank = placement.first_rank + local_rank
         await self._router.prepare(placement)
 
@@ -171,35 +190,36 @@ class Children:
         """A program that cannot be run shows in `endings`. Trouble of our own is raised."""
         placement = self.placement
         assert placement is not None
-        for local_rank, child in enumerate(self._children):
-            child.argv = placement.argv(self._job, local_rank)
-            child.name = self._job.program(placement.node_rank).name
-            child.output = await self._router.connect(local_rank, child.rank, child.stderr)
+        for local_rank, child in enumerate(self.records):
+            child.argv = placement.argv(local_rank)
+            child.name = placement.command.program(placement.node_rank).name
+            child.output = await self._router.connect(
+                local_rank, child.rank, child.stderr, self.scratch
+            )
             for relay in child.output.relays:
                 self._nursery.start_soon(relay.run)
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
         self._opened = True
-        for local_rank, child in enumerate(self._children):
-            environ = placement.environ(self._job, local_rank) | child.output.environ
-            environ |= more_environ(child.rank)
-            if self._job.stacks or self._warm_starts:
-                environ |= hook_environ(environ, child.argv)
-            self._nursery.start_soon(self._keep, child, local_rank, environ)
-        for child in self._children:
+        for local_rank, child in enumerate(self.records):
+            environ = placement.environ(local_rank) | child.output.environ
+            self._nursery.start_soon(
+                self._keep, child, local_rank, environ | more_environ(child.rank)
+            )
+        for child in self.records:
             await child.start_settled.wait()
             if self._trouble:
                 raise self._trouble
-        if all(child.pid for child in self._children):
+        if all(child.pid for child in self.records):
             self.started.set()
 
     async def _keep(self, child: ChildRecord, local_rank: int, environ: dict[str, str]) -> None:
-        """Hold one child's block open. Leaving it kills at once, since `stop` gives the grace."""
-        cold = partial(open_cold, self._job, local_rank)
-        start = self._warm_starts[local_rank].open_child if self._warm_starts else cold
+        """Hold one child's block open. Leaving it kills at once, since `_stop` gives the grace."""
         output = child.output
         try:
             with child.kill_scope:
-                async with start(child.argv, environ, output.stdout, output.stderr) as process:
+                async with self._open_child(
+                    local_rank, child.argv, environ, output.stdout, output.stderr
+                ) as process:
                     child.process, child.pid, child.started_at = process, process.pid, time.time()
                     for relay in child.output.relays:
                         relay.write_end.close()
@@ -220,7 +240,7 @@ class Children:
                 self._record_ending(child, child.process.returncode)
             child.start_settled.set()
             child.gone = True
-            if all(other.gone for other in self._children):
+            if all(other.gone for other in self.records):
                 self.gone.set()
 
     async def _watch(self, child: ChildRecord, process: Child) -> None:
@@ -230,7 +250,7 @@ class Children:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(wait_for_exit)
             await self._asked_to_stop.wait()
-            # `stop` sends a SIGTERM itself. Any other signal has been sent already.
+            # `process.stop` sends a SIGTERM itself. Any other signal has been sent already.
             await process.stop(grace=math.inf, terminate=self._stop_signal == signal.SIGTERM)
 
     def _record_ending(self, child: ChildRecord, returncode: int) -> None:
@@ -248,7 +268,7 @@ class Children:
 
     def resize(self) -> None:
         """Give the children's terminals the size that ours has now."""
-        for child in self._children:
+        for child in self.records:
             for relay in child.output.relays:
                 relay.copy_size()
 
@@ -259,7 +279,7 @@ class Children:
             self._signal_all(number)
 
     def _signal_all(self, number: int) -> None:
-        for child in self._children:
+        for child in self.records:
             if child.returncode is None and number not in child.signals:
                 child.signals.append(number)
             if child.process:
@@ -275,27 +295,27 @@ class Children:
     def kill(self) -> None:
         self._killed = True
         self._signal_all(signal.SIGKILL)
-        for child in self._children:
+        for child in self.records:
             child.kill_scope.cancel("the children are being killed")
 
-    async def stop(self) -> None:
+    async def _stop(self) -> None:
         """SIGTERM, then SIGKILL after the grace, which all children have at the same time."""
         if self._opened and not self._killed:
             self.ask_to_stop(signal.SIGTERM)
-            with trio.move_on_after(self._job.grace):
+            with trio.move_on_after(self.grace):
                 await self._go_past_shells()
                 await self.gone.wait()
             if not self.gone.is_set():
-                logger.warning(f"processes remain after --grace {self._job.grace:g}; killing them")
+                logger.warning(f"processes remain after --grace {self.grace:g}; killing them")
         self.kill()
         if self._opened:
             await self.gone.wait()
 
     async def _go_past_shells(self) -> None:
         """A shell runs a trap only once its command has exited, so it cannot pass SIGTERM on."""
-        with trio.move_on_after(min(_SHELL_SECONDS, self._job.grace / 2)):
+        with trio.move_on_after(min(_SHELL_SECONDS, self.grace / 2)):
             await self.gone.wait()
-        for child in self._children:
+        for child in self.records:
             ignored_it = self._stop_signal == signal.SIGTERM and child.returncode is None
             if child.process and ignored_it and is_a_shell(child.process.pid, child.program):
                 child.process.send_signal(signal.SIGTERM, group=True)
@@ -305,20 +325,3 @@ def _send(process: Child, number: int) -> None:
     """SIGTERM is left to `process.stop`, which signals a child's helpers once it has exited."""
     if number != signal.SIGTERM:
         forward(process, number)
-
-
-@asynccontextmanager
-async def open_children(
-    job: Job, console: Console, warm_starts: Sequence[WarmStart]
-) -> AsyncIterator[Children]:
-    """Leaving the block kills whatever `stop` has not ended, and raises `ChildStuck` if need be."""
-    prepared = [ChildRecord() for _ in range(job.nproc)]
-    with open_scratch(job) as scratch, closing(Router(job, console)) as router:
-        try:
-            async with trio.open_nursery() as nursery:
-                yield Children(job, nursery, prepared, router, scratch, warm_starts)
-                nursery.cancel_scope.cancel()
-        finally:
-            if stuck := [child.stuck for child in prepared if child.stuck]:
-                pids = sorted(pid for error in stuck for pid in error.pids)
-                raise ChildStuck("\n".join(map(str, stuck)), pids=tuple(pids))

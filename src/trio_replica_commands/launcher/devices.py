@@ -16,11 +16,11 @@ import sys
 from trio_replica import printable
 
 from .cgroups import cpu_quota
-from .placement import MAX_NPROC
 
 logger = logging.getLogger("trio_replica.run")
 
-_NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
+MAX_NPROC = 1024
+
 _PATIENCE_SECONDS = 120  # Importing PyTorch from a shared file system can be this slow.
 
 _COUNT_ACCELERATORS = """
@@ -57,8 +57,8 @@ def count_processes(text: str, python: str) -> int:
     if text == "gpu":
         if gpus := _count_gpus(python):
             return gpus
-        raise ValueError("--nproc-per-node gpu found no GPU; give a number, or auto")
-    usage = f"--nproc-per-node (or PET_NPROC_PER_NODE) takes 1 to {MAX_NPROC}, auto, cpu or gpu"
+        raise ValueError("found no GPU; give a number, or auto")
+    usage = f"give 1 to {MAX_NPROC}, auto, cpu or gpu"
     if not re.fullmatch("[a-z]{1,3}pu|cuda|mlu|mtia|musa", text):
         raise ValueError(f"{usage}, or a PyTorch device such as xpu, not {text!a}")
     try:
@@ -66,7 +66,7 @@ def count_processes(text: str, python: str) -> int:
             return devices
     except _NoAnswer as error:
         raise ValueError(f"{usage}; PyTorch could not count {text!a}: {error}") from None
-    raise ValueError(f"--nproc-per-node {text} found no such device; give a number, or auto")
+    raise ValueError(f"found no {text} device; give a number, or auto")
 
 
 def _count_cpus() -> int:
@@ -115,8 +115,6 @@ def one_gpu_each(nproc: int) -> tuple[str, ...]:
 
 def cpus_near_gpus(mode: str, nproc: int, python: str) -> tuple[str, ...]:
     """Each child's CPUs under `--numa-binding`, as lists for `taskset`."""
-    if mode not in _NUMA_MODES:
-        raise ValueError(f"expected one of {', '.join(_NUMA_MODES)}, not {mode!a}")
     if not shutil.which("taskset"):
         raise ValueError("binding needs the program taskset; install util-linux")
     try:

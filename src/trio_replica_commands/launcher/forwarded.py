@@ -19,6 +19,7 @@ from trio_replica.launching import Address, is_this_host
 from trio_replica_commands.plumbing import leaves
 from trio_replica_commands.wording import describe_error
 
+from .attempt import Step
 from .job import Job
 from .status import NodeStatus, State, is_this_process
 
@@ -29,9 +30,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1
 
 
 async def may_be_forwarded_here(job: Job) -> bool:
-    rendezvous = job.rendezvous
+    rendezvous = job.meeting.rendezvous
     has_certificate = job.leader_tls is not None or job.worker_tls is None
-    wants_to_lead = rendezvous.rank == "auto" and job.preferred_rank == 0 and has_certificate
+    wants_to_lead = (
+        rendezvous.rank == "auto" and job.meeting.preferred_rank == 0 and has_certificate
+    )
     if not (wants_to_lead and rendezvous.multi and rendezvous.host):
         return False
     with trio.move_on_after(_LOOKUP_SECONDS), suppress(OSError):
@@ -41,19 +44,19 @@ async def may_be_forwarded_here(job: Job) -> bool:
 
 async def try_to_lead(job: Job, status: NodeStatus, lead: Callable[[str], Awaitable[None]]) -> bool:
     """Run `lead(bind)` to its end, or return `False` as soon as it proves to be another's turn."""
-    addr = job.rendezvous.addr
+    addr = job.meeting.rendezvous.addr
     logger.info(f"{addr} is not on this host; listening in case it is forwarded here")
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_stand_down_for_another, job, status, nursery.cancel_scope)
-            await lead(job.bind or str(Address("", job.rendezvous.port)))
+            await lead(job.meeting.bind or str(Address("", job.meeting.rendezvous.port)))
             nursery.cancel_scope.cancel()
             return True
     except ExceptionGroup as group:
         if not isinstance(error := leaves(group)[0], BindError) or status.attempt > 0:
             raise
         logger.warning(f"not leading, because {describe_error(error)}")
-    status.stand_down()
+    status.observe(Step.stood_down)
     return False
 
 
@@ -64,7 +67,7 @@ async def _stand_down_for_another(job: Job, status: NodeStatus, leading: trio.Ca
         await trio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
     if another_leads and _is_first_assembly(status):
-        logger.info(f"another node leads at {job.rendezvous.addr}")
+        logger.info(f"another node leads at {job.meeting.rendezvous.addr}")
         leading.cancel("another node leads")
 
 
@@ -75,7 +78,9 @@ def _is_first_assembly(status: NodeStatus) -> bool:
 async def _ask(job: Job) -> bool | None:
     """Whether another process leads at the endpoint, or `None` if that is not known yet."""
     try:
-        answer = await query_status(job.rendezvous.addr, secret=job.secret, tls=job.worker_tls)
+        answer = await query_status(
+            job.meeting.rendezvous.addr, secret=job.security.secret, tls=job.worker_tls
+        )
     except JoinRefused as refused:
         # We know our own secret. But we may well distrust our own certificate.
         return None if refused.reason == RefusalReason.TLS else True

@@ -4,12 +4,15 @@ Anyone who can reach the port may ask, and a child's error may hold a password. 
 has text that is not our own, and it answers only the job's user and root.
 """
 
+import ipaddress
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -25,11 +28,16 @@ from trio_replica_commands import http
 from .diagnosis.facts import Kind
 from .failure import Failure, on_node
 from .job import Job
-from .readiness.owners import user_at
 from .stacks.groups import describe_in_full
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
+
+_PROC = Path("/proc")
+_ESTABLISHED = "01"  # a socket's state in /proc/net/tcp
+_EVERY_UID = [b"0", b"0", b"4294967295"]  # /proc/self/uid_map, outside any user namespace
+# Any local user can make us look for a client, and must not take every thread of trio's that way.
+_ONE_CLIENT_AT_A_TIME = trio.CapacityLimiter(1)
 
 _WHAT_HAPPENED = {
     Kind.child: "a child failed",
@@ -59,7 +67,11 @@ async def serve(
     listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
     addr = str(Address(*listeners[0].socket.getsockname()[:2]))
     logger.info(f"health endpoints are at http://{addr}", extra={"health_addr": addr})
-    if launcher.job.serve and launcher.job.probe is None and launcher.nodes[0].rank in (0, None):
+    if (
+        launcher.job.serve
+        and not launcher.job.readiness.any_probe
+        and launcher.nodes[0].rank in (0, None)
+    ):
         logger.warning(
             "/readyz will not ask the engine, and is 200 once it has started; give --probe"
         )
@@ -90,7 +102,7 @@ async def _answer(launcher: Launcher, exchange: http.Exchange) -> None:
 
 
 async def _require_the_owner(job: Job, exchange: http.Exchange) -> None:
-    if job.health_addr is None or not is_loopback(job.health_addr.host):
+    if job.status.health_addr is None or not is_loopback(job.status.health_addr.host):
         raise http.HTTPError(403, "/stacks needs a --health-addr on loopback, such as 127.0.0.1")
     addresses = exchange.addresses()
     user = await user_at(*addresses) if addresses else None
@@ -101,12 +113,55 @@ async def _require_the_owner(job: Job, exchange: http.Exchange) -> None:
         raise http.HTTPError(403, "/stacks is only for the job's own user, and root")
 
 
+async def user_at(theirs: Address, ours: Address) -> int | None:
+    """The uid that owns the other end of one of our connections, or `None` if we cannot tell."""
+    return await trio.to_thread.run_sync(
+        _user_at, theirs, ours, abandon_on_cancel=True, limiter=_ONE_CLIENT_AT_A_TIME
+    )
+
+
+def _user_at(theirs: Address, ours: Address) -> int | None:
+    """psutil knows a socket only by its process, and we may not inspect one of root's."""
+    # A client on another host or in another namespace has no row, even if it dialled loopback.
+    for table, size in ("tcp", 4), ("tcp6", 16):
+        wanted = [_as_in_proc(theirs, size), _as_in_proc(ours, size), _ESTABLISHED]
+        with suppress(OSError), open(_PROC / "net" / table) as rows:
+            for _, local, remote, state, _, _, _, uid, _, inode, *_ in map(str.split, rows):
+                # A socket that its process has closed has no inode, and is shown as root's.
+                if [local, remote, state] == wanted and inode != "0":
+                    return None if _stands_for_many_users(uid) else int(uid)
+    return None
+
+
+def _as_in_proc(address: Address, size: int) -> str:
+    """There an address is written as 32-bit numbers, each in this machine's byte order."""
+    packed = ipaddress.ip_address(address.host.removeprefix("::ffff:")).packed
+    if len(packed) < size:  # An IPv6 socket shows an IPv4 peer so.
+        packed = ipaddress.ip_address("::ffff:0:0").packed[:12] + packed
+    words = (packed[start : start + 4] for start in range(0, len(packed), 4))
+    host = "".join(f"{int.from_bytes(word, sys.byteorder):08X}" for word in words)
+    return f"{host}:{address.port:04X}"
+
+
+def _stands_for_many_users(uid: str) -> bool:
+    """Inside a user namespace, all the users that it does not map are shown with one uid."""
+    try:
+        if (_PROC / "self/uid_map").read_bytes().split() == _EVERY_UID:
+            return False
+    except FileNotFoundError:  # This kernel has no user namespaces.
+        return False
+    try:
+        return uid == (_PROC / "sys/kernel/overflowuid").read_text().strip()
+    except OSError:
+        return uid == "65534"  # the default
+
+
 async def _stacks(launcher: Launcher) -> str:
     """A job of one node has no rendezvous port for `trio-replica status --stacks` to ask."""
-    node = launcher.nodes[0]
-    if node.read_stacks and node.replica and node.replica.ending is None:
+    attempt = launcher.nodes[0].current
+    if attempt and attempt.inquirer and attempt.is_live:
         with suppress(RankLost):
-            return describe_in_full(await node.read_stacks())
+            return describe_in_full(await attempt.inquirer.stacks())
     raise http.HTTPError(503, "only node 0 has stacks, and only while the children run")
 
 
@@ -123,7 +178,8 @@ def _children(launcher: Launcher) -> list[dict[str, int | None]]:
 
 
 def _seconds_since_progress(launcher: Launcher) -> float | None:
-    ages = (node.seconds_since_progress() for node in launcher.nodes)
+    attempts = [node.current for node in launcher.nodes if node.current]
+    ages = (attempt.observer.progress.seconds_since_progress() for attempt in attempts)
     return min((round(age, 3) for age in ages if age is not None), default=None)
 
 
@@ -134,11 +190,11 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "ready": _is_ready(launcher),
         "not_ready": next(filter(None, (each.why_not_ready() for each in launcher.nodes)), None),
         "rank": node.rank,
-        "nnodes": launcher.job.rendezvous.nnodes,
+        "nnodes": launcher.job.meeting.rendezvous.nnodes,
         "missing": sorted(node.missing),
-        "id": node.replica.id if node.replica else None,
+        "id": node.current.replica.id if node.current else None,
         "attempt": node.attempt,
-        "restarts_left": launcher.job.max_restarts - node.restarts_spent,
+        "restarts_left": launcher.job.restarts.max_restarts - node.restarts_spent,
         "seconds_since_progress": _seconds_since_progress(launcher),
         "children": _children(launcher),
         "spares": [{"host": printable(host), "pid": pid} for host, pid in node.spares.elements()],
@@ -185,7 +241,7 @@ class _Metrics(Collector):
         for name, meaning, value in (
             ("ready", "1 while every node is there and ready.", _is_ready(launcher)),
             ("rank", "This node's rank.", node.rank),
-            ("nodes", "Nodes in the replica.", launcher.job.rendezvous.nnodes),
+            ("nodes", "Nodes in the replica.", launcher.job.meeting.rendezvous.nnodes),
             ("nodes_missing", "Nodes that assembly is known to wait for.", node.nodes_missing),
             ("spares", "On the leader, the spares that stand by.", node.spares.total()),
             ("children", "Children running on this node.", running),

@@ -1,116 +1,53 @@
-"""How a command line and a scheduler's variables become a rendezvous.
+"""Where the nodes meet, how many they are, and which of them this one is.
 
-The library takes each setting from its argument, or else from the variables. A line that was
-written for torchrun needs more, because torchrun has defaults of its own: it is one node unless
-told otherwise, it listens on all interfaces, and under c10d it gives out the ranks itself.
+Each comes from a flag, or else from a variable, or else from the scheduler, or it is an error. A
+line that was written for torchrun also gets torchrun's defaults: it is one node unless something
+says otherwise, it meets on loopback, and under c10d the ranks are given out at assembly.
 """
 
 import logging
 import os
 import re
-import socket
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NoReturn
 
 from trio_replica import Rendezvous
-from trio_replica._config.rendezvous import DEFAULT_TIMEOUT, IncompleteRendezvous, resolve
-from trio_replica._config.source import port_beside
-from trio_replica._config.undetected import explain_undetected
-from trio_replica.launching import Address, is_loopback, is_this_host
-from trio_replica_commands.click_options import parse_addr
-from trio_replica_commands.plumbing import MAX_PORT
+from trio_replica.launching import Address, Scheduler, find_scheduler, is_loopback
 
-from .listening import listen_as_torchrun, warn_of_loopback
-from .lookup import look_up
-from .outer_job import OuterJob, find_outer_job
-from .placement import USUAL_MASTER_PORT
-from .rdzv_conf import read_rdzv_conf
-from .run_options import RunOptions
-from .torchrun import with_variable
+from ..options import (
+    Given,
+    UsageError,
+    flag,
+    rank_or_auto,
+    seconds,
+    seconds_or_inf,
+    switch,
+    whole_number,
+)
+from ..plumbing import MAX_PORT, quoted
+from . import network
+from .torchrun import parse_rdzv_conf
 
 logger = logging.getLogger("trio_replica.run")
 
-_C10D_PORT = 29400
+Rank = int | Literal["auto"]
 
-_Rank = int | Literal["auto"] | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Meeting:
-    rendezvous: Rendezvous
-    master_port: int | None  # The children's MASTER_PORT, if the user chose one.
-    name: str | None
-    bind: str | None
-    preferred_rank: int | None = None
+USUAL_MASTER_PORT = 29500
+_C10D_MASTER_PORT = 29400
+_PORT_OFFSET = 100  # from the children's store to our rendezvous, as in the library
+_NO_PORT = -1  # in an endpoint that names none
+_OUTER_LAUNCHER = "the launcher that started this one"
 
 
-@dataclass(frozen=True)
-class _Master:
-    """The children's store, as torchrun's flags give it."""
-
-    host: str | None
-    port: int | None
-    is_private: bool = False  # The endpoint's port is 0, so no other node could know it.
+def _parse_address(text: str) -> str:
+    Address.parse(text)
+    return text
 
 
-def find_meeting(given: RunOptions) -> Meeting:
-    """Raises `ValueError`, with advice, if the settings are incomplete or contradict each other."""
-    if given.rdzv_backend not in (None, "static", "c10d"):
-        raise ValueError(
-            f"{with_variable('--rdzv-backend')} cannot be {given.rdzv_backend!a}, since the leader "
-            "is the rendezvous; use --rdzv-backend c10d, with the leader's host as --rdzv-endpoint "
-            "(or --master-addr)"
-        )
-    if given.bind:
-        parse_addr("--bind", given.bind)
-    conf = read_rdzv_conf(given.rdzv_conf, c10d=given.rdzv_backend == "c10d")
-    timeout = given.timeout or conf.timeout or DEFAULT_TIMEOUT
-    nnodes = _parse_nnodes(given.nnodes or _pet_unless_ours("NNODES", "NNODES"))
-    master = _find_master(given)
-    if given.local or given.standalone:
-        rendezvous, name = _on_this_machine(given, nnodes, timeout), given.name or given.rdzv_id
-        port = _port_on_this_machine(given, master)
-        return Meeting(rendezvous=rendezvous, master_port=port, name=name, bind=given.bind)
-
-    outer = find_outer_job()
-    # torchrun's default of one node is no safe guess if a scheduler may have started several.
-    size_is_unknown = nnodes is None and not (_own("NNODES") or outer.label or master.is_private)
-    if size_is_unknown and (explanation := _explain_undetected()):
-        raise ValueError(explanation)
-    rank: _Rank
-    if _runs_alone(given, nnodes, master, outer):
-        nnodes, rank, preferred = 1, 0, None
-    else:
-        rank, preferred = _choose_rank(given, nnodes, master, outer)
-    port_if_alone = _port_on_this_machine(given, master)  # No other node needs to guess that one.
-    if given.rdzv_backend == "c10d" and master.host is not None and not master.is_private:
-        master = replace(master, port=master.port or _C10D_PORT)
-    if conf.is_host is not None and not preferred:
-        preferred = 0 if conf.is_host else None
-    rendezvous, name, master = _resolve(given, master, outer, rank, nnodes, timeout)
-    if not rendezvous.multi and not (conf.is_host or _is_told_to_lead(given, outer)):
-        _refuse_another_hosts_job(given, master, outer)
-    bind = given.bind
-    if not (bind or given.addr) and master.host is not None:
-        bind = listen_as_torchrun(rendezvous, outer)
-    warn_of_loopback(rendezvous, outer, bind)
-    return Meeting(
-        rendezvous=rendezvous,
-        master_port=master.port if rendezvous.multi else port_if_alone,
-        name=name,
-        bind=bind,
-        preferred_rank=preferred if rendezvous.rank == "auto" else None,
-    )
-
-
-# The size
-
-
-def _parse_nnodes(text: str | None) -> int | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)):
-        raise ValueError(f"--nnodes (or PET_NNODES) takes a whole number, not {text!a}")
+def _parse_nnodes(text: str) -> int:
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", text)
+    if not match:
+        raise ValueError(f"give a whole number, not {quoted(text)}")
     least, most = int(match[1]), int(match[2] or match[1])
     if least != most:
         problem = (
@@ -124,255 +61,468 @@ def _parse_nnodes(text: str | None) -> int | None:
             )
         raise ValueError(problem)
     if least == 0:
-        raise ValueError("--nnodes counts the leader, so it is at least 1")
+        raise ValueError("it counts the leader, so it is at least 1")
     return least
 
 
-def _on_this_machine(given: RunOptions, nnodes: int | None, timeout: float) -> Rendezvous:
-    if given.local and given.rank is not None:
-        raise ValueError("--local runs every rank; leave out --rank")
-    if given.local and nnodes is None:
-        raise ValueError("--local needs --nnodes, as in --local --nnodes 4")
-    if not given.local and given.nnodes and nnodes != 1:
-        raise ValueError("--standalone is a single node; for several on this machine, use --local")
-    size = (nnodes or 1) if given.local else 1
-    return Rendezvous(given.addr or "127.0.0.1:0", 0, size, timeout)
-
-
-def _explain_undetected() -> str | None:
-    return explain_undetected(os.environ, to_run_alone="add --standalone")
-
-
-def _runs_alone(given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob) -> bool:
-    """Choose between the scheduler's size and torchrun's default of one node, and say which.
-
-    The same line on every node needs the scheduler's size, and we cannot see whether the other
-    nodes run it. So that size is taken, unless the nodes could not meet anyway.
-    """
-    if given.nnodes or given.addr or (_own("NNODES") and not outer.is_ours):
-        return False
-    if nnodes is not None and not master.is_private:
-        return False
-    if not outer.label and nnodes is None:  # Nothing but the line itself suggests other nodes.
-        return _is_torchruns(given) and not (_own("ADDR") or _own("RANK") or _needs_peers(given))
-    size = nnodes or outer.size
-    if size == 1 or _needs_peers(given):
-        return False
-    if reason := _why_alone(given, master, outer):
-        logger.warning(
-            f"running as one node, as torchrun would, since {reason}. If that is meant, add "
-            "--standalone. For several, run this once on each node, with --nnodes and an address "
-            "that all of them can reach"
+def _parse_backend(text: str) -> str:
+    if text not in ("static", "c10d"):
+        raise ValueError(
+            f"it cannot be {quoted(text)}, since the leader is the rendezvous; use --rdzv-backend "
+            "c10d, with the leader's host as --rdzv-endpoint (or --master-addr)"
         )
-        return True
-    if size and _is_torchruns(given):
-        logger.info(
-            f"no --nnodes was given, so the job has {size} nodes, as {outer.label} says, and all "
-            "must run this command. For torchrun's default of one node, add --standalone"
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeetingOptions:
+    nnodes: int | None = flag(
+        None, _parse_nnodes, "N", "How many nodes there are, counting the leader."
+    )
+    addr: str | None = flag(
+        None, _parse_address, "HOST:PORT", "The leader's address. [default port: 29600]"
+    )
+    rank: Rank | None = flag(
+        None,
+        rank_or_auto,
+        "N|auto",
+        "This node's rank; 0 leads. With auto, further nodes are spares.",
+        aliases=["--node-rank"],
+    )
+    local: bool = switch("Run all --nnodes here, with output prefixed by RANK.")
+    standalone: bool = switch("Be a single node, whatever the scheduler says.")
+    timeout: float | None = flag(
+        None, seconds_or_inf, "SECONDS", "Time for assembly; inf waits forever. [default: 300]"
+    )
+    silence_timeout: float = flag(
+        60,
+        seconds,
+        "SECONDS",
+        "Time without a word before a node is lost. With --serve, --max-restarts or "
+        "--replace-preempted, the default is 10.",
+    )
+    name: str | None = flag(
+        None,
+        str,
+        "NAME",
+        "Refuse nodes with another name. torchrun calls it --rdzv-id. [default: the job's id]",
+    )
+    bind: str | None = flag(
+        None, _parse_address, "HOST:PORT", "Where the leader listens, if not at --addr."
+    )
+    master_addr: str | None = flag(
+        None, network.parse_host, "HOST", "The leader's host, in place of --addr."
+    )
+    master_port: int | None = flag(
+        None,
+        whole_number(0, MAX_PORT),
+        "PORT",
+        "The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
+    )
+    rdzv_endpoint: Address | None = flag(
+        None,
+        lambda text: Address.parse(text, default_port=_NO_PORT),
+        "HOST[:PORT]",
+        "Both of the above in one.",
+    )
+    rdzv_backend: str | None = flag(
+        None,
+        _parse_backend,
+        "static|c10d",
+        "With c10d, ranks are automatic and further nodes are spares.",
+    )
+    rdzv_conf: dict[str, float] | None = flag(
+        None, parse_rdzv_conf, "KEY=VALUE,...", "timeout, join_timeout and is_host."
+    )
+    local_addr: str | None = flag(
+        None, network.parse_host, "HOST", "Under c10d, MASTER_ADDR if this node leads."
+    )
+
+    @property
+    def is_c10d(self) -> bool:
+        return self.rdzv_backend == "c10d"
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the endpoint's port is 0, so that no other node could know it."""
+        return self.rdzv_endpoint is not None and self.rdzv_endpoint.port == 0
+
+    @property
+    def is_host(self) -> bool | None:
+        value = (self.rdzv_conf or {}).get("is_host") if self.is_c10d else None
+        return None if value is None else bool(value)
+
+    @property
+    def assembly_seconds(self) -> float:
+        # Each backend reads one of two keys. People mix them up, so the other counts if alone.
+        conf = self.rdzv_conf or {}
+        own, other = ("join_timeout", "timeout") if self.is_c10d else ("timeout", "join_timeout")
+        return self.timeout or conf.get(own) or conf.get(other) or 300
+
+    # torchrun's flags name the children's store. As there, an endpoint wins over --master-addr.
+
+    @property
+    def store_host(self) -> str | None:
+        return self.rdzv_endpoint.host if self.rdzv_endpoint else self.master_addr
+
+    def store_port(self, *, alone: bool = False) -> int | None:
+        """`None` lets the leader pick one. A node that is `alone` need not be guessable."""
+        if self.rdzv_endpoint and self.rdzv_endpoint.port != _NO_PORT:
+            return self.rdzv_endpoint.port or None
+        if self.master_port:
+            return self.master_port
+        if self.is_c10d and self.store_host is not None and not alone:
+            return _C10D_MASTER_PORT
+        return None
+
+    def leader_address(self, default_host: str | None = None) -> str | None:
+        """Where the launchers meet, if these options say."""
+        host = default_host if self.store_host is None else self.store_host
+        if self.addr or host is None:
+            return self.addr
+        port = self.store_port() or USUAL_MASTER_PORT
+        offset = _PORT_OFFSET if port + _PORT_OFFSET <= MAX_PORT else -_PORT_OFFSET
+        return str(Address(host, port + offset))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting:
+    """What the options and the variables come to."""
+
+    rendezvous: Rendezvous
+    preferred_rank: int | None  # With an automatic rank, the one to take if it is free.
+    local: bool  # This process is every node.
+    name: str | None
+    bind: str | None
+    silence_timeout: float
+    master_port: int | None  # `None` lets the leader pick one for each attempt.
+    local_addr: str | None  # The IP address that is every child's MASTER_ADDR if this node leads.
+
+    def speaks(self, rank: Rank) -> bool:
+        """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
+        return rank == 0 or not self.local
+
+
+def find_meeting(given: Given, *, may_be_torchruns: bool) -> Meeting:
+    """`may_be_torchruns` says whether the rest of the line could have been written for torchrun."""
+    search = _Search(given, may_be_torchruns)
+    options, preferred, bind = search.options, None, search.options.bind
+    if options.local or options.standalone:
+        rendezvous = search.on_this_machine()
+    elif search.choose_size() == 1:
+        rendezvous = search.alone()
+    else:
+        rank, preferred = search.choose_rank()
+        rendezvous = search.with_the_others(rank)
+        bind = search.choose_bind(rendezvous)
+
+    if rendezvous.multi and not options.local:
+        master_port = options.store_port()
+    else:
+        master_port = search.port_on_this_machine()
+    return Meeting(
+        rendezvous=rendezvous,
+        preferred_rank=preferred,
+        local=options.local,
+        name=options.name,
+        bind=bind,
+        silence_timeout=options.silence_timeout,
+        master_port=master_port,
+        local_addr=search.local_addr(rendezvous),
+    )
+
+
+def _find_outer_job() -> Scheduler:
+    """What started this launcher. Its label is empty if nothing did."""
+    scheduler = find_scheduler() or Scheduler(label="")
+    if scheduler.label == "torchrun" and os.environ.get("TRIO_REPLICA_NAME", "").startswith("run-"):
+        # Our own variables then hold our place in the outer job, and are no choice of the user's.
+        return replace(scheduler, label=_OUTER_LAUNCHER)
+    return scheduler
+
+
+def _take_variables(given: Given, outer: Scheduler) -> None:
+    """Our own variables come before torchrun's."""
+    given.fall_back_on_variable("--master-port", "MASTER_PORT")
+    if outer.label == _OUTER_LAUNCHER:
+        return
+    switches = given.text("--local"), given.text("--standalone")
+    is_local, is_standalone = (text not in (None, "0") for text in switches)
+    if is_local or not is_standalone:
+        given.fall_back_on_variable("--nnodes", "TRIO_REPLICA_NNODES")
+        given.fall_back_on_variable("--nnodes", "PET_NNODES")
+    if is_local or is_standalone:
+        return
+    given.fall_back_on_variable("--rank", "TRIO_REPLICA_RANK")
+    given.fall_back_on_variable("--rank", "PET_NODE_RANK")
+    if "--master-addr" not in given and "--rdzv-endpoint" not in given:
+        given.fall_back_on_variable("--addr", "TRIO_REPLICA_ADDR")
+        if given.source("--addr") != "TRIO_REPLICA_ADDR":
+            given.fall_back_on_variable("--rdzv-endpoint", "PET_RDZV_ENDPOINT")
+            given.fall_back_on_variable("--master-addr", "PET_MASTER_ADDR")
+
+
+class _Search:
+    """The steps of `find_meeting`, in its order. Each may raise `UsageError`."""
+
+    def __init__(self, given: Given, may_be_torchruns: bool) -> None:
+        self._given = given
+        self._outer = _find_outer_job()
+        # torchrun has no --addr.
+        self._is_torchruns = may_be_torchruns and "--addr" not in given
+        _take_variables(given, self._outer)
+        self.options = options = given.read(MeetingOptions)
+        self._nnodes = options.nnodes
+        if options.is_private and given.source("--nnodes") == "PET_NNODES":
+            self._nnodes = None  # An operator sets that for its pods, whatever line they run.
+        # Under c10d, being told that this is a worker is only a wish.
+        self._is_a_worker = not options.is_c10d and options.rank not in (None, 0, "auto")
+        # An operator sets PET_NODE_RANK, as a scheduler would.
+        self._chose_the_rank = "--rank" in given and given.source("--rank") != "PET_NODE_RANK"
+        if "is_host" in (options.rdzv_conf or {}) and not options.is_c10d:
+            logger.warning(
+                "ignoring is_host in --rdzv-conf: it needs --rdzv-backend c10d; without that, "
+                "--node-rank 0 leads"
+            )
+
+    def on_this_machine(self) -> Rendezvous:
+        options = self.options
+        if options.local and options.rank is not None:
+            raise UsageError("--local runs every rank; leave out --rank")
+        if options.local and options.nnodes is None:
+            raise UsageError("--local needs --nnodes, as in --local --nnodes 4")
+        if not options.local and options.nnodes not in (None, 1):
+            raise UsageError(
+                "--standalone is a single node; for several on this machine, use --local"
+            )
+        return self._rendezvous(options.addr or "127.0.0.1:0", 0, options.nnodes or 1)
+
+    # The size
+
+    def choose_size(self) -> int:
+        """Without --nnodes, torchrun runs one node. But a scheduler may have started several.
+
+        The same line on every node needs the scheduler's size, and we cannot see whether the other
+        nodes run it. So that size is taken, unless the nodes could not meet anyway.
+        """
+        options, outer = self.options, self._outer
+        if self._nnodes is not None:
+            return self._nnodes
+        if outer.advice and not options.is_private:
+            raise UsageError(_explain_undetected(outer))
+        if outer.nnodes == 1:
+            return 1
+        if not self._is_a_worker and options.addr is None and self._defaults_to_one_node():
+            return 1
+        if outer.nnodes is None:
+            if options.rank == 0 and options.store_host is not None and not outer.malformed:
+                return 1
+            self._refuse_incomplete()
+        if self._is_torchruns and not self._is_a_worker:
+            logger.info(
+                f"no --nnodes was given, so the job has {outer.nnodes} nodes, as {outer.label} "
+                "says, and all must run this command. For torchrun's default of one node, add "
+                "--standalone"
+            )
+        return outer.nnodes
+
+    def _defaults_to_one_node(self) -> bool:
+        options, outer = self.options, self._outer
+        if not outer.label or outer.advice:
+            return self._is_torchruns or (options.rank is None and options.store_host is None)
+        reason = self._why_the_nodes_could_not_meet()
+        if reason:
+            logger.warning(
+                f"running as one node, as torchrun would, since {reason}. If that is meant, add "
+                "--standalone. For several, run this once on each node, with --nnodes and an "
+                "address that all of them can reach"
+            )
+        return reason is not None
+
+    def _why_the_nodes_could_not_meet(self) -> str | None:
+        options, outer, host = self.options, self._outer, self.options.store_host
+        if options.is_private and outer.spans_hosts is not False:  # On one host, they use 29600.
+            return "no other node can find an endpoint with port 0"
+        if _was_typed_under_srun(outer):
+            return "only this task runs what is typed under srun --pty"
+        if not self._is_torchruns:
+            return None
+        if _crowding(outer) and not self._chose_the_rank:
+            return _crowding(outer)
+        if host is not None and is_loopback(host) and outer.spans_hosts and not options.bind:
+            return f"no other host can reach this one as {host}"
+        has_no_size = outer.nnodes is None and "nnodes" not in outer.malformed
+        if has_no_size and (host is None or network.is_our_name(host)):
+            return f"there is no --nnodes, and no size from {outer.label}"
+        return None
+
+    # A job of one node
+
+    def alone(self) -> Rendezvous:
+        """A single node meets nobody, so each host that runs the line would train as RANK 0."""
+        options, address = self.options, self.options.leader_address()
+        if address and not self._is_told_to_lead():
+            doubt = network.why_not_this_host(Address.parse(address).host)
+            if doubt:
+                raise UsageError(
+                    f"the job has one node, which runs at the job's address, but {doubt}. A second "
+                    "node would also train as RANK 0. For a separate job on this host, add "
+                    "--standalone. For one job on several hosts, give their number as --nnodes. "
+                    "If the address is forwarded to this host, give --node-rank 0 here alone, or "
+                    "under c10d --rdzv-conf is_host=1"
+                )
+        # --nnodes 1 sets aside a rank that was meant for a larger job.
+        sources = self._given.source("--rank"), self._given.source("--nnodes")
+        has_a_rank = self._is_a_worker and (
+            sources[0] == "--rank" or sources == ("TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES")
         )
-    return False
+        return self._rendezvous(address or "", options.rank if has_a_rank else 0, 1)
+
+    def _is_told_to_lead(self) -> bool:
+        """If so, the job's address may be forwarded to this node."""
+        options, outer = self.options, self._outer
+        if options.is_host:
+            return True
+        if options.is_c10d and (outer.rank or (outer.nnodes or 1) > 1):
+            return False  # c10d ignores the rank, so batch scripts give --node-rank 0 to all tasks.
+        if options.rank is not None:
+            return options.rank == 0
+        return outer.nnodes == 1 and not options.is_c10d and outer.label != _OUTER_LAUNCHER
+
+    def port_on_this_machine(self) -> int | None:
+        """Another launcher's child inherits a MASTER_PORT, where the outer job's store listens."""
+        is_a_child = os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK")
+        if is_a_child and self._given.source("--master-port") == "MASTER_PORT":
+            return replace(self.options, master_port=None).store_port(alone=True)
+        return self.options.store_port(alone=True)
+
+    # A job of several
+
+    def choose_rank(self) -> tuple[Rank | None, int | None]:
+        """The rank, or `None` to leave it to the scheduler, and the one that "auto" prefers."""
+        options, outer = self.options, self._outer
+        crowding = _crowding(outer)
+        is_meant = options.rank is not None or self._nnodes == outer.nnodes
+        if crowding and not is_meant and not _was_typed_under_srun(outer):
+            raise UsageError(
+                f"{crowding}, but a node needs one launcher; give srun --ntasks-per-node=1, and "
+                "start several children with --nproc-per-node"
+            )
+        wish = None if options.rank == "auto" else options.rank
+        if options.rank is None:
+            wish = outer.rank
+        if options.is_host is not None and not wish:
+            wish = 0 if options.is_host else None
+
+        if options.is_c10d or options.rank == "auto":
+            return "auto", wish
+        if wish is None:
+            # torchrun's --node-rank is 0 by default, but every node may lack one.
+            asks_for_0 = options.store_host is not None and not (outer.label or options.addr)
+            return ("auto", 0) if asks_for_0 else (None, None)
+        has_spares = self._nnodes and max(wish + 1, outer.nnodes or 0) > self._nnodes
+        if has_spares and not self._chose_the_rank:
+            return "auto", wish  # With fixed ranks, a spare could take the leader's port first.
+        return options.rank, None
+
+    def with_the_others(self, rank: Rank | None) -> Rendezvous:
+        options, outer = self.options, self._outer
+        address = options.leader_address()
+        if address is None and outer.addr is None and "addr" not in outer.malformed:
+            typed_a_port = "--master-port" in self._given and (
+                self._given.source("--master-port") != "MASTER_PORT"
+            )
+            if not (typed_a_port or (self._is_torchruns and not outer.spans_hosts)):
+                self._refuse_incomplete()
+            self.options = replace(options, master_addr="127.0.0.1", rdzv_backend=None)
+            address = self.options.leader_address()
+        if rank is None and outer.rank is None:
+            self._refuse_incomplete()
+        return self._rendezvous(address, rank, self._nnodes)
+
+    def choose_bind(self, rendezvous: Rendezvous) -> str | None:
+        options, outer = self.options, self._outer
+        bind = options.bind
+        is_all_here = outer.spans_hosts is False and (outer.nnodes or 0) >= rendezvous.nnodes
+        if options.store_host is not None and not (bind or options.addr):
+            bind = network.listen_as_torchrun(rendezvous, is_all_here=is_all_here)
+        # Loopback is no error, since a tunnel or a proxy may listen there.
+        is_that_job = (outer.nnodes or rendezvous.nnodes) >= rendezvous.nnodes
+        is_reachable = bind and not outer.rank
+        if is_loopback(rendezvous.host) and outer.spans_hosts and is_that_job and not is_reachable:
+            logger.warning(
+                f"{outer.label} runs this job on several hosts, but on each of them "
+                f"{rendezvous.host} means that host itself; give the leader's name or IP address "
+                "instead"
+            )
+        return bind
+
+    def local_addr(self, rendezvous: Rendezvous) -> str | None:
+        if self.options.local_addr is None:
+            return None
+        if rendezvous.multi and self._given.text("--rdzv-backend") != "c10d":
+            logger.warning(
+                f"ignoring torchrun's {self._given.source('--local-addr')}: as in torchrun, it "
+                "counts only under --rdzv-backend c10d; use --master-addr"
+            )
+            return None
+        with self._given.blaming("--local-addr"):
+            return network.address_to_dial(self.options.local_addr)
+
+    def _rendezvous(self, addr: str | None, rank: Rank | None, nnodes: int | None) -> Rendezvous:
+        """The library fills in what is `None` from the scheduler, and logs that it has."""
+        environ = {**os.environ, "MASTER_PORT": str(self.options.store_port() or "")}
+        timeout = self.options.assembly_seconds
+        try:
+            return Rendezvous.from_env(
+                environ, addr=addr, rank=rank, nnodes=nnodes, timeout=timeout
+            )
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def _refuse_incomplete(self) -> NoReturn:
+        options, outer = self.options, self._outer
+        has_a_host = options.leader_address() is not None
+        known = {
+            "addr": has_a_host or outer.addr is not None,
+            "rank": options.rank is not None or outer.rank is not None or options.is_c10d,
+            "nnodes": self._nnodes or outer.nnodes,
+        }
+        missing = [name for name, is_known in known.items() if not is_known]
+        for name in missing:
+            if name in outer.malformed:
+                raise UsageError(outer.malformed[name])
+        where = f"by {outer.label}" if outer.label else "by a scheduler"
+        message = (
+            f"no {' or '.join(missing)} was given, in a flag, in a variable or {where}. Every node "
+            "needs --addr (or --master-addr), --nnodes, and either --rank auto or a --node-rank "
+            "of its own. To run them all here, add --local"
+        )
+        raise UsageError(f"{message}. {_explain_undetected(outer)}" if outer.advice else message)
 
 
-def _why_alone(given: RunOptions, master: _Master, outer: OuterJob) -> str | None:
-    if master.is_private and outer.spans_hosts is not False:  # On one host, they meet at 29600.
-        return "no other node can find an endpoint with port 0"
-    if _own("ADDR") and not outer.is_ours:
-        return None
-    if outer.is_interactive:
-        return "only this task runs what is typed under srun --pty"
-    if not _is_torchruns(given):
-        return None
-    if outer.crowding and given.rank is None and not _own("RANK"):
-        return outer.crowding
-    is_local = master.host is not None and is_loopback(master.host)
-    if is_local and outer.spans_hosts and not given.bind:
-        return f"no other host can reach this one as {master.host}"
-    if not outer.gives_size and master.host in (None, socket.gethostname()):
-        return f"there is no --nnodes, and no size from {outer.label}"
+def _explain_undetected(outer: Scheduler) -> str:
+    return (
+        f"{outer.label} started this process, perhaps among others, and its variables are not read "
+        "for the address, rank and size. To run as a single node, add --standalone. Otherwise "
+        f"{outer.advice}"
+    )
+
+
+def _crowding(outer: Scheduler) -> str | None:
+    """Says so, if Slurm started more than one task on a node."""
+    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{what}", "") for what in ("TASKS", "NODES"))
+    # With another size than the step's, something within the step started us, such as mpirun.
+    if tasks == str(outer.nnodes) and nodes.isdecimal() and int(nodes) < int(tasks):
+        return f"Slurm started {tasks} tasks on {nodes} node{'' if nodes == '1' else 's'}"
     return None
 
 
-def _is_torchruns(given: RunOptions) -> bool:
-    """Whether the line may have been written for torchrun, which has no --addr or --serve."""
-    if given.addr or given.serve:
-        return False
-    runs_python = given.command[0].endswith(".py") or given.module or given.run_path
-    flags = given.master_addr, given.master_port, given.rdzv_endpoint, given.rdzv_backend
-    return runs_python or given.no_python or given.nproc_per_node not in (None, "1") or any(flags)
+def _was_typed_under_srun(outer: Scheduler) -> bool:
+    """Whether somebody typed this line into the shell of `srun --pty`.
 
-
-def _needs_peers(given: RunOptions) -> bool:
-    """Whether this node was told that it is a worker. Under c10d, that is only a wish."""
-    return given.rdzv_backend != "c10d" and given.rank not in (None, 0, "auto")
-
-
-# A job of one node
-
-
-def _is_told_to_lead(given: RunOptions, outer: OuterJob) -> bool:
-    """Whether this node was given rank 0, so that the job's address may be forwarded to it."""
-    is_c10d = given.rdzv_backend == "c10d"
-    if is_c10d and (outer.rank or (outer.size or 1) > 1):
-        return False  # c10d ignores the rank, so batch scripts give --node-rank 0 to every task.
-    if given.rank is not None:
-        return given.rank == 0
-    if outer.is_ours:
-        return False  # The variables hold our place in the outer job.
-    if rank := _own("RANK") or _pet_unless_ours("NODE_RANK", "RANK"):
-        return rank == "0"
-    return outer.size == 1 and not is_c10d
-
-
-def _refuse_another_hosts_job(given: RunOptions, master: _Master, outer: OuterJob) -> None:
-    """A single node meets nobody, so each host that runs the line would train as RANK 0."""
-    host = master.host
-    if given.addr:
-        host = parse_addr("--addr", given.addr).host
-    elif host is None and _own("ADDR") and not outer.is_ours:
-        host = parse_addr("TRIO_REPLICA_ADDR", os.environ["TRIO_REPLICA_ADDR"]).host
-    if not host:
-        return
-    if doubt := _why_not_this_host(host):
-        raise ValueError(
-            f"the job has one node, which runs at the job's address, but {doubt}. A second node "
-            "would also train as RANK 0. For a separate job on this host, add --standalone. For "
-            "one job on several hosts, give their number as --nnodes. If the address is forwarded "
-            "to this host, give --node-rank 0 here alone, or under c10d --rdzv-conf is_host=1"
-        )
-
-
-def _why_not_this_host(host: str) -> str | None:
-    wanted, own = host.lower().removesuffix("."), socket.gethostname().lower()
-    if is_loopback(wanted) or wanted == own:
-        return None
-    try:
-        return None if look_up(host, is_this_host) else f"{host} is another host"
-    except ValueError as error:
-        # A pod's full name may resolve only once the pod is ready.
-        differs_by_domain = wanted.startswith(f"{own}.") or own.startswith(f"{wanted}.")
-        return None if differs_by_domain else f"we {error}"
-
-
-# The rank
-
-
-def _choose_rank(
-    given: RunOptions, nnodes: int | None, master: _Master, outer: OuterJob
-) -> tuple[_Rank, int | None]:
-    """Return the rank, or `None` to leave it to the variables, and the one that "auto" prefers."""
-    own = _own("RANK") or ""
-    if given.rank == "auto" or (given.rank is None and own.lower() == "auto"):
-        return "auto", None
-    rank = given.rank
-    if rank is None and (text := _pet_unless_ours("NODE_RANK", "RANK")):
-        if not text.isdecimal():
-            raise ValueError(f"PET_NODE_RANK={text!a}: expected a whole number")
-        rank = int(text)
-    if rank is None and own and not own.isdecimal():
-        return None, None  # The library says what is wrong with it.
-    is_schedulers = given.rank is None and not own
-    if is_schedulers and nnodes == 1:
-        return 0, None
-    if is_schedulers and rank is None:
-        _refuse_crowding(nnodes, outer)
-    hint = rank if rank is not None else int(own) if own else outer.rank
-
-    if given.rdzv_backend == "c10d":
-        return "auto", hint
-    if is_schedulers and hint is not None and nnodes and max(hint + 1, outer.size or 0) > nnodes:
-        # There are spares. With fixed ranks, one on the leader's host could take its port first.
-        return "auto", hint
-    if hint is None and master.host is not None and not outer.label and not given.addr:
-        return "auto", 0  # torchrun's --node-rank is 0 by default, but every node may lack one.
-    return rank, None
-
-
-def _refuse_crowding(nnodes: int | None, outer: OuterJob) -> None:
-    if outer.crowding and not outer.is_interactive and (nnodes is None or nnodes != outer.size):
-        raise ValueError(
-            f"{outer.crowding}, but a node needs one launcher; give srun --ntasks-per-node=1, and "
-            "start several children with --nproc-per-node"
-        )
-
-
-# The address
-
-
-def _find_master(given: RunOptions) -> _Master:
-    """As in torchrun, an endpoint wins."""
-    port = given.master_port
-    if port is None and (text := os.environ.get("MASTER_PORT", "").strip()):
-        if not (text.isdecimal() and int(text) <= MAX_PORT):
-            raise ValueError(f"MASTER_PORT={text!a}: expected a port from 0 to {MAX_PORT}")
-        port = int(text)
-    endpoint, host = given.rdzv_endpoint, given.master_addr
-    if not (endpoint or host):
-        endpoint = _pet_unless_ours("RDZV_ENDPOINT", "ADDR")
-        host = _pet_unless_ours("MASTER_ADDR", "ADDR")
-    if endpoint:
-        parsed = parse_addr(
-            "--rdzv-endpoint" if given.rdzv_endpoint else "PET_RDZV_ENDPOINT", endpoint
-        )
-        if re.search(r":\s*[0-9]+\s*$", endpoint):
-            return _Master(parsed.host, parsed.port or None, is_private=parsed.port == 0)
-        return _Master(parsed.host, port or None)
-    if host and host.count(":") == 1:
-        name = with_variable("--master-addr")
-        raise ValueError(f"{name} takes a host alone, not {host!a}; add --master-port")
-    return _Master(host and host.strip().strip("[]"), port or None)
-
-
-def _resolve(
-    given: RunOptions,
-    master: _Master,
-    outer: OuterJob,
-    rank: _Rank,
-    nnodes: int | None,
-    timeout: float,
-) -> tuple[Rendezvous, str, _Master]:
-    """Let the variables give the rest. Return the rendezvous, its name, and the store."""
-    environ = {**os.environ, "MASTER_PORT": str(master.port or "")}
-    name = given.name or given.rdzv_id
-
-    def at(master: _Master, size: int | None) -> tuple[Rendezvous, str, _Master]:
-        port = port_beside(master.port or USUAL_MASTER_PORT)
-        addr = given.addr or (None if master.host is None else str(Address(master.host, port)))
-        found = resolve(environ, addr=addr, rank=rank, nnodes=size, timeout=timeout, name=name)
-        return *found, master
-
-    try:
-        return at(master, nnodes)
-    except IncompleteRendezvous as error:
-        # torchrun's flags bring torchrun's defaults: one node, and loopback.
-        is_first = 0 in (rank, given.rank)
-        alone = error.missing == ("rank", "nnodes") or (error.missing == ("nnodes",) and is_first)
-        if alone and master.host is not None:
-            return at(master, 1)
-        may_be_local = _is_torchruns(given) and not outer.spans_hosts
-        if error.missing == ("addr",) and (given.master_port or may_be_local):
-            return at(_Master("127.0.0.1", master.port), nnodes)
-        message = (
-            f"{error.problem}. Every node needs --addr (or --master-addr), --nnodes, and either "
-            "--rank auto or a --node-rank of its own. To run them all here, add --local"
-        )
-        if explanation := _explain_undetected():
-            message += f". {explanation}"
-        raise ValueError(message) from None
-
-
-def _port_on_this_machine(given: RunOptions, master: _Master) -> int | None:
-    """Another launcher's child inherits a MASTER_PORT, at which the outer job's store listens."""
-    is_child = os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("LOCAL_RANK")
-    is_inherited = not given.master_port and str(master.port) == os.environ.get("MASTER_PORT")
-    return None if is_child and is_inherited else master.port
-
-
-# Variables
-
-
-def _own(setting: str) -> str | None:
-    return os.environ.get(f"TRIO_REPLICA_{setting}", "").strip() or None
-
-
-def _pet_unless_ours(theirs: str, ours: str) -> str | None:
-    return None if _own(ours) else os.environ.get(f"PET_{theirs}", "").strip() or None
+    `srun --pty COMMAND` runs COMMAND on every task, and task 0 leads the terminal's session. Only
+    an interactive shell then starts its commands in process groups of their own.
+    """
+    has_the_terminal = outer.label == "Slurm" and outer.rank == 0 and "SLURM_PTY_PORT" in os.environ
+    return has_the_terminal and os.getpgrp() != os.getsid(0)

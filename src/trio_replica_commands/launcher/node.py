@@ -1,289 +1,510 @@
-"""One node's whole life: `run_replica`, with an attempt as its body, and how that comes out."""
+"""One node's life, from top to bottom.
+
+1. Meet. `run_replica` assembles the nodes, and calls `_take_part` on each of them.
+2. Start. The nodes agree on each child's RANK, and start their children.
+3. Watch. `run_attempt` watches the children in a nursery. A policy says what an exit means, since
+   that differs between a job and a server. A child's crash ends in `replica.fail()`.
+4. Stop. That cancels `run_attempt` on every node, as a lost node does. Each logs the cause, and
+   then gives its children SIGTERM, their grace, and SIGKILL.
+5. Restart or exit. If a restart is left, `run_replica` sends `Restarting` and goes back to step 1.
+   Otherwise it raises, and `run_node` returns the failure.
+"""
 
 import logging
-import signal
+import socket
 import sys
 import time
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from trio_replica import (
-    Assembled,
+    ChildStuck,
     Ended,
     EndingKind,
     Event,
-    Listening,
+    Member,
     RankLost,
     Replica,
     Restarting,
     StandingBy,
+    format_ranks,
     run_replica,
 )
-from trio_replica_commands.signals import signal_name
 
-from .attempt import Attempt
-from .children import open_children
-from .diagnosis.facts import Kind
-from .failure import Failure, log_own_children
+from ..plumbing import clip, leaves
+from ..wording import name_nodes
+from .attempt import Attempt, Policy, Step
+from .children import Children, OpenChild
+from .diagnosis.facts import Alarm, Kind
+from .failure import NO_RESTART, Failure, FailureData, log_own_children, on_node
 from .forwarded import may_be_forwarded_here, try_to_lead
-from .handover import Handover
+from .inquiry import hangs
+from .inquiry.account import own_account
+from .inquiry.leader import Inquirer
+from .inquiry.observer import Observer
 from .job import Job
-from .job_attempt import JobAttempt, ends_the_job, is_a_warning
-from .joining import Rank, replica_options
-from .outcome import Success, explain, log_restart, stopped_before, unfinished
+from .job_policy import JobPolicy
+from .meeting import Rank
+from .outcome import Success, explain, stopped_before, unfinished
 from .output.console import Console
+from .output.routing import Router
 from .placement import Placement, agree_on_placement
-from .report.writer import write_report
-from .restarts.before_attempt import BeforeAttempt
+from .readiness.tally import GaveUp
+from .restarts.handover import Handover
 from .restarts.leftovers import Leftovers
-from .restarts.stuck import StuckProcesses
-from .server_attempt import ServerAttempt
-from .status import NodeStatus, State
-from .warm.starts import WarmStart, open_warm_starts
+from .scratch import open_scratch
+from .server_policy import ServerPolicy
+from .starting import open_starter
+from .status import Began, Failed, NodeStatus, State
+
+if TYPE_CHECKING:
+    from .restarts.before_attempt import BeforeAttempt
 
 logger = logging.getLogger("trio_replica.run")
 
 _VERDICT_SECONDS = 0.75  # A frozen leader must not hold up the stop.
-_REPORT_SECONDS = 0.5  # Nor must a slow reader.
+_FLUSH_SECONDS = 0.5  # Nor must a slow reader.
 
 
-class LauncherNode:
+class Node:
+    """What a node keeps from one attempt to the next."""
+
     def __init__(self, job: Job, console: Console, rank: Rank, leftovers: Leftovers) -> None:
-        self.status = NodeStatus(None if rank == "auto" else rank, job.rendezvous.nnodes)
-        self.listening: Listening | None = None
-        self.began_listening = trio.Event()
-        self._job = job
-        self._console = console
-        self._rank = rank  # As it was given.
-        self._speaks = rank == "auto" or job.speaks(rank)
-        self._leftovers = leftovers
-        self._before_attempt = BeforeAttempt(job, console, self.status, leftovers)
-        self._stuck = StuckProcesses()
-        self._handover = Handover(job)
-        self._assembly_id, self._ended_at = "", 0.0  # Of the latest attempt.
-        self._warm_starts: list[WarmStart] = []
-        self._scope = trio.CancelScope()
-        self._attempt: Attempt | None = None
-        self._verdict_is_in = trio.Event()
-        self._outcome: Success | Failure | None = None  # What we end with, if cancelled now.
-        self._pending_signals: list[int] = []
-        self._run_started: int | None = None  # All attempts share it.
-        self._ending_is_final = False
-        self._warned_of_idle_spares = False
+        self.job = job
+        self.console = console
+        self.rank = rank  # As it was given. The status has the one that it holds now.
+        self.speaks = rank == "auto" or job.meeting.speaks(rank)
+        self.status = NodeStatus(None if rank == "auto" else rank, job.meeting.rendezvous.nnodes)
+        self.leftovers = leftovers
+        self.handover = Handover(job.meeting, job.stopping.grace)
+        self.before_attempt: BeforeAttempt | None = None
+        self.run_started: int | None = None  # All attempts share it.
+        self.warned_of_idle_spares = False
 
-    async def run(self, addr: str) -> Success | Failure | None:
-        """`None` if this node has no outcome of its own, as when it was told to `leave`."""
-        # Outside our scope, since a warm child's block is in here, and leaving must not kill it.
-        async with open_warm_starts(self._job, self._rank) as self._warm_starts:
-            try:
-                with self._scope:
-                    await self._join(addr)
-                    if self.status.replica is None:  # The leader has told us of a stop.
-                        failure = Failure("the job was stopped before this node could join it")
-                        self._outcome = Success.stopped_early if self._job.serve else failure
-            except Exception as error:
-                self._outcome = explain(error, self._job, self.status, self._attempt)
-            finally:
-                self.status.state = State.stopping
-        return self._stuck.failure or self._outcome
+        self.policy: Policy | None = None  # that of the latest attempt
+        self.verdict_is_in = trio.Event()
+        self.pending_signals: list[int] = []  # These came while no attempt could act on them.
 
-    async def _join(self, addr: str) -> None:
-        job = self._job
-        ours: dict[str, Any] = {"stable_after": self._was_stable, "on_event": self._observe}
-
-        async def run_as(rank: Rank, **changes: Any) -> None:
-            options = replica_options(job, rank) | ours | changes
-            await run_replica(partial(self._stuck.guard, self._run_attempt), addr, **options)
-
-        if not await may_be_forwarded_here(job):
-            await run_as(self._rank)
-        elif not await try_to_lead(job, self.status, lambda bind: run_as(0, bind=bind)):
-            await run_as("auto")
-
-    @property
-    def spent_its_restarts(self) -> bool:
-        """Whether that is why no restart followed the last failure."""
-        if self._attempt is None or self._attempt.requested_stop or self._ending_is_final:
-            return False
-        return 0 < self._job.max_restarts <= self.status.restarts_spent and not self._was_stable()
-
-    # One attempt
-
-    async def _run_attempt(self, replica: Replica) -> None:
-        status, started = self.status, time.time()
-        status.replica, status.rank = replica, replica.rank
-        status.restarts_spent = replica.restarts
-        try:
-            await self._run_children(replica)
-            if replica.ending is None:  # `run_replica` would take that for success, on every node.
-                raise RuntimeError("an attempt ended before it had finished or failed")
-        finally:
-            self._leftovers.end(replica.attempt)
-            lost = self._outcome if isinstance(self._outcome, Failure) else None
-            failure = lost or unfinished(replica, sys.exception())
-            with trio.CancelScope(shield=True):
-                await write_report(self._job, status.children, failure, started)
-
-    async def _run_children(self, replica: Replica) -> None:
-        job, status = self._job, self.status
-        may_stop = trio.Event()
-        async with trio.open_nursery() as nursery:
-            with trio.CancelScope(shield=True):  # A cancelled `start` would wait for its end.
-                status.children = children = await nursery.start(self._keep_children, may_stop)
-            try:
-                kind = ServerAttempt if job.serve else JobAttempt
-                self._attempt = attempt = kind(job, replica, children, status, may_stop)
-                for number in self._pending_signals:
-                    self.handle_signal(number)
-                not_before = await self._handover.agree(replica)
-                placement = await self._agree_on_placement(replica)
-                await children.prepare(placement)
-                await self._leftovers.name_new()
-                await self._before_attempt.run(replica, placement, not_before)
-                self._leftovers.begin(replica.attempt)
-                await attempt.run(placement, not_before)
-            finally:
-                status.state = State.stopping
-                with trio.CancelScope(shield=True):
-                    await self._report_loss(replica)
-                may_stop.set()
-
-    async def _agree_on_placement(self, replica: Replica) -> Placement:
-        listening = self.listening if replica.is_leader else None
-        placement = await agree_on_placement(
-            replica,
-            self._job,
-            listens_everywhere=listening is not None and not listening.host,
-            run_started=self._run_started,
-        )
-        self._run_started = placement.run_started
-        return placement
-
-    async def _keep_children(
-        self, may_stop: trio.Event, *, task_status: trio.TaskStatus[Any]
-    ) -> None:
-        """Shielded, so that their output is still passed on while a failed attempt stops them."""
-        with trio.CancelScope(shield=True):
-            async with open_children(self._job, self._console, self._warm_starts) as children:
-                task_status.started(children)
-                await may_stop.wait()
-                await children.stop()
-
-    async def _report_loss(self, replica: Replica) -> None:
-        """Say why the children are about to be stopped, before they say anything of their own."""
-        if replica.ending is None or replica.ending.kind in ("finished", "shutdown"):
-            return
-        with trio.move_on_after(_VERDICT_SECONDS):  # Another node may have failed before we did.
-            await self._verdict_is_in.wait()
-        lost = replica.loss
-        if lost is not None:
-            self._ending_is_final = lost.final
-            self._outcome = failure = Failure.from_loss(lost)
-            if self._speaks:
-                failure.log("stopping: ", with_stderr=False)
-            with trio.move_on_after(_REPORT_SECONDS):
-                await self._console.stderr.flush()
-
-    # Between attempts
-
-    def _observe(self, event: Event) -> None:
-        match event:
-            case Listening():
-                self.listening = event
-                self.began_listening.set()
-            case Assembled():
-                self._assembly_id = event.id
-            case Ended(ending=ending):
-                self._verdict_is_in.set()
-                self._ended_at = trio.current_time()
-                if ending.kind is EndingKind.FINISHED:
-                    self._outcome = Success.finished
-                elif ending.kind is EndingKind.SHUTDOWN and self._job.serve:
-                    # That is how a server ends if it is stopped during --before-attempt.
-                    self._outcome = Success.stopped_early
-            case Restarting():
-                self._begin_restart(event)
-            case StandingBy():
-                self._warn_of_idle_spares()
-        self.status.observe(event)
-        if self.status.state == State.spare:
-            self._handover.was_a_spare()
-
-    def _warn_of_idle_spares(self) -> None:
-        may_be_used = self._job.re_forms or self._job.before_attempt
-        if not may_be_used and not self._warned_of_idle_spares:
-            self._warned_of_idle_spares = True
-            logger.warning(
-                "a spare will never be used, since this job does not re-form; "
-                "give every node --max-restarts N or --replace-preempted"
-            )
-
-    def _was_stable(self) -> bool:
-        return self._attempt is not None and self._attempt.ready_seconds >= self._job.stable_after
-
-    def _begin_restart(self, event: Restarting) -> None:
-        if not isinstance(event.error, RankLost):
-            raise event.error  # The launcher's own trouble, which another attempt would not cure.
-        status, failure = self.status, Failure.from_loss(event.error)
-        leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
-        # No node starts a child until all have passed --before-attempt.
-        childless = range(status.nnodes) if unfit else {status.rank or 0, *failure.stopped}
-        self._handover.attempt_failed(self._assembly_id, childless, self._ended_at)
-        if leaving and not unfit:
-            status.preemptions += 1
-        else:
-            status.failures += 1
-        self._attempt, self._outcome, self._verdict_is_in = None, None, trio.Event()
-        log_own_children(status.rank, status.launched(), failure)
-        if not failure.orderly:
-            status.last_failure = failure
-            if self._speaks:
-                failure.log("first failure: ")
-        if self._pending_signals:
-            self._leave_for(self._pending_signals[0], "re-formed")
-        elif self._speaks:
-            log_restart(event, leaving, unfit=unfit)
-
-    # Signals
-
-    def handle_signal(self, number: int) -> None:
-        job, status, attempt = self._job, self.status, self._attempt
-        if attempt is not None and attempt.is_live:
-            if number == signal.SIGTERM and job.replace_preempted:
-                attempt.preempt()
-            else:
-                attempt.handle_signal(number)
-        elif is_a_warning(job, number):
-            pass  # There is no child to warn.
-        elif status.state == State.spare:
-            # A signal that asks every node to save is no reason to give up a spare.
-            if (job.serve or ends_the_job(job, number)) and not self._scope.cancel_called:
-                logger.info(f"got {signal_name(number)}; this spare is leaving")
-                self._outcome = Success.spare
-                self.leave()
-        elif status.state == State.assembling:
-            self._leave_for(number, "re-formed" if status.attempt else "assembled")
-        elif number not in self._pending_signals:
-            # It waits for the attempt that is beginning, or for the restart after the one that is
-            # ending. If no restart is due, we are about to end anyway, as the other nodes do.
-            self._pending_signals.append(number)
-
-    def _leave_for(self, number: int, verb: str) -> None:
-        """End this launcher alone. The others wait for a replacement."""
-        if not self._scope.cancel_called:
-            self._outcome = stopped_before(number, verb, serve=self._job.serve)
-        self.leave()
-
-    def kill(self) -> None:
-        if self._attempt is not None:
-            self._attempt.kill()
-        elif not self._scope.cancel_called:  # The first Ctrl-C is still waiting for its attempt.
-            message = "got a second Ctrl-C before the children had started"
-            self._outcome = Failure(message, 128 + signal.SIGINT)
-        self.leave()
+        self.scope = trio.CancelScope()
+        self.outcome: Success | Failure | None = None  # What we end with, if cancelled now.
+        self.stuck: Failure | None = None
 
     def leave(self) -> None:
-        """End as soon as the children are stopped."""
-        self._scope.cancel("this node is leaving")
+        """End this launcher alone, as soon as its children are stopped."""
+        self.scope.cancel("this node is leaving")
+
+    def leave_with(self, outcome: Success | Failure) -> None:
+        if not self.scope.cancel_called:
+            self.outcome = outcome
+        self.leave()
+
+
+# 1. Meet
+
+
+async def run_node(node: Node, addr: str) -> Success | Failure | None:
+    """`None` if this node has no outcome of its own, as when it was told to `leave`."""
+    job, status = node.job, node.status
+
+    async def join_as(rank: Rank, **changes: Any) -> None:
+        await run_replica(
+            partial(_take_part, node, open_child),
+            addr,
+            on_event=partial(_on_event, node),
+            stable_after=partial(_was_stable, node),
+            **job.replica_options(rank) | changes,
+        )
+
+    # This is outside the scope, since a warm child's block is in it, and leaving must not kill it.
+    async with open_starter(job, node.rank, _new_router(node)) as open_child:
+        try:
+            with node.scope:
+                if not await may_be_forwarded_here(job):
+                    await join_as(node.rank)
+                elif not await try_to_lead(job, status, lambda bind: join_as(0, bind=bind)):
+                    await join_as("auto")
+                if status.current is None:  # The leader has told us of a stop.
+                    failure = Failure("the job was stopped before this node could join it")
+                    node.outcome = Success.stopped_early if job.serve else failure
+        except Exception as error:
+            node.outcome = explain(error, job, status)
+        finally:
+            status.observe(Step.stopping)
+    return node.stuck or node.outcome
+
+
+def _on_event(node: Node, event: Event) -> None:
+    match event:
+        case StandingBy():
+            _warn_of_idle_spares(node)
+        case Ended(ending=ending):
+            node.verdict_is_in.set()
+            if ending.kind is EndingKind.FINISHED:
+                node.outcome = Success.finished
+            elif ending.kind is EndingKind.SHUTDOWN and node.job.serve:
+                # That is how a server ends if it is stopped during --before-attempt.
+                node.outcome = Success.stopped_early
+        case Restarting():
+            _restart(node, event)
+    node.handover.observe(event)
+    node.status.observe(event)
+    if node.status.state == State.spare:
+        node.handover.was_a_spare()
+
+
+def _warn_of_idle_spares(node: Node) -> None:
+    restarts = node.job.restarts
+    if not (restarts.re_forms or restarts.before_attempt or node.warned_of_idle_spares):
+        node.warned_of_idle_spares = True
+        logger.warning(
+            "a spare will never be used, since this job does not re-form; "
+            "give every node --max-restarts N or --replace-preempted"
+        )
+
+
+async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> None:
+    """The body of `run_replica`, which calls this each time that the nodes have met."""
+    job, began = node.job, time.time()
+    with ExitStack() as stack:
+        scratch = _try_to_open_scratch(job, stack)
+        children = Children(
+            job.command.nproc, open_child, _new_router(node), scratch, job.stopping.grace
+        )
+        policy = _begin(node, replica, children)
+        try:
+            async with children.open():
+                try:
+                    placement, not_before = await _prepare(node, policy)
+                    await run_attempt(job, policy, placement, not_before)
+                finally:
+                    await _say_why_we_stop(node, replica)
+            # Leaving that block has stopped the children.
+            if replica.ending is None:  # `run_replica` would take that for success, on every node.
+                raise RuntimeError("an attempt ended before it had finished or failed")
+        except* ChildStuck as group:
+            _end_the_job_for_stuck_processes(node, replica, group)
+        finally:
+            await _record_the_attempt(node, replica, children, began)
+
+
+# 2. Start
+
+
+def _new_router(node: Node) -> Router:
+    job = node.job
+    watches_progress = job.hangs.hang_timeout is not None
+    return Router(
+        job.output, node.console, local=job.meeting.local, watches_progress=watches_progress
+    )
+
+
+def _try_to_open_scratch(job: Job, stack: ExitStack) -> Path | None:
+    try:
+        return stack.enter_context(open_scratch())
+    except OSError as error:
+        if job.hangs.hang_timeout is not None:
+            logger.warning(
+                f"cannot make a temporary folder: {error.strerror}. Stacks and progress files "
+                "will not work on this node; set TMPDIR to a folder that can be written"
+            )
+        return None
+
+
+def _begin(node: Node, replica: Replica, children: Children) -> Policy:
+    job = node.job
+    observer = Observer(job.hangs, replica.rank, children, serves=job.serve)
+    attempt = Attempt(replica, children, observer, job.restarts, node.status.observe)
+    node.status.observe(Began(attempt))
+    if job.serve:
+        node.policy = ServerPolicy(attempt, job.serving, speaks=job.meeting.speaks(replica.rank))
+    else:
+        node.policy = JobPolicy(attempt, job)
+    for number in node.pending_signals:
+        if attempt.is_live:
+            node.policy.on_signal(number)
+    return node.policy
+
+
+async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
+    """Return where each child stands, and the time before which none may start."""
+    job, attempt, listening = node.job, policy.attempt, node.status.listening
+    replica = attempt.replica
+    not_before = await node.handover.agree(replica)
+    placement = await agree_on_placement(
+        replica,
+        job.meeting,
+        job.command,
+        job.needs(),
+        listens_everywhere=listening is not None and not listening.host,
+        run_started=node.run_started,
+    )
+    node.run_started = placement.run_started
+    await attempt.children.prepare(placement)
+    await node.leftovers.name_new()
+    if placement.any_node_checks:
+        attempt.announce(Step.checking)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(policy.during_checks)
+            await trio.sleep_until(not_before)  # A command may clean up after the old children.
+            await _before_attempt(node).run(replica, placement)
+            nursery.cancel_scope.cancel()
+        attempt.announce(Step.checked)
+    node.leftovers.begin(replica.attempt)
+    return placement, not_before
+
+
+def _before_attempt(node: Node) -> "BeforeAttempt":
+    from .restarts.before_attempt import BeforeAttempt  # Few jobs need it.
+
+    node.before_attempt = node.before_attempt or BeforeAttempt(
+        options=node.job.restarts,
+        console=node.console,
+        leftovers=node.leftovers,
+        count_spares=lambda: node.status.spares.total(),
+        grace=node.job.stopping.grace,
+        local=node.job.meeting.local,
+    )
+    return node.before_attempt
+
+
+async def run_attempt(job: Job, policy: Policy, placement: Placement, not_before: float) -> None:
+    """Return once every node has finished. A failure on any node cancels this instead."""
+    attempt, replica = policy.attempt, policy.attempt.replica
+    await trio.lowlevel.checkpoint_if_cancelled()  # Start no child for a replica that has ended.
+    members = await replica.members() if replica.is_leader else ()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_start_children, job, attempt, placement, not_before)
+            nursery.start_soon(_watch_children, policy)
+            nursery.start_soon(_watch_for_trouble, job, attempt, placement, members, not_before)
+            nursery.start_soon(_watch_readiness, job, attempt)
+            nursery.start_soon(policy.watch_preemption)
+            await policy.work()
+            if attempt.inquiry.has_trouble:
+                await trio.sleep_forever()  # The inquiry ends the attempt.
+            await replica.finish()
+            nursery.cancel_scope.cancel()
+    finally:
+        attempt.ready_seconds = max(trio.current_time() - attempt.ready_since, 0)
+
+
+async def _start_children(
+    job: Job, attempt: Attempt, placement: Placement, not_before: float
+) -> None:
+    """Start them when it is our turn, and then probe them for as long as they run."""
+    children, checks = attempt.children, None
+    if job.readiness.has_checks:
+        from .readiness.probe import NodeChecks  # A plain job need not load this.
+
+        tell = attempt.tally.set_own_problem
+        checks = attempt.checks = NodeChecks(
+            job.readiness, attempt.replica, placement, children, tell
+        )
+    try:
+        with attempt.waiting_to_start:
+            await trio.sleep_until(not_before)
+            if checks:
+                await checks.before_the_start()  # With --worker-port, the leader starts last.
+        if attempt.waiting_to_start.cancel_called or not attempt.is_live:
+            attempt.children_done.set()
+            return
+        attempt.is_starting = True
+        await children.start(attempt.observer.environ)
+        attempt.start_has_returned.set()
+        await children.started.wait()
+        _log_the_start(attempt, placement)
+        if checks is None:
+            attempt.tally.set_own_problem(None)
+        else:
+            with attempt.probing:
+                await checks.after_the_start(job.hangs.startup_timeout)
+    except GaveUp as error:
+        lines = tuple(children.records[0].stderr.last_lines())
+        alarm = Alarm(Kind.probe, attempt.replica.rank, clip(str(error), 2000), lines)
+        await attempt.inquiry.report(alarm)
+
+
+def _log_the_start(attempt: Attempt, placement: Placement) -> None:
+    rank, launched = attempt.replica.rank, attempt.children.launched()
+    pids = [child.pid for child in launched]
+    ranks = format_ranks(child.rank for child in launched)
+    logger.info(
+        f"node {rank} started {launched[0].name} as RANK {ranks} (pid {', '.join(map(str, pids))})",
+        extra={"rank": rank, "pids": pids, "master": placement.master_endpoint},
+    )
+
+
+# 3. Watch
+
+
+async def _watch_children(policy: Policy) -> None:
+    """This is where a child's crash is noticed."""
+    attempt, children = policy.attempt, policy.attempt.children
+    await attempt.start_has_returned.wait()
+    for _ in children.records:
+        try:
+            child = await children.endings.receive()
+        except trio.EndOfChannel:
+            attempt.fail(Kind.launcher, "the launcher's guardian process died")
+            return
+        judgement = await policy.judge(child)
+        if judgement is None:
+            continue
+        remark = judgement.remark
+        if judgement.exit_code and child.will_never_run:
+            attempt.request_stop(NO_RESTART)
+            if attempt.restarts.max_restarts:
+                remark += "; a restart cannot cure that"
+        facts = await attempt.observer.examine_ended(child, judgement.exit_code, remark)
+        leaves_no_doubt = facts.is_a_cause and not attempt.inquiry.opened.is_set()
+        if leaves_no_doubt or judgement.needs_no_inquiry:
+            attempt.conclude(own_account(facts))  # This calls `replica.fail()`.
+        else:
+            # It has ended well, or may only be a victim, as of "connection closed by peer". The
+            # leader then takes a few seconds to find the true cause, and concludes below.
+            await attempt.inquiry.report(facts)
+    attempt.children_done.set()
+
+
+async def _watch_for_trouble(
+    job: Job,
+    attempt: Attempt,
+    placement: Placement,
+    members: tuple[Member, ...],
+    not_before: float,
+) -> None:
+    """Hangs, and failures whose cause is in doubt, go to an inquiry that the leader conducts."""
+    replica, progress = attempt.replica, attempt.observer.progress
+
+    async def inquire() -> None:
+        hosts = [member.host for member in members]
+        attempt.inquirer = Inquirer(replica, placement.ranks_by_node, hosts)
+        nursery.start_soon(replica.answer_questions, attempt.inquirer.answer)
+        attempt.conclude(await attempt.inquirer.wait_for_account())
+
+    async def watch_for_a_hang() -> None:
+        await trio.sleep_until(not_before)
+        detail = await hangs.wait_for_a_hang(replica, job.hangs, progress)
+        if detail:
+            await attempt.inquiry.report(Alarm(Kind.hang, replica.rank, detail))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(attempt.inquiry.take_part)
+        nursery.start_soon(attempt.observer.log_stopped_children)
+        if replica.is_leader:
+            nursery.start_soon(inquire)
+        if job.hangs.hang_timeout is not None:
+            nursery.start_soon(hangs.answer_the_leader, replica, progress)
+            if replica.is_leader:
+                nursery.start_soon(watch_for_a_hang)
+        await attempt.inquiry.opened.wait()
+        attempt.announce(Step.stopping)
+
+
+async def _watch_readiness(job: Job, attempt: Attempt) -> None:
+    tally, speaks = attempt.tally, job.meeting.speaks(attempt.replica.rank)
+    is_awaited = job.serve or job.readiness.has_checks
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(tally.exchange_news)
+        if speaks:
+            nursery.start_soon(tally.log_reasons, lambda: not attempt.is_winding_down, is_awaited)
+        await tally.wait_until_ready()
+        attempt.ready_since = trio.current_time()
+        attempt.announce(Step.ready)
+        if speaks and is_awaited and not attempt.is_winding_down:
+            logger.info("every node is ready")
+
+
+# 4. Stop
+
+
+async def _say_why_we_stop(node: Node, replica: Replica) -> None:
+    """This comes before the children's SIGTERM, and so before they say anything of their own."""
+    node.status.observe(Step.stopping)
+    if replica.ending is None or replica.ending.kind in ("finished", "shutdown"):
+        return
+    with trio.move_on_after(_VERDICT_SECONDS, shield=True):
+        await node.verdict_is_in.wait()  # Another node may have failed before we did.
+    if replica.loss is not None:
+        node.outcome = failure = Failure.from_loss(replica.loss)
+        if node.speaks:
+            failure.log("stopping: ", with_stderr=False)
+        with trio.move_on_after(_FLUSH_SECONDS, shield=True):
+            await node.console.stderr.flush()
+
+
+def _end_the_job_for_stuck_processes(node: Node, replica: Replica, group: BaseException) -> None:
+    """A process that outlives SIGKILL may hold its GPUs and ports, so none must start beside it.
+
+    We find out long after the verdict, when the other nodes are already waiting to re-form. If this
+    node just left, they would wait out their timeout, or restart with a new launcher on this host.
+    So it reports a final failure, which `run_replica` passes on to them even then.
+    """
+    details, host = "\n".join(map(str, leaves(group))), socket.gethostname()
+    node.stuck = Failure(on_node(replica.rank, host, details), host=host)
+    FailureData(1).end(replica, details.replace("\n", " "), final=True)
+
+
+async def _record_the_attempt(
+    node: Node, replica: Replica, children: Children, began: float
+) -> None:
+    node.leftovers.end(replica.attempt)
+    if children.log_folder is None:
+        return
+    from .report.writer import write_report  # Only --log-dir needs it.
+
+    failure = node.outcome if isinstance(node.outcome, Failure) else None
+    failure = failure or node.stuck or unfinished(replica, sys.exception())
+    with trio.CancelScope(shield=True):
+        await write_report(node.job, children, failure, began)
+
+
+# 5. Restart or exit
+
+
+def _was_stable(node: Node) -> bool:
+    """If so, `run_replica` restores the restarts that were spent."""
+    attempt = node.status.current
+    return attempt is not None and attempt.ready_seconds >= node.job.restarts.stable_after
+
+
+def _restart(node: Node, event: Restarting) -> None:
+    """`run_replica` is about to pause, and then to meet the others again."""
+    if not isinstance(event.error, RankLost):
+        raise event.error  # The launcher's own trouble, which another attempt would not cure.
+    status, failure = node.status, Failure.from_loss(event.error)
+    # Nodes that have given notice were preempted, unless --before-attempt found them unfit.
+    leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
+    preempted = () if unfit else leaving
+    # No node starts a child until all have passed --before-attempt.
+    childless = range(status.nnodes) if unfit else {status.rank or 0, *failure.stopped}
+    node.handover.attempt_failed(childless)
+    node.policy, node.outcome, node.verdict_is_in = None, None, trio.Event()
+    status.observe(Failed(failure, for_a_preemption=bool(preempted)))
+
+    log_own_children(status.rank, status.launched(), failure)
+    if node.speaks and not failure.orderly:
+        failure.log("first failure: ")
+    if node.pending_signals:
+        node.leave_with(stopped_before(node.pending_signals[0], "re-formed", serve=node.job.serve))
+    elif node.speaks:
+        text = f"restart {event.restart} of {event.max_restarts}"
+        if leaving:
+            who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
+            text = f"re-forming to replace {who}; no restart is spent"
+        if 0 in leaving:
+            text += ". A spare cannot lead, so a new launcher must start at the leader's address"
+        logger.warning(text, extra={"attempt": event.attempt, "preempted": preempted})
+
+
+def spent_its_restarts(node: Node) -> bool:
+    """Whether that is why no restart followed the last failure."""
+    attempt = node.status.current
+    if attempt is None or attempt.requested_stop or _was_stable(node):
+        return False
+    is_final = attempt.replica.loss is not None and attempt.replica.loss.final
+    return not is_final and 0 < node.job.restarts.max_restarts <= node.status.restarts_spent

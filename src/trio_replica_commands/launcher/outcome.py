@@ -1,4 +1,4 @@
-"""What a node makes of an attempt that has ended: its exit, or the lines before a restart.
+"""How a launcher ends: its exit code, and the cause that it leaves for whoever started it.
 
 A scheduler believes exit code 0, and runs the next step on the strength of it. So that code needs a
 `Success`, which is made only where the launcher has seen the thing happen. Having seen no error is
@@ -7,21 +7,31 @@ not enough: an outcome that nobody has set is a failure.
 
 import enum
 import logging
+import os
 import signal
 import socket
+import time
+import traceback
+from contextlib import suppress
 
-from trio_replica import NotNeeded, RankLost, Replica, ReplicaError, Restarting, printable
-from trio_replica._util.text import describe_exception
+import trio
+
+from trio_replica import NotNeeded, RankLost, Replica, ReplicaError, printable
 from trio_replica_commands.plumbing import leaves
 from trio_replica_commands.signals import signal_name
-from trio_replica_commands.wording import describe_error, name_nodes
+from trio_replica_commands.wording import describe_error
 
-from .attempt import Attempt
 from .failure import Failure, on_node
-from .job import CannotStart, Job
+from .job import Job
+from .placement import CannotStart
 from .status import NodeStatus
 
 logger = logging.getLogger("trio_replica.run")
+
+TERMINATION_LOG = "/dev/termination-log"
+_MOST_BYTES = 4096  # The kubelet reads no more of that.
+_LAUNCHED_AT = time.time()
+_PATIENCE_SECONDS = 5  # The file may be on a shared file system that has stopped answering.
 
 
 class Success(enum.Enum):
@@ -42,9 +52,13 @@ def stopped_before(number: int, verb: str, *, serve: bool) -> Success | Failure:
     return Failure(f"got {signal_name(number)} before the replica had {verb}", 128 + number)
 
 
+def _describe(error: BaseException) -> str:
+    return traceback.format_exception_only(leaves(error)[0])[0].strip()
+
+
 def our_error(error: BaseException | None) -> Failure:
     """A bug of ours, with its traceback logged. `None` is a node that ended without a reason."""
-    what = "it ended without knowing why" if error is None else describe_exception(error)
+    what = "it ended without knowing why" if error is None else _describe(error)
     if error is not None:
         logger.error("the launcher has crashed", exc_info=error)
     return Failure(
@@ -53,9 +67,9 @@ def our_error(error: BaseException | None) -> Failure:
     )
 
 
-def explain(
-    error: Exception, job: Job, status: NodeStatus, attempt: Attempt | None
-) -> Success | Failure:
+def explain(error: Exception, job: Job, status: NodeStatus) -> Success | Failure:
+    """For what `run_replica` has raised."""
+    attempt = status.current
     match leaves(error)[0]:
         case NotNeeded():
             logger.info("the job has ended, and this spare was not needed")
@@ -63,17 +77,18 @@ def explain(
         case RankLost() as lost if job.serve:
             failure = Failure.from_loss(lost)
             return Success.drained if failure.orderly else failure
-        case RankLost() if attempt and attempt.was_preempted and not attempt.requested_stop:
+        case RankLost() if attempt and attempt.preempted.is_set() and not attempt.requested_stop:
             # Whichever loss came first, it is the signal that keeps this node from re-forming.
             message = f"node {status.rank} was preempted, and has left the job"
             return Failure(message, 128 + signal.SIGTERM, orderly=True)
         case RankLost() as lost:
             return Failure.from_loss(lost)
         case ReplicaError() as cause:
-            return Failure(describe_error(cause, automatic=job.rendezvous.rank == "auto"))
+            automatic = job.meeting.rendezvous.rank == "auto"
+            return Failure(describe_error(cause, automatic=automatic))
         case CannotStart() as cause:
             return Failure(printable(str(cause)))
-        case ValueError() as cause if status.replica is None:  # The library refused a setting.
+        case ValueError() as cause if attempt is None:  # The library refused a setting.
             return Failure(printable(str(cause)), 1 if status.attempt else 2)
         case OSError() as cause:
             return Failure(f"cannot start the children: {cause}; see `ulimit -a`")
@@ -85,17 +100,47 @@ def unfinished(replica: Replica, error: BaseException | None) -> Failure | None:
     own = [leaf for leaf in leaves(error) if isinstance(leaf, Exception)] if error else []
     if replica.ending and not own:
         return None
-    cause = describe_exception(own[0]) if own else "its launcher was stopped"
+    cause = _describe(own[0]) if own else "its launcher was stopped"
     host = socket.gethostname()
     return Failure(printable(on_node(replica.rank, host, cause)), rank=replica.rank, host=host)
 
 
-def log_restart(event: Restarting, leaving: tuple[int, ...], *, unfit: bool) -> None:
-    """The nodes that are `leaving` were preempted, unless --before-attempt found them `unfit`."""
-    text, preempted = f"restart {event.restart} of {event.max_restarts}", () if unfit else leaving
-    if leaving:
-        who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
-        text = f"re-forming to replace {who}; no restart is spent"
-    if 0 in leaving:
-        text += ". A spare cannot lead, so a new launcher must start at the leader's address"
-    logger.warning(text, extra={"attempt": event.attempt, "preempted": preempted})
+def write_termination_log(failure: Failure) -> None:
+    """`kubectl describe` shows this. Outside Kubernetes there is no such file, and we make none."""
+    lines = [failure.message, *failure.details()]
+    quoted = "".join(f"| {printable(line)}\n" for line in failure.stderr).encode()
+    with suppress(OSError), open(TERMINATION_LOG, "r+b") as file:
+        theirs = file.read(_MOST_BYTES // 4)  # A child may have left a message of its own.
+        room = _MOST_BYTES - len(theirs)
+        account = "\n".join(lines).encode(errors="backslashreplace")[: room * 2 // 3] + b"\n"
+        text = account + quoted[len(account) - room :]  # A traceback's end says the most.
+        file.seek(0)
+        file.truncate()
+        file.write(text.decode(errors="ignore").encode() + theirs)
+
+
+async def write_error_file(failure: Failure) -> None:
+    """Write the launcher's own TORCHELASTIC_ERROR_FILE, if it has one, as torchrun would."""
+    path = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not path:
+        return
+    import json
+
+    extra = {"py_callstack": "\n".join(failure.stderr), "timestamp": str(int(time.time()))}
+    error = {"message": failure.message, "extraInfo": extra, "errorCode": failure.exit_code}
+
+    def write() -> None:
+        # The children inherit the variable, and what `@record` wrote says more than we could.
+        with suppress(FileNotFoundError):
+            found = os.stat(path)
+            if found.st_size and found.st_mtime >= _LAUNCHED_AT:
+                return
+        with open(path, "w") as file:
+            json.dump({"message": error}, file)
+
+    try:
+        with trio.fail_after(_PATIENCE_SECONDS):
+            await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+    except (OSError, trio.TooSlowError) as problem:
+        cause = problem.strerror if isinstance(problem, OSError) else "it takes too long"
+        logger.warning(f"cannot write TORCHELASTIC_ERROR_FILE {path!a}: {cause}")

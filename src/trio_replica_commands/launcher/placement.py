@@ -5,25 +5,28 @@ import itertools
 import logging
 import os
 import re
-import shutil
 import socket
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from trio_replica import Replica
-from trio_replica._util.address import DEFAULT_PORT
 from trio_replica.launching import Address, is_loopback
-from trio_replica_commands.plumbing import MAX_PORT, quoted
 
-from .interface import interface_variables
-from .job import CannotStart, HttpProbe, Job
+from ..options import whole_number
+from ..plumbing import MAX_PORT, quoted
+from .command import Command, with_secret
+from .devices import MAX_NPROC
+from .meeting import USUAL_MASTER_PORT, Meeting
+from .network import interface_variables
 
 logger = logging.getLogger("trio_replica.run")
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 # With a `$` before it, a name in braces is a shell's variable and no placeholder.
 _ADDRESSES = "node_addr|node_addrs|worker_endpoints"  # These need the list of members.
@@ -31,9 +34,7 @@ _AN_ADDRESS = re.compile(rf"(?<!\$)\{{(?:{_ADDRESSES})\}}")
 PLACEHOLDER = re.compile(
     rf"(?<!\$)\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint|{_ADDRESSES})\}}"
 )
-SECRET_VARIABLES = ("TRIO_REPLICA_SECRET", "TRIO_REPLICA_NO_SECRET")
-MAX_NPROC = 1024
-USUAL_MASTER_PORT = 29500
+_USUAL_RENDEZVOUS_PORT = 29600
 
 _LOCAL_RANK = re.compile(r"(?<!\$)\$(?:\{local_rank\}|local_rank\b)")
 _SETS_LOCAL_RANK = re.compile(
@@ -42,6 +43,22 @@ _SETS_LOCAL_RANK = re.compile(
 
 _Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Port = Annotated[int, msgspec.Meta(ge=1, le=MAX_PORT)]
+
+
+_parse_port = whole_number(1, MAX_PORT)
+
+
+class CannotStart(ValueError):
+    """The job makes no sense on the nodes that have assembled. It is no bug of ours."""
+
+
+async def gather_from_all(replica: Replica, ours: S) -> list[S]:
+    """One round with every node. Raises `CannotStart` if a peer's part makes no sense."""
+    theirs = await replica.all_gather(msgspec.to_builtins(ours))
+    try:
+        return [msgspec.convert(each, type(ours)) for each in theirs]
+    except msgspec.ValidationError as error:
+        raise CannotStart(f"a peer's launcher sent a malformed message: {error}") from None
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -58,6 +75,7 @@ class _Offer(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    command: Command
     node_rank: int
     nnodes: int
     first_rank: int
@@ -75,6 +93,7 @@ class Placement:
     any_node_checks: bool  # with --before-attempt
     addresses: tuple[str, ...] = ()  # Each node's. They are fetched only if the job uses them.
     worker_port: str | None = None
+    has_tls_alone: bool = False  # If so, the children get `leaders_secret`, or else no secret.
     leaders_secret: str | None = field(default=None, repr=False)
 
     def fill(self, text: str) -> str:
@@ -114,17 +133,18 @@ class Placement:
         except ValueError as error:
             raise CannotStart(f"--worker-port {self.worker_port} on node {node}: {error}") from None
 
-    def argv(self, job: Job, local_rank: int) -> list[str]:
-        return [_fill_local_rank(self.fill(w), local_rank) for w in _words(job, self.node_rank)]
+    def argv(self, local_rank: int) -> list[str]:
+        words = self.command.program(self.node_rank).words
+        return [_fill_local_rank(self.fill(word), local_rank) for word in words]
 
-    def node_environ(self, job: Job) -> dict[str, str]:
+    def node_environ(self) -> dict[str, str]:
         """For a command that checks the whole node. A child may see only its own GPU."""
-        environ = self.environ(job, 0)
-        if job.visible_devices:
-            environ["CUDA_VISIBLE_DEVICES"] = ",".join(job.visible_devices)
+        environ = self.environ(0)
+        if self.command.visible_devices:
+            environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.command.visible_devices)
         return environ
 
-    def environ(self, job: Job, local_rank: int) -> dict[str, str]:
+    def environ(self, local_rank: int) -> dict[str, str]:
         rank = self.first_rank + local_rank
         ours = {
             "RANK": rank,
@@ -142,60 +162,22 @@ class Placement:
             "TRIO_REPLICA_NAME": f"run-{self.replica_id}",
         }
         ours |= self.interfaces
-        environ = lasting_environ(job, local_rank) | {name: str(v) for name, v in ours.items()}
-        return _with_secret(environ, self.leaders_secret) if job.has_tls_alone else environ
+        environ = self.command.lasting_environ(local_rank)
+        environ |= {name: str(value) for name, value in ours.items()}
+        return with_secret(environ, self.leaders_secret) if self.has_tls_alone else environ
 
 
-def lasting_environ(job: Job, local_rank: int) -> dict[str, str]:
-    """The part of a child's environment that is known before any assembly."""
-    unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if job.nproc > 1:
-        unless_set["OMP_NUM_THREADS"] = "1"
-    ours = {
-        "LOCAL_RANK": local_rank,
-        "ROLE_NAME": job.role,
-        "LOCAL_WORLD_SIZE": job.nproc,
-        "GROUP_WORLD_SIZE": job.rendezvous.nnodes,
-        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
-        "TORCHELASTIC_USE_AGENT_STORE": False,  # Rank 0 hosts the store, since we do not.
-    }
-    if job.visible_devices:
-        ours |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": job.visible_devices[local_rank]}
-    environ = unless_set | dict(os.environ) | {name: str(value) for name, value in ours.items()}
-    if job.secret is None:  # The children find the user's own file, as we did.
-        return environ
-    return _with_secret(environ, os.fsdecode(job.secret) if job.secret else None)
-
-
-def _with_secret(environ: dict[str, str], secret: str | None) -> dict[str, str]:
-    """For a replica of the children's own. To have both of these variables is an error."""
-    others = {name: value for name, value in environ.items() if name not in SECRET_VARIABLES}
-    if secret is None:
-        return others | {"TRIO_REPLICA_NO_SECRET": "1"}
-    return others | {"TRIO_REPLICA_SECRET": secret}
-
-
-def bind_to_cpus(job: Job, local_rank: int, argv: list[str]) -> list[str]:
-    # A program that is missing must fail as itself, since that rules out a restart.
-    if job.bound_cpus and shutil.which(argv[0]):
-        return ["taskset", "-c", job.bound_cpus[local_rank], *argv]
-    return argv
-
-
-def check_worker_port(text: str) -> None:
+def parse_worker_port(text: str) -> str:
     """Raise `ValueError` unless this would be a port on the first worker."""
-    _parse_port(_fill_local_rank(re.sub(r"\{(node_rank|nnodes|master_port)\}", "1", text), 0))
-
-
-def _parse_port(text: str) -> int:
-    if text.isdecimal() and 1 <= int(text) <= MAX_PORT:
-        return int(text)
-    raise ValueError(f"a port is a number from 1 to {MAX_PORT}, not {quoted(text)}")
-
-
-def _words(job: Job, node_rank: int) -> list[str]:
-    by_role = job.leader_args if node_rank == 0 else job.worker_args
-    return [*job.program(node_rank).command, *by_role]
+    example = re.sub(r"\{(node_rank|nnodes|master_port)\}", "1", text)
+    try:
+        _parse_port(_fill_local_rank(example, 0))
+    except ValueError:
+        raise ValueError(
+            f"give a port, such as 50052 or '5005{{node_rank}}', not {quoted(text)}. It may use "
+            "{node_rank}, {nnodes}, {master_port} and ${local_rank}"
+        ) from None
+    return text.strip()
 
 
 def _fill_local_rank(argument: str, local_rank: int) -> str:
@@ -205,36 +187,50 @@ def _fill_local_rank(argument: str, local_rank: int) -> str:
     return _LOCAL_RANK.sub(str(local_rank), argument)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What this node's other features ask of the placement."""
+
+    has_a_check: bool  # whether it has a --before-attempt command
+    has_tls_alone: bool
+    makes_a_secret: bool  # for the children, if it leads
+    worker_port: str | None
+    probe: str  # It may hold placeholders.
+
+
 async def agree_on_placement(
     replica: Replica,
-    job: Job,
+    meeting: Meeting,
+    command: Command,
+    needs: Needs,
     *,
     listens_everywhere: bool,
-    run_started: int | None = None,
+    run_started: int | None,
 ) -> Placement:
     """One round with every node. Raises `CannotStart` if a peer's part makes no sense."""
     # This may take a lookup, so it comes before the round, after which all start together.
-    interfaces = {} if job.local else await interface_variables(replica, job.local_addr)
-    ports = _choose_ports(job) if replica.is_leader else None
-    offer = _Offer(job.nproc, ports, run_started or time.time_ns() // 1000)
-    offer.checks = job.before_attempt is not None
-    if replica.is_leader and job.local_addr:
-        offer.local_addr = tuple(ipaddress.ip_address(job.local_addr).packed)
-    if replica.is_leader and job.has_tls_alone and job.secret is None:
-        offer.secret = int.from_bytes(os.urandom(32))
-    mine = msgspec.json.decode(msgspec.json.encode(offer))
-    try:
-        offers = msgspec.convert(await replica.all_gather(mine), list[_Offer])
-    except msgspec.ValidationError as error:
-        raise CannotStart(f"a peer's launcher sent a malformed placement: {error}") from None
+    interfaces = {} if meeting.local else await interface_variables(replica, meeting.local_addr)
+    offer = _Offer(command.nproc, None, run_started or time.time_ns() // 1000)
+    offer.checks = needs.has_a_check
+    if replica.is_leader:
+        offer.ports = _choose_ports(meeting)
+        if meeting.local_addr:
+            offer.local_addr = tuple(ipaddress.ip_address(meeting.local_addr).packed)
+        if needs.makes_a_secret:
+            offer.secret = int.from_bytes(os.urandom(32))
+    offers = await gather_from_all(replica, offer)
     if offers[0].ports is None:
         raise CannotStart("the leader's launcher named no ports")
     master_port, inner_port = offers[0].ports
     # Workers may have reached the leader by several addresses, and so will their children.
     inner_host = "" if listens_everywhere else replica.leader_host
     firsts = [0, *itertools.accumulate(offer.nproc for offer in offers)]
-    members = await replica.members() if _uses_addresses(job, replica.rank) else ()
+    # If every node of a large job fetched the members, that would be a large part of its start.
+    texts = [*command.program(replica.rank).words, needs.probe]
+    uses_addresses = needs.worker_port or any(map(_AN_ADDRESS.search, texts))
+    members = await replica.members() if uses_addresses else ()
     placement = Placement(
+        command=command,
         node_rank=replica.rank,
         nnodes=replica.nnodes,
         first_rank=firsts[replica.rank],
@@ -251,19 +247,13 @@ async def agree_on_placement(
         run_started=min(offer.run_started for offer in offers),
         any_node_checks=any(offer.checks for offer in offers),
         addresses=tuple(member.address for member in members),
-        worker_port=job.worker_port,
+        worker_port=needs.worker_port,
+        has_tls_alone=needs.has_tls_alone,
         leaders_secret=None if offers[0].secret is None else f"{offers[0].secret:064x}",
     )
-    if job.worker_port:
+    if needs.worker_port:
         _check_endpoints(placement)
     return placement
-
-
-def _uses_addresses(job: Job, node_rank: int) -> bool:
-    """If every node of a large job fetched the list, that would be a large part of its start."""
-    probe = job.probe.url if isinstance(job.probe, HttpProbe) else job.probe or ""
-    texts = [*_words(job, node_rank), probe]
-    return bool(job.worker_port) or any(map(_AN_ADDRESS.search, texts))
 
 
 def _check_endpoints(placement: Placement) -> None:
@@ -291,11 +281,11 @@ def _choose_master_addr(replica: Replica, leaders: _Offer) -> str:
     return chosen
 
 
-def _choose_ports(job: Job) -> tuple[int, int]:
+def _choose_ports(meeting: Meeting) -> tuple[int, int]:
     # Whoever uses the usual rendezvous port may have opened a firewall for the usual store.
-    usual = job.rendezvous.multi and job.rendezvous.port == DEFAULT_PORT
+    usual = meeting.rendezvous.multi and meeting.rendezvous.port == _USUAL_RENDEZVOUS_PORT
     master, inner = _free_ports([USUAL_MASTER_PORT if usual else 0, 0])
-    return job.master_port or master, inner
+    return meeting.master_port or master, inner
 
 
 def _free_ports(preferred: Iterable[int]) -> list[int]:

@@ -1,45 +1,44 @@
-"""A private folder for the files through which a node watches its children, in one attempt.
+"""Private temporary folders, for the files through which a node watches its children.
 
-It is apart from `--log-dir`, which may be slow, shared, or absent.
+They are apart from `--log-dir`, which may be slow, shared, or absent.
+
+A launcher that gets SIGKILL can remove nothing, so each folder has a guardian of its own. That is a
+shell which waits for the end of a pipe that only we hold. A child's guardian would not do, since it
+exits with its child, and a node may then wait hours for the others.
 """
 
-import logging
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .job import Job
-
-logger = logging.getLogger("trio_replica.run")
-
-
-@dataclass(frozen=True)
-class Scratch:
-    """Both are `None` in a container that has nowhere to write."""
-
-    stacks: Path | None = None
-    progress: Path | None = None
+# A scheduler may send any of these signals to every process of a job. The children die when we do,
+# but one may still add a file while the first `rm` is at work.
+_GUARDIAN = """
+trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
+read nothing
+command -p rm -rf -- "$1" || { command -p sleep 1; command -p rm -rf -- "$1"; }
+"""
 
 
 @contextmanager
-def open_scratch(job: Job) -> Iterator[Scratch]:
-    folder, scratch = None, Scratch()
-    try:
-        folder = Path(tempfile.mkdtemp(prefix="trio-replica-")).absolute()
-        (stacks := folder / "stacks").mkdir()
-        (progress := folder / "progress").mkdir()
-        scratch = Scratch(stacks, progress)
-    except OSError as error:
-        if job.hang_timeout is not None:
-            logger.warning(
-                f"cannot make a temporary folder: {error.strerror}. Stacks and progress files "
-                "will not work on this node; set TMPDIR to a folder that can be written"
+def open_scratch() -> Iterator[Path]:
+    """Raises `OSError` in a container that has nowhere to write."""
+    folder = Path(tempfile.mkdtemp(prefix="trio-replica-")).absolute()
+    with ExitStack() as stack:
+        with suppress(OSError):  # An image with no shell takes its temporary files with it.
+            guardian = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARDIAN, "trio-replica-scratch", folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={},
+                start_new_session=True,
             )
-    try:
-        yield scratch
-    finally:
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+            stack.enter_context(guardian)
+            stack.callback(guardian.kill)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder

@@ -1,34 +1,29 @@
-"""The ordinary way to start a child."""
+"""How a node's children are started: with our hook in their Python, and warm if that was asked."""
 
-import os
-import signal
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import BinaryIO
 
-from trio_replica import Child, open_child
+from trio_replica import Child
 
+from .children import OpenChild
+from .hooking import hook_environ
 from .job import Job
-from .placement import bind_to_cpus
+from .meeting import Rank
+from .output.routing import Router
 
 
-def open_cold(
-    job: Job,
-    local_rank: int,
-    argv: list[str],
-    environ: dict[str, str],
-    stdout: BinaryIO | int | None,
-    stderr: BinaryIO | int | None,
-    pass_fds: tuple[int, ...] = (),
-) -> AbstractAsyncContextManager[Child]:
-    """Leaving the block kills at once. It is for the caller to give any grace."""
-    # Slurm may send the signal that asks us for a drain to every process of the step.
-    ignored = [signal.SIGUSR1] if job.serve and "SLURM_STEP_ID" in os.environ else []
-    return open_child(
-        bind_to_cpus(job, local_rank, argv),
-        env=environ,
-        stdout=stdout,
-        stderr=stderr,
-        pass_fds=pass_fds,
-        ignore_signals=ignored,
-        grace=0,
-    )
+@asynccontextmanager
+async def open_starter(job: Job, rank: Rank, router: Router) -> AsyncIterator[OpenChild]:
+    def open_child(
+        local_rank: int,
+        argv: list[str],
+        environ: dict[str, str],
+        stdout: BinaryIO | None,
+        stderr: BinaryIO | None,
+    ) -> AbstractAsyncContextManager[Child]:
+        if not job.hangs.no_stacks:
+            environ = environ | hook_environ(environ, argv)
+        return job.command.open_cold(local_rank, argv, environ, stdout, stderr)
+
+    yield open_child

@@ -1,10 +1,15 @@
-"""Where one node stands, across its attempts. This is what the health endpoints show."""
+"""Where one node stands, across its attempts: for the health endpoints, and for a terminal.
+
+A status changes only in `observe`, which is given the library's events and the launcher's own.
+"""
 
 import os
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import NoReturn
 
 import trio
 
@@ -17,17 +22,50 @@ from trio_replica import (
     Event,
     Joined,
     Listening,
-    Replica,
     Restarting,
     StandingBy,
     Waiting,
+    format_ranks,
 )
+from trio_replica.launching import Address
 from trio_replica_commands.wording import name_nodes
 
-from .children import ChildRecord, Children
-from .diagnosis.facts import Stacks
+from ..options import flag
+from ..plumbing import quoted
+from .attempt import Attempt, Step
+from .children import ChildRecord
 from .failure import Failure
-from .readiness.tally import Tally
+from .output.console import Console
+
+_BAR_WIDTH = 20
+_REDRAW_SECONDS = 0.25
+
+
+def _parse_health_addr(text: str) -> Address:
+    address = Address.parse(f":{text}" if text.strip().isdecimal() else text, default_port=-1)
+    if address.port < 0:
+        raise ValueError(f"{quoted(text)} needs a port, as in :8081")
+    return address
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusOptions:
+    health_addr: Address | None = flag(
+        None, _parse_health_addr, "[HOST]:PORT", "Serve /livez, /readyz, /metrics and /status."
+    )
+
+
+@dataclass(frozen=True)
+class Began:
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The attempt has, and a restart follows."""
+
+    failure: Failure
+    for_a_preemption: bool
 
 
 class State(StrEnum):
@@ -69,12 +107,9 @@ class NodeStatus:
         self._set_missing(set(range(1, self.nnodes)) if self.rank == 0 else {0})
         # The leader's, by host and pid. Containers on one host may have both in common.
         self.spares = Counter[tuple[str, int]]()
-        self.replica: Replica | None = None
-        self.children: Children | None = None
-        self.seconds_since_progress: Callable[[], float | None] = lambda: None
-        self.read_stacks: Callable[[], Awaitable[Stacks]] | None = None  # on the leader
-        self.awaits_before_attempt = False
-        self.tally: Tally | None = None
+        self.listening: Address | None = None
+        self.current: Attempt | None = None  # It stays until the next assembly begins.
+        self._is_checking = False
 
     def _set_missing(self, ranks: set[int]) -> None:
         self.missing = ranks
@@ -86,9 +121,9 @@ class NodeStatus:
 
     @property
     def ready(self) -> bool:
-        is_live = self.replica is not None and self.replica.ending is None
-        all_pass = self.tally is not None and self.tally.is_ready
-        return self.state == State.running and all_pass and is_live
+        if self.current is None or self.state != State.running:
+            return False
+        return self.current.is_live and self.current.tally.is_ready
 
     @property
     def wants_to_be_ready(self) -> bool:
@@ -103,24 +138,23 @@ class NodeStatus:
                 return "dialling the leader"
             who = name_nodes(self.missing) if self.missing else "the other nodes"
             return f"waiting for {who} to join"
-        if self.awaits_before_attempt and self.state == State.starting:
+        if self._is_checking and self.state == State.starting:
             return "waiting for the --before-attempt command to pass on every node"
-        why = self.tally.why_not_ready() if self.tally and self.wants_to_be_ready else None
+        why = self.current and self.wants_to_be_ready and self.current.tally.why_not_ready()
         return why.public if why else _WHY_NOT_READY.get(self.state, "the attempt is ending")
 
     def launched(self) -> list[ChildRecord]:
-        return self.children.launched() if self.children else []
+        return self.current.children.launched() if self.current else []
 
-    def stand_down(self) -> None:
-        """This node listened, but another is the leader."""
-        self.rank = None
-        self._clear_attempt()
-
-    def observe(self, event: Event) -> None:
+    def observe(self, event: Event | Began | Step | Failed) -> None:
         match event:
-            case Listening():
-                self.rank = 0
+            # Meeting
+            case Listening(host, port):
+                self.rank, self.listening = 0, Address(host, port)
                 self._set_missing(set(range(1, self.nnodes)))
+            case Step.stood_down:
+                self.rank = None
+                self._clear_attempt()
             case Joined(rank=rank):
                 self.rank = 0 if self.rank == 0 else rank  # A worker hears only of itself.
                 self.missing -= {0, rank}
@@ -130,7 +164,7 @@ class NodeStatus:
                 pass  # A spare with our host name and pid, in another container.
             case Arrived():
                 if self.rank == 0:  # We have left the port to another process on this host.
-                    self.stand_down()
+                    self.observe(Step.stood_down)
                 self.missing.discard(0)
             case StandingBy(host, pid) if self.rank == 0:
                 self.spares[host, pid] += 1
@@ -144,16 +178,65 @@ class NodeStatus:
                 self.missing.add(rank)
             case Waiting(missing=missing):
                 self._set_missing(set(missing))
+
+            # An attempt
             case Assembled(attempt=attempt):
                 self.attempt, self.state = attempt, State.starting
                 self._set_missing(set())
-            case Ended():
+            case Began(attempt):
+                self.current = attempt
+                self.rank, self.restarts_spent = attempt.replica.rank, attempt.replica.restarts
+            case Step.checking | Step.checked:
+                self._is_checking = event is Step.checking
+            case Step.ready if self.state == State.starting:
+                self.state = State.running
+            case Step.done:
+                self.state = State.done
+            case Step.draining:
+                self.state = State.draining
+            case Step.stopping | Ended():
                 self.state = State.stopping
+
+            # A restart
+            case Failed(failure, for_a_preemption):
+                self.preemptions += for_a_preemption
+                self.failures += not for_a_preemption
+                if not failure.orderly:
+                    self.last_failure = failure
             case Restarting(attempt=attempt, restart=restart):
                 self.attempt, self.restarts_spent = attempt, restart
                 self._clear_attempt()
         self._changed.unpark_all()
 
-    async def wait_until_assembling(self, assembling: bool) -> None:
-        while (self.state == State.assembling) != assembling:
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
             await self._changed.park()
+
+
+async def show_progress(status: NodeStatus, addr: str, console: Console) -> NoReturn:
+    """Keep a line on a terminal that shows who assembly is waiting for."""
+    while True:
+        await status.wait_until(lambda: status.state == State.assembling)
+        began = trio.current_time()
+        try:
+            while True:
+                with trio.move_on_after(_REDRAW_SECONDS):
+                    await status.wait_until(lambda: status.state != State.assembling)
+                    break
+                seconds = trio.current_time() - began
+                console.show_status(f"{seconds:3.0f} s  {_describe(status, addr)}")
+        finally:
+            console.show_status("")
+
+
+def _describe(status: NodeStatus, addr: str) -> str:
+    if 0 in status.missing:
+        return f"dialling the leader at {addr}"
+    if not status.nodes_missing:
+        return "joined; waiting for the others"
+    here = status.nnodes - status.nodes_missing
+    bar = ("#" * (_BAR_WIDTH * here // status.nnodes)).ljust(_BAR_WIDTH, ".")
+    text = f"[{bar}] {here} of {status.nnodes} nodes"
+    if status.nodes_missing != len(status.missing):
+        return text  # Some have come without a rank, so we cannot say which are missing.
+    return f"{text}; missing {format_ranks(status.missing)}"

@@ -9,31 +9,37 @@ import trio
 
 from trio_replica.launching import Address, make_room_for
 
-from .error_file import write_error_file
 from .failure import Failure, log_own_children
 from .job import Job
-from .loopback import explain_loopback
-from .node import LauncherNode
-from .outcome import Success, exit_code, our_error
+from .network import explain_loopback
+from .node import Node, run_node, spent_its_restarts
+from .outcome import Success, exit_code, our_error, write_error_file, write_termination_log
 from .output.console import Console
-from .progress import show_progress
 from .restarts.leftovers import Leftovers
 from .signals import SignalRouter
+from .status import NodeStatus, State, show_progress
 from .terminal import PausingClock
-from .termination_log import write_termination_log
 
 logger = logging.getLogger("trio_replica.run")
 
 _LEAST_FILES_PER_NODE = 4  # Both ends of its connection, and a child's two pipes.
+# Each child may have two pipes and two log files, its guardian's socket and handle, as many again
+# for a standby or for the last attempt's files, and a few more while it starts.
+_FILES_PER_CHILD = 16
+_LOOPBACK_SECONDS = 5  # Nodes that really are on one host have usually met by then.
 
 
 class Supervisor:
     def __init__(self, job: Job, console: Console) -> None:
-        ranks = range(job.rendezvous.nnodes) if job.local else [job.rendezvous.rank]
+        ranks = (
+            range(job.meeting.rendezvous.nnodes)
+            if job.meeting.local
+            else [job.meeting.rendezvous.rank]
+        )
         self._job = job
         self._console = console
-        self._leftovers = Leftovers(job)
-        self._nodes = [LauncherNode(job, console, rank, self._leftovers) for rank in ranks]
+        self._leftovers = Leftovers(job.restarts)
+        self._nodes = [Node(job, console, rank, self._leftovers) for rank in ranks]
         self.clock = PausingClock()
         self._signals = SignalRouter(job, console, self._nodes, self.clock)
 
@@ -42,7 +48,7 @@ class Supervisor:
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._signals.run, signals)
             outcome = (
-                self._check_open_files()
+                self._make_room_for_files()
                 or await self._serve_health(nursery)
                 or await self._run_nodes()
             )
@@ -59,16 +65,19 @@ class Supervisor:
             nursery.cancel_scope.cancel()
         return exit_code(outcome)
 
-    def _check_open_files(self) -> Failure | None:
-        """Local nodes that lack descriptors for their sockets would wait for each other in vain."""
-        needed = _LEAST_FILES_PER_NODE * len(self._nodes)
-        if len(self._nodes) == 1 or make_room_for(needed) >= needed:
+    def _make_room_for_files(self) -> Failure | None:
+        """The usual soft limit of 1,024 is too low for a large node, or for many local ones."""
+        nnodes = len(self._nodes)
+        hard_limit = make_room_for(nnodes * self._job.command.nproc * _FILES_PER_CHILD)
+        # Local nodes that lack descriptors for their sockets would wait for each other in vain.
+        if nnodes == 1 or hard_limit >= nnodes * _LEAST_FILES_PER_NODE:
             return None
         cause = os.strerror(errno.EMFILE)
         return Failure(f"cannot run {len(self._nodes)} nodes here: {cause}; raise `ulimit -n`")
 
     async def _serve_health(self, nursery: trio.Nursery) -> Failure | None:
-        if (addr := self._job.health_addr) is None:
+        addr = self._job.status.health_addr
+        if addr is None:
             return None
         from . import health
 
@@ -80,28 +89,27 @@ class Supervisor:
         return None
 
     async def _run_nodes(self) -> Success | Failure:
-        rendezvous, (first, *local_workers) = self._job.rendezvous, self._nodes
+        rendezvous, (first, *local_workers) = self._job.meeting.rendezvous, self._nodes
         outcomes: list[Success | Failure | None] = []
 
-        async def run_node(node: LauncherNode, addr: str) -> None:
-            outcomes.append(await node.run(addr))
+        async def run_one(node: Node, addr: str) -> None:
+            outcomes.append(await run_node(node, addr))
             for other in self._nodes:
                 other.leave()  # Nobody will come to take a local node's place.
             helpers.cancel_scope.cancel()
 
         async def start_local_workers() -> None:
-            await first.began_listening.wait()
-            assert first.listening is not None
+            await first.status.wait_until(lambda: first.status.listening)
+            assert first.status.listening is not None
+            addr = str(Address(rendezvous.host, first.status.listening.port))
             for node in local_workers:
-                nodes.start_soon(
-                    run_node, node, str(Address(rendezvous.host, first.listening.port))
-                )
+                nodes.start_soon(run_one, node, addr)
 
         async with trio.open_nursery() as nodes, trio.open_nursery() as helpers:
-            nodes.start_soon(run_node, first, rendezvous.addr)
+            nodes.start_soon(run_one, first, rendezvous.addr)
             helpers.start_soon(start_local_workers)
-            if not self._job.local:
-                helpers.start_soon(explain_loopback, first, rendezvous.host)
+            if not self._job.meeting.local:
+                helpers.start_soon(explain_a_slow_assembly, first.status, rendezvous.host)
             if self._console.animated:
                 helpers.start_soon(show_progress, first.status, rendezvous.addr, self._console)
         # The first node to end made the others leave, so it has the cause. But a node's own
@@ -114,6 +122,15 @@ class Supervisor:
     def _log_last_words(self, failure: Failure) -> None:
         for node in self._nodes:
             log_own_children(node.status.rank, node.status.launched(), failure)
-        if failure.rank is not None and self._nodes[0].spent_its_restarts:
-            logger.error(f"giving up: all of --max-restarts {self._job.max_restarts} are spent")
+        if failure.rank is not None and spent_its_restarts(self._nodes[0]):
+            logger.error(
+                f"giving up: all of --max-restarts {self._job.restarts.max_restarts} are spent"
+            )
         failure.log("first failure: " if failure.rank is not None else "")
+
+
+async def explain_a_slow_assembly(status: NodeStatus, leader_host: str) -> None:
+    await trio.sleep(_LOOPBACK_SECONDS)
+    is_first_assembly = status.state == State.assembling and status.attempt == 0
+    if is_first_assembly and (status.listening or 0 in status.missing):
+        await explain_loopback(leader_host, status.listening)

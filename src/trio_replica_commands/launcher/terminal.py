@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import trio
 
-from .job import Job
+from .meeting import Meeting
 from .output.console import Console
 from .status import NodeStatus, State
 
@@ -47,9 +47,9 @@ class PausingClock(trio.abc.Clock):
 
 class JobControl:
     def __init__(
-        self, job: Job, console: Console, nodes: Sequence[NodeStatus], clock: PausingClock
+        self, meeting: Meeting, console: Console, nodes: Sequence[NodeStatus], clock: PausingClock
     ) -> None:
-        self._job = job
+        self._meeting = meeting
         self._console = console
         self._nodes = nodes
         self._clock = clock
@@ -58,8 +58,8 @@ class JobControl:
     async def resize(self) -> None:
         await self._let_children_start()
         for node in self._nodes:
-            if node.children:
-                node.children.resize()
+            if node.current:
+                node.current.children.resize()
         self._signal_children(signal.SIGWINCH)
 
     def begin_suspending(self, number: int, nursery: trio.Nursery) -> None:
@@ -94,9 +94,9 @@ class JobControl:
 
     async def _prepare_to_suspend(self) -> None:
         await self._let_children_start()
-        job = self._job
-        if job.rendezvous.nnodes > 1 and not job.local:
-            limit = f"--silence-timeout {job.silence_timeout:g}"
+        meeting = self._meeting
+        if meeting.rendezvous.nnodes > 1 and not meeting.local:
+            limit = f"--silence-timeout {meeting.silence_timeout:g}"
             logger.warning(
                 f"suspended on this node only; the others will count it as lost after {limit}"
             )
@@ -107,8 +107,8 @@ class JobControl:
         """A child may be running a moment before we can signal it."""
         with trio.move_on_after(_START_SECONDS):
             for node in self._nodes:
-                if node.children and node.state == State.starting:
-                    await node.children.started.wait()
+                if node.current and node.state == State.starting:
+                    await node.current.children.started.wait()
 
     def _signal_children(self, number: int) -> None:
         for node in self._nodes:

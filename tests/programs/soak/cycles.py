@@ -31,7 +31,7 @@ def launch(addr, rank, log):
     os.dup2(log.fileno(), 2)
     # With so short a --stable-after, the pause between restarts stays at its shortest.
     flags = f"--addr {addr} --rank {rank} --nnodes {NNODES} --max-restarts 99 --stable-after 0.001"
-    run.command([*flags.split(), "--no-secret", "sh", "-c", CHILD])
+    run.main([*flags.split(), "--no-secret", "sh", "-c", CHILD])
 
 
 class Job:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..output.tail import TAIL_LINES, shown_lines
+from ..output.lines import TAIL_LINES, shown_lines
 from .facts import Blame, Quote
 from .tracebacks import find_last_chain, first_cause, strip_prefix
 

@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
@@ -21,14 +22,31 @@ import trio
 
 from trio_replica import Replica
 
+from ...options import flag, seconds_or_inf, switch
 from ..children import ChildRecord, Children
-from ..job import Job
 
 _CHANNEL = "progress"
 _LONGEST_PAUSE = 5  # It bounds how far `/status` can lag behind another node's progress.
 _SECOND_OPINION_SECONDS = 0.1
 
 _Age = Annotated[float, msgspec.Meta(ge=0)] | None  # Seconds since something. `None` is never.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HangOptions:
+    hang_timeout: float | None = flag(
+        None,
+        seconds_or_inf,
+        "SECONDS",
+        "Fail when no child has written anything for this long, and show their stacks.",
+    )
+    startup_timeout: float = flag(
+        math.inf,
+        seconds_or_inf,
+        "SECONDS",
+        "Time for the first progress, or for the probe or --worker-port to pass.",
+    )
+    no_stacks: bool = switch("Put no hook for reading stacks into Python children.")
 
 
 class Quiet(msgspec.Struct, frozen=True):
@@ -44,9 +62,9 @@ class Quiet(msgspec.Struct, frozen=True):
 class ProgressMeter:
     """One node's view of the progress, in one attempt."""
 
-    def __init__(self, job: Job, children: Children) -> None:
-        self._timeout = job.hang_timeout
-        self._grace = job.grace
+    def __init__(self, options: HangOptions, children: Children) -> None:
+        self._timeout = options.hang_timeout
+        self._grace = children.grace
         self._children = children
         self._is_excused = False
         self._heard_of = -math.inf  # The latest progress on any node, as the leader has told us.
@@ -55,14 +73,11 @@ class ProgressMeter:
 
     def environ(self, rank: int) -> dict[str, str]:
         # The file is named even when nobody watches it, so that a script need not check.
-        environ = {"TRIO_REPLICA_PROGRESS_FILE": self._file(rank)}
-        if self._timeout is not None:
-            environ["PYTHONUNBUFFERED"] = "1"
-        return environ
+        return {"TRIO_REPLICA_PROGRESS_FILE": self._file(rank)}
 
     def _file(self, rank: int) -> str:
-        folder = self._children.scratch.progress
-        return str(folder / f"rank_{rank}") if folder else os.devnull
+        folder = self._children.scratch
+        return str(folder / f"progress_{rank}") if folder else os.devnull
 
     def excuse(self) -> None:
         """The children are saving or draining until the attempt ends. Other timers bound that."""
@@ -102,7 +117,7 @@ class ProgressMeter:
 
     def _look_at_files(self) -> None:
         now = trio.current_time()
-        for child in self._children.launched() if self._children.scratch.progress else ():
+        for child in self._children.launched() if self._children.scratch else ():
             try:
                 mtime = os.stat(self._file(child.rank)).st_mtime_ns
             except OSError:
@@ -126,11 +141,13 @@ async def answer_the_leader(replica: Replica, meter: ProgressMeter) -> None:
                 await question.reply(msgspec.to_builtins(meter.answer(quiet)))
 
 
-async def wait_for_a_hang(replica: Replica, job: Job, meter: ProgressMeter) -> str | None:
+async def wait_for_a_hang(
+    replica: Replica, options: HangOptions, meter: ProgressMeter
+) -> str | None:
     """The leader's part. It returns a sentence about the hang, or `None` if the job finishes."""
-    assert job.hang_timeout is not None
+    assert options.hang_timeout is not None
     started = trio.current_time()
-    pause = min(job.hang_timeout / 4, job.startup_timeout / 4, _LONGEST_PAUSE)
+    pause = min(options.hang_timeout / 4, options.startup_timeout / 4, _LONGEST_PAUSE)
     was_overdue = False
     while True:
         known = meter.seconds_since_progress()
@@ -140,7 +157,7 @@ async def wait_for_a_hang(replica: Replica, job: Job, meter: ProgressMeter) -> s
             return None
         answers = [_read_answer(reply) for reply in replies.values()]
         meter.answer(_least(answer.since_progress for answer in answers))
-        seconds_left, detail = time_left(answers, trio.current_time() - started, job)
+        seconds_left, detail = time_left(answers, trio.current_time() - started, options)
         if seconds_left <= 0 and was_overdue:
             return detail
         # A launcher that was itself held up may answer before it has read its children's output.
@@ -155,14 +172,16 @@ def _read_answer(reply: object) -> Quiet:
         return Quiet()
 
 
-def time_left(answers: Collection[Quiet], since_start: float, job: Job) -> tuple[float, str]:
+def time_left(
+    answers: Collection[Quiet], since_start: float, options: HangOptions
+) -> tuple[float, str]:
     """Seconds until this is a hang if nothing more happens, and what to say of it then."""
-    assert job.hang_timeout is not None
-    limit, flag = job.hang_timeout, f"--hang-timeout {job.hang_timeout:g}"
+    assert options.hang_timeout is not None
+    limit, flag = options.hang_timeout, f"--hang-timeout {options.hang_timeout:g}"
     quiet = _least(answer.since_progress for answer in answers)
     quietest = max(answers, key=lambda answer: answer.since_touch or 0)
     if quiet is None:
-        limit, quiet = job.startup_timeout, since_start
+        limit, quiet = options.startup_timeout, since_start
         detail = f"no child has made any progress within --startup-timeout {limit:g}"
     elif quietest.since_touch is not None and quietest.since_touch > quiet + limit / 2:
         quiet = quietest.since_touch

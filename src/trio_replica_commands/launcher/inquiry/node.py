@@ -52,9 +52,6 @@ class Inquiry:
     async def report(self, news: ChildFacts | Alarm) -> None:
         """A child of this node has ended, well or badly, or else something raises the alarm."""
         is_a_cause = isinstance(news, ChildFacts) and news.is_a_cause
-        if is_a_cause and not self.opened.is_set():
-            self._conclude(own_account(news))
-            return
         if isinstance(news, Alarm) or news.exit_code:
             if is_a_cause or self._own_trouble is None:
                 self._own_trouble = news

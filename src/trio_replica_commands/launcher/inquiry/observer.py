@@ -12,11 +12,10 @@ from ..children import ChildRecord, Children
 from ..diagnosis.errors import find_error, read_record
 from ..diagnosis.facts import NOT_STARTED, Blame, ChildFacts, Quote, Stack
 from ..diagnosis.machine import count_oom_kills, stopped_pids
-from ..job import Job
 from ..stacks.dumps import shorten
 from ..stacks.places import describe_place
 from ..stacks.reader import StackReader
-from .hangs import ProgressMeter
+from .hangs import HangOptions, ProgressMeter
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -30,12 +29,14 @@ _CRASHES = [128 + signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL"
 
 
 class Observer:
-    def __init__(self, job: Job, node: int, children: Children) -> None:
-        self.progress = ProgressMeter(job, children)
+    def __init__(
+        self, options: HangOptions, node: int, children: Children, *, serves: bool
+    ) -> None:
+        self.progress = ProgressMeter(options, children)
         self._node = node
-        self._serves = job.serve
+        self._serves = serves
         self._children = children
-        self._stacks = StackReader(children.scratch.stacks if job.stacks else None)
+        self._stacks = StackReader(None if options.no_stacks else children.scratch)
         self._earlier_oom_kills = count_oom_kills()
 
     def environ(self, rank: int) -> dict[str, str]:

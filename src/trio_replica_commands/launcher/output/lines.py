@@ -10,10 +10,11 @@ long, they start a new line, and the rest of the interrupted one gets a prefix o
 
 import codecs
 import math
+import re
 
 import trio
 
-from .sink import Sink
+from .console import Sink
 
 PAUSE_SECONDS = 0.1  # An unfinished line that is this old may be a prompt.
 TURN_SECONDS = 5  # How long to wait for another child's line to end. On a terminal, nobody waits.
@@ -21,6 +22,11 @@ HELD_BYTES = 1024 * 1024
 _RETRY_SECONDS = PAUSE_SECONDS / 2  # So that we get in before the owner's next unfinished line.
 _STDIO_BUFFER_BYTES = 4096
 _BACKLOG_BYTES = 2048  # A full pipe or terminal holds more than this, and a prompt is less.
+
+TAIL_LINES = 12
+_LINE_LENGTH = 500
+_TAIL_BYTES = 128 * 1024  # A script's farewell may put its error far from the end.
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # They set colours and move the cursor.
 
 
 class PlainLines:
@@ -168,6 +174,35 @@ class MatchingLines:
         del self._held[:end]
         matching = (line for line in lines if any(text in line for text in self._texts))
         self.sink.write(b"".join(self._prefix + line + b"\n" for line in matching), self)
+
+
+class Tail:
+    """The end of a child's standard error, as a terminal would show it."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._data += data
+        del self._data[:-_TAIL_BYTES]
+
+    def lines(self) -> list[str]:
+        return shown_lines(self._data.decode(errors="backslashreplace"))
+
+    def last_lines(self) -> list[str]:
+        return self.lines()[-TAIL_LINES:]
+
+
+def shown_lines(text: str) -> list[str]:
+    """Those that are not blank. Of a progress bar, only its last state is left."""
+    lines = _TERMINAL_CODES.sub("", text).split("\n")
+    last_states = (line.rstrip("\r").rpartition("\r")[2].rstrip() for line in lines)
+    return [_shorten(line) for line in last_states if line]
+
+
+def _shorten(line: str) -> str:
+    half = _LINE_LENGTH // 2
+    return line if len(line) <= _LINE_LENGTH else f"{line[:half]} ... {line[-half:]}"
 
 
 def _end_of_last_line(data: bytes | bytearray) -> int:

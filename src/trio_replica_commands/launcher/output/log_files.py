@@ -1,10 +1,16 @@
-"""The files of one node in one attempt: under `--log-dir`, or else in a temporary folder."""
+"""The files of one node in one attempt: under `--log-dir`, or else in a temporary folder.
+
+    DIR/NAME_TIME/attempt_0/rank_3/stdout.log    a folder for each run, which all its nodes share
+
+Nodes may share DIR and make all of this at the same moment, so each step can be done twice.
+"""
 
 import errno
 import logging
 import os
-import shutil
+import re
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +19,7 @@ from typing import TypeVar
 import trio
 
 from ..placement import Placement
-from . import log_folder
-from .console import Console
-from .sink import Sink
+from .console import Console, Sink
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -24,53 +28,63 @@ T = TypeVar("T")
 _OPEN_SECONDS = 10  # A mount that hangs must not keep the job from starting.
 
 
+def attempt_folder(log_dir: str, placement: Placement) -> Path:
+    name = re.sub(r"[^\w-]", "_", placement.name, flags=re.ASCII)[:64].lstrip("-") or "run"
+    seconds, microseconds = divmod(placement.run_started, 1_000_000)
+    started = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{microseconds:06}"
+    return Path(log_dir, f"{name}_{started}", f"attempt_{placement.attempt}").absolute()
+
+
+def rank_folder(attempt: Path, rank: int) -> Path:
+    return attempt / f"rank_{rank}"
+
+
 class LogFiles:
     """A file that cannot be opened is reported, and the job goes on without it."""
 
     def __init__(self, console: Console) -> None:
-        self.folder: Path | None = None
-        self.is_temporary = False
+        self.lasting_folder: Path | None = None  # This attempt's, under --log-dir.
+        self._temporary_folder: Path | None = None  # It is made for the first file that needs it.
         self._console = console
         self._sinks: list[Sink] = []
 
-    async def make_folder(self, log_dir: str | None, placement: Placement, ranks: range) -> None:
-        def make_lasting() -> Path:
-            log_folder.make_rank_folders(folder, ranks)
+    @property
+    def folder(self) -> Path | None:
+        return self.lasting_folder or self._temporary_folder
+
+    async def make_folder(self, log_dir: str, placement: Placement) -> None:
+        def make() -> Path:
+            for rank in placement.ranks_by_node[placement.node_rank]:
+                rank_folder(folder, rank).mkdir(parents=True, exist_ok=True)
             return folder
 
-        def make_temporary() -> Path:
-            folder = Path(tempfile.mkdtemp(prefix="trio-replica-")).absolute()
-            log_folder.make_rank_folders(folder, ranks)
-            return folder
-
-        if log_dir == os.devnull:
-            return
-        if log_dir:
-            folder = log_folder.attempt_folder(log_dir, placement)
-            self.folder = await self._try_to_write(folder, make_lasting)
-        if self.folder is None:
-            # Not in a thread, so that a cancellation cannot leave the folder behind. A container
-            # may have nowhere to write. `open` says so, if it matters.
-            with suppress(OSError):
-                self.folder, self.is_temporary = make_temporary(), True
-
-    async def open_for_child(self, rank: int, stream: str) -> Sink | None:
-        return await self.open(log_folder.rank_folder(Path(), rank) / f"{stream}.log")
+        folder = attempt_folder(log_dir, placement)
+        self.lasting_folder = await self._try_to_write(folder, make)
 
     async def open(self, name: Path) -> Sink | None:
-        if self.folder is None:
+        def open_file() -> int:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+        folder = self.folder or self._make_temporary_folder()
+        if folder is None:
             logger.warning(f"there is no folder to write {name} in; give --log-dir")
             return None
-        path = self.folder / name
-        fd = await self._try_to_write(path, lambda: log_folder.open_log(path))
+        path = folder / name
+        fd = await self._try_to_write(path, open_file)
         if fd is None:
             return None
-        if self.is_temporary and not self._sinks:
-            text = f"log files are in {self.folder}; --log-dir chooses the place"
-            logger.info(text, extra={"log_dir": str(self.folder)})
-        sink = self._console.add_file(fd, str(path))
-        self._sinks.append(sink)
-        return sink
+        self._sinks.append(self._console.add_file(fd, str(path)))
+        return self._sinks[-1]
+
+    def _make_temporary_folder(self) -> Path | None:
+        """It stays when we exit, since it has output that is nowhere else."""
+        with suppress(OSError):  # A container may have nowhere to write.
+            folder = Path(tempfile.mkdtemp(prefix="trio-replica-logs-")).absolute()
+            text = f"log files are in {folder}; --log-dir chooses the place"
+            logger.info(text, extra={"log_dir": str(folder)})
+            self._temporary_folder = folder
+        return self._temporary_folder
 
     async def _try_to_write(self, path: Path, action: Callable[[], T]) -> T | None:
         try:
@@ -89,5 +103,3 @@ class LogFiles:
     def close(self) -> None:
         for sink in self._sinks:
             sink.close()
-        if self.folder and self.is_temporary and not self._sinks:
-            shutil.rmtree(self.folder, ignore_errors=True)

@@ -2,20 +2,18 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
-from ..job import Job
 from ..placement import Placement
-from .console import Console
-from .lines import MatchingLines
-from .log_files import LogFiles
-from .log_folder import rank_folder
+from . import OutputOptions
+from .console import Console, Sink
+from .lines import MatchingLines, Tail
+from .log_files import LogFiles, rank_folder
 from .relay import Relay
-from .sink import Sink
-from .tail import Tail
 
 
 @dataclass
@@ -59,81 +57,109 @@ class _Route:
 class Router:
     """One node's output in one attempt."""
 
-    def __init__(self, job: Job, console: Console) -> None:
-        self._job = job
+    def __init__(
+        self, options: OutputOptions, console: Console, *, local: bool, watches_progress: bool
+    ) -> None:
+        self._options = options
         self._console = console
-        self._watches_progress = job.hang_timeout is not None
+        self._local = local
+        self._watches_progress = watches_progress
         self._files = LogFiles(console)
         self._filtered: dict[str, Sink | None] = {}
         self._relays: list[Relay] = []
+        self._role = ""
 
     @property
     def log_folder(self) -> Path | None:
-        return None if self._files.is_temporary else self._files.folder
+        return self._files.lasting_folder
 
     async def prepare(self, placement: Placement) -> None:
-        job = self._job
-        ranks = range(placement.first_rank, placement.first_rank + job.nproc)
-        await self._files.make_folder(job.output.log_dir, placement, ranks)
+        options, self._role = self._options, placement.command.role
+        if options.log_dir == os.devnull:
+            return
+        if options.log_dir:
+            await self._files.make_folder(options.log_dir, placement)
         # On a network file system, appends from several hosts can overwrite each other.
         folder = Path(f"node_{placement.node_rank}" if placement.nnodes > 1 else "")
         for stream in "stdout", "stderr":
-            if self._filters(stream) and job.output.log_dir != os.devnull:
+            if options.filters(stream):
                 self._filtered[stream] = await self._files.open(folder / f"filtered_{stream}.log")
 
-    async def connect(self, local_rank: int, rank: int, tail: Tail) -> ChildOutput:
+    async def connect(
+        self, local_rank: int, rank: int, tail: Tail, scratch: Path | None
+    ) -> ChildOutput:
         out = await self._route("stdout", self._console.stdout, local_rank, rank)
         err = await self._route("stderr", self._console.stderr, local_rank, rank)
-        self._relays.append(relay := err.relay(tail))
-        child = ChildOutput(stderr=relay.write_end, relays=[relay])
+        child = ChildOutput(relays=[err.relay(tail)])
+        self._relays += child.relays
+        child.stderr = child.relays[0].write_end
         if out == err and out.console and not _is_null(out.console):
             # As under `2>&1`. From two pipes, we could not tell which was written first.
             child.stdout = child.stderr
         elif out != _Route(self._console.stdout, b"", None, None) or self._watches_progress:
-            self._relays.append(relay := out.relay())
-            child.stdout = relay.write_end
+            relay = out.relay()
+            self._relays.append(relay)
             child.relays.append(relay)
-        if (out.prefix or out.file) and "PYTHONUNBUFFERED" not in os.environ:
-            child.environ["PYTHONUNBUFFERED"] = "1"  # Our pipe would make Python hold its output.
+            child.stdout = relay.write_end
+        child.environ = self.buffering(local_rank)
         if err.console and err.console.is_terminal:
             # With no /dev/tty, a pager waits for keys on standard error. None can come there.
             child.environ["PAGER"] = "cat"
         if not os.environ.get("TORCHELASTIC_ERROR_FILE"):  # Whoever set it will look there.
-            folder = self._files.folder
-            child.error_file = rank_folder(folder, rank) / "error.json" if folder else None
+            child.error_file = self._error_file(rank, scratch)
             child.environ["TORCHELASTIC_ERROR_FILE"] = str(child.error_file or "")
         return child
 
-    async def _route(self, stream: str, console: Sink, local_rank: int, rank: int) -> _Route:
-        settings = self._job.output
-        teed = stream in settings.tee[local_rank]
-        redirected = stream in settings.redirects[local_rank]
-        wanted = settings.local_ranks_filter is None or local_rank in settings.local_ranks_filter
+    def buffering(self, local_rank: int) -> dict[str, str]:
+        """Our pipe would make Python hold its output back. This is known before any assembly."""
+        options = self._options
+        is_chosen = "stdout" in options.tee.of(local_rank) + options.redirects.of(local_rank)
+        is_relayed = is_chosen or self._prefixes_all or options.keeps_logs
+        if self._watches_progress or (is_relayed and "PYTHONUNBUFFERED" not in os.environ):
+            return {"PYTHONUNBUFFERED": "1"}
+        return {}
 
-        # --log-dir keeps everything. The temporary folder gets only what is not shown.
-        keeps_all = self._files.folder is not None and not self._files.is_temporary
+    @property
+    def _prefixes_all(self) -> bool:
+        """Both streams of every child then get a prefix, whichever are teed."""
+        return self._local or self._options.tee.for_all != "0"
+
+    def _error_file(self, rank: int, scratch: Path | None) -> Path | None:
+        if self._options.log_dir == os.devnull:
+            return None
+        if self.log_folder:
+            return rank_folder(self.log_folder, rank) / "error.json"
+        temporary = self._files.folder or scratch
+        if temporary is None:
+            return None
+        with suppress(OSError):
+            rank_folder(temporary, rank).mkdir(exist_ok=True)
+        return rank_folder(temporary, rank) / "error.json"
+
+    async def _route(self, stream: str, console: Sink, local_rank: int, rank: int) -> _Route:
+        options = self._options
+        teed = stream in options.tee.of(local_rank)
+        redirected = options.is_redirected(stream, local_rank)
+        shown = options.is_shown(local_rank)
+
+        # --log-dir keeps everything. A temporary folder gets only what is not shown.
         file = None
-        if settings.log_dir != os.devnull and (keeps_all or redirected or (teed and not wanted)):
-            file = await self._files.open_for_child(rank, stream)
-        if not wanted or (redirected and file):
+        is_kept = self.log_folder or redirected or (teed and not shown)
+        if is_kept and options.log_dir != os.devnull:
+            file = await self._files.open(rank_folder(Path(), rank) / f"{stream}.log")
+        if not shown or (redirected and file):
             return _Route(None, b"", file, None)
 
-        prefix = self._prefix(local_rank, rank) if teed or settings.prefix_all else b""
-        matching = None
-        if (teed or self._job.local) and (filtered := self._filtered.get(stream)):
-            matching = MatchingLines(filtered, prefix, self._filters(stream))
+        prefix = self._prefix(local_rank, rank) if teed or self._prefixes_all else b""
+        matching, filtered = None, self._filtered.get(stream)
+        if filtered and (teed or self._local):
+            matching = MatchingLines(filtered, prefix, options.filters(stream))
         return _Route(console, prefix, file, matching)
 
     def _prefix(self, local_rank: int, rank: int) -> bytes:
-        template = Template(self._job.output.prefix_template or "[${rank}] ")
-        names = {"role_name": self._job.role, "local_rank": local_rank, "rank": rank}
-        return os.fsencode(template.safe_substitute(names))
-
-    def _filters(self, stream: str) -> list[bytes]:
-        settings = self._job.output
-        if stream == "stdout":
-            return list(map(os.fsencode, settings.duplicate_stdout_filters))
-        return list(map(os.fsencode, settings.duplicate_stderr_filters))
+        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${rank}] "
+        names = {"role_name": self._role, "local_rank": local_rank, "rank": rank}
+        return os.fsencode(Template(template).safe_substitute(names))
 
     def close(self) -> None:
         """Pass on the last of the output. The console sees to it from there."""

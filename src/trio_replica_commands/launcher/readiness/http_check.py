@@ -10,8 +10,8 @@ import trio
 
 from trio_replica.launching import Address
 
-from ..job import HttpProbe
-from .check import Check, CheckFailed, describe, root_cause
+from . import ReadinessOptions
+from .checks import Check, CheckFailed, describe, root_cause
 
 _QUOTED_BYTES = 300
 _QUOTE_SECONDS = 0.5  # The status is known by then, so the body is not worth a long wait.
@@ -29,20 +29,20 @@ _WRONG_NAME = (62, 64)
 
 
 class HttpCheck(Check):
-    def __init__(self, settings: HttpProbe, url: str) -> None:
+    def __init__(self, options: ReadinessOptions, url: str) -> None:
         super().__init__(url, public_name="--probe")  # A URL may hold a token.
-        self._settings = settings
+        self._options = options
         parts = urlsplit(url)
-        self._address = Address(parts.hostname or "", parts.port or (443 if settings.tls else 80))
+        self._address = Address(parts.hostname or "", parts.port or (443 if options.tls else 80))
         headers = {"host": parts.netloc, "connection": "close"}
-        if settings.body is not None:
+        if options.probe_body is not None:
             headers["content-type"] = "application/json"
-            headers["content-length"] = str(len(settings.body))
-        headers |= settings.headers
+            headers["content-length"] = str(len(options.probe_body))
+        headers |= options.probe_header or {}
         # A certificate seldom names 127.0.0.1, so a Host header also says which name to expect.
         self._server_name = urlsplit(f"//{headers['host']}").hostname
         self._request = h11.Request(
-            method="GET" if settings.body is None else "POST",
+            method="GET" if options.probe_body is None else "POST",
             target=(parts.path or "/") + (f"?{parts.query}" if parts.query else ""),
             headers=list(headers.items()),
         )
@@ -50,7 +50,7 @@ class HttpCheck(Check):
     async def run(self) -> None:
         async with self._connect(self._address) as tcp:
             stream: trio.abc.Stream = tcp
-            if tls := self._settings.tls:
+            if tls := self._options.tls:
                 name = self._server_name
                 stream = trio.SSLStream(tcp, tls, server_hostname=name, https_compatible=True)
             try:
@@ -64,7 +64,7 @@ class HttpCheck(Check):
     async def _exchange(self, stream: trio.abc.Stream) -> AsyncGenerator[h11.Response | h11.Data]:
         """Send the request. Yield the response's head, and then each piece of its body."""
         http = h11.Connection(h11.CLIENT)
-        parts = self._request, h11.Data(self._settings.body or b""), h11.EndOfMessage()
+        parts = self._request, h11.Data(self._options.probe_body or b""), h11.EndOfMessage()
         await stream.send_all(b"".join(http.send(part) or b"" for part in parts))
         while not isinstance(event := http.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Response | h11.Data):
@@ -74,7 +74,7 @@ class HttpCheck(Check):
             elif event is h11.NEED_DATA:
                 data = await stream.receive_some()
                 if not data and http.their_state is h11.SEND_RESPONSE:
-                    advice = "" if self._settings.tls else "; if it speaks TLS, use https://"
+                    advice = "" if self._options.tls else "; if it speaks TLS, use https://"
                     raise CheckFailed(f"the connection closed without an answer{advice}")
                 http.receive_data(bytes(data))
 
@@ -85,7 +85,7 @@ class HttpCheck(Check):
             advice = f"; {_ADVICE[status]}" if status in _ADVICE else ""
             quote = self._quote(await _beginning(answer))
             raise CheckFailed(f"status {status}", quote=quote, advice=advice)
-        if self._settings.body is not None:
+        if self._options.probe_body is not None:
             # An engine that streams says 200 before it has done any work.
             async for _ in answer:
                 pass
@@ -94,7 +94,7 @@ class HttpCheck(Check):
         """A server may repeat a token in any form, so with one we repeat nothing that it says."""
         if not theirs.strip():
             return ""
-        if self._settings.headers.keys() - {"host", "content-type"}:
+        if set(self._options.probe_header or ()) - {"host", "content-type"}:
             return " (its text is not shown, since it might repeat a --probe-header)"
         return f" ({' '.join(theirs.split())[:_QUOTED_BYTES]})"
 

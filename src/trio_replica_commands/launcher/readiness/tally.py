@@ -12,6 +12,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -20,9 +21,26 @@ from trio_replica import Replica, printable
 from trio_replica_commands.plumbing import clip
 from trio_replica_commands.wording import name_nodes
 
-from .reason import Reason
-
 logger = logging.getLogger("trio_replica.run")
+
+
+class Reason(NamedTuple):
+    """Why something is not ready, worded once for the job's owner and once for anyone."""
+
+    full: str  # For the log. It may quote an engine's answer or a command's output.
+    public: str  # For the health port, which asks nobody who they are. It has only our own words.
+
+    @staticmethod
+    def in_our_words(text: str) -> "Reason":
+        return Reason(text, text)
+
+    def map(self, change: Callable[[str], str]) -> "Reason":
+        return Reason(change(self.full), change(self.public))
+
+
+class GaveUp(Exception):
+    """The engine has had all the time, or all the chances, that the user allowed."""
+
 
 _NOT_STARTED = Reason.in_our_words("its children have not started")
 _NO_WORD = Reason.in_our_words("waiting for the other nodes")

@@ -15,7 +15,7 @@ from trio_replica_commands.signals import signal_name
 from ..children import ChildRecord, Children
 from ..failure import Failure
 from ..job import Job
-from ..output.log_folder import rank_folder
+from ..output.log_files import rank_folder
 from ..placement import Placement
 from . import format
 from .merging import write_merged
@@ -26,11 +26,11 @@ _PATIENCE_SECONDS = 5  # The folder may be on a shared file system that has stop
 
 
 async def write_report(
-    job: Job, children: Children | None, failure: Failure | None, started: float
+    job: Job, children: Children, failure: Failure | None, started: float
 ) -> None:
     """`started` is `time.time()` at the assembly."""
-    if not (children and (folder := children.log_folder) and (placement := children.placement)):
-        return
+    folder, placement = children.log_folder, children.placement
+    assert folder is not None and placement is not None
     report = format.Report(
         name=placement.name,
         replica_id=placement.replica_id,
@@ -42,7 +42,7 @@ async def write_report(
         run_started_at=format.moment(placement.run_started / 1e6),
         started_at=format.moment(started),
         ended_at=format.moment(time.time()),
-        restarts=format.Restarts(placement.restarts_spent, job.max_restarts),
+        restarts=format.Restarts(placement.restarts_spent, job.restarts.max_restarts),
         nnodes=placement.nnodes,
         ranks=_as_heard_of(job, placement, failure),
     )

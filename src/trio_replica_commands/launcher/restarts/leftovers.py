@@ -24,7 +24,7 @@ import trio
 
 from trio_replica import printable
 
-from ..job import Job
+from . import RestartOptions
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -48,8 +48,8 @@ class _Leftover:
 class Leftovers:
     """One for each launcher. With --local the nodes share it, so that a file is named once."""
 
-    def __init__(self, job: Job) -> None:
-        can_help = job.max_restarts > 0 and not job.before_attempt
+    def __init__(self, options: RestartOptions) -> None:
+        can_help = options.max_restarts > 0 and not options.before_attempt
         self._advice = _ADVICE if can_help else ""
         self._attempt = -1
         self._before: set[_Entry] | None = None

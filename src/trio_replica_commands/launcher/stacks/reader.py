@@ -40,7 +40,7 @@ _DUMP_BYTES = 256 * 1024  # for each process
 
 
 class StackReader:
-    """One for each node and attempt. `folder` is private and empty, or None to do nothing."""
+    """One for each node and attempt. `folder` is private, or None to do nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder

@@ -8,3 +8,34 @@ Forking every child from one warm parent would take less memory. But a fork lose
 an import started, repeats its random state, and is no child of its own guardian. A standby is an
 ordinary process from an ordinary `open_child`, so none of that needs mending.
 """
+
+from dataclasses import dataclass
+
+from ...options import flag, listed, switch
+from ...plumbing import quoted
+
+
+def _parse_modules(texts: list[str]) -> tuple[str, ...]:
+    names = listed(texts)
+    for name in names:
+        if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(
+                f"give a name as `import` does, such as torch._dynamo, not {quoted(name)}"
+            )
+    return tuple(dict.fromkeys(names))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmOptions:
+    warm: bool = switch("Import PyTorch and the like ahead of time, for a quick restart.")
+    preload: tuple[str, ...] = flag(
+        (),
+        _parse_modules,
+        "MODULE",
+        "Import this ahead of time too, and for the first start. It implies --warm.",
+        repeated=True,
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.warm or bool(self.preload)

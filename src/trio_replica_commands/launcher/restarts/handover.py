@@ -20,12 +20,13 @@ from typing import Annotated, Literal
 import msgspec
 import trio
 
-from trio_replica import Replica
+from trio_replica import Assembled, Ended, Event, Replica
 from trio_replica.launching import from_ranges, to_ranges
 from trio_replica_commands.wording import name_nodes
 
-from .failure import NodeRanges
-from .job import CannotStart, Job
+from ..failure import NodeRanges
+from ..meeting import Meeting
+from ..placement import gather_from_all
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -60,19 +61,25 @@ class _Assembly:
 class Handover:
     """What one node remembers of earlier assemblies, and its part in deciding how long to wait."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._own_seconds = job.silence_timeout + job.grace + _MARGIN_SECONDS
+    def __init__(self, meeting: Meeting, grace: float) -> None:
+        self._meeting = meeting
+        self._own_seconds = meeting.silence_timeout + grace + _MARGIN_SECONDS
         self._seconds_to_stop = self._own_seconds  # The most that any node needs.
         self._last_role: _Role = "new"
         self._earlier: list[_Assembly] = []
+        self._id, self._ended_at = "", 0.0  # of the latest assembly
 
     def was_a_spare(self) -> None:
         self._last_role = "spare"
 
-    def attempt_failed(self, id: str, accounted_for: Iterable[int], ended_at: float) -> None:
-        """`ended_at` is the time of the verdict. No node hears from the replica after that."""
-        assembly = _Assembly(id, set(accounted_for), ended_at + self._seconds_to_stop)
+    def observe(self, event: Event) -> None:
+        if isinstance(event, Assembled):
+            self._id = event.id
+        elif isinstance(event, Ended):
+            self._ended_at = trio.current_time()  # No node hears from the replica after this.
+
+    def attempt_failed(self, accounted_for: Iterable[int]) -> None:
+        assembly = _Assembly(self._id, set(accounted_for), self._ended_at + self._seconds_to_stop)
         self._earlier = [*self._earlier, assembly][-_MOST_REMEMBERED:]
         self._last_role = "seated"
 
@@ -83,12 +90,7 @@ class Handover:
             _Told(each.id, max(each.all_stopped_at - now, 0), to_ranges(each.accounted_for))
             for each in self._earlier
         ]
-        ours = _Offer(self._own_seconds, told, self._last_role)
-        try:
-            answers = await replica.all_gather(msgspec.to_builtins(ours))
-            offers = msgspec.convert(answers, list[_Offer])
-        except msgspec.ValidationError as error:
-            raise CannotStart(f"a peer's launcher sent a malformed handover: {error}") from None
+        offers = await gather_from_all(replica, _Offer(self._own_seconds, told, self._last_role))
         self._seconds_to_stop = max(offer.seconds_to_stop for offer in offers)
         # These are kept in case this attempt fails before the wait is over.
         self._earlier = _unaccounted_for(offers, replica.nnodes)
@@ -100,7 +102,7 @@ class Handover:
         if not self._earlier:
             return -math.inf
         last = max(self._earlier, key=lambda each: each.all_stopped_at)
-        if self._job.speaks(replica.rank):
+        if self._meeting.speaks(replica.rank):
             _log_the_wait(last, replica.nnodes)
         return last.all_stopped_at
 

@@ -1,4 +1,4 @@
-"""Passing a signal to a child's process group without killing the child's helpers.
+"""Which signals stop the children, and passing one on without killing their helpers.
 
 A wrapper script passes nothing on, so a signal must go to the whole group. But suppose that a
 script saves on SIGUSR2, and has data loaders that know nothing of that signal. They would die of
@@ -7,6 +7,7 @@ ancestors in the group is prepared for that signal.
 """
 
 import os
+import re
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +15,49 @@ from pathlib import Path
 
 from trio_replica import Child
 
+from ..options import flag, listed, seconds_or_zero
+from ..plumbing import quoted
+
 _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
 # Programs expect these to reach the whole group, as they do from a keyboard.
 _FOR_EVERYONE = (signal.SIGINT, signal.SIGQUIT, signal.SIGKILL)
+# These cannot be caught, or tell of the launcher's own faults, children or terminal.
+_NEVER_ENDING = re.compile(
+    "SIG(KILL|STOP|SEGV|BUS|FPE|ILL|PIPE|XFSZ|CHLD|CONT|TSTP|TTIN|TTOU|WINCH)"
+)
+
+
+def _parse_signals(text: str) -> frozenset[int]:
+    numbers = set()
+    for name in listed([text]) or [text]:
+        number = signal.Signals.__members__.get("SIG" + name.upper().removeprefix("SIG"))
+        if number is None or _NEVER_ENDING.fullmatch(number.name):
+            raise ValueError(
+                f"name signals that can end the job, as in SIGTERM,SIGUSR1, not {quoted(name)}"
+            )
+        numbers.add(number)
+    return frozenset(numbers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoppingOptions:
+    grace: float = flag(
+        30,  # As in torchrun, since saving a checkpoint takes a while.
+        seconds_or_zero,
+        "SECONDS",
+        "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout. With --serve, "
+        "the default is 10.",
+    )
+    signals_to_handle: frozenset[int] = flag(
+        frozenset([signal.SIGQUIT]),
+        _parse_signals,
+        "NAME,...",
+        "The signals that end the job, as SIGTERM and SIGINT always do. [default: SIGQUIT]",
+    )
+
+    def ends_the_job(self, number: int) -> bool:
+        """Any other signal is only passed on."""
+        return number in (signal.SIGTERM, signal.SIGINT, *self.signals_to_handle)
 
 
 @dataclass(frozen=True)
