@@ -99,6 +99,10 @@ class Given:
         """What to call that flag in a message, since its value may have come from a variable."""
         return self._sources.get(name, name)
 
+    def put(self, name: str, texts: list[str], *, source: str) -> None:
+        """Give the flag these values, even if they are empty or it has others."""
+        self._texts[name], self._sources[name] = texts, source
+
     def fall_back(self, name: str, texts: Iterable[str], *, source: str) -> None:
         """Take the flag's value from somewhere else, unless it has one."""
         filled = [text for text in texts if text and text.strip()]
@@ -153,6 +157,7 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
         self.takes_a_value = {"-h": False, "--help": False}
+        self.main_name: dict[str, str] = {}  # for each of a flag's names
         for title, features in sections.items():
             flags = {name: spec for each in features for _, name, spec in _flags_of(each)}
             group = self.add_argument_group(title)
@@ -168,6 +173,7 @@ class Parser(argparse.ArgumentParser):
                 *names, dest=name, help=spec.help, action="append", metavar=spec.metavar
             )
         self.takes_a_value |= dict.fromkeys(names, spec.metavar is not None)
+        self.main_name |= dict.fromkeys(names, name)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
