@@ -9,9 +9,11 @@ Nothing is shielded, so cancelling `serve` closes the port and every connection 
 whatever the clients do.
 """
 
+import errno
 import logging
+import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NoReturn
@@ -22,8 +24,6 @@ import trio
 
 from trio_replica.launching import Address
 
-from .http_bodies import Body, BodyStore
-
 logger = logging.getLogger("trio_replica.http")
 
 TEXT = "text/plain; charset=utf-8"
@@ -31,6 +31,7 @@ JSON = "application/json"
 
 _LINGER_SECONDS = 2
 _BODY_READ_BYTES = 64 * 1024
+_ALWAYS_IN_MEMORY = 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ async def serve(
 class Exchange:
     """One whole request, and the means to answer it: `respond`, or `start_stream` and `send`."""
 
-    def __init__(self, connection: "_Connection", request: h11.Request, body: Body) -> None:
+    def __init__(self, connection: "_Connection", request: h11.Request, body: "_Body") -> None:
         self._connection = connection
         path, _, query = request.target.decode("latin-1").partition("?")
         self.path = unquote(path)
@@ -96,19 +97,21 @@ class Exchange:
         self._body = body
         self.body_size = body.size
 
-    @property
-    def body(self) -> bytes:
-        return self._body.read()
-
     def take_body(self) -> bytes:
-        """Return the body and stop holding it, for a handler that runs for long."""
-        data = self._body.read()
-        self._body.discard()
-        return data
+        """Return the body and stop holding it, since a handler may run for long. Call it once."""
+        with closing(self._body):
+            return self._body.read()
 
     def addresses(self) -> tuple[Address, Address] | None:
         """The client's and ours, unless the connection is not plain TCP or has been reset."""
-        return self._connection.addresses()
+        stream = self._connection.stream
+        if not isinstance(stream, trio.SocketStream):
+            return None
+        try:
+            client, ours = stream.socket.getpeername(), stream.socket.getsockname()
+        except OSError:
+            return None
+        return Address(*client[:2]), Address(*ours[:2])
 
     def require_method(self, *methods: str) -> None:
         """Raise a 405 for any other method. GET implies HEAD, whose body is left out for you."""
@@ -128,7 +131,8 @@ class Exchange:
 
     async def send(self, data: bytes, *, last: bool = False) -> None:
         """Send part of a stream. A stream without a last part reaches the client as truncated."""
-        await self._connection.send(h11.Data(data), *([h11.EndOfMessage()] if last else []))
+        ending = [h11.EndOfMessage()] if last else []
+        await self._connection.send(h11.Data(data), *ending)
 
 
 def _response(status: int, headers: Mapping[str, str]) -> h11.Response:
@@ -140,32 +144,65 @@ class _ClientGone(Exception):
     """The client has disconnected, or has stopped reading."""
 
 
+@dataclass
+class _AllBodies:
+    limits: Limits
+    size: int = 0
+
+
+class _Body:
+    """One request's body, from its first byte until its handler has read it.
+
+    A limit on each body does not bound their sum. Nor can we stop reading when the sum is large,
+    since a client may finish none of its uploads until all have been sent. So past one bound bodies
+    go to temporary files, and past another they are refused.
+    """
+
+    def __init__(self, all_bodies: _AllBodies) -> None:
+        self.size = 0
+        self._all = all_bodies
+        self._file = tempfile.SpooledTemporaryFile()  # noqa: SIM115 (`close` closes it)
+
+    def append(self, data: bytes | bytearray) -> None:
+        """Raises `OSError` if there is no room."""
+        limits = self._all.limits
+        self.size += len(data)
+        self._all.size += len(data)
+        if self.size > _ALWAYS_IN_MEMORY:
+            if self._all.size > limits.all_bodies:
+                raise OSError(errno.ENOBUFS, f"bodies of {limits.all_bodies} bytes are waiting")
+            if self._all.size > limits.all_bodies_in_memory:
+                self._file.rollover()
+        self._file.write(data)
+
+    def read(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read()
+
+    def close(self) -> None:
+        self._all.size -= self.size
+        self.size = 0
+        with suppress(OSError):  # Closing flushes, which fails on a full disk.
+            self._file.close()
+
+
 class _Connection:
     def __init__(self, stream: trio.abc.HalfCloseableStream, limits: Limits) -> None:
-        self._stream = stream
+        self.stream = stream
         self._limits = limits
         self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.header_bytes)
         self._omit_body = False
 
-    def addresses(self) -> tuple[Address, Address] | None:
-        if not isinstance(self._stream, trio.SocketStream):
-            return None
-        socket = self._stream.socket
-        try:
-            return Address(*socket.getpeername()[:2]), Address(*socket.getsockname()[:2])
-        except OSError:
-            return None
-
     async def receive(self, most: int | None = None) -> bool:
         """Pass some bytes to the parser. False at the end of the stream."""
         try:
-            data = await self._stream.receive_some(most or self._limits.header_bytes)
+            data = await self.stream.receive_some(most or self._limits.header_bytes)
         except trio.BrokenResourceError:
             data = b""
         self.h11.receive_data(bytes(data))
         return bool(data)
 
-    async def read_request(self, body: Body) -> Exchange:
+    async def read_request(self, body: _Body) -> Exchange:
         self._omit_body = False
         seconds = self._limits.request_seconds
         with trio.move_on_after(seconds):
@@ -180,7 +217,7 @@ class _Connection:
                 raise HTTPError(error.error_status_hint, f"bad HTTP request: {error}") from None
         raise HTTPError(408, f"the request did not arrive in full within {seconds:g} s")
 
-    async def _read_body(self, request: h11.Request, body: Body) -> None:
+    async def _read_body(self, request: h11.Request, body: _Body) -> None:
         self._check_body_size(int(dict(request.headers).get(b"content-length", 0)))
         if self.h11.they_are_waiting_for_100_continue:
             await self.send(h11.InformationalResponse(status_code=100, headers=[]))
@@ -193,7 +230,8 @@ class _Connection:
                 raise HTTPError(503, message) from None
 
     def _check_body_size(self, size: int) -> None:
-        if size > (limit := self._limits.body_bytes):
+        limit = self._limits.body_bytes
+        if size > limit:
             raise HTTPError(413, f"the request body is over the limit of {limit} bytes")
 
     async def _next_event(self, most: int | None = None) -> object:
@@ -206,7 +244,7 @@ class _Connection:
         data = b"".join(self.h11.send(event) or b"" for event in kept)
         try:
             with trio.fail_after(self._limits.send_seconds):
-                await self._stream.send_all(data)
+                await self.stream.send_all(data)
         except BaseException as error:
             self.h11.send_failed()
             if isinstance(error, trio.BrokenResourceError | trio.TooSlowError):
@@ -231,8 +269,8 @@ class _Connection:
     async def linger(self) -> None:
         """Closing with bytes unread would reset a client that is yet to read our answer."""
         with trio.move_on_after(_LINGER_SECONDS), suppress(trio.BrokenResourceError):
-            await self._stream.send_eof()
-            while await self._stream.receive_some():
+            await self.stream.send_eof()
+            while await self.stream.receive_some():
                 pass
 
 
@@ -241,9 +279,7 @@ class _Server:
         self._handler = handler
         self._limits = limits
         self._render_error = render_error
-        self._bodies = BodyStore(
-            memory_bytes=limits.all_bodies_in_memory, total_bytes=limits.all_bodies
-        )
+        self._bodies = _AllBodies(limits)
         self._open: set[trio.CancelScope] = set()
         self._awaiting_request: dict[trio.CancelScope, None] = {}  # oldest first
 
@@ -258,7 +294,7 @@ class _Server:
             try:
                 idle_seconds = self._limits.idle_seconds
                 while True:
-                    with self._bodies.new_body() as body:
+                    with closing(_Body(self._bodies)) as body:
                         if not await self._serve_request(connection, scope, body, idle_seconds):
                             break
                     connection.h11.start_next_cycle()
@@ -276,7 +312,7 @@ class _Server:
         return len(self._open) < self._limits.connections
 
     async def _serve_request(
-        self, connection: _Connection, scope: trio.CancelScope, body: Body, idle_seconds: float
+        self, connection: _Connection, scope: trio.CancelScope, body: _Body, idle_seconds: float
     ) -> bool:
         """Return whether the connection can take another request."""
         self._awaiting_request[scope] = None
@@ -288,7 +324,7 @@ class _Server:
                     return False
             exchange = await connection.read_request(body)
         except HTTPError as error:
-            body.discard()
+            body.close()
             await self._refuse(connection, error, close=True)
             await connection.linger()
             return False
@@ -319,5 +355,7 @@ class _Server:
     ) -> None:
         """Respond with `error`, unless a response has already begun."""
         if connection.h11.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            headers = {**error.headers, **({"connection": "close"} if close else {})}
+            headers = dict(error.headers)
+            if close:
+                headers["connection"] = "close"
             await connection.respond(error.status, *self._render_error(error), headers)

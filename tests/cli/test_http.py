@@ -50,7 +50,7 @@ class Server(trio.abc.Listener):
             case "/echo path":
                 await exchange.respond(200, exchange.headers["host"])
             case "/body":
-                await exchange.respond(200, exchange.body)
+                await exchange.respond(200, exchange.take_body())
             case "/take":
                 exchange.take_body()
                 await trio.sleep_forever()
