@@ -8,14 +8,17 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
-import click
 import msgspec
 import trio
 
 from trio_replica import printable
-from trio_replica_commands.demo_rank import Bound, Gathered, LeftBlock, Milestone, Orders, Ready
+
+from .demo_rank import Bound, Gathered, LeftBlock, Milestone, Orders, Ready
+from .options import CommandError, Parser, UsageError, flag, one_of, whole_number
+from .plumbing import quoted
 
 R = TypeVar("R", bound=Milestone)
 
@@ -31,9 +34,47 @@ _EXPECTED_KIND = {
     "none": "finished",
 }
 _REPORTS = msgspec.json.Decoder(Ready | Bound | Gathered | LeftBlock)
+_BOLD, _CYAN, _BOLD_GREEN = "1", "36", "1;32"  # a terminal's codes
+
+_DESCRIPTION = """\
+Watch real processes assemble, lose a rank and all say which.
+
+The processes meet on loopback and exchange a value. Then the fault is injected,
+and each shows what it saw and how soon. The exit status is 0 only if all
+reacted as they should."""
 
 
-class DemoFailed(click.ClickException):
+@dataclass(frozen=True, kw_only=True)
+class DemoOptions:
+    nnodes: int = flag(
+        4, whole_number(2, 64), "N", "How many ranks, counting the leader. Each is a process."
+    )
+    fault: str = flag(
+        "kill",
+        lambda text: one_of(*_EXPECTED_KIND)(text.lower()),
+        "|".join(_EXPECTED_KIND),
+        "What befalls one worker: SIGKILL, SIGSTOP, never starting, or nothing. [default: kill]",
+    )
+
+
+def main(words: list[str]) -> None:
+    parser = Parser("trio-replica demo [OPTIONS]", _DESCRIPTION, {"Options": [DemoOptions]})
+    given, arguments = parser.read(words)
+    if arguments:
+        raise UsageError(f"the demo takes no argument, such as {quoted(arguments[0])}")
+    options = given.read(DemoOptions)
+    if os.name != "posix":
+        raise CommandError("the demo needs POSIX signals; on Windows, run it in WSL")
+    try:
+        trio.run(Demo(options.nnodes, options.fault).run)
+    except KeyboardInterrupt:
+        _say("\nInterrupted; every rank has been stopped.")
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as under `| head`
+        os._exit(1)  # Python would try the pipe again as it exits, and complain.
+
+
+class DemoFailed(CommandError):
     def __init__(self, problem: str) -> None:
         super().__init__("\n".join(_lines(f"the demo failed: {problem}")))
 
@@ -53,7 +94,8 @@ class Rank:
 
     async def expect(self, kind: type[R], deed: str) -> R:
         with trio.move_on_after(PATIENCE) as patience:
-            if (report := await self._next_report()) is None:
+            report = await self._next_report()
+            if report is None:
                 status = await self.process.wait()
                 raise DemoFailed(f"rank {self.number} did not {deed}: it {_exited(status)}")
         if patience.cancelled_caught:
@@ -65,7 +107,8 @@ class Rank:
 
     async def expect_exit(self, expected: int) -> None:
         with trio.move_on_after(PATIENCE):
-            if (status := await self.process.wait()) != expected:
+            status = await self.process.wait()
+            if status != expected:
                 raise DemoFailed(f"rank {self.number} {_exited(status)}, not {expected}")
             return
         raise DemoFailed(f"rank {self.number} did not exit within {PATIENCE:g} s")
@@ -78,7 +121,8 @@ class Rank:
                 with suppress(msgspec.DecodeError):  # A site's start-up hook may print, too.
                     report: Milestone = _REPORTS.decode(line)
                     return report
-            if not (data := await self.process.stdout.receive_some()):
+            data = await self.process.stdout.receive_some()
+            if not data:
                 return None
             self._unread += data
 
@@ -197,7 +241,7 @@ class Demo:
             verdict = f"the leader named rank {self.victim}"
         else:
             verdict = f"all {len(survivors)} other ranks named rank {self.victim}"
-        click.secho(f"\nOK: {verdict} within {slowest}, and exited.", fg="green", bold=True)
+        _say(_styled(f"\nOK: {verdict} within {slowest}, and exited.", _BOLD_GREEN))
 
     async def reap(self) -> None:
         for rank in self.ranks:
@@ -209,8 +253,18 @@ class Demo:
                 await rank.process.wait()
 
 
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _styled(text: str, code: str) -> str:
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
+        return text
+    return f"\x1b[{code}m{text}\x1b[0m"
+
+
 def _heading(text: str) -> None:
-    click.secho(text, bold=True)
+    _say(_styled(text, _BOLD))
 
 
 def _lines(text: str) -> list[str]:
@@ -227,7 +281,7 @@ def _row(rank: Rank, figure: str, text: str) -> None:
         lines = [
             part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)
         ]
-    click.echo(click.style(name, fg="cyan") + figure + f"\n{' ' * indent}".join(lines))
+    _say(_styled(name, _CYAN) + figure + f"\n{' ' * indent}".join(lines))
 
 
 def _milliseconds(seconds: float) -> str:
@@ -236,37 +290,3 @@ def _milliseconds(seconds: float) -> str:
 
 def _exited(status: int) -> str:
     return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
-
-
-@click.command("demo")
-@click.option(
-    "--nnodes",
-    type=click.IntRange(2, 64),
-    default=4,
-    show_default=True,
-    help="How many ranks, counting the leader. Each is a process.",
-)
-@click.option(
-    "--fault",
-    type=click.Choice(list(_EXPECTED_KIND), case_sensitive=False),
-    default="kill",
-    show_default=True,
-    help="What befalls one worker: SIGKILL, SIGSTOP, never starting, or nothing.",
-)
-def command(nnodes: int, fault: str) -> None:
-    """Watch real processes assemble, lose a rank and all say which.
-
-    The processes meet on loopback and exchange a value. Then the fault is injected, and each
-    shows what it saw and how soon. The exit status is 0 only if all reacted as they should.
-    """
-    if os.name != "posix":
-        raise click.ClickException("the demo needs POSIX signals; on Windows, run it in WSL")
-    try:
-        trio.run(Demo(nnodes, fault).run)
-    except KeyboardInterrupt:
-        click.echo("\nInterrupted; every rank has been stopped.")
-        sys.exit(128 + signal.SIGINT)
-
-
-def main(words: list[str]) -> None:
-    command.main(words, prog_name="trio-replica demo", help_option_names=["-h", "--help"])

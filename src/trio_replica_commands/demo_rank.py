@@ -96,7 +96,8 @@ def main() -> None:
     logging.getLogger("trio_replica").addHandler(logging.NullHandler())
     # Python's start-up is over, so no deadline and no figure includes it.
     report(Ready())
-    if not (line := sys.stdin.buffer.readline()):
+    line = sys.stdin.buffer.readline()
+    if not line:
         sys.exit(1)
     threading.Thread(target=exit_with_the_demo, daemon=True).start()
     outcome = trio.run(take_part, msgspec.json.decode(line, type=Orders))

@@ -1,4 +1,5 @@
 import os
+import pty
 import re
 import select
 import signal
@@ -105,6 +106,52 @@ def test_a_rank_that_hangs_fails_the_demo(monkeypatch):
     assert "rank 0 did not start within 0.05 s" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--nnodes", "1"], "--nnodes: give a whole number from 2 to 64"),
+        (["--fault", "fire"], "--fault: give kill or freeze"),
+        (["kill"], "takes no argument"),
+    ],
+)
+def test_mistakes_are_refused(words, complaint):
+    result = run_demo(*words)
+    assert result.exit_code == 2
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("on_a_terminal", "no_color", "coloured"),
+    [(True, "", True), (True, "1", False), (False, "", False)],
+)
+def test_colours_are_only_for_a_terminal_that_wants_them(on_a_terminal, no_color, coloured):
+    ours, theirs = pty.openpty() if on_a_terminal else os.pipe()
+    command = [sys.executable, "-m", "trio_replica", "demo", "--nnodes=2", "--fault=NONE"]
+    output = b""
+    with (
+        subprocess.Popen(
+            command, stdout=theirs, env=os.environ | {"NO_COLOR": no_color}
+        ) as process,
+        open(ours, "rb", buffering=0) as screen,
+    ):
+        os.close(theirs)
+        with suppress(OSError):  # This is how a terminal ends, on Linux.
+            while data := screen.read(4096):
+                output += data
+    assert process.returncode == 0
+    assert b"OK: all 2 ranks finished" in output
+    assert (b"\x1b[" in output) is coloured
+
+
+def test_a_reader_that_leaves_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as stdout:
+        command = [sys.executable, "-m", "trio_replica", "demo"]
+        result = subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"")
+
+
 def is_stopped(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
 
@@ -116,7 +163,7 @@ def test_nothing_outlives_the_demo_not_even_a_frozen_rank(signum, status):
         "import signal; from trio_replica_commands import demo\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # Ignored in background jobs.
         "demo.SHORT_TIMEOUT = 3600\n"
-        "demo.command(['--fault=freeze', '--nnodes=2'])"
+        "demo.main(['--fault=freeze', '--nnodes=2'])"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program],
