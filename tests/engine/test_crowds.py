@@ -13,9 +13,9 @@ import pytest
 import trio
 
 from tests.engine.processes import PATIENCE
-from trio_replica._util.open_files import make_room_for
-from trio_replica_commands.engine.port import BurstListener
-from trio_replica_commands.engine.reading import BodyReader
+from trio_replica.launching import make_room_for
+from trio_replica_commands.engine.api import BurstListener
+from trio_replica_commands.engine.requests import BodyReader
 
 
 def body_of(size):

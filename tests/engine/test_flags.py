@@ -1,34 +1,15 @@
 """From a real engine's command line to this rank's settings."""
 
 import math
-import os
-import shlex
 
-import click
 import pytest
 import trustme
 
+from tests.cli.invoking import invoke
 from trio_replica import Rendezvous
-from trio_replica_commands.engine import command as engine
+from trio_replica_commands.options import CommandError
 
 VLLM_WORKER = "serve m --nnodes 4 --node-rank 2 --headless"
-
-
-@pytest.fixture
-def parse(monkeypatch):
-    """Run the command up to the point where it would start the rank."""
-
-    def parse(line, **environ):
-        started = []
-
-        monkeypatch.setattr(os, "environ", environ)
-        monkeypatch.setattr(engine, "run_and_exit", lambda main, _: started.extend(main.args))
-        monkeypatch.setattr(engine, "configure_logging", lambda log_format: None)
-        monkeypatch.setattr(engine, "make_room_for", lambda connections: None)
-        engine.command.main(shlex.split(line), "engine", standalone_mode=False)
-        return started[0]
-
-    return parse
 
 
 @pytest.mark.parametrize(
@@ -65,7 +46,11 @@ def parse(monkeypatch):
 )
 def test_either_engines_flags_and_defaults(parse, line, rendezvous, host, port):
     settings = parse(line)
-    assert (settings.rendezvous, settings.host, settings.port) == (rendezvous, host, port)
+    assert (settings.placement.rendezvous, settings.options.host, settings.options.port) == (
+        rendezvous,
+        host,
+        port,
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,18 +67,24 @@ def test_either_engines_flags_and_defaults(parse, line, rendezvous, host, port):
 )
 def test_other_flags_are_ignored_with_or_without_values(parse, line):
     settings = parse(line)
-    assert (settings.model, settings.served_names, settings.port) == ("m", ("m",), 1)
+    assert (settings.options.model, settings.options.served_names, settings.options.port) == (
+        "m",
+        ("m",),
+        1,
+    )
 
 
 def test_the_scheduler_is_read_only_without_multi_node_flags(parse):
     pod = {"LWS_WORKER_INDEX": "1", "LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": "n0"}
-    assert parse("m", **pod).rendezvous == Rendezvous("n0", 1, 2)
-    assert parse("m --nnodes 2 --master-addr n0", **pod).rendezvous == Rendezvous("n0:29501", 0, 2)
+    assert parse("m", **pod).placement.rendezvous == Rendezvous("n0", 1, 2)
+    assert parse("m --nnodes 2 --master-addr n0", **pod).placement.rendezvous == Rendezvous(
+        "n0:29501", 0, 2
+    )
 
 
 @pytest.mark.parametrize(("text", "tokens"), [("9", 9), ("1.5k", 1500), ("2K", 2048)])
 def test_context_lengths(parse, text, tokens):
-    assert parse(f"--max-model-len {text}").max_model_len == tokens
+    assert parse(f"--max-model-len {text}").options.max_model_len == tokens
 
 
 def test_credentials_reach_the_rank(parse, tmp_path):
@@ -101,7 +92,7 @@ def test_credentials_reach_the_rank(parse, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca")
     line = f"{VLLM_WORKER} --secret-file {tmp_path}/secret --tls-ca {tmp_path}/ca"
     settings = parse(line, VLLM_API_KEY="key")
-    assert (settings.secret, settings.api_keys) == (b"hush", ("key",))
+    assert (settings.security.secret, settings.options.api_key) == (b"hush", ("key",))
     assert settings.tls.cert_store_stats()["x509_ca"] == 1
 
 
@@ -118,14 +109,14 @@ def test_credentials_reach_the_rank(parse, tmp_path):
 )
 def test_sim_values_can_be_aimed_at_ranks(parse, flags, variable, seconds):
     settings = parse(f"{VLLM_WORKER} {flags}", TRIO_REPLICA_SIM_LOAD_TIME=variable)
-    assert settings.load_time == seconds
+    assert settings.faults.sim_load_time == seconds
 
 
 @pytest.mark.parametrize(
     ("value", "on"), [("", True), ("1", True), ("false", False), ("@2", True), ("true@1", False)]
 )
 def test_sim_switches(parse, value, on):
-    assert parse(f"{VLLM_WORKER} --sim-never-join {value} --port 1").faults.never_join is on
+    assert parse(f"{VLLM_WORKER} --sim-never-join {value} --port 1").faults.sim_never_join is on
 
 
 @pytest.mark.parametrize(
@@ -138,6 +129,8 @@ def test_sim_switches(parse, value, on):
         ("serve m --nnodes 2 --master-addr ''", "--master-addr takes a host"),
         ("serve m --nnodes 2 --node-rank ''", "--node-rank"),
         ("serve m --master-addr --nnodes 2", "--master-addr needs a value"),
+        ("serve m --port ''", "--port: give a whole number"),
+        ("serve m --headless=false", "--headless takes no value"),
         ("serve m n", "expected one model"),
         ("serve ''", "cannot be a model's name"),
         ("--model-path m --nnodes 2", "needs --dist-init-addr"),
@@ -160,20 +153,24 @@ def test_sim_switches(parse, value, on):
         ("--max-model-len 0", "a number of tokens"),
         ("--sim-crash-afer 1", "--sim-crash-after"),
         ("--sim-crash-after nan", "number of seconds"),
+        ("m -n 2 --sim-crash-after soon@1", "number of seconds"),
+        ("--sim-never-join perhaps", "give true or false"),
         ("--sim-crash-after 1@x", "after @ come ranks"),
         ("--sim-crash-after 1@1", "the last rank is 0"),
         ("--sim-once /dev/null/fired", "needs a directory"),
     ],
 )
 def test_launch_mistakes_are_refused(parse, line, message):
-    with pytest.raises(click.UsageError) as caught:
+    with pytest.raises(CommandError) as caught:
         parse(line)
-    assert message in caught.value.format_message()
+    assert message in str(caught.value)
 
 
-@pytest.mark.parametrize(("line", "code"), [("m -tp 3 -n 2", 1), ("m -tp three", 2)])
+@pytest.mark.parametrize(
+    ("line", "code"), [("m -tp 3 -n 2", 1), ("m -r -1", 1), ("m -tp three", 2)]
+)
 def test_only_what_the_real_parser_refuses_exits_with_2(parse, line, code):
-    with pytest.raises(click.UsageError) as caught:
+    with pytest.raises(CommandError) as caught:
         parse(line)
     assert caught.value.exit_code == code
 
@@ -193,65 +190,11 @@ def test_only_what_the_real_parser_refuses_exits_with_2(parse, line, code):
 )
 def test_each_data_parallel_engine_is_a_rank(parse, flags, rendezvous, further_ranks):
     settings = parse(f"serve m -dp 4 --max-num-seqs 3 {flags}")
-    assert (settings.rendezvous, settings.further_ranks) == (rendezvous, further_ranks)
-    assert settings.max_num_seqs == 12
-
-
-CONFIG = """\
-# A comment, café.
-model: from/file
-served-model-name: [one, two]
-port: 1
-nnodes: 2
-node_rank: 1
-tensor-parallel-size: 2
-headless: true
-enforce-eager: false
-hf-overrides: {a: [1]}
-"""
-
-
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
-)
-def test_a_config_file_gives_flags_and_the_command_line_wins(parse, tmp_path, encoding, newline):
-    (path := tmp_path / "engine.yaml").write_text(CONFIG, encoding, newline=newline)
-    settings = parse(f"serve --config {path}")
-    assert (settings.model, settings.served_names, settings.port) == (
-        "from/file",
-        ("one", "two"),
-        1,
+    assert (settings.placement.rendezvous, settings.placement.ranks[1:]) == (
+        rendezvous,
+        further_ranks,
     )
-    assert settings.rendezvous == Rendezvous("127.0.0.1:29501", 1, 2)
-    settings = parse(f"serve m --port 2 --served-model-name three -n 4 -tp 4 --config {path}")
-    assert (settings.model, settings.served_names, settings.port) == ("m", ("three",), 2)
-    assert settings.rendezvous.nnodes == 4
-    assert parse(f"serve m --config={path}").port == 8000  # as in both engines
-
-
-def test_a_config_file_can_select_sglang(parse, tmp_path):
-    (path := tmp_path / "engine.yml").write_text("model-path: m\nenable-metrics: true\n")
-    settings = parse(f"--config {path}")
-    assert (settings.model, settings.port, settings.enable_metrics) == ("m", 30000, True)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "expected a line for each flag"),
-        (b"- port\n", "expected a line for each flag"),
-        (b"--port: 1\n", "'--port' is no flag's name"),
-        (b"port: 1\napi-key: sesame: x\n", "line 2"),
-        (b"model: caf\xe9\n", "expected YAML in UTF-8"),
-        (b"port: eighty\n", "'--port'"),
-    ],
-)
-def test_a_bad_config_file_is_refused_without_showing_its_keys(parse, tmp_path, content, message):
-    (path := tmp_path / "engine.yaml").write_bytes(content)
-    with pytest.raises(click.UsageError) as caught:
-        parse(f"m --config {path}")
-    assert message in caught.value.format_message()
-    assert "sesame" not in caught.value.format_message()
+    assert settings.batch_size == 12
 
 
 def test_sglangs_variables_set_its_health_check(parse):
@@ -260,18 +203,42 @@ def test_sglangs_variables_set_its_health_check(parse):
     environ = {"SGLANG_HEALTH_CHECK_TIMEOUT": "3", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
     behaviour = parse("--model-path m", **environ).behaviour
     assert (behaviour.health_timeout, behaviour.health_generates) == (3, False)
-    with pytest.raises(click.UsageError, match="number of seconds"):
+    with pytest.raises(CommandError, match="number of seconds"):
         parse("--model-path m", SGLANG_HEALTH_CHECK_TIMEOUT="soon")
 
 
 def test_a_misspelt_variable_is_refused(parse):
-    with pytest.raises(click.UsageError, match="TRIO_REPLICA_SIM_CRASH means nothing"):
+    with pytest.raises(CommandError, match="TRIO_REPLICA_SIM_CRASH means nothing"):
         parse("m", TRIO_REPLICA_SIM_CRASH="1")
 
 
 def test_the_settings_do_not_show_credentials(parse, tmp_path):
     (tmp_path / "file").write_text("swordfish")
     settings = parse(f"m --api-key sesame --secret-file {tmp_path / 'file'}")
-    assert (settings.secret, settings.api_keys) == (b"swordfish", ("sesame",))
+    assert (settings.security.secret, settings.options.api_key) == (b"swordfish", ("sesame",))
     assert "swordfish" not in repr(settings)
     assert "sesame" not in repr(settings)
+
+
+def test_an_empty_host_or_key_is_a_value_but_an_empty_secret_file_is_unset(parse):
+    assert parse("--model-path m --host ''").options.host is None
+    settings = parse("m --api-key '' --secret-file ''", VLLM_API_KEY="key")
+    assert (settings.options.api_key, settings.security.secret) == ((), None)
+
+
+def test_the_directory_for_faults_is_taken_whole(parse, tmp_path):
+    path = tmp_path / "a b@0"
+    assert parse("m", TRIO_REPLICA_SIM_ONCE=str(path)).faults.sim_once == str(path)
+    assert path.is_dir()
+
+
+def test_a_bad_variable_is_named(parse):
+    with pytest.raises(CommandError, match="TRIO_REPLICA_SIM_LOAD_TIME: give a number"):
+        parse("m", TRIO_REPLICA_SIM_LOAD_TIME="1 soon")
+
+
+def test_the_help_lists_every_kind_of_flag():
+    result = invoke("engine", "serve", "m", "--dtype", "auto", "--help")
+    assert result.exit_code == 0
+    for name in "--model-path", "-dpl", "--sim-once", "--tls-ca", "--log-format":
+        assert name in result.stdout

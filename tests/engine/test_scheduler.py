@@ -8,21 +8,20 @@ import trio
 from trio_replica import open_replica
 from trio_replica.testing import open_simulation
 from trio_replica_commands.engine import model
-from trio_replica_commands.engine.errors import EngineFailed
+from trio_replica_commands.engine.dialects import EngineFailed
 from trio_replica_commands.engine.faults import Faults
 from trio_replica_commands.engine.metrics import Metrics
 from trio_replica_commands.engine.scheduler import MAX_WAITING, Scheduler
-from trio_replica_commands.engine.shard import Shard
 from trio_replica_commands.http import HTTPError
 
 
 @asynccontextmanager
 async def running(token_times, slots=256):
-    scheduler = Scheduler(Metrics(), max_num_seqs=slots)
+    scheduler = Scheduler(Metrics({}, token_slots=1), max_num_seqs=slots)
 
     async def node():
         async with open_replica() as replica:
-            shard = Shard(replica, token_times[replica.rank], Faults(replica.rank))
+            shard = model.Shard(replica, Faults(sim_token_time=token_times[replica.rank]))
             await (scheduler.run(shard) if replica.is_leader else shard.follow())
 
     async with open_simulation(len(token_times), seed=1, latency=0) as sim:

@@ -1,4 +1,4 @@
-"""How vLLM 0.35.0 and SGLang 1.0.1 differ in starting, serving and ending.
+"""How vLLM 0.35.0 and SGLang 1.0.1 differ in starting, serving, refusing a request and ending.
 
 Several of these values are surprising. They are the real engines', and a supervisor that is
 tested against kinder ones would fail in production. The routes of each are listed in `api`.
@@ -7,6 +7,12 @@ tested against kinder ones would fail in production. The routes of each are list
 import math
 from dataclasses import dataclass
 from enum import StrEnum
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from ..http import JSON, HTTPError
 
 # An exit code below 0 means that the process dies of that signal, as in `subprocess`.
 KILLED = -9
@@ -88,3 +94,41 @@ BEHAVIOURS = {
         worker_exit_on_signal=None,
     ),
 }
+
+
+class ApiError(HTTPError):
+    """`kind` and `param` become the body's `type` and `param`."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        kind: str = "BadRequestError",
+        param: str | None = None,
+    ) -> None:
+        super().__init__(status, message)
+        self.kind = kind
+        self.param = param
+
+
+class EngineFailed(ApiError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=500, kind="InternalServerError")
+
+
+def render_error(dialect: Dialect, error: HTTPError) -> tuple[str, bytes]:
+    return JSON, msgspec.json.encode(_error_body(dialect, error))
+
+
+def _error_body(dialect: Dialect, error: HTTPError) -> dict[str, Any]:
+    if isinstance(error, ApiError):
+        kind, param = error.kind, error.param
+    elif error.status == 401:
+        return {"error": error.message}
+    elif error.status in (404, 405):
+        return {"detail": error.message}  # In both engines, the web framework answers these.
+    else:
+        kind, param = HTTPStatus(error.status).phrase, None
+    details = {"message": error.message, "type": kind, "param": param, "code": error.status}
+    return {"error": details} if dialect is Dialect.VLLM else {"object": "error", **details}

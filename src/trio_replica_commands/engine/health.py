@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import msgspec
 import trio
 
-from trio_replica_commands.http import JSON, Exchange, HTTPError
-
-from .dialects import Behaviour
-from .errors import ApiError, EngineFailed
+from ..http import JSON, Exchange, HTTPError
+from .dialects import ApiError, Behaviour, EngineFailed
 from .scheduler import Scheduler
 
 _SGLANG_POLL_SECONDS = 1
@@ -26,16 +24,16 @@ class Status:
     failure: str | None = None
 
 
+@dataclass
 class Health:
-    def __init__(self, behaviour: Behaviour, status: Status, scheduler: Scheduler) -> None:
-        self._behaviour = behaviour
-        self._status = status
-        self._scheduler = scheduler
+    behaviour: Behaviour
+    status: Status
+    scheduler: Scheduler
 
     async def vllm_health(self, exchange: Exchange) -> None:
         """It only reads a flag, so it says 200 through a drain and with a frozen rank."""
-        if self._status.failure is not None:
-            raise HTTPError(503, self._status.failure)
+        if self.status.failure is not None:
+            raise HTTPError(503, self.status.failure)
         await exchange.respond(200)
 
     async def vllm_health_generate(self, exchange: Exchange) -> None:
@@ -44,11 +42,11 @@ class Health:
             await exchange.respond(503, msgspec.json.encode(body), JSON)
 
         seconds = self._timeout_from(exchange)
-        if self._status.draining:
+        if self.status.draining:
             return await not_ready("probe_failed", SHUTTING_DOWN)
         try:
             with trio.fail_after(seconds):
-                await self._scheduler.wait_for_step()
+                await self.scheduler.wait_for_step()
         except trio.TooSlowError:
             await not_ready("probe_timeout", _no_step_in(seconds))
         except EngineFailed as error:
@@ -58,7 +56,7 @@ class Health:
 
     def _timeout_from(self, exchange: Exchange) -> float:
         try:
-            seconds = float(exchange.query.get("timeout_s", self._behaviour.health_timeout))
+            seconds = float(exchange.query.get("timeout_s", self.behaviour.health_timeout))
         except ValueError:
             seconds = math.nan
         if not seconds > 0:
@@ -67,7 +65,7 @@ class Health:
         return seconds
 
     async def sglang_health(self, exchange: Exchange) -> None:
-        if self._behaviour.health_generates:
+        if self.behaviour.health_generates:
             return await self.sglang_health_generate(exchange)
         self._require_serving()
         await exchange.respond(200)
@@ -75,10 +73,10 @@ class Health:
     async def sglang_health_generate(self, exchange: Exchange) -> None:
         """It looks for progress once a second, so even an idle engine takes that long."""
         self._require_serving()
-        began, seconds = trio.current_time(), self._behaviour.health_timeout
+        began, seconds = trio.current_time(), self.behaviour.health_timeout
         with trio.move_on_after(seconds) as waiting:
-            await self._scheduler.wait_for_step()
-        self._status.stalled = waiting.cancelled_caught
+            await self.scheduler.wait_for_step()
+        self.status.stalled = waiting.cancelled_caught
         if waiting.cancelled_caught:
             raise HTTPError(503, _no_step_in(seconds))
         polls = (trio.current_time() - began) // _SGLANG_POLL_SECONDS + 1
@@ -88,19 +86,19 @@ class Health:
     async def sglang_ready(self, exchange: Exchange) -> None:
         """It does no work, and repeats what the last health check found."""
         self._require_serving()
-        if self._status.stalled:
+        if self.status.stalled:
             raise HTTPError(503, "the last health check timed out")
         await exchange.respond(200)
 
     async def sglang_worker_health(self, exchange: Exchange) -> None:
         """Once loaded, a worker says 200 for as long as it lives, whatever has happened."""
-        if not self._status.loaded:
-            raise HTTPError(503, self._status.failure or "waiting for every rank to join and load")
+        if not self.status.loaded:
+            raise HTTPError(503, self.status.failure or "waiting for every rank to join and load")
         await exchange.respond(200)
 
     def _require_serving(self) -> None:
-        if self._status.failure is not None or self._status.draining:
-            raise HTTPError(503, self._status.failure or SHUTTING_DOWN)
+        if self.status.failure is not None or self.status.draining:
+            raise HTTPError(503, self.status.failure or SHUTTING_DOWN)
 
 
 def _no_step_in(seconds: float) -> str:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from trio_replica_commands.http import HTTPError
-
 from .model import Sequence
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -32,33 +30,30 @@ class Load(NamedTuple):
 
 
 class Metrics:
-    """What the scheduler reports. This class records none of it, like SGLang by default."""
+    """What the scheduler reports. Each engine's subclass records the part that the real one does.
 
-    def watch(self, load: Callable[[], Load]) -> None:
-        pass
+    Its metrics share some labels. A counter or histogram may add one of its own.
+    """
 
-    def stepped(self, tokens: int) -> None:
-        pass
-
-    def began(self, sequence: Sequence, seconds: float, streaming: bool) -> None:
-        pass
-
-    def finished(self, sequence: Sequence, seconds: float, streaming: bool) -> None:
-        pass
-
-    def aborted(self) -> None:
-        pass
-
-    def render(self) -> bytes:
-        raise HTTPError(404, "SGLang has no /metrics without --enable-metrics")
-
-
-class _Recording(Metrics):
-    """Makes metrics that share some labels. A counter or histogram may add one of its own."""
-
-    def __init__(self, labels: dict[str, str]) -> None:
+    def __init__(self, labels: dict[str, str], token_slots: int) -> None:
         self._registry = CollectorRegistry()
         self._labels = labels
+        self._token_slots = token_slots
+
+    def watch(self, load: Callable[[], Load]) -> None:
+        """The gauges are to call `load` whenever they are read."""
+
+    def stepped(self, tokens: int) -> None:
+        """A step has made this many tokens."""
+
+    def began(self, sequence: Sequence, seconds: float, streaming: bool) -> None:
+        """`sequence` has its first token, this long after its request arrived."""
+
+    def finished(self, sequence: Sequence, seconds: float, streaming: bool) -> None:
+        """`sequence` has its last token, this long after its request arrived."""
+
+    def aborted(self) -> None:
+        """A sequence's client has left."""
 
     def _gauge(self, name: str, meaning: str, read: Callable[[], float], **extra: object) -> None:
         labels = self._labels | extra
@@ -79,10 +74,9 @@ class _Recording(Metrics):
         return generate_latest(self._registry)
 
 
-class VllmMetrics(_Recording):
+class VllmMetrics(Metrics):
     def __init__(self, model_name: str, token_slots: int) -> None:
-        super().__init__({"model_name": model_name, "engine": "0"})
-        self._token_slots = token_slots
+        super().__init__({"model_name": model_name, "engine": "0"}, token_slots)
         self._prompt = self._counter("vllm:prompt_tokens", _PROMPT)()
         self._generated = self._counter("vllm:generation_tokens", _GENERATED)()
         self._first = self._histogram("vllm:time_to_first_token_seconds", _FIRST_TOKEN, _SECONDS)()
@@ -120,12 +114,11 @@ class VllmMetrics(_Recording):
         self._ended["abort"].inc()
 
 
-class SglangMetrics(_Recording):
+class SglangMetrics(Metrics):
     """Unlike vLLM, SGLang counts a request's tokens only when it ends."""
 
     def __init__(self, model_name: str, token_slots: int) -> None:
-        super().__init__({"model_name": model_name, "engine_type": "unified"})
-        self._token_slots = token_slots
+        super().__init__({"model_name": model_name, "engine_type": "unified"}, token_slots)
         by = "is_streaming"
         self._prompt = self._counter("sglang:prompt_tokens", _PROMPT, by)
         self._generated = self._counter("sglang:generation_tokens", _GENERATED, by)

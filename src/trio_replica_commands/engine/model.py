@@ -8,9 +8,14 @@ import hashlib
 import zlib
 from array import array
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal, NoReturn
 
 import msgspec
+import trio
+
+from trio_replica import Replica
+
+from .faults import Faults
 
 FinishReason = Literal["stop", "length"]
 
@@ -18,6 +23,7 @@ _MODULUS = 2**32
 _MULTIPLIER = 1664525
 _INCREMENT = 1013904223
 _VOCABULARY = 10_000
+_SHARES_PER_STEP = 80_000  # at 11 bytes each, within the 1 MiB that a collective may return
 
 
 def forward(states: list[int], rank: int, nnodes: int) -> list[int]:
@@ -63,7 +69,8 @@ class Sequence:
         self.token_ids.append(self.state * _VOCABULARY // _MODULUS)
         text = f"{self._withheld}{space}tok{self.token_ids[-1]:04}"
 
-        if stops := [(text.index(stop), stop) for stop in self._stop if stop in text]:
+        stops = [(text.index(stop), stop) for stop in self._stop if stop in text]
+        if stops:
             self.finish_reason = "stop"
             end, self.matched_stop = min(stops)
             return text[:end]
@@ -74,3 +81,31 @@ class Sequence:
         shown = max(0, len(text) + 1 - max(map(len, self._stop), default=1))
         self._withheld = text[shown:]
         return text[:shown]
+
+
+class Shard:
+    """One rank's part in each step: a broadcast of the batch, then a gather of the shares."""
+
+    def __init__(self, replica: Replica, faults: Faults) -> None:
+        self.max_batch = _SHARES_PER_STEP // replica.nnodes
+        self._replica = replica
+        self._faults = faults
+        self._answered = 0
+
+    async def lead(self, states: list[int], answered: int) -> list[tuple[int, ...]]:
+        """Run one step on every rank, and return each sequence's shares."""
+        by_rank = await self._step({"states": states, "answered": answered})
+        return list(zip(*by_rank, strict=True))
+
+    async def follow(self) -> NoReturn:
+        while True:
+            await self._step(None)
+
+    async def _step(self, order: dict[str, Any] | None) -> list[Any]:
+        step = await self._replica.broadcast(order)
+        self._faults.fire_on_requests(self._answered, step["answered"])
+        self._answered = step["answered"]
+        if step["states"]:
+            await trio.sleep(self._faults.sim_token_time)
+        shares = forward(step["states"], self._replica.rank, self._replica.nnodes)
+        return await self._replica.all_gather(shares)

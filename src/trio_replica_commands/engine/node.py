@@ -6,18 +6,16 @@ import ssl
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Literal
 
 import trio
 
 from trio_replica import AssemblyTimeout, JoinRefused, RankLost, Replica, ReplicaError, open_replica
 
-from .api import Api
+from .api import Api, CannotListen
 from .faults import Faults
 from .health import Status
-from .port import CannotListen, open_port
-from .settings import EngineSettings
-from .shard import Shard
+from .model import Shard
+from .settings import Settings
 
 logger = logging.getLogger("trio_replica.engine")
 
@@ -26,7 +24,7 @@ _SEND_AFTER_DRAIN = 5
 _SEND_AFTER_ABORT = 1
 
 
-async def run_node(settings: EngineSettings, signals: AsyncIterator[int]) -> int:
+async def run_node(settings: Settings, signals: AsyncIterator[int]) -> int:
     """Be one rank of the engine. Return the process's exit code, or die as the real one would."""
     # The HTTP server lives here, outside the replica, so that it can tell clients of a loss.
     async with trio.open_nursery() as nursery:
@@ -46,10 +44,10 @@ def _die_of(number: int) -> int:
 
 
 class _EngineRank:
-    def __init__(self, settings: EngineSettings, nursery: trio.Nursery) -> None:
+    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self._settings = settings
         self._behaviour = settings.behaviour
-        self._rank = settings.rendezvous.rank
+        self._rank = settings.placement.ranks[0]
         self._nursery = nursery
         self._status = Status()
         self._api = Api(settings, self._status)
@@ -101,15 +99,15 @@ class _EngineRank:
                 await self._scheduler.wait_until_sent()
 
     async def _join_and_serve(self) -> None:
-        settings, rendezvous = self._settings, self._settings.rendezvous
-        if self._behaviour.worker_has_port and not rendezvous.is_leader:
-            await self._open_port("its health")
+        settings = self._settings
+        if self._behaviour.worker_has_port and self._rank != 0:
+            await self._api.open_port(self._nursery, "its health")
         if settings.faults.keeps_from_joining():
             await trio.sleep_forever()
 
-        for rank in settings.further_ranks:
+        for rank in settings.placement.ranks[1:]:
             self._nursery.start_soon(self._be_further_rank, rank)
-        async with self._open_replica(rendezvous.rank, settings.tls) as replica:
+        async with self._open_replica(self._rank, settings.tls) as replica:
             self._replica = replica
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(settings.faults.fire_on_time)
@@ -117,20 +115,21 @@ class _EngineRank:
                 await self._serve(replica)
 
     def _open_replica(
-        self, rank: int | Literal["auto"], tls: ssl.SSLContext | None
+        self, rank: int, tls: ssl.SSLContext | None
     ) -> AbstractAsyncContextManager[Replica]:
-        settings, rendezvous = self._settings, self._settings.rendezvous
+        settings, rendezvous = self._settings, self._settings.placement.rendezvous
         return open_replica(
             rendezvous.addr,
             rank=rank,
             nnodes=rendezvous.nnodes,
             timeout=rendezvous.timeout,
-            silence_timeout=settings.silence_timeout,
-            name=settings.name,
-            config={"model": settings.model},
-            secret=settings.secret,
+            silence_timeout=settings.faults.sim_silence_timeout,
+            name=settings.placement.name,
+            config={"model": settings.options.model},
+            # Real engines are open, and we take their lines as they are.
+            secret=settings.security.secret or False,
             tls=tls,
-            bind=settings.bind if rank == rendezvous.rank else None,
+            bind=settings.faults.sim_bind if rank == self._rank else None,
         )
 
     async def _be_further_rank(self, rank: int) -> None:
@@ -138,7 +137,8 @@ class _EngineRank:
         try:
             async with self._open_replica(rank, self._settings.further_ranks_tls) as replica:
                 await replica.barrier()
-                await Shard(replica, self._settings.token_time, Faults(rank)).follow()
+                pace = Faults(rank=rank, sim_token_time=self._settings.faults.sim_token_time)
+                await Shard(replica, pace).follow()
         except JoinRefused as error:
             self._refusal = error
             self._joining.cancel()
@@ -147,22 +147,18 @@ class _EngineRank:
 
     async def _serve(self, replica: Replica) -> None:
         settings = self._settings
-        await trio.sleep(settings.load_time)
-        logger.info(f"rank {self._rank} has loaded its shard of {settings.model}")
+        await trio.sleep(settings.faults.sim_load_time)
+        logger.info(f"rank {self._rank} has loaded its shard of {settings.options.model}")
         await replica.barrier()
         self._status.loaded = True
-        shard = Shard(replica, settings.token_time, settings.faults)
+        shard = Shard(replica, settings.faults)
         if not replica.is_leader:
             await shard.follow()
         try:
-            await self._open_port("the API")
+            await self._api.open_port(self._nursery, "the API")
         except CannotListen as error:
             replica.fail(str(error))
         await self._scheduler.run(shard)
-
-    async def _open_port(self, what: str) -> None:
-        for url in await open_port(self._nursery, self._settings, self._api.handle, what):
-            logger.info(f"rank {self._rank} serves {what} at {url}", extra={"url": url})
 
     async def _drain_when_asked(self, replica: Replica) -> None:
         reason = await replica.stop_requested()
@@ -170,7 +166,8 @@ class _EngineRank:
         logger.info(f"rank {self._rank} is draining: {reason}")
         if not replica.is_leader:
             return
-        if why := await self._finish_requests():
+        why = await self._finish_requests()
+        if why:
             text = f"aborted {self._scheduler.unfinished} unfinished sequences: {why}"
             logger.warning(text)
             await self._abort_requests(text)
@@ -212,7 +209,7 @@ class _EngineRank:
     def _leave(self, number: int) -> None:
         """Obey a signal at once, with no drain."""
         behaviour, name = self._behaviour, signal.Signals(number).name
-        is_leader = self._settings.rendezvous.is_leader
+        is_leader = self._rank == 0
         code = behaviour.leader_exit_on_signal if is_leader else behaviour.worker_exit_on_signal
         self._exit_code_of_signal = -number if code is None else code
         if self._replica is None:

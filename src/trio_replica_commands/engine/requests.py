@@ -1,23 +1,75 @@
-"""OpenAI's request bodies, checked and turned into sequences. Unknown fields are ignored."""
+"""Request bodies: reading them, checking them and turning them into sequences.
+
+Unknown fields are ignored.
+"""
 
 import hashlib
+import math
 import re
-from typing import Annotated, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
+import trio
 from msgspec import Meta, Struct
 
-from .errors import ApiError
+from ..http import Exchange
+from .dialects import ApiError
 from .model import Sequence
 
+T = TypeVar("T")
+
+_SMALL_BYTES = 16 * 1024
 MAX_CHOICES = 128
 
+_NOT_EMPTY = Meta(min_length=1)
 Positive = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(max_length=256)]
 Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
 _ModelName = Annotated[str, Meta(max_length=1024)]  # Every chunk of an answer repeats it.
 # A body may hold a million of these. The garbage collector looks at a tuple of numbers only once.
 TokenIds = tuple[int, ...]
+
+
+class BodyReader:
+    """Reads large requests without starving everything else.
+
+    A body of 4 MB takes up to half a second to parse, and no other task runs meanwhile. If a
+    hundred were parsed in a row, the other ranks would take this one for dead. A thread would not
+    help, since the JSON decoder holds the interpreter's lock. So large bodies take turns, and after
+    each one the event loop gets as much time for other work as that body took.
+    """
+
+    def __init__(self) -> None:
+        self._turn = trio.Lock()
+        self._next_turn_at = -math.inf
+
+    async def read(self, exchange: Exchange, parse: Callable[[bytes], T]) -> T:
+        """`parse` should return only what the answer needs, so that the rest can be freed."""
+        if exchange.body_size <= _SMALL_BYTES:
+            return parse(exchange.take_body())
+        async with self._turn:
+            await trio.sleep_until(self._next_turn_at)
+            began = trio.current_time()
+            try:
+                return parse(exchange.take_body())
+            finally:
+                ended = trio.current_time()
+                self._next_turn_at = ended + (ended - began)
+
+
+def parse(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        field = re.search(r"(?:at `\$\.|required field `)([^`]+)`$", str(error))
+        raise ApiError(str(error), kind="Bad Request", param=field[1] if field else None) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        message = f"the request body is not valid JSON: {error}"
+        raise ApiError(message, kind="Bad Request") from None
+
+
+# OpenAI's requests
 
 
 class StreamOptions(Struct):
@@ -87,7 +139,7 @@ def _check_choices(count: int) -> None:
 
 
 class CompletionRequest(Request, kw_only=True):
-    prompt: str | Annotated[list[str | int | TokenIds], Meta(min_length=1)]
+    prompt: str | Annotated[list[str | int | TokenIds], _NOT_EMPTY]
 
     def prompts(self, most: int) -> list[tuple[object, int]]:
         is_single = isinstance(self.prompt, str) or set(map(type, self.prompt)) == {int}
@@ -120,7 +172,7 @@ class ChatMessage(Struct, gc=False):
 
 
 class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], _NOT_EMPTY]
     max_completion_tokens: Positive | None = None
 
     def prompts(self, most: int) -> list[tuple[object, int]]:
@@ -129,6 +181,19 @@ class ChatRequest(Request, kw_only=True):
 
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+
+def check_model(name: str | None, served_names: tuple[str, ...]) -> None:
+    if name and name not in served_names:
+        raise ApiError(
+            f"The model `{name}` does not exist. This engine has: {', '.join(served_names)}",
+            status=404,
+            kind="NotFoundError",
+            param="model",
+        )
+
+
+# vLLM's `/tokenize`
 
 
 class TokenizeRequest(Struct):
@@ -144,25 +209,36 @@ class TokenizeRequest(Struct):
         return [word for each in self.messages for word in (each.role, *each.text().split())]
 
 
-def check_model(name: str | None, served_names: tuple[str, ...]) -> None:
-    if name and name not in served_names:
-        raise ApiError(
-            f"The model `{name}` does not exist. This engine has: {', '.join(served_names)}",
-            status=404,
-            kind="NotFoundError",
-            param="model",
+# SGLang's `/generate`
+
+
+class SamplingParams(Struct):
+    max_new_tokens: Positive | None = None
+    n: Positive | None = None
+    sampling_seed: int | None = None
+    stop: Stops | None = None
+
+
+class GenerateRequest(Struct):
+    text: str | Annotated[list[str], _NOT_EMPTY] | None = None
+    input_ids: Annotated[list[int | TokenIds], _NOT_EMPTY] | None = None
+    sampling_params: SamplingParams | None = None
+    stream: bool | None = None
+
+    def as_completion(self) -> CompletionRequest:
+        if (self.text is None) == (self.input_ids is None):
+            raise ApiError("give either text or input_ids")
+        prompt: Any = self.input_ids or self.text
+        params = self.sampling_params or SamplingParams()
+        return CompletionRequest(
+            prompt=prompt,
+            max_tokens=params.max_new_tokens or 128,
+            n=params.n,
+            seed=params.sampling_seed,
+            stop=params.stop,
+            stream=self.stream,
         )
 
-
-_R = TypeVar("_R", bound=Struct)
-
-
-def parse(body: bytes, kind: type[_R]) -> _R:
-    try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:at `\$\.|required field `)([^`]+)`$", str(error))
-        raise ApiError(str(error), kind="Bad Request", param=field[1] if field else None) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        message = f"the request body is not valid JSON: {error}"
-        raise ApiError(message, kind="Bad Request") from None
+    def is_batch(self) -> bool:
+        has_many = isinstance(self.text, list) or isinstance((self.input_ids or [0])[0], tuple)
+        return has_many or (self.sampling_params or SamplingParams()).n not in (None, 1)

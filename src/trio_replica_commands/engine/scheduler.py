@@ -11,12 +11,10 @@ from typing import NamedTuple, NoReturn
 
 import trio
 
-from trio_replica_commands.http import HTTPError
-
-from .errors import EngineFailed
+from ..http import HTTPError
+from .dialects import EngineFailed
 from .metrics import Load, Metrics
-from .model import FinishReason, Sequence
-from .shard import Shard
+from .model import FinishReason, Sequence, Shard
 
 MAX_WAITING = 4096
 _DELTAS_AT_ONCE = 1024  # Rendering more would keep other tasks waiting.
