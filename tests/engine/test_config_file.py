@@ -60,6 +60,7 @@ def test_a_config_file_can_select_sglang(parse, tmp_path):
         (b"- port\n", "expected a line for each flag"),
         (b"--port: 1\n", "'--port' is no flag's name"),
         (b"port: 1\napi-key: sesame: x\n", "line 2"),
+        (b"api-key:\xc2\xa0sesame\nport: 1\n", "a no-break space follows `api-key:`"),
         (b"model: caf\xe9\n", "expected YAML in UTF-8"),
         (b"port: eighty\n", "--port: give a whole number"),
     ],

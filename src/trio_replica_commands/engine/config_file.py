@@ -20,6 +20,8 @@ _MAX_DEPTH = 32
 _MAX_DIGITS = 100
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _IS_A_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*").fullmatch
+# It comes with text pasted from a web page, and PyYAML would blame another line.
+_NO_BREAK_SPACE_AFTER_KEY = re.compile(rb"^([\w.-]+:)\xc2\xa0", re.MULTILINE).search
 
 
 def read_config(path: str, our_flags: Collection[str]) -> list[str]:
@@ -47,6 +49,9 @@ def _load(path: Path) -> object:
         data = file.read(_MAX_KIB * 1024 + 1)
     if len(data) > _MAX_KIB * 1024:
         raise ValueError(f"the file is over the limit of {_MAX_KIB} KiB")
+    pasted = _NO_BREAK_SPACE_AFTER_KEY(data)
+    if pasted:
+        raise ValueError(f"a no-break space follows `{pasted[1].decode()}`; type a plain one")
     # Given a stream, PyYAML decodes it, and its errors quote no line, which might hold a key.
     return yaml.load(io.BytesIO(data), _CarefulLoader)
 
