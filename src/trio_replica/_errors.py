@@ -79,7 +79,7 @@ class LeaderUnreachable(AssemblyTimeout):
     Attributes:
         addr: The address that was dialled, as `host:port`.
         detail: Why the last try failed. It may quote a peer, and is not escaped.
-        hint: A sentence about a likely cause that `detail` does not show, or `""`.
+        hint: A sentence or two about a likely cause that `detail` does not show, or `""`.
         timed_out: False if a query failed before its deadline, so that more time would not help.
     """
 
@@ -349,22 +349,31 @@ def assembly_timeout(nnodes: int, roll: wire.TimedOut | None) -> AssemblyTimeout
 
 
 def leader_unreachable(
-    leader: Address, cause: str | Exception, *, timed_out: bool = True, automatic: bool = False
+    leader: Address,
+    cause: str | Exception,
+    *,
+    timed_out: bool = True,
+    automatic: bool = False,
+    re_forming: bool = False,
 ) -> LeaderUnreachable:
     advice = "Check that rank 0 is running and that this address reaches it"
     advice += ", or raise the timeout." if timed_out else "."
-    if automatic:
+    if automatic and not re_forming:
         advice += (
             " A process without a rank leads only if this address resolves to its own host and, "
             "with TLS, if it has a server's certificate. If the address is forwarded, give one "
             "node rank 0."
         )
-    hint = ""
+    hints = []
+    if re_forming:
+        hints.append("The leader did not come back to re-form the replica.")
     if isinstance(cause, socket.gaierror) or ".svc" in leader.host:
-        hint = (
+        hints.append(
             "In Kubernetes, a pod's name resolves only once the pod is ready, unless its "
             "headless Service sets publishNotReadyAddresses: true."
         )
+    hint = " ".join(hints)
+    if hint:
         advice += f" {hint}"
     what = sentence(f"could not reach the leader at {leader}", str(cause))
     return LeaderUnreachable(

@@ -243,6 +243,9 @@ class Leader(Member):
         """Give the verdict. This is the one place that does, and afterwards we are `over`."""
         leaving = to_ranges(self.leaving)[:MAX_FREE_RANGES]
         verdict = replace(verdict_for(self.joins[rank], cause), leaving=leaving)
+        # A spare does not hear of a `stop`, so the verdict must say that no restart follows.
+        if self.end_is_final and cause.kind not in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
+            verdict = replace(verdict, final=True)
         line = encode(verdict)
         for link in self.audience():
             link.send_last(verdict, line, now)

@@ -27,6 +27,23 @@ def assembly_error(
             return _errors.join_refused(settings.leader, told, settings.credentials.secret_advice)
     if isinstance(rules, SeatingLeader) or rules.timed_out or rules.assembled:
         return _errors.assembly_timeout(settings.me.nnodes, rules.timed_out)
-    if last_failure:
+    if last_failure and not rules.was_welcomed_back and _ended_the_job(last_failure, settings.me):
         return _errors.rank_lost(last_failure)
-    return _errors.leader_unreachable(settings.leader, obstacle, automatic=settings.me.automatic)
+    return _errors.leader_unreachable(
+        settings.leader,
+        obstacle,
+        automatic=settings.me.automatic,
+        re_forming=rules.previous is not None,
+    )
+
+
+def _ended_the_job(verdict: wire.End, me: wire.Join) -> bool:
+    """For a spare that has heard from no leader since `verdict`. Which of the two is to blame?"""
+    if verdict.final:
+        return True
+    # The config is equal on every rank, so ours shows whether the leader uses `run_replica`.
+    max_restarts = me.config.get(wire.MAX_RESTARTS_KEY)
+    if max_restarts is None:
+        return True  # A plain block never says that it was the last, so silence means that it was.
+    # `run_replica` does say so. Its silence means a lost leader, unless no restart was possible.
+    return max_restarts == 0 and not verdict.leaving

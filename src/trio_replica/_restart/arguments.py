@@ -7,9 +7,7 @@ import trio
 
 from .._util.callbacks import check_callback, is_plain_function
 from .._util.seconds import check_seconds
-
-# In `config`, so that a rank with another budget is refused.
-MAX_RESTARTS_KEY = "trio_replica.max_restarts"
+from .._wire.messages import MAX_RESTARTS_KEY
 
 
 def check_arguments(

@@ -35,9 +35,9 @@ from .._util.groups import leaves
 from .._util.logs import log
 from .._util.text import describe_exception, printable
 from .._util.unwinding import call_after
-from .._wire.messages import Cause
+from .._wire.messages import MAX_RESTARTS_KEY, Cause
 from . import call_off
-from .arguments import MAX_RESTARTS_KEY, check_arguments
+from .arguments import check_arguments
 
 T = TypeVar("T")
 

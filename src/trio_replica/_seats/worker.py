@@ -74,6 +74,7 @@ class SeatingWorker(Worker):
         super().__init__(me, Services(me.nnodes), now)
         self.previous = me.previous  # The last assembly that this process knows of.
         self.verdict_as_spare: wire.End | None = None  # How that one failed.
+        self.was_welcomed_back = False  # Whether a leader has begun another assembly since.
         self._claim = me
         self._gives_up_at = gives_up_at
         self._restart_timeout = restart_timeout
@@ -117,6 +118,8 @@ class SeatingWorker(Worker):
     def _after_move(self, message: wire.Message) -> None:
         """The core has made the move, but knows nothing of these messages."""
         me = self.me
+        if isinstance(message, wire.Welcome) and self.verdict_as_spare is not None:
+            self.was_welcomed_back = True
         match message:
             case wire.Standby():
                 self.effects.append(Arrived(me.host, me.pid))
@@ -127,7 +130,7 @@ class SeatingWorker(Worker):
                 self.effects.append(Joined(message.rank, me.host, me.pid))
             case wire.Spare() if self.phase is Unseated.SPARE:
                 self.previous = wire.Previous(message.id, message.attempt)
-                self.verdict_as_spare = None
+                self.verdict_as_spare, self.was_welcomed_back = None, False
                 self._has_been_a_spare = True
                 self.effects.append(StandingBy(me.host, me.pid))
             case wire.Spare():  # It crossed our `give_up`.

@@ -23,6 +23,8 @@ CHANNELS, MEMBERS, SEATS = "channels", "members", "seats"
 FEATURES = (CHANNELS, MEMBERS, SEATS)
 NO_RANK = limits.MAX_RANK  # Stands in for the rank of a worker that has none.
 NO_VALUE = msgspec.Raw(b"null")
+# `run_replica` puts this in `config`, so that a rank with another budget is refused.
+MAX_RESTARTS_KEY = "trio_replica.max_restarts"
 
 Rank = Annotated[int, Meta(ge=0, le=limits.MAX_RANK)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
