@@ -35,7 +35,7 @@ from trio.lowlevel import ParkingLot, enable_ki_protection
 
 from ._admission.dialler import Dialler
 from ._admission.door import Door, bind
-from ._admission.observers import Questions
+from ._admission.observers import Outlook, Questions
 from ._admission.reception import Reception
 from ._config.settings import ReplicaOptions, Settings, check_options
 from ._core import effects
@@ -170,7 +170,8 @@ async def listen(block: "Block", listener: Listener) -> None:
         block.listen_scope = scope
         leader = block.rules
         assert isinstance(leader, SeatingLeader)
-        door = Door(block.settings, Reception(leader, block.questions, block.perform), block.log)
+        reception = Reception(leader, block.questions, block.outlook, block.perform)
+        door = Door(block.settings, reception, block.log)
         leader.effects.append(Listening(listener.host, listener.port))
         block.perform()
         while True:
@@ -262,6 +263,7 @@ class Block:
         self.listen_scope = trio.CancelScope()
         self.tick_scope = trio.CancelScope()
         self.closed = False
+        self.forecast: Callable[[], Outlook] | None = None  # `run_replica` sets this.
         self._held = held
         self._assembly = assembly
         self._tasks: dict[trio.CancelScope, None] = {}
@@ -435,6 +437,10 @@ class Block:
         obstacle = self.dialler.obstacle if isinstance(self.rules, SeatingWorker) else ""
         return assembly_error(self.settings, self.rules, obstacle, told)
 
+    def outlook(self) -> Outlook:
+        """What observers are told after the verdict, while the body unwinds."""
+        return "ended" if self.forecast is None else self.forecast()
+
     def abort(self, error: BaseException) -> None:
         """End the block as if its body had raised `error`. This is for errors of our own rank."""
         self._held.keep(error, unless_taken=True)
@@ -470,6 +476,7 @@ class Block:
             self.perform()
         finally:
             self.closed = True
+            self.forecast = None  # It holds the `Replica`, which holds us.
             for scope in self._tasks:
                 scope.cancel()
             self._wake()

@@ -17,6 +17,7 @@ gets its report, with the reason in place of the answer.
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import trio
 
@@ -32,6 +33,9 @@ from .._wire.values import TooLarge, json_copy
 from .handshake import Conversation
 
 Handler = Callable[[str], Awaitable[object]]
+# A report's `state` after the verdict. The rules cannot tell whether another assembly will follow,
+# so whoever opened the block is asked.
+Outlook = Literal["restarting", "stopping", "ended"]
 
 _UNTRUSTED = (
     "it has no secret and demands no client certificate, so it cannot tell who asks. Start the "
@@ -45,10 +49,15 @@ _OVERDUE = f"its program had no answer within {QUESTION_SECONDS:g} s"
 
 
 async def send_report(
-    leader: SeatingLeader, questions: "Questions", query: wire.Query, observer: Conversation
+    leader: SeatingLeader,
+    questions: "Questions",
+    outlook: Callable[[], Outlook],
+    query: wire.Query,
+    observer: Conversation,
 ) -> None:
     def respond(response: wire.Response | None) -> None:
-        observer.send(_report_on(leader, response, trio.current_time()))
+        state = _state_of(leader, outlook)
+        observer.send(_report_on(leader, state, response, trio.current_time()))
 
     if not query.question:
         respond(None)
@@ -151,16 +160,27 @@ def _copy_answer(answer: object) -> object:
         ) from None
 
 
-def _report_on(leader: SeatingLeader, response: wire.Response | None, now: float) -> wire.Report:
+def _state_of(leader: SeatingLeader, outlook: Callable[[], Outlook]) -> str:
+    if leader.over:
+        return outlook()
+    return "running" if leader.assembled else "assembling"
+
+
+def _report_on(
+    leader: SeatingLeader, state: str, response: wire.Response | None, now: float
+) -> wire.Report:
     def last_word(link: Link | None) -> float:
-        return 0.0 if link is None or link.hung_up else round(now - link.last_heard, 3)
+        if link is None:  # The leader's own rank.
+            return 0.0
+        return round(now - link.last_heard, 3)
 
     assembled = leader.assembled
     ranks = []
     for rank, join in sorted(leader.joins.items()):
         seconds = last_word(leader.seats.get(rank))
-        ranks.append(wire.RankReport(rank, join.host, join.pid, _doing(leader, rank), seconds))
-    state, waits_as = ("running", "spare") if assembled else ("assembling", "waiting")
+        doing = _doing(leader, state, rank)
+        ranks.append(wire.RankReport(rank, join.host, join.pid, doing, seconds))
+    waits_as = "spare" if assembled else "waiting"
     spares = [
         wire.SpareReport(join.host, join.pid, waits_as, last_word(link))
         for link, join in leader.unseated.joins.items()
@@ -170,7 +190,7 @@ def _report_on(leader: SeatingLeader, response: wire.Response | None, now: float
         wire.VERSION,
         leader.me.name,
         leader.me.nnodes,
-        "ended" if leader.over else state,
+        state,
         assembled.id if assembled else None,
         (assembled or leader.me).attempt,
         ranks,
@@ -180,9 +200,11 @@ def _report_on(leader: SeatingLeader, response: wire.Response | None, now: float
     )
 
 
-def _doing(leader: SeatingLeader, rank: int) -> str:
+def _doing(leader: SeatingLeader, state: str, rank: int) -> str:
     if leader.over:
-        return leader.end.kind if leader.end and leader.end.rank == rank else "ended"
+        if leader.end is not None and leader.end.rank == rank:
+            return leader.end.kind
+        return "ended" if state == "ended" else "stopping"
     if leader.assembled is None:
         return "waiting"
     if call := leader.services.collectives.turn.calls.get(rank):

@@ -12,7 +12,7 @@ from .._wire.limits import MAX_SPARES
 from .._wire.losses import Refusal
 from .door import ROOM_FOR_STRANGERS
 from .handshake import Conversation, Request
-from .observers import Questions, send_report
+from .observers import Outlook, Questions, send_report
 from .terms import check_same_config, check_same_job
 
 CALLED_OFF = "the job was asked to stop, so the replica will not re-form"
@@ -22,10 +22,15 @@ class Reception:
     """A `Host` for the door. After it has added to the leader's effects, it calls `perform`."""
 
     def __init__(
-        self, leader: SeatingLeader, questions: Questions, perform: Callable[[], None]
+        self,
+        leader: SeatingLeader,
+        questions: Questions,
+        outlook: Callable[[], Outlook],
+        perform: Callable[[], None],
     ) -> None:
         self._leader = leader
         self._questions = questions
+        self._outlook = outlook
         self._perform = perform
 
     @property
@@ -35,7 +40,7 @@ class Reception:
     async def answer(self, request: Request, conversation: Conversation) -> wire.Join | None:
         leader = self._leader
         if isinstance(request, wire.Query):
-            await send_report(leader, self._questions, request, conversation)
+            await send_report(leader, self._questions, self._outlook, request, conversation)
             return None
         # Second claims, and workers that we have hung up on, hold links too. Those need a bound.
         is_crowded = len(leader.links) >= 2 * leader.me.nnodes + MAX_SPARES + ROOM_FOR_STRANGERS

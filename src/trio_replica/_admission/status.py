@@ -28,8 +28,10 @@ class RankStatus:
     Attributes:
         rank, host, pid: Which process this is.
         state: `waiting`, `running`, `excused` (inside `allow_silence`), `in barrier` and the like,
-            `finished` or `ended`. For the rank that ended the replica, it is the ending's kind.
-        last_word: How many seconds ago the leader heard from it.
+            or `finished`. After the verdict, it is the ending's kind for the rank that the verdict
+            names. The others are `ended` if the replica is, and otherwise `stopping`.
+        last_word: How many seconds ago the leader heard from it. The leader hears nobody after
+            the verdict, so from then on this grows for healthy workers too.
     """
 
     rank: int
@@ -61,11 +63,13 @@ class Status:
 
     Attributes:
         name, nnodes: As the leader was given them.
-        state: `assembling`, `running` or `ended`.
+        state: `assembling` or `running`. From the verdict until the leader's body has unwound, it
+            is `restarting` if `run_replica` is going to re-form the replica, `stopping` if that
+            depends on what its `stable_after` function will say, and otherwise `ended`.
         id, attempt: As in `Replica`. Before assembly, `id` is `None`.
         ranks: Those that are seated, in order.
         missing: The ranks for which nobody has come.
-        spares: The processes that wait without a seat.
+        spares: The processes that wait without a seat. The verdict sends them off to dial again.
     """
 
     name: str

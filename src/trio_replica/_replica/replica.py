@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, final
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._admission.observers import Outlook
 from .._config.rendezvous import Rendezvous
 from .._errors import CollectiveMismatch, RankLost, rank_lost
 from .._events import Ending, EndingKind
@@ -446,6 +447,11 @@ def own_words(replica: Replica) -> OwnWords:
         replica._final_failure,
         replica._rules.has_verdict,
     )
+
+
+def set_forecast(replica: Replica, forecast: Callable[[], Outlook]) -> None:
+    """`forecast` is called for each observer that asks between the verdict and the block's end."""
+    replica._session.forecast = forecast
 
 
 def as_previous(replica: Replica | None) -> wire.Previous | None:

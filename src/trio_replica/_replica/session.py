@@ -5,7 +5,7 @@ from typing import NoReturn, Protocol
 
 import trio
 
-from .._admission.observers import Questions
+from .._admission.observers import Outlook, Questions
 from .._config.settings import Settings
 from .._core.effects import Topic
 from .._errors import rank_lost
@@ -19,6 +19,7 @@ class Session(Protocol):
     settings: Settings
     rules: SeatingLeader | SeatingWorker
     questions: Questions  # On the leader only.
+    forecast: Callable[[], Outlook] | None
     body_scope: trio.CancelScope
     closed: bool
 

@@ -8,10 +8,12 @@ which says whether it is final. `call_off.py` deals with news that came too late
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Generic, TypeVar, Unpack
 
 import trio
 
+from .._admission.observers import Outlook
 from .._block import open_replica
 from .._config.settings import ReplicaOptions, Settings, check_options
 from .._errors import JoinRefused, RankLost, final_loss
@@ -30,7 +32,7 @@ from .._events import (
 from .._log import LOGGER
 from .._net.tcp import current_network
 from .._process.child import ChildStuck
-from .._replica.replica import Replica, own_words
+from .._replica.replica import Replica, own_words, set_forecast
 from .._util.groups import leaves
 from .._util.logs import log
 from .._util.text import describe_exception, printable
@@ -201,6 +203,7 @@ class _Runner(Generic[T]):
         result = None
         async with open_replica(self._addr, previous=self._previous, **self._options) as replica:
             attempt.replica = replica
+            set_forecast(replica, partial(self._forecast, attempt, replica))
             # Its traceback holds the old body's variables, such as a model.
             self._last_error = self._previous = None
             if attempt.waiting.cancel_called:  # In the very instant of assembly.
@@ -228,6 +231,24 @@ class _Runner(Generic[T]):
             return self._stable_after()
         return attempt.seconds >= self._stable_after
 
+    def _wants_no_restart(self, replica: Replica) -> bool:
+        own = own_words(replica)
+        return self.stop.is_set() or own.asked_to_stop or own.final_failure is not None
+
+    def _forecast(self, attempt: _Attempt, replica: Replica) -> Outlook:
+        """What `_end_if_final` is going to decide on the leader, once the body has unwound."""
+        loss = replica.loss
+        if loss is None or loss.final or self._wants_no_restart(replica):
+            return "ended"
+        if replica.restarts < self._max_restarts or _restart_is_free(replica):
+            return "restarting"
+        if self._max_restarts == 0:
+            return "ended"
+        if callable(self._stable_after):
+            # The program expects one call, after its body has unwound. An observer causes no other.
+            return "stopping"
+        return "restarting" if self._was_stable(attempt) else "ended"
+
     async def _end_if_final(
         self, attempt: _Attempt, replica: Replica, spent: int, error: Exception
     ) -> bool:
@@ -238,7 +259,7 @@ class _Runner(Generic[T]):
         if is_spent or verdict_says_so:  # Every rank knows. Only the spares do not.
             await self._tell(set(), attempt, replica, None)
             return True
-        if not (self.stop.is_set() or own.asked_to_stop or own.final_failure):
+        if not self._wants_no_restart(replica):
             return False
         others = call_off.expected_back(range(replica.nnodes), loss) - {replica.rank}
         await self._tell(others, attempt, replica, own.final_failure)

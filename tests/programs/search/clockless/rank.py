@@ -55,6 +55,7 @@ class ClocklessRank(Rank):
         self.alarms.clear()
         if self.me.rank:
             self.rules.why_no_leader = self.rules.address = self.rules.leader_host = ""
+            self.rules.was_welcomed_back = False  # It only chooses an error, after the rules end.
         else:
             self.rules._absences._notes.clear()
             self.rules._next_roll_call = math.inf
