@@ -1,105 +1,163 @@
 """`trio-replica status`: ask a leader who is there, and where its job's children are."""
 
-from functools import partial
+import json
+from dataclasses import dataclass
 
-import click
 import msgspec
 import trio
 
 from trio_replica import (
     JoinRefused,
+    LossReason,
+    RankStatus,
+    RefusalReason,
     ReplicaError,
+    SpareStatus,
     Status,
     ask_leader,
     format_ranks,
     printable,
     query_status,
 )
-from trio_replica_commands.click_options import Seconds, Security, option, security_options
-from trio_replica_commands.launcher.diagnosis.facts import STACKS_QUESTION, Stacks
-from trio_replica_commands.launcher.placement import MAX_NPROC
-from trio_replica_commands.launcher.report import format
-from trio_replica_commands.launcher.stacks.groups import describe_in_full
-from trio_replica_commands.wording import describe_error
+
+from .launcher.diagnosis.facts import STACKS_QUESTION, Stacks
+from .launcher.placement import MAX_NPROC
+from .launcher.report import format
+from .launcher.stacks.groups import describe_in_full
+from .options import CommandError, Parser, UsageError, flag, seconds, switch
+from .security import SecurityOptions
+from .wording import describe_error
+
+_DESCRIPTION = """\
+Ask a leader who has joined, who is missing and who is a spare, during assembly too.
+
+ADDR is what workers dial: HOST:PORT, or HOST for port 29600."""
 
 _LOOKING = 10  # Seconds that we allow the leader on top of --timeout. It needs 4 at most.
 _MOST_RANKS = 1 << 20
 
-
-@click.command("status")
-@click.argument("addr")
-@option("--json", "as_json", is_flag=True, help="Print one JSON object instead of a table.")
-@option("--stacks", is_flag=True, help="Also show where each child of a launcher's job is.")
-@option("--timeout", type=Seconds(), default=5, show_default=True, help="Time for an answer.")
-@security_options
-def command(addr: str, as_json: bool, stacks: bool, timeout: float, security: Security) -> None:
-    """Ask a leader who has joined, who is missing and who is a spare, during assembly too.
-
-    ADDR is what workers dial: HOST:PORT, or HOST for port 29600.
-    """
-    tls = security.tls(is_leader=False)
-    found = None
-    try:
-        status = trio.run(
-            partial(query_status, addr, secret=security.secret, tls=tls, timeout=timeout)
-        )
-        if not as_json:
-            _print_table(status)
-        if stacks:
-            ask = partial(ask_leader, secret=security.secret, tls=tls, timeout=timeout + _LOOKING)
-            found = msgspec.convert(trio.run(ask, addr, STACKS_QUESTION), Stacks)
-    except ReplicaError as error:
-        message = describe_error(error)
-        if isinstance(error, JoinRefused) and error.reason == "secret":
-            message += " A job under --local can be asked only if it was started with a secret."
-        raise click.ClickException(message) from None
-    except msgspec.ValidationError:
-        raise click.ClickException("that leader is no launcher, so it has no stacks") from None
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    if as_json:
-        _print_json(status, found)
-    elif found:
-        click.echo(f"\n{describe_in_full(found)}")
+# After a failure, the node that the verdict names has one of these as its state.
+_FAILURES: dict[str, str] = {
+    LossReason.DISCONNECTED: "was lost",
+    LossReason.SILENT: "was lost",
+    LossReason.CANCELLED: "left",
+    LossReason.LEFT: "left",
+    LossReason.PROTOCOL: "broke the protocol",
+    # The leader reports the failure of any node's child, so this node may not be to blame.
+    LossReason.RAISED: "reported why, in its log",
+}
+_GONE = (LossReason.DISCONNECTED, LossReason.SILENT)
+_WHAT_FOLLOWS = {
+    "restarting": "The nodes are stopping, and will re-form.",
+    "stopping": "The nodes are stopping, and will re-form only if the attempt counts as stable.",
+}
 
 
-def _print_json(status: Status, stacks: Stacks | None) -> None:
-    import json  # Unlike msgspec, it can write pure ASCII, which no terminal misreads.
-
-    fields = msgspec.to_builtins(status)
-    if stacks:
-        groups = format.groups(stacks, min(status.nnodes * MAX_NPROC, _MOST_RANKS))
-        fields |= msgspec.to_builtins({"suspects": format.suspects(stacks), "stacks": groups})
-    click.echo(json.dumps(fields))
-
-
-def _print_table(status: Status) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(box=None, pad_edge=False)
-    for heading in ("NODE", "HOST", "PID", "STATE", "LAST WORD"):
-        table.add_column(heading, overflow="fold")
-    for rank in status.ranks:
-        cells = (str(rank.rank), rank.host, rank.pid, rank.state, f"{rank.last_word:.1f} s ago")
-        table.add_row(*(printable(str(cell)) for cell in cells))
-    for spare in status.spares:
-        cells = ("-", spare.host, spare.pid, spare.state, f"{spare.last_word:.1f} s ago")
-        table.add_row(*(printable(str(cell)) for cell in cells))
-    if status.missing:
-        table.add_row(format_ranks(status.missing), "", "", "missing", "", style="yellow")
-
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000  # A script wants a line per node.
-    name = f"replica {status.name}" if status.name else "replica"
-    here = status.nnodes - len(status.missing)
-    summary = f"{name}: {status.state}, {here} of {status.nnodes} nodes, attempt {status.attempt}"
-    if spares := sum(spare.state == "spare" for spare in status.spares):
-        summary += f", {spares} spare{'' if spares == 1 else 's'}"
-    console.print(printable(summary + (f", id {status.id}" if status.id else "")))
-    console.print(table)
+@dataclass(frozen=True, kw_only=True)
+class StatusOptions:
+    json: bool = switch("Print one JSON object instead of a table.")
+    stacks: bool = switch("Also show where each child of a launcher's job is.")
+    timeout: float = flag(5, seconds, "SECONDS", "Time for an answer.")
 
 
 def main(words: list[str]) -> None:
-    command.main(words, prog_name="trio-replica status", help_option_names=["-h", "--help"])
+    sections = {"Options": [StatusOptions], "Security": [SecurityOptions]}
+    parser = Parser("trio-replica status [OPTIONS] ADDR", _DESCRIPTION, sections)
+    given, arguments = parser.read(words)
+    addr = _choose_address(arguments)
+    options, security = given.read(StatusOptions), given.read(SecurityOptions)
+    try:
+        trio.run(_show, addr, options, security)
+    except ReplicaError as error:
+        message = describe_error(error)
+        if isinstance(error, JoinRefused) and error.reason == RefusalReason.SECRET:
+            message += " A job under --local can be asked only if it was started with a secret."
+        raise CommandError(message) from None
+    except ValueError as error:  # The library has refused the address or the secret.
+        raise UsageError(str(error)) from None
+
+
+def _choose_address(arguments: list[str]) -> str:
+    if not arguments:
+        raise UsageError("give the leader's address: HOST:PORT, or HOST for port 29600")
+    if len(arguments) > 1:
+        raise UsageError(f"give one address, not {len(arguments)}")
+    return arguments[0]
+
+
+async def _show(addr: str, options: StatusOptions, security: SecurityOptions) -> None:
+    secret, tls = security.secret, security.tls(is_leader=False)
+    status = await query_status(addr, secret=secret, tls=tls, timeout=options.timeout)
+    if not options.json:
+        # The table comes first, since the stacks take a while and the leader may have none.
+        print("\n".join(_describe(status)), flush=True)
+    stacks = None
+    if options.stacks:
+        timeout = options.timeout + _LOOKING
+        answer = await ask_leader(addr, STACKS_QUESTION, secret=secret, tls=tls, timeout=timeout)
+        stacks = _as_stacks(answer)
+    if options.json:
+        print(_as_json(status, stacks))
+    elif stacks is not None:
+        print(f"\n{describe_in_full(stacks)}")
+
+
+def _as_stacks(answer: object) -> Stacks:
+    try:
+        return msgspec.convert(answer, Stacks)
+    except msgspec.ValidationError:
+        raise CommandError("that leader is no launcher, so it has no stacks") from None
+
+
+def _as_json(status: Status, stacks: Stacks | None) -> str:
+    fields = msgspec.to_builtins(status)
+    if stacks is not None:
+        groups = format.groups(stacks, min(status.nnodes * MAX_NPROC, _MOST_RANKS))
+        fields |= msgspec.to_builtins({"suspects": format.suspects(stacks), "stacks": groups})
+    return json.dumps(fields)  # Unlike msgspec, it writes pure ASCII, which no terminal misreads.
+
+
+# The table
+
+
+def _describe(status: Status) -> list[str]:
+    """Lines that are safe to show, whatever the peers call themselves."""
+    lines = [printable(_summarize(status))]
+    for rank in status.ranks:
+        if rank.state in _FAILURES:
+            failure = (
+                f"attempt {status.attempt} has failed: node {rank.rank} {_FAILURES[rank.state]}"
+            )
+            lines.append(f"{failure}. {_WHAT_FOLLOWS.get(status.state, 'The nodes are stopping.')}")
+
+    rows = [["NODE", "HOST", "PID", "STATE", "LAST WORD"]]
+    rows += [_row(str(rank.rank), rank) for rank in status.ranks]
+    rows += [_row("-", spare) for spare in status.spares]
+    if status.missing:
+        rows.append([format_ranks(status.missing), "", "", "missing", ""])
+    return lines + _align(rows)
+
+
+def _summarize(status: Status) -> str:
+    name = f"replica {status.name}" if status.name else "replica"
+    gone = sum(rank.state in _GONE for rank in status.ranks)
+    here = status.nnodes - len(status.missing) - gone
+    parts = [status.state, f"{here} of {status.nnodes} nodes", f"attempt {status.attempt}"]
+    spares = sum(spare.state == "spare" for spare in status.spares)
+    if spares == 1:
+        parts.append("1 spare")
+    elif spares:
+        parts.append(f"{spares} spares")
+    if status.id:
+        parts.append(f"id {status.id}")
+    return f"{name}: {', '.join(parts)}"
+
+
+def _row(node: str, process: RankStatus | SpareStatus) -> list[str]:
+    host, state = printable(process.host), printable(process.state)
+    return [node, host, str(process.pid), state, f"{process.last_word:.1f} s ago"]
+
+
+def _align(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
