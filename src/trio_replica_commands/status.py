@@ -61,8 +61,11 @@ class StatusOptions:
 
 
 def main(words: list[str]) -> None:
-    sections = {"Options": [StatusOptions], "Security": [SecurityOptions]}
-    parser = Parser("trio-replica status [OPTIONS] ADDR", _DESCRIPTION, sections)
+    parser = Parser(
+        "trio-replica status [OPTIONS] ADDR",
+        _DESCRIPTION,
+        {"Options": [StatusOptions], "Security": [SecurityOptions]},
+    )
     given, arguments = parser.read(words)
     addr = _choose_address(arguments)
     options, security = given.read(StatusOptions), given.read(SecurityOptions)
