@@ -311,7 +311,8 @@ def rank_or_auto(text: str) -> int | Literal["auto"]:
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.strip() not in choices:
-            raise ValueError(f"give {' or '.join(choices)}, not {quoted(text)}")
+            expected = " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
+            raise ValueError(f"give {expected}, not {quoted(text)}")
         return text.strip()
 
     return parse

@@ -8,6 +8,7 @@ import trio
 
 from trio_replica import (
     JoinRefused,
+    LeaderUnreachable,
     LossReason,
     RankStatus,
     RefusalReason,
@@ -20,18 +21,32 @@ from trio_replica import (
     query_status,
 )
 
-from .launcher.diagnosis.facts import STACKS_QUESTION, Stacks
+from .launcher import torchrun
 from .launcher.devices import MAX_NPROC
+from .launcher.diagnosis.facts import STACKS_QUESTION, Stacks
+from .launcher.meeting import AddressOptions, find_leader
 from .launcher.report import format
 from .launcher.stacks.groups import describe_in_full
-from .options import CommandError, Parser, UsageError, flag, seconds, switch
+from .options import CommandError, Given, Parser, UsageError, flag, seconds, switch
 from .security import SecurityOptions
 from .wording import describe_error
 
 _DESCRIPTION = """\
 Ask a leader who has joined, who is missing and who is a spare, during assembly too.
 
-ADDR is what workers dial: HOST:PORT, or HOST for port 29600."""
+ADDR is what workers dial: HOST:PORT, or HOST for port 29600. For a job that was
+started with torchrun's flags, give those same flags in its place."""
+
+_USE_THE_JOBS_FLAGS = (
+    "If the job was started with --rdzv-endpoint or --master-addr, its launchers meet at another "
+    "port than those name. Give `status` the job's own flags in place of ADDR, as in "
+    "`trio-replica status --rdzv-backend c10d --rdzv-endpoint node0:29400`."
+)
+# People copy these along with the flags that say where the leader is.
+_OTHER_FLAGS_OF_A_JOB = (
+    *("--nnodes", "--nproc-per-node", "--max-restarts", "--rank", "--node-rank"),
+    *("--name", "--rdzv-id", "--rdzv-conf"),
+)
 
 _LOOKING = 10  # Seconds that we allow the leader on top of --timeout. It needs 4 at most.
 _MOST_RANKS = 1 << 20
@@ -62,12 +77,18 @@ class StatusOptions:
 
 def main(words: list[str]) -> None:
     parser = Parser(
-        "trio-replica status [OPTIONS] ADDR",
+        "trio-replica status [OPTIONS] [ADDR]",
         _DESCRIPTION,
-        {"Options": [StatusOptions], "Security": [SecurityOptions]},
+        {
+            "Options": [StatusOptions],
+            "In place of ADDR, as for `run`": [AddressOptions],
+            "Security": [SecurityOptions],
+        },
     )
-    given, arguments = parser.read(words)
-    addr = _choose_address(arguments)
+    for name in _OTHER_FLAGS_OF_A_JOB:
+        parser.accept(name)
+    given, arguments = parser.read(words, spell_out=torchrun.spell_out)
+    addr = _choose_address(given, arguments)
     options, security = given.read(StatusOptions), given.read(SecurityOptions)
     try:
         trio.run(_show, addr, options, security)
@@ -75,17 +96,27 @@ def main(words: list[str]) -> None:
         message = describe_error(error)
         if isinstance(error, JoinRefused) and error.reason == RefusalReason.SECRET:
             message += " A job under --local can be asked only if it was started with a secret."
+        if isinstance(error, LeaderUnreachable) and arguments:
+            message += f" {_USE_THE_JOBS_FLAGS}"
         raise CommandError(message) from None
     except ValueError as error:  # The library has refused the address or the secret.
         raise UsageError(str(error)) from None
 
 
-def _choose_address(arguments: list[str]) -> str:
-    if not arguments:
-        raise UsageError("give the leader's address: HOST:PORT, or HOST for port 29600")
+def _choose_address(given: Given, arguments: list[str]) -> str:
     if len(arguments) > 1:
         raise UsageError(f"give one address, not {len(arguments)}")
-    return arguments[0]
+    if arguments:
+        if given.read(AddressOptions) != AddressOptions():
+            raise UsageError("give the leader's address as ADDR or in the job's flags, not both")
+        return arguments[0]
+    addr = find_leader(given)
+    if addr is None:
+        raise UsageError(
+            "give the leader's address as HOST:PORT, or as HOST for port 29600, or give the job's "
+            "own flags, such as --rdzv-endpoint"
+        )
+    return addr
 
 
 async def _show(addr: str, options: StatusOptions, security: SecurityOptions) -> None:

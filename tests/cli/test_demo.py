@@ -110,7 +110,7 @@ def test_a_rank_that_hangs_fails_the_demo(monkeypatch):
     ("words", "complaint"),
     [
         (["--nnodes", "1"], "--nnodes: give a whole number from 2 to 64"),
-        (["--fault", "fire"], "--fault: give kill or freeze"),
+        (["--fault", "fire"], "--fault: give kill, freeze"),
         (["kill"], "takes no argument"),
     ],
 )

@@ -13,7 +13,10 @@ from tests.cluster.manifests import command_of, first_pod_of, load, pod_of
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
 from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
-from trio_replica_commands.launcher import run, torchrun_values
+from trio_replica_commands.launcher import run
+from trio_replica_commands.launcher.readiness import ReadinessOptions
+from trio_replica_commands.launcher.server_policy import ServingOptions
+from trio_replica_commands.launcher.stopping import SERVERS_GRACE, StoppingOptions
 
 pytestmark = pytest.mark.cluster
 
@@ -52,7 +55,7 @@ def test_the_kubelet_waits_for_longer_than_a_stop_can_take(name):
     pod = pod_of(load(name))
     given = launchers_options(pod)
     drain = given.drain_delay + given.drain_timeout if given.serve else 0
-    assert pod["terminationGracePeriodSeconds"] > drain + torchrun_values.grace(given)
+    assert pod["terminationGracePeriodSeconds"] > drain + given.grace
 
 
 @pytest.mark.parametrize("name", ["vllm-lws.yaml", "sglang-lws.yaml"])
@@ -66,7 +69,12 @@ def test_the_probe_does_work_and_outwaits_a_busy_engine(name):
 def launchers_options(pod):
     (container,) = pod["containers"]
     _, _, *words = container["command"] + container["args"]
-    return SimpleNamespace(**run.command.make_context("run", words).params)
+    given, _ = run.read_line(words)
+    if "--serve" in given:
+        given.fall_back("--grace", [str(SERVERS_GRACE)], source="--serve")
+    features = ServingOptions, ReadinessOptions, StoppingOptions
+    options = {name: value for each in features for name, value in vars(given.read(each)).items()}
+    return SimpleNamespace(**options)
 
 
 def start_pod(host, pod, injected, image):

@@ -107,17 +107,21 @@ def outcome(invoke, caplog):
 
     def outcome(line, env=()):
         caplog.clear()
-        result = invoke(f"{line} train.py", SCHEDULED | {"PYTHON_EXEC": "false"} | dict(env))
+        outer = SCHEDULED | {"PYTHON_EXEC": "false"} | dict(env)
+        result = invoke(f"{line} train.py", outer)
         if isinstance(result, str):
             assert "No such option" not in result
             return None, result
-        return dataclasses.asdict(result), caplog.text
+        job = dataclasses.asdict(result)
+        # That the children inherit a variable does not count as an effect.
+        job["command"]["environ"] = dict(job["command"]["environ"].items() - outer.items())
+        return job, caplog.text
 
     return outcome
 
 
 def test_we_know_exactly_torchruns_flags(parser):
-    assert set(flags_of(parser)) == set(torchrun.FLAGS)
+    assert set(flags_of(parser)) == {*torchrun.FLAGS, "--help"}
 
 
 def test_every_flag_and_its_variable_is_honoured_or_named(parser, outcome):
@@ -159,7 +163,7 @@ def test_every_abbreviation_that_torchrun_takes_means_the_same(parser):
     for prefix in {name[:end] for name in spellings for end in range(3, len(name) + 1)}:
         meanings = {spellings[match[1]] for match in parser._get_option_tuples(prefix)}
         if len(meanings) == 1:
-            assert torchrun._expand(prefix.replace("_", "-"), None) == meanings.pop()
+            assert torchrun.spell_out(prefix.replace("_", "-")) == meanings.pop()
 
 
 def test_every_key_that_torchrun_reads_from_rdzv_conf_is_accepted(outcome):
@@ -182,7 +186,9 @@ def test_output_flags_are_read_as_torchrun_reads_them(parser, invoke):
     line = "--nproc-per-node 3 -t 0:1,2:3 --duplicate-stdout-filters 'a,,b,,,c, d' x.py"
     theirs, ours = parser.parse_args(shlex.split(line)), invoke(line).output
     assert list(ours.duplicate_stdout_filters) == theirs.duplicate_stdout_filters
-    codes = [("stdout" in streams) + 2 * ("stderr" in streams) for streams in ours.tee]
+    codes = [
+        ("stdout" in streams) + 2 * ("stderr" in streams) for streams in map(ours.tee.of, range(3))
+    ]
     assert dict(enumerate(codes)) == to_map(Std.from_str(theirs.tee), 3)
 
 

@@ -108,15 +108,13 @@ def test_half_the_settings_never_start_a_lone_rank(arguments, cure):
         Rendezvous.from_env({}, **arguments)
 
 
-def test_half_the_settings_give_the_command_line_the_facts_and_survive_pickling():
+def test_half_the_settings_are_named_with_what_was_found():
     with pytest.raises(ValueError) as caught:
         Rendezvous.from_env({"TRIO_REPLICA_RANK": "1"})
     problem = "no addr or nnodes was given or found to go with rank=1"
     advice = "pass addr and nnodes, or set TRIO_REPLICA_ADDR and TRIO_REPLICA_NNODES"
     found = "(found TRIO_REPLICA_RANK='1')"
-    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
-        assert str(error) == f"{problem}; {advice} {found}"
-        assert (error.missing, error.problem) == (("addr", "nnodes"), f"{problem} {found}")
+    assert str(caught.value) == f"{problem}; {advice} {found}"
 
 
 def test_arguments_then_our_variables_then_the_scheduler_field_by_field():

@@ -52,8 +52,8 @@ def node_files(tmp_path, monkeypatch):
 def test_the_library_gives_the_manuals_line(environ, name, in_line):
     with pytest.raises(ValueError) as caught:
         found(environ)
-    problem, line = str(caught.value).split("\n\n")
-    assert name in problem and "nnodes=1" in problem
+    problem, line, alone = str(caught.value).split("\n\n")
+    assert name in problem and "nnodes=1" in alone
     assert in_line in line
     assert f"```sh\n{line}\n```" in PAGE.read_text()
 
@@ -95,7 +95,7 @@ def test_settings_are_believed(invoke, environ, name, in_line):
         ("--rdzv-backend c10d --rdzv-endpoint node0 --nnodes 2", {}, 2),
         ("", OWN, 2),
     ]:
-        assert invoke(f"{line} train.py", environ | env).rendezvous.nnodes == nnodes
+        assert invoke(f"{line} train.py", environ | env).meeting.rendezvous.nnodes == nnodes
 
 
 def test_an_empty_address_still_asks_for_a_single_node():
@@ -110,7 +110,7 @@ def test_a_launcher_within_the_job_is_read(inner):
 def test_fluxs_tasks_on_one_host_meet_on_loopback(invoke):
     environ = FLUX_WITH_PMI | {"FLUX_JOB_NNODES": "1"}
     assert found(environ)[:3] == ("127.0.0.1:29600", 0, 2)
-    assert invoke("train.py", environ).rendezvous.addr == "127.0.0.1:29600"
+    assert invoke("train.py", environ).meeting.rendezvous.addr == "127.0.0.1:29600"
 
 
 @pytest.mark.parametrize(
@@ -134,4 +134,4 @@ def test_fluxs_tasks_on_one_host_meet_on_loopback(invoke):
 )
 def test_a_jobs_only_task_is_a_single_node(invoke, environ):
     assert found(environ) == SINGLE
-    assert invoke("train.py", environ).rendezvous.nnodes == 1
+    assert invoke("train.py", environ).meeting.rendezvous.nnodes == 1

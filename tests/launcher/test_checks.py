@@ -12,10 +12,8 @@ import trustme
 from tests.launcher.engines import Engine
 from tests.launcher.harness import alive, clean_environ
 from trio_replica.launching import Address
-from trio_replica_commands.launcher.readiness.checks import CheckFailed
-from trio_replica_commands.launcher.readiness.checks import CommandCheck
+from trio_replica_commands.launcher.readiness.checks import CheckFailed, CommandCheck, PortCheck
 from trio_replica_commands.launcher.readiness.http_check import HttpCheck
-from trio_replica_commands.launcher.readiness.checks import PortCheck
 
 
 async def problem_of(check):
@@ -29,8 +27,8 @@ async def problem_of(check):
 @pytest.fixture
 def ask(invoke):
     async def ask(url, options=""):
-        settings = invoke(f"--probe {url} {options} true").probe
-        return await problem_of(HttpCheck(settings, settings.url))
+        readiness = invoke(f"--probe {url} {options} true").readiness
+        return await problem_of(HttpCheck(readiness, readiness.probe))
 
     return ask
 

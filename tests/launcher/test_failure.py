@@ -142,7 +142,7 @@ async def test_a_peers_text_stays_text_and_its_nonsense_is_no_exit_code(lab):
 
 async def test_nothing_that_a_peer_sends_reaches_a_command(lab):
     node = await lab.node(1, 2, "echo", "{master_port}")
-    with pytest.raises(RankLost, match="malformed placement"):
+    with pytest.raises(RankLost, match="malformed message"):
         async with open_replica(lab.addr, rank=0, nnodes=2, config=CONFIG) as replica:
             await replica.all_gather([0, []])  # The handover.
             await replica.all_gather([1, ["--trust-remote-code", 1]])

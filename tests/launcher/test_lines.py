@@ -5,17 +5,18 @@ import os
 import pytest
 import trio
 
+from trio_replica_commands.launcher.output.console import Sink
 from trio_replica_commands.launcher.output.lines import (
     HELD_BYTES,
     PAUSE_SECONDS,
+    TAIL_LINES,
     TURN_SECONDS,
     MatchingLines,
     PlainLines,
     PrefixedLines,
+    Tail,
 )
 from trio_replica_commands.launcher.output.relay import Relay
-from trio_replica_commands.launcher.output.console import Sink
-from trio_replica_commands.launcher.output.lines import TAIL_LINES, Tail
 
 
 class Screen(Sink):

@@ -9,8 +9,8 @@ import trio
 from trio_replica import Joined, Listening
 from trio_replica_commands.launcher import network
 from trio_replica_commands.launcher.network import interface_variables, interface_with
-from trio_replica_commands.launcher.supervisor import explain_a_slow_assembly
 from trio_replica_commands.launcher.status import NodeStatus
+from trio_replica_commands.launcher.supervisor import explain_a_slow_assembly
 
 BOTH = {"GLOO_SOCKET_IFNAME": "to-192.0.2.2", "TP_SOCKET_IFNAME": "to-192.0.2.2"}
 

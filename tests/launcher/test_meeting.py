@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from tests.launcher.test_options import PET, SLURM
+from trio_replica import Rendezvous
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint a:7000"
 TASK_0 = SLURM | {"SLURM_PROCID": "0"}
@@ -122,10 +123,16 @@ def test_jobs_of_one_node_do_not_compete_for_c10ds_port(job, line, env):
     )
 
 
-def test_fixed_and_automatic_ranks_of_one_step_have_one_name(job):
-    names = {job(f"--addr a --nnodes 2 --rank {rank}", SLURM).meeting.name for rank in (0, "auto")}
-    assert len(names) == 1 and names.pop().startswith("7.")
-    assert job("", SLURM).meeting.name == "7.0"
+def test_a_schedulers_name_is_left_to_the_library(job):
+    assert job("", SLURM).replica_options(1)["name"] is None
+    assert job("--rdzv-id j", SLURM).replica_options(1)["name"] == "j"
+
+
+@pytest.mark.parametrize("port", [7000, 65435, 65436, 65535])
+def test_launchers_meet_where_the_library_would_beside_that_store(job, port):
+    theirs = Rendezvous.from_env(BY_HAND | {"MASTER_PORT": str(port)})
+    ours = job(f"--master-addr pod0 --master-port {port} --nnodes 2 --rank 1").meeting.rendezvous
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(
@@ -203,7 +210,11 @@ def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nn
         ("--serve", CROWDED, "--ntasks-per-node=1"),
         (f"{C10D} --nnodes 2", CROWDED, "--ntasks-per-node=1"),
         ("", SKYPILOT | {"SKYPILOT_NUM_NODES": "two"}, "SKYPILOT_NUM_NODES='two'"),
-        (f"{C10D} --nnodes 2", {"TRIO_REPLICA_RANK": "x"}, "TRIO_REPLICA_RANK='x'"),
+        (
+            f"{C10D} --nnodes 2",
+            {"TRIO_REPLICA_RANK": "x"},
+            "TRIO_REPLICA_RANK: give a whole number",
+        ),
         ("--rdzv-endpoint a:b", {}, "--rdzv-endpoint: bad address"),
     ],
 )
@@ -288,7 +299,6 @@ def test_rdzv_conf_sets_the_time_for_assembly(job, caplog, line, env, timeout):
         ("last_call_timeout=1", "--nnodes"),
         ("rank=0", "--node-rank"),
         ("use_libuv=False", "USE_LIBUV"),
-        ("is_host=1", "c10d"),
     ],
 )
 def test_a_good_pair_that_has_no_effect_is_named_with_what_to_use(job, caplog, pair, advice):
@@ -296,6 +306,11 @@ def test_a_good_pair_that_has_no_effect_is_named_with_what_to_use(job, caplog, p
     [record] = caplog.records
     assert record.message.startswith(f"ignoring {pair!a} in --rdzv-conf: ")
     assert advice in record.message
+
+
+def test_is_host_needs_c10d(job, caplog):
+    job("--rdzv-conf is_host=1")
+    assert "ignoring is_host in --rdzv-conf: it needs --rdzv-backend c10d" in caplog.text
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])

@@ -112,7 +112,7 @@ async def test_when_every_node_is_signalled_none_waits_for_a_replacement(lab):
     nodes[2].signal(signal.SIGTERM)
     await nodes[1].says("saving")
     nodes[1].signal(signal.SIGTERM)
-    await nodes[0].says("waiting for workers", 2)
+    await nodes[0].says(r"(?s)re-forming.*missing node")
     nodes[0].signal(signal.SIGTERM)
     os.kill(children[1], signal.SIGUSR1)
     assert await exit_codes(nodes) == [143, 143, 143]

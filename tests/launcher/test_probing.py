@@ -12,9 +12,9 @@ from tests.launcher.harness import IDLE, eventually, exit_codes, shell
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.readiness import ReadinessOptions
 from trio_replica_commands.launcher.readiness.checks import Check, CheckFailed
-from trio_replica_commands.launcher.readiness.tally import GaveUp
 from trio_replica_commands.launcher.readiness.owners import Owners
 from trio_replica_commands.launcher.readiness.probe import Probe
+from trio_replica_commands.launcher.readiness.tally import GaveUp
 
 HEALTH = "--health-addr=127.0.0.1:0"
 HANGS = object()
@@ -42,8 +42,8 @@ async def probe_until_it_gives_up(answer, deadline=math.inf, owners=OUTSIDER):
     async def find_owners(address):
         return owners
 
-    timing = ProbeTiming(interval=5, timeout=5, failures=3, startup_timeout=deadline)
-    probe, told = Probe(Scripted(answer), timing, find_owners), []
+    options = ReadinessOptions(probe_interval=5, probe_timeout=5, probe_failures=3)
+    probe, told = Probe(Scripted(answer), options, find_owners), []
     await probe.look_before_the_start()
     with pytest.raises(GaveUp) as gave_up:
         await probe.wait_for_a_pass(told.append, deadline, "the limit")

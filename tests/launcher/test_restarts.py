@@ -1,6 +1,7 @@
 """Re-forming after a failure."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -36,7 +37,7 @@ async def test_the_next_attempt_waits_for_a_lingering_child_and_shares_nothing_w
     os.kill(await leader.child(), signal.SIGKILL)
 
     await worker.says("lingering")
-    await leader.says("waiting for workers", 2)
+    await leader.says(r"(?s)restart 1 of 1.*missing node 1")
     assert "attempt 1" not in leader.out
     assert alive(lingerer)
     os.killpg(lingerer, signal.SIGKILL)
@@ -64,7 +65,7 @@ async def test_failing_to_assemble_is_final(lab):
     node = await lab.node(0, 3, "--timeout=0.05", "--max-restarts=5", "true")
     assert await node.exit_code() == 1
     assert "only 0 of 2 workers joined" in node.err.splitlines()[-1]
-    assert node.err.count("waiting for workers") == 1
+    assert "restart 1" not in node.err
 
 
 async def test_restarts_leak_no_descriptor(lab):
@@ -164,3 +165,18 @@ async def test_a_leader_on_port_zero_keeps_its_port(lab):
     addr = await leader.says(r"to join at (\S+)\n")
     worker = await lab.run(f"--addr={addr}", "--rank=1", *options)
     assert await exit_codes([leader, worker]) == [0, 0]
+
+
+async def test_a_restart_logs_its_cause_and_its_end_but_no_arrival_twice(lab):
+    leader, worker = await lab.nodes(2, "--max-restarts=2", *COUNTS)
+    await leader.child()
+    os.kill(await worker.child(), signal.SIGKILL)
+    for node in leader, worker:
+        await node.child(2)
+        since = node.err[node.err.index("first failure: node 1") :]
+        await node.says(r"re-formed: replica \w+, attempt 1")
+        assert not re.search("joined as|worker joined|joining|waiting for workers", since)
+
+    await worker.kill()
+    replacement = await lab.node(1, 2, "--max-restarts=2", *COUNTS)
+    await leader.says(rf"a worker joined: node 1 \(.*, pid {replacement.pid}\)")

@@ -11,7 +11,7 @@ BODY = '{"prompt": "né"}'
     [
         (f"{URL} --probe-command true", "give one of them"),
         ("--probe-body {}", "need --probe URL"),
-        (f"{URL} --probe-body {{prompt:Hi}}", "--probe-body is not JSON"),
+        (f"{URL} --probe-body {{prompt:Hi}}", "--probe-body: it is not JSON"),
         (f"{URL} --probe-body @missing", "No such file"),
         (f"{URL} --probe-body @/dev/zero", "over 1 MiB"),
         (f"{URL} --probe-body @/dev/null", "is empty"),
@@ -30,8 +30,8 @@ BODY = '{"prompt": "né"}'
         (f"{URL} --probe-header 'Host: https://s3cret/'", "no scheme or path"),
         (f"{URL} --probe-header 'Host: [abc]'", "takes a host's name"),
         (f"{URL} --probe-header 'A: Bearer $NO_SUCH'", "$NO_SUCH, but that variable is unset"),
-        ("--worker-port 70000", "--worker-port takes a port"),
-        ("--worker-port 0", "--worker-port takes a port"),
+        ("--worker-port 70000", "--worker-port: give a port"),
+        ("--worker-port 0", "--worker-port: give a port"),
         ("--worker-port {node_addr}", "may use {node_rank}"),
         ('--worker-command "\'a"', "No closing quotation"),
         ("--worker-command \"'' -x\"", "names no program"),
@@ -57,3 +57,10 @@ def test_files_as_editors_save_them(invoke, tmp_path, encoding, newline):
 def test_a_file_in_another_encoding_is_refused_by_name(invoke, tmp_path):
     (tmp_path / "body").write_text(BODY, "utf-16")
     assert "is not UTF-8" in invoke(f"{URL} --probe-body @body true")
+
+
+@pytest.mark.parametrize("filler", [" ", "\t", "$", "$a", "${", "${a"])
+def test_a_huge_header_is_refused(invoke, filler):
+    header = f"A: s3cret{filler * 60_000}."
+    message = invoke(f"{URL} --probe-header '{header}' true")
+    assert "over 32768 bytes" in message and "s3cret" not in message

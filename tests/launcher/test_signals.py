@@ -300,7 +300,7 @@ async def test_a_signalled_worker_does_not_wait_for_a_frozen_leader(lab):
     worker.signal(signal.SIGTERM)
     assert await worker.exit_code() == 143
     assert "the launcher got SIGTERM" in worker.last_words()
-    assert worker.err.count("joining the leader") == 1
+    assert "restart 1" not in worker.err
     leader.signal(signal.SIGCONT)
     assert await leader.exit_code() == 143
     assert "restart 1" not in leader.err

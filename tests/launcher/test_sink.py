@@ -5,8 +5,12 @@ import os
 
 import trio
 
-from trio_replica_commands.launcher.output.console import STALLED_SECONDS, Console
-from trio_replica_commands.launcher.output.console import PATIENCE_SECONDS, Sink
+from trio_replica_commands.launcher.output.console import (
+    PATIENCE_SECONDS,
+    STALLED_SECONDS,
+    Console,
+    Sink,
+)
 
 
 async def test_a_flush_waits_only_so_long_for_a_stuck_reader(autojump_clock):

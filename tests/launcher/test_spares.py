@@ -19,8 +19,7 @@ from trio_replica import (
     StandingBy,
     Waiting,
 )
-from trio_replica_commands.launcher.status import _describe
-from trio_replica_commands.launcher.status import NodeStatus
+from trio_replica_commands.launcher.status import NodeStatus, _describe
 
 # SIGUSR1 finishes its work.
 WORKS = shell("trap 'exit 0' USR1; echo RANK $RANK of attempt $TORCHELASTIC_RESTART_COUNT")

@@ -5,8 +5,7 @@ import logging
 import trio
 
 from tests.core.story import results, simulate, start
-from trio_replica_commands.launcher.readiness.tally import Reason
-from trio_replica_commands.launcher.readiness.tally import Tally
+from trio_replica_commands.launcher.readiness.tally import Reason, Tally
 
 
 def node(*problems, look_at=(), logs=False):

@@ -1,7 +1,9 @@
 """What torchrun's flags and variables come to, apart from those that find the leader."""
 
+import dataclasses
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -15,11 +17,12 @@ import trustme
 from tests.cli import invoking
 from tests.launcher.harness import exit_codes
 from trio_replica_commands.launcher import command as program
-from trio_replica_commands.launcher.outcome import write_error_file
+from trio_replica_commands.launcher import run
 from trio_replica_commands.launcher.failure import Failure
+from trio_replica_commands.launcher.outcome import write_error_file
 from trio_replica_commands.launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 
-NONE, OUT, ERR, BOTH = set(), {"stdout"}, {"stderr"}, {"stdout", "stderr"}
+NONE, OUT, ERR, BOTH = (), ("stdout",), ("stderr",), ("stdout", "stderr")
 TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
 
 
@@ -34,23 +37,24 @@ TWO_NODES = "--nnodes 2 --node-rank 0 --rdzv-endpoint 127.0.0.1:7000"
 )
 def test_abbreviations_mean_what_they_do_in_torchrun(invoke, line):
     job = invoke(f"{line} echo --nproc 3 -t=1")
-    assert (job.command.nproc, job.output.tee, job.command.role) == (2, (BOTH, BOTH), "x")
+    assert (job.command.nproc, job.output.tee.of(1), job.command.role) == (2, BOTH, "x")
     assert job.command.leaders.words == ["echo", "--nproc", "3", "-t=1"]
 
 
 def test_our_own_flags_do_not_make_an_abbreviation_ambiguous(invoke, tmp_path):
     job = invoke("--log_ logs --si SIGUSR1 --re 1 --local --nnodes 2 true")
-    assert (job.output.log_dir, job.output.redirects, job.meeting.local) == ("logs", (OUT,), True)
+    assert (job.output.log_dir, job.output.redirects.of(0), job.meeting.local) == (
+        "logs",
+        OUT,
+        True,
+    )
     assert signal.SIGUSR1 in job.stopping.signals_to_handle
 
 
 def test_a_value_is_not_taken_for_a_flag(invoke):
     job = invoke("--worker-args --nproc --leader-args=--no_p=1 --role -t=3 true")
-    assert (job.worker_args, job.leader_args, job.command.role) == (
-        ["--nproc"],
-        ["--no_p=1"],
-        "-t=3",
-    )
+    assert job.command.workers.words == ["true", "--nproc"]
+    assert (job.command.leaders.words, job.command.role) == (["true", "--no_p=1"], "-t=3")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_a_value_is_not_taken_for_a_flag(invoke):
         ("--shutdown-timeout -1", {}, "--shutdown-timeout: give a number of seconds"),
         ("--shutdown-timeout 5 --grace 6", {}, "keep one"),
         ("--signals-to-handle SIGKILL", {}, "as in SIGTERM,SIGUSR1"),
-        ("--numa-binding near", {}, "node, socket, exclusive, core-complex"),
+        ("--numa-binding near", {}, "node, socket, exclusive or core-complex"),
         ("--numa-binding node", {"PYTHON_EXEC": "false"}, "with numactl"),
         ("--virtual-local-rank --nproc 2", {"CUDA_VISIBLE_DEVICES": "3"}, "lower --nproc"),
         ("--nproc-per-node xpu", {"PYTHON_EXEC": "absent"}, "could not count 'xpu'"),
@@ -98,8 +102,8 @@ def test_usage_errors_say_what_to_do(invoke, line, env, advice):
         ("--logs-specs", "mine", "use --log-dir"),
         ("--nproc-per-node", "all", "auto, cpu or gpu"),
         ("--nnodes", "two", "whole number"),
-        ("--max-restarts", "-1", "x>=0"),
-        ("--master-port", "http", "not a valid integer"),
+        ("--max-restarts", "-1", "a whole number from 0"),
+        ("--master-port", "http", "from 0 to 65535"),
         ("--master-addr", "a:1", "add --master-port"),
         ("--rdzv-endpoint", "a:b", "the port must be a number"),
         ("--rdzv-backend", "etcd", "use --rdzv-backend c10d"),
@@ -144,11 +148,8 @@ def test_a_log_dir_must_be_one_that_we_may_make(invoke, monkeypatch, tmp_path):
 def test_a_flag_overrides_its_variables_bad_value(invoke):
     env = {"PET_TEE": "yes", "PET_SIGNALS_TO_HANDLE": "SIGNOPE", "PET_SHUTDOWN_TIMEOUT": "soon"}
     job = invoke("--tee 1 --signals-to-handle SIGUSR1 --grace 5 true", env)
-    assert (job.output.tee, job.stopping.signals_to_handle, job.stopping.grace) == (
-        (OUT,),
-        (signal.SIGUSR1,),
-        5,
-    )
+    assert (job.output.tee.of(0), job.stopping.grace) == (OUT, 5)
+    assert job.stopping.signals_to_handle == {signal.SIGUSR1}
 
 
 @pytest.mark.parametrize(
@@ -197,20 +198,21 @@ def test_the_grace(invoke, line, env, grace):
 
 def test_signals_are_named_in_any_usual_way(invoke):
     job = invoke("--signals-to-handle 'SIGTERM, usr2,SIGTERM,' true")
-    assert job.stopping.signals_to_handle == (signal.SIGTERM, signal.SIGUSR2)
+    assert job.stopping.signals_to_handle == {signal.SIGTERM, signal.SIGUSR2}
 
 
 @pytest.mark.parametrize(
-    ("line", "tee", "redirects", "prefix_all"),
+    ("line", "tee", "redirects"),
     [
-        ("", (NONE, NONE), (NONE, NONE), False),
-        ("-t 1 -r 3", (OUT, OUT), (ERR, ERR), True),
-        ("-t 1:2,12:3 -r 0:1", (NONE, ERR), (OUT, NONE), False),
+        ("", [NONE, NONE], [NONE, NONE]),
+        ("-t 1 -r 3", [OUT, OUT], [ERR, ERR]),
+        ("-t 1:2,12:3 -r 0:1", [NONE, ERR], [OUT, NONE]),
     ],
 )
-def test_which_streams_go_where(invoke, line, tee, redirects, prefix_all):
+def test_which_streams_go_where(invoke, line, tee, redirects):
     output = invoke(f"--nproc 2 {line} true").output
-    assert (output.tee, output.redirects, output.prefix_all) == (tee, redirects, prefix_all)
+    assert [output.tee.of(n) for n in (0, 1)] == tee
+    assert [tuple(s for s in BOTH if output.is_redirected(s, n)) for n in (0, 1)] == redirects
 
 
 def test_filters(invoke):
@@ -266,11 +268,20 @@ def test_the_local_rank_macro(argument, filled):
     assert _fill_local_rank(argument, 7) == (filled or argument)
 
 
-def test_common_options_come_first_in_the_help():
-    text = invoking.invoke("run", "--hel").output
-    first_section = text.split("Common options:\n")[1].split("\n\n")[0]
-    assert "--nproc-per-node" in first_section
-    assert text.index("Common options:") < text.index("--timeout")
+def test_the_help_is_short_and_begins_with_what_a_training_job_needs():
+    text = invoking.invoke("run", "--hel", env={"COLUMNS": "80"}).stdout
+    flags = re.findall(r"(?m)^  (--[\w-]+)", text)
+    assert flags[:3] == ["--max-restarts", "--hang-timeout", "--log-dir"]
+    assert len(text.splitlines()) <= 2 * 24
+    assert "--help-all" in text and "--tls-ca" not in text
+
+
+def test_the_whole_help_has_every_flag_under_a_heading():
+    text = invoking.invoke("run", "--help-all").stdout
+    for heading, features in run.SECTIONS.items():
+        section = text.split(f"\n{heading}:\n")[1].split("\n\n")[0]
+        for field in (field for feature in features for field in dataclasses.fields(feature)):
+            assert f"  --{field.name.replace('_', '-')}" in section
 
 
 @pytest.mark.parametrize(("age", "kept"), [(0, True), (10**6, False)])

@@ -9,6 +9,7 @@ import trio
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.cli import invoking
 from tests.launcher.engines import Engine
 from tests.launcher.harness import IDLE, eventually, exit_codes
 from trio_replica import open_replica
@@ -128,3 +129,36 @@ async def test_status_with_no_leader(lab):
     asked = await lab.cli("status", lab.addr)
     assert await asked.exit_code() == 1
     assert f"could not reach the leader at {lab.addr}" in asked.err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rdzv-backend c10d --rdzv-endpoint localhost:{port} --nnodes 2 --rdzv-id job7",
+        "--master_addr=localhost --master_port={port} --nnodes=2 --node_rank=0",
+        "--master-port {port} --nnodes 2 --node-rank 0 --nproc 2",
+    ],
+)
+async def test_status_takes_the_jobs_own_flags_and_its_error_says_so(lab, flags):
+    port = int(lab.addr.rpartition(":")[2])
+    store = port - 100
+    words = flags.format(port=store).split()
+    leader = await lab.run(*words, "--bind", lab.addr, "train.py")
+    await leader.says("waiting for workers")
+
+    status = await lab.cli("status", *words)
+    assert await status.exit_code() == 0
+    assert "assembling, 1 of 2 nodes" in status.out
+
+    wrong = await lab.cli("status", f"127.0.0.1:{lab.reserve_port()}")
+    assert await wrong.exit_code() == 1
+    assert "Give `status` the job's own flags" in wrong.err
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [([], "or give the job's own flags"), (["a", "--master-addr=b"], "not both")],
+)
+def test_status_needs_one_address(words, advice):
+    result = invoking.invoke("status", *words)
+    assert result.exit_code == 2 and advice in result.stderr

@@ -20,8 +20,8 @@ from trio_replica import (
     _errors,
 )
 from trio_replica._config.secret import advice_after_refusal
-from trio_replica.launching import Address
 from trio_replica._wire import messages as wire
+from trio_replica.launching import Address
 from trio_replica_commands.wording import describe_error, describe_loss, word_record
 
 LIBRARY_WORDS = re.compile(

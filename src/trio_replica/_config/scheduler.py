@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .environment import find_sources
-from .source import Source
 from .undetected import find_undetected
 
 
@@ -24,8 +23,8 @@ class Scheduler:
         spans_hosts: Whether the job's processes are on several hosts.
         malformed: What is wrong with each malformed variable, under the name of its field. That
             need not be an error, since your user may have given the setting in another way.
-        advice: Empty, unless this is a scheduler whose variables are not read. Then it says how to
-            set `TRIO_REPLICA_ADDR`, `TRIO_REPLICA_RANK` and `TRIO_REPLICA_NNODES` under it.
+        advice: Empty, unless a scheduler whose variables are not read shows too. Then it says how
+            to set `TRIO_REPLICA_ADDR`, `TRIO_REPLICA_RANK` and `TRIO_REPLICA_NNODES` under that.
     """
 
     label: str
@@ -43,21 +42,14 @@ def find_scheduler(environ: Mapping[str, str] = os.environ) -> Scheduler | None:
     The `TRIO_REPLICA_` variables play no part in this, though they win in `Rendezvous.from_env`.
     """
     _, *sources = find_sources(environ)
-    if sources:
-        return _describe(sources[0])
-    undetected = find_undetected(environ)
-    if undetected is None:
-        return None
-    label, advice = undetected
-    return Scheduler(label=label, advice=advice)
-
-
-def _describe(source: Source) -> Scheduler:
+    unread, advice = find_undetected(environ) or ("", "")
+    if not sources:
+        return Scheduler(label=unread, advice=advice) if unread else None
     fields: dict[str, Any] = {}
     malformed = {}
     for name in "rank", "nnodes", "addr", "spans_hosts":
         try:
-            fields[name] = getattr(source, name)()
+            fields[name] = getattr(sources[0], name)()
         except ValueError as error:
             malformed[name] = str(error)
-    return Scheduler(label=source.label, malformed=malformed, **fields)
+    return Scheduler(label=sources[0].label, malformed=malformed, advice=advice, **fields)

@@ -32,19 +32,18 @@ def find_undetected(environ: Mapping[str, str]) -> tuple[str, str] | None:
     if found is None:
         return None
     scheduler, where, line = found
-    return scheduler, f"use this {where}, with your program as COMMAND:\n\n{line}"
+    return scheduler, (
+        f"{scheduler} started this process, perhaps among others, and its variables are not read "
+        f"for the address, rank and size. For a job of several nodes, use this {where}, with your "
+        f"program as COMMAND:\n\n{line}"
+    )
 
 
 def explain_undetected(environ: Mapping[str, str]) -> str | None:
     found = find_undetected(environ)
     if found is None:
         return None
-    scheduler, advice = found
-    return (
-        f"{scheduler} started this process, perhaps among others, and its variables are not read "
-        f"for the address, rank and size. To run as a single node, pass nnodes=1 or set "
-        f"TRIO_REPLICA_NNODES=1. Otherwise {advice}"
-    )
+    return f"{found[1]}\n\nTo run as a single node, pass nnodes=1 or set TRIO_REPLICA_NNODES=1."
 
 
 def _find(environ: Mapping[str, str]) -> tuple[str, str, str] | None:

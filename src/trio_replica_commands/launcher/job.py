@@ -21,7 +21,7 @@ from .readiness import ReadinessOptions
 from .restarts import RestartOptions
 from .server_policy import ServingOptions
 from .status import StatusOptions
-from .stopping import StoppingOptions
+from .stopping import SERVERS_GRACE, StoppingOptions
 from .warm import WarmOptions
 
 # Launchers that would misunderstand each other refuse to meet. The value is the release that last
@@ -147,7 +147,7 @@ def read_job(given: Given, words: Sequence[str]) -> Job:
             "or the first progress under --hang-timeout; add one of those too"
         )
     if serving.serve:
-        given.fall_back("--grace", ["10"], source="--serve")
+        given.fall_back("--grace", [str(SERVERS_GRACE)], source="--serve")
     if serving.serve or restarts.re_forms:
         # Any other job gains little by ending early, so it sits out a brief outage.
         given.fall_back("--silence-timeout", ["10"], source="--silence-timeout")

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, NoReturn
+from typing import Literal, NoReturn, Self
 
 from trio_replica import Rendezvous
 from trio_replica.launching import Address, Scheduler, find_scheduler, is_loopback
@@ -75,12 +75,72 @@ def _parse_backend(text: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeetingOptions:
-    nnodes: int | None = flag(
-        None, _parse_nnodes, "N", "How many nodes there are, counting the leader."
-    )
+class AddressOptions:
+    """Where the leader is. `status` takes these too."""
+
     addr: str | None = flag(
         None, _parse_address, "HOST:PORT", "The leader's address. [default port: 29600]"
+    )
+    master_addr: str | None = flag(
+        None, network.parse_host, "HOST", "The leader's host, in place of --addr."
+    )
+    master_port: int | None = flag(
+        None,
+        whole_number(0, MAX_PORT),
+        "PORT",
+        "The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
+    )
+    rdzv_endpoint: Address | None = flag(
+        None,
+        lambda text: Address.parse(text, default_port=_NO_PORT),
+        "HOST[:PORT]",
+        "Both of the above in one.",
+    )
+    rdzv_backend: str | None = flag(
+        None,
+        _parse_backend,
+        "static|c10d",
+        "With c10d, ranks are automatic and further nodes are spares.",
+    )
+
+    @property
+    def is_c10d(self) -> bool:
+        return self.rdzv_backend == "c10d"
+
+    # torchrun's flags name the children's store. As there, an endpoint wins over --master-addr.
+
+    @property
+    def store_host(self) -> str | None:
+        return self.rdzv_endpoint.host if self.rdzv_endpoint else self.master_addr
+
+    def store_port(self, *, alone: bool = False) -> int | None:
+        """`None` lets the leader pick one. A node that is `alone` need not be guessable."""
+        if self.rdzv_endpoint and self.rdzv_endpoint.port != _NO_PORT:
+            return self.rdzv_endpoint.port or None
+        if self.master_port:
+            return self.master_port
+        if self.is_c10d and self.store_host is not None and not alone:
+            return _C10D_MASTER_PORT
+        return None
+
+    def on_loopback(self) -> Self:
+        """torchrun's default. c10d's own port is only for an endpoint that was named."""
+        return replace(self, master_addr="127.0.0.1", rdzv_backend=None)
+
+    def leader_address(self) -> str | None:
+        """Where the launchers meet, if these options say."""
+        host = self.store_host
+        if self.addr or host is None:
+            return self.addr
+        port = self.store_port() or USUAL_MASTER_PORT
+        offset = _PORT_OFFSET if port + _PORT_OFFSET <= MAX_PORT else -_PORT_OFFSET
+        return str(Address(host, port + offset))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeetingOptions(AddressOptions):
+    nnodes: int | None = flag(
+        None, _parse_nnodes, "N", "How many nodes there are, counting the leader."
     )
     rank: Rank | None = flag(
         None,
@@ -110,37 +170,12 @@ class MeetingOptions:
     bind: str | None = flag(
         None, _parse_address, "HOST:PORT", "Where the leader listens, if not at --addr."
     )
-    master_addr: str | None = flag(
-        None, network.parse_host, "HOST", "The leader's host, in place of --addr."
-    )
-    master_port: int | None = flag(
-        None,
-        whole_number(0, MAX_PORT),
-        "PORT",
-        "The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
-    )
-    rdzv_endpoint: Address | None = flag(
-        None,
-        lambda text: Address.parse(text, default_port=_NO_PORT),
-        "HOST[:PORT]",
-        "Both of the above in one.",
-    )
-    rdzv_backend: str | None = flag(
-        None,
-        _parse_backend,
-        "static|c10d",
-        "With c10d, ranks are automatic and further nodes are spares.",
-    )
     rdzv_conf: dict[str, float] | None = flag(
         None, parse_rdzv_conf, "KEY=VALUE,...", "timeout, join_timeout and is_host."
     )
     local_addr: str | None = flag(
         None, network.parse_host, "HOST", "Under c10d, MASTER_ADDR if this node leads."
     )
-
-    @property
-    def is_c10d(self) -> bool:
-        return self.rdzv_backend == "c10d"
 
     @property
     def is_private(self) -> bool:
@@ -158,31 +193,6 @@ class MeetingOptions:
         conf = self.rdzv_conf or {}
         own, other = ("join_timeout", "timeout") if self.is_c10d else ("timeout", "join_timeout")
         return self.timeout or conf.get(own) or conf.get(other) or 300
-
-    # torchrun's flags name the children's store. As there, an endpoint wins over --master-addr.
-
-    @property
-    def store_host(self) -> str | None:
-        return self.rdzv_endpoint.host if self.rdzv_endpoint else self.master_addr
-
-    def store_port(self, *, alone: bool = False) -> int | None:
-        """`None` lets the leader pick one. A node that is `alone` need not be guessable."""
-        if self.rdzv_endpoint and self.rdzv_endpoint.port != _NO_PORT:
-            return self.rdzv_endpoint.port or None
-        if self.master_port:
-            return self.master_port
-        if self.is_c10d and self.store_host is not None and not alone:
-            return _C10D_MASTER_PORT
-        return None
-
-    def leader_address(self, default_host: str | None = None) -> str | None:
-        """Where the launchers meet, if these options say."""
-        host = default_host if self.store_host is None else self.store_host
-        if self.addr or host is None:
-            return self.addr
-        port = self.store_port() or USUAL_MASTER_PORT
-        offset = _PORT_OFFSET if port + _PORT_OFFSET <= MAX_PORT else -_PORT_OFFSET
-        return str(Address(host, port + offset))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,12 +242,25 @@ def find_meeting(given: Given, *, may_be_torchruns: bool) -> Meeting:
     )
 
 
+def find_leader(given: Given) -> str | None:
+    """The address at which a job with these flags meets, if they or the variables say."""
+    given.fall_back_on_variable("--rdzv-backend", "PET_RDZV_BACKEND")
+    given.fall_back_on_variable("--master-port", "PET_MASTER_PORT")
+    _take_variables(given, _find_outer_job())
+    options = given.read(AddressOptions)
+    if given.source("--master-port") == "--master-port" and options.master_port:
+        return options.leader_address() or options.on_loopback().leader_address()
+    return options.leader_address()
+
+
 def _find_outer_job() -> Scheduler:
-    """What started this launcher. Its label is empty if nothing did."""
+    """What started this launcher. Its label is empty if we can read nothing of that."""
     scheduler = find_scheduler() or Scheduler(label="")
     if scheduler.label == "torchrun" and os.environ.get("TRIO_REPLICA_NAME", "").startswith("run-"):
         # Our own variables then hold our place in the outer job, and are no choice of the user's.
         return replace(scheduler, label=_OUTER_LAUNCHER)
+    if scheduler.advice and scheduler.rank is None and not scheduler.malformed:
+        return replace(scheduler, label="")
     return scheduler
 
 
@@ -308,7 +331,7 @@ class _Search:
         options, outer = self.options, self._outer
         if self._nnodes is not None:
             return self._nnodes
-        if outer.advice and not options.is_private:
+        if outer.advice and not (outer.label or options.is_private):
             raise UsageError(_explain_undetected(outer))
         if outer.nnodes == 1:
             return 1
@@ -328,7 +351,7 @@ class _Search:
 
     def _defaults_to_one_node(self) -> bool:
         options, outer = self.options, self._outer
-        if not outer.label or outer.advice:
+        if not outer.label:
             return self._is_torchruns or (options.rank is None and options.store_host is None)
         reason = self._why_the_nodes_could_not_meet()
         if reason:
@@ -434,7 +457,7 @@ class _Search:
             )
             if not (typed_a_port or (self._is_torchruns and not outer.spans_hosts)):
                 self._refuse_incomplete()
-            self.options = replace(options, master_addr="127.0.0.1", rdzv_backend=None)
+            self.options = options.on_loopback()
             address = self.options.leader_address()
         if rank is None and outer.rank is None:
             self._refuse_incomplete()
@@ -502,11 +525,7 @@ class _Search:
 
 
 def _explain_undetected(outer: Scheduler) -> str:
-    return (
-        f"{outer.label} started this process, perhaps among others, and its variables are not read "
-        "for the address, rank and size. To run as a single node, add --standalone. Otherwise "
-        f"{outer.advice}"
-    )
+    return f"{outer.advice}\n\nTo run as a single node, add --standalone."
 
 
 def _crowding(outer: Scheduler) -> str | None:

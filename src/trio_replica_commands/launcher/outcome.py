@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import trio
 
-from trio_replica import NotNeeded, RankLost, Replica, ReplicaError, printable
+from trio_replica import CollectiveMismatch, NotNeeded, RankLost, Replica, ReplicaError, printable
 from trio_replica_commands.plumbing import leaves
 from trio_replica_commands.signals import signal_name
 from trio_replica_commands.wording import describe_error
@@ -24,7 +24,7 @@ from trio_replica_commands.wording import describe_error
 from .failure import Failure, on_node
 from .job import Job
 from .placement import CannotStart
-from .status import NodeStatus
+from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -83,8 +83,12 @@ def explain(error: Exception, job: Job, status: NodeStatus) -> Success | Failure
             return Failure(message, 128 + signal.SIGTERM, orderly=True)
         case RankLost() as lost:
             return Failure.from_loss(lost)
+        case CollectiveMismatch():
+            pass  # Every node makes the same calls, so this is a bug of ours.
         case ReplicaError() as cause:
-            automatic = job.meeting.rendezvous.rank == "auto"
+            # Once a leader has been seen, it is no longer in doubt that some node can lead.
+            has_met = status.attempt > 0 or status.state == State.spare
+            automatic = job.meeting.rendezvous.rank == "auto" and not has_met
             return Failure(describe_error(cause, automatic=automatic))
         case CannotStart() as cause:
             return Failure(printable(str(cause)))

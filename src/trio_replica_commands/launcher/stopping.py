@@ -18,6 +18,8 @@ from trio_replica import Child
 from ..options import flag, listed, seconds_or_zero
 from ..plumbing import quoted
 
+SERVERS_GRACE = 10  # seconds
+
 _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
 # Programs expect these to reach the whole group, as they do from a keyboard.
 _FOR_EVERYONE = (signal.SIGINT, signal.SIGQUIT, signal.SIGKILL)
@@ -46,7 +48,7 @@ class StoppingOptions:
         seconds_or_zero,
         "SECONDS",
         "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout. With --serve, "
-        "the default is 10.",
+        f"the default is {SERVERS_GRACE}.",
     )
     signals_to_handle: frozenset[int] = flag(
         frozenset([signal.SIGQUIT]),

@@ -68,7 +68,8 @@ class Supervisor:
     def _make_room_for_files(self) -> Failure | None:
         """The usual soft limit of 1,024 is too low for a large node, or for many local ones."""
         nnodes = len(self._nodes)
-        hard_limit = make_room_for(nnodes * self._job.command.nproc * _FILES_PER_CHILD)
+        for_children = nnodes * self._job.command.nproc * _FILES_PER_CHILD
+        hard_limit = make_room_for(for_children + self._job.meeting.rendezvous.nnodes)
         # Local nodes that lack descriptors for their sockets would wait for each other in vain.
         if nnodes == 1 or hard_limit >= nnodes * _LEAST_FILES_PER_NODE:
             return None

@@ -57,14 +57,14 @@ def _parse_body(text: str) -> bytes:
 
 def _parse_headers(texts: list[str]) -> dict[str, str]:
     """The names are put in lower case."""
-    headers: dict[str, str] = {}
-    for text in texts:
-        for line in filter(str.strip, _text_or_file(text).splitlines()):
-            name, value = _parse_header(line)
-            if headers.setdefault(name, value) != value:
-                raise ValueError("one header has two values; keep one")
-    if sum(map(len, [*headers, *headers.values()])) > _MOST_HEADER_BYTES:
+    lines = "\n".join(map(_text_or_file, texts))
+    if len(lines) > _MOST_HEADER_BYTES:
         raise ValueError(f"the headers are over {_MOST_HEADER_BYTES} bytes, which servers refuse")
+    headers: dict[str, str] = {}
+    for line in filter(str.strip, lines.splitlines()):
+        name, value = _parse_header(line)
+        if headers.setdefault(name, value) != value:
+            raise ValueError("one header has two values; keep one")
     return headers
 
 

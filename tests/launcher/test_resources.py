@@ -1,0 +1,64 @@
+"""What a launcher takes from its machine, and gives back."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.launcher.harness import IDLE, alive, eventually, run_folder
+
+pytestmark = pytest.mark.slow
+
+
+async def test_a_large_node_runs_under_the_usual_limit_on_open_files(lab, tmp_path):
+    nproc = 128
+    # No child exits until all have started, so that every file is open at once.
+    script = f"echo out $RANK; echo err $RANK >&2; read go < {tmp_path}/gate"
+    launcher = 'exec $0 -m trio_replica run --nproc-per-node 128 --tee 3 --log-dir $1 sh -c "$2"'
+    os.mkfifo(tmp_path / "gate")
+    gate = os.open(tmp_path / "gate", os.O_RDWR)
+    try:
+        node = await lab.spawn(
+            ["sh", "-c", f"ulimit -Sn 1024; {launcher}", sys.executable, tmp_path / "logs", script]
+        )
+        await node.says(r"out \d+", nproc)
+        os.write(gate, b"go\n" * nproc)
+        assert await node.exit_code() == 0
+    finally:
+        os.close(gate)
+    assert "Too many open files" not in node.err
+    attempt = run_folder(tmp_path / "logs") / "attempt_0"
+    for rank in range(nproc):
+        assert (attempt / f"rank_{rank}" / "stderr.log").read_text() == f"err {rank}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        IDLE,
+        ["--before-attempt", "echo up $$; exec sleep 600", "true"],
+        ["--local", "--nnodes=2", "sh", "-c", "[ $RANK = 0 ] || { echo up $$; exec sleep 600; }"],
+        ["--warm", "--max-restarts=1", "idle.py"],
+    ],
+    ids=["running", "before the start", "after its child", "warm"],
+)
+async def test_a_killed_launcher_leaves_no_temporary_folder(lab, tmp_path, line):
+    (tmp_path / "idle.py").write_text("import os, time; print('up', os.getpid()); time.sleep(600)")
+    temporary = tmp_path / "with a 'quote"
+    temporary.mkdir()
+    node = await lab.run(
+        *line, env={"TMPDIR": str(temporary)}, cwd=tmp_path, start_new_session=True
+    )
+    child = await node.child()
+    assert os.listdir(temporary)
+    os.killpg(node.pid, signal.SIGKILL)
+    await eventually(lambda: not alive(child) and not os.listdir(temporary))
+
+
+async def test_redirected_output_is_kept_though_no_folder_was_named(lab, tmp_path):
+    node = await lab.run("--redirects=1", "echo", "kept", env={"TMPDIR": str(tmp_path)})
+    assert await node.exit_code() == 0
+    [folder] = tmp_path.iterdir()
+    assert f"log files are in {folder}" in node.err
+    assert (folder / "rank_0" / "stdout.log").read_text() == "kept\n"
