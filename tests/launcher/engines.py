@@ -22,7 +22,7 @@ class Engine:
         return self
 
     async def answer(self, exchange):
-        self.asked, self.path = exchange, exchange.path
+        self.asked, self.path, self.body = exchange, exchange.path, exchange.take_body()
         await exchange.respond(self.status, self.text)
 
 

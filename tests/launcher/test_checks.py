@@ -71,7 +71,7 @@ async def test_a_body_is_posted_with_the_headers(nursery, ask, monkeypatch):
     header = "--probe-header 'Authorization: Bearer ${KEY}'"
     assert await ask(engine.url, f"""--probe-body '{{"prompt": "né"}}' {header}""") is None
     asked = engine.asked
-    assert (asked.method, asked.body.decode()) == ("POST", '{"prompt": "né"}')
+    assert (asked.method, engine.body.decode()) == ("POST", '{"prompt": "né"}')
     assert asked.headers["content-type"] == "application/json"
     assert asked.headers["authorization"] == "Bearer s3cret"
 

@@ -11,10 +11,10 @@ import pytest
 import trio
 
 from tests.launcher.harness import eventually, stat
-from trio_replica_commands.launcher.hooking import hook_environ
 from trio_replica_commands.launcher.stacks.groups import STOPPED
 from trio_replica_commands.launcher.stacks.places import describe_place
 from trio_replica_commands.launcher.stacks.reader import NO_HOOK, StackReader
+from trio_replica_commands.launcher.starting import hook_environ
 
 pytestmark = pytest.mark.slow
 

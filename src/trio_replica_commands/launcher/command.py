@@ -87,6 +87,7 @@ class Command:
     typed: tuple[str, ...]  # Without the path of a Python that we put before it.
     leaders: Program
     workers: Program
+    has_two_programs: bool  # If not, the roles differ at most in their arguments.
     nproc: int
     role: str
     environ: dict[str, str] = field(repr=False)  # What every child of every attempt has.
@@ -174,6 +175,7 @@ def read_command(
         workers=Program(
             [*workers, *options.worker_args], script_name(options.worker_command or words)
         ),
+        has_two_programs=workers != leaders,
         nproc=nproc,
         role=options.role,
         environ=unless_set | environ | ours,

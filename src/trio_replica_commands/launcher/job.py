@@ -16,6 +16,8 @@ from .command import Command, read_command, with_secret
 from .inquiry.hangs import HangOptions
 from .meeting import Meeting, Rank, find_meeting
 from .output import OutputOptions
+from .output.console import Console
+from .output.routing import Router
 from .placement import Needs
 from .readiness import ReadinessOptions
 from .restarts import RestartOptions
@@ -81,6 +83,12 @@ class Job:
         if not self.restarts.replace_preempted or self.serve or self.stopping.ends_the_job(number):
             return False
         return number in (signal.SIGUSR1, signal.SIGUSR2)
+
+    def new_router(self, console: Console) -> Router:
+        watches_progress = self.hangs.hang_timeout is not None
+        return Router(
+            self.output, console, local=self.meeting.local, watches_progress=watches_progress
+        )
 
     def needs(self) -> Needs:
         return Needs(

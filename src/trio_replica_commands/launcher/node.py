@@ -51,7 +51,6 @@ from .job_policy import JobPolicy
 from .meeting import Rank
 from .outcome import Success, explain, stopped_before, unfinished
 from .output.console import Console
-from .output.routing import Router
 from .placement import Placement, agree_on_placement
 from .readiness.tally import GaveUp
 from .restarts.handover import Handover
@@ -120,7 +119,7 @@ async def run_node(node: Node, addr: str) -> Success | Failure | None:
         )
 
     # This is outside the scope, since a warm child's block is in it, and leaving must not kill it.
-    async with open_starter(job, node.rank, _new_router(node)) as open_child:
+    async with open_starter(job, node.rank, node.console) as open_child:
         try:
             with node.scope:
                 if not await may_be_forwarded_here(job):
@@ -172,7 +171,7 @@ async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> Non
     with ExitStack() as stack:
         scratch = _try_to_open_scratch(job, stack)
         children = Children(
-            job.command.nproc, open_child, _new_router(node), scratch, job.stopping.grace
+            job.command.nproc, open_child, job.new_router(node.console), scratch, job.stopping.grace
         )
         policy = _begin(node, replica, children)
         try:
@@ -192,14 +191,6 @@ async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> Non
 
 
 # 2. Start
-
-
-def _new_router(node: Node) -> Router:
-    job = node.job
-    watches_progress = job.hangs.hang_timeout is not None
-    return Router(
-        job.output, node.console, local=job.meeting.local, watches_progress=watches_progress
-    )
 
 
 def _try_to_open_scratch(job: Job, stack: ExitStack) -> Path | None:

@@ -34,6 +34,16 @@ _AN_ADDRESS = re.compile(rf"(?<!\$)\{{(?:{_ADDRESSES})\}}")
 PLACEHOLDER = re.compile(
     rf"(?<!\$)\{{(?:node_rank|nnodes|master_addr|master_port|master_endpoint|{_ADDRESSES})\}}"
 )
+# A warm start must do without these of a child's variables, until its attempt has come.
+NEW_IN_EACH_ATTEMPT = (
+    *("MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"),
+    *(f"TRIO_REPLICA_{name}" for name in ("ADDR", "NAME", "PROGRESS_FILE", "STACKS_FILE")),
+)
+SETTLED_BY_AN_ASSEMBLY = (
+    *("RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR"),
+    *("TORCHELASTIC_RUN_ID", "TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES"),
+)
+
 _USUAL_RENDEZVOUS_PORT = 29600
 
 _LOCAL_RANK = re.compile(r"(?<!\$)\$(?:\{local_rank\}|local_rank\b)")

@@ -1,20 +1,41 @@
 """How a node's children are started: with our hook in their Python, and warm if that was asked."""
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import BinaryIO
+import logging
+import os
+import re
+import shutil
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from trio_replica import Child
 
 from .children import OpenChild
-from .hooking import hook_environ
+from .command import SECRET_VARIABLES
 from .job import Job
 from .meeting import Rank
-from .output.routing import Router
+from .output.console import Console
+from .placement import NEW_IN_EACH_ATTEMPT, SETTLED_BY_AN_ASSEMBLY
+from .scratch import open_scratch
+
+if TYPE_CHECKING:
+    from .warm.standbys import WarmStart
+
+logger = logging.getLogger("trio_replica.run")
+
+_FOLDER = Path(__file__).with_name("hook")
+
+# As in `${PYTHONPATH:-/app}`, or `[ -z "$PYTHONPATH" ] && PYTHONPATH=/app`.
+_HAS_A_DEFAULT = re.compile(r"""\{PYTHONPATH:?[-=][^}]|-z\s+"?\$\{?PYTHONPATH""")
+_AVOIDS_AN_EMPTY_ENTRY = re.compile(r"\{PYTHONPATH:?\+")
+_SCRIPT_BYTES = 64 * 1024
 
 
 @asynccontextmanager
-async def open_starter(job: Job, rank: Rank, router: Router) -> AsyncIterator[OpenChild]:
+async def open_starter(job: Job, rank: Rank, console: Console) -> AsyncIterator[OpenChild]:
+    """Yield a function that starts a child. The block must outlast every child that it starts."""
+
     def open_child(
         local_rank: int,
         argv: list[str],
@@ -22,8 +43,75 @@ async def open_starter(job: Job, rank: Rank, router: Router) -> AsyncIterator[Op
         stdout: BinaryIO | None,
         stderr: BinaryIO | None,
     ) -> AbstractAsyncContextManager[Child]:
-        if not job.hangs.no_stacks:
+        if warm_starts or not job.hangs.no_stacks:
             environ = environ | hook_environ(environ, argv)
+        if warm_starts:
+            return warm_starts[local_rank].open_child(argv, environ, stdout, stderr)
         return job.command.open_cold(local_rank, argv, environ, stdout, stderr)
 
-    yield open_child
+    async with AsyncExitStack() as stack:
+        warm_starts = (
+            await _prepare_warm_starts(job, rank, console, stack) if job.warm.is_on else []
+        )
+        yield open_child
+
+
+async def _prepare_warm_starts(
+    job: Job, rank: Rank, console: Console, stack: AsyncExitStack
+) -> "list[WarmStart]":
+    """One for each local rank, or none if no child of this job can start warm."""
+    from .warm.standbys import open_warm_starts
+
+    command, router = job.command, job.new_router(console)
+    if rank == "auto" and command.has_two_programs:
+        logger.warning(
+            "starting cold: with --worker-command, a node needs a --rank to know which program to "
+            "prepare"
+        )
+        return []
+    try:
+        folder = stack.enter_context(open_scratch())
+    except OSError as error:
+        logger.warning(
+            f"starting cold: cannot make a temporary folder: {error.strerror}; set TMPDIR"
+        )
+        return []
+    words = command.program(1 if rank == "auto" else rank).words
+    environs = [command.lasting_environ(n) | router.buffering(n) for n in range(command.nproc)]
+    # Under TLS alone, the leader makes a secret for each attempt.
+    secrets = SECRET_VARIABLES if job.has_tls_alone else ()
+    return await stack.enter_async_context(
+        open_warm_starts(
+            command=words,
+            environs=[environ | hook_environ(environ, words) for environ in environs],
+            open_cold=command.open_cold,
+            volatile=[*NEW_IN_EACH_ATTEMPT, *secrets],
+            unknown_before_assembly=SETTLED_BY_AN_ASSEMBLY,
+            preload=job.warm.preload,
+            re_forms=job.restarts.re_forms,
+            folder=folder,
+        )
+    )
+
+
+def hook_environ(environ: Mapping[str, str], argv: Sequence[str]) -> dict[str, str]:
+    """What to add to `environ`, to get `hook/sitecustomize.py` into a child's Python.
+
+    A shell script may notice that PYTHONPATH is no longer unset.
+    """
+    theirs = environ.get("PYTHONPATH")
+    if theirs:
+        return {"PYTHONPATH": f"{_FOLDER}{os.pathsep}{theirs}", "TRIO_REPLICA_PATH_WAS_EMPTY": ""}
+    script = "\n".join([*argv, *map(_read, argv[:3])])
+    if _HAS_A_DEFAULT.search(script):
+        return {}  # It would lose its own path, which is worse than having no stacks.
+    was_empty = "" if _AVOIDS_AN_EMPTY_ENTRY.search(script) else "1"
+    return {"PYTHONPATH": str(_FOLDER), "TRIO_REPLICA_PATH_WAS_EMPTY": was_empty}
+
+
+def _read(word: str) -> str:
+    path = word if os.path.isfile(word) else shutil.which(word)
+    if path and not path.endswith(".py"):
+        with suppress(OSError), open(path, encoding="latin-1") as file:
+            return file.read(_SCRIPT_BYTES)
+    return ""
