@@ -28,7 +28,7 @@ from .output.tail import Tail
 from .placement import Placement
 from .scratch import Scratch, open_scratch
 from .starting import open_cold
-from .warm.starts import WarmStart
+from .warm.standbys import WarmStart
 
 logger = logging.getLogger("trio_replica.run")
 

@@ -41,7 +41,8 @@ from .restarts.leftovers import Leftovers
 from .restarts.stuck import StuckProcesses
 from .server_attempt import ServerAttempt
 from .status import NodeStatus, State
-from .warm.starts import WarmStart, open_warm_starts
+from .warm.glue import open_warm_starts
+from .warm.standbys import WarmStart
 
 logger = logging.getLogger("trio_replica.run")
 

@@ -1,8 +1,9 @@
 """The parts of `../sitecustomize.py`. A child's Python imports this as a top-level package.
 
-`stacks` answers when the launcher asks where the process is. The rest is for `--warm`: `imports`
-notes what a child imports, and a `standby` imports that ahead of the next attempt. It does so at a
-low `priority` and with its `streams` held back, checks what each package `captures` and that no
-`files` have changed, and has a `connection` to the launcher. Once it is the child, it watches for
-`surprises`, and keeps PyTorch's `process_group` as a cold child would.
+`stacks` answers when the launcher asks where the process is. The other three are for `--warm`:
+
+- `imports` has the list of modules that may be imported early. In a running child, it notes which
+  of them the job imports, and what the script had changed by then.
+- `standby` is the next attempt's child, which imports those modules and waits for its turn.
+- `early` knows what each of those imports depended on, and so whether it equals a cold one.
 """
