@@ -14,8 +14,8 @@ import sys
 import threading
 import time
 
-was_warm = "heavy" in sys.modules
-import heavy  # noqa: E402
+was_warm = "numpy" in sys.modules
+import numpy  # noqa: E402
 
 
 def square(number):
@@ -63,7 +63,7 @@ def portrait():
         "arguments": sys.argv[1:],
         "environ": dict(os.environ),
         "inherited": subprocess.check_output(["sh", "-c", "echo $MASTER_PORT"], text=True).strip(),
-        "random": [random.random(), heavy.generator.random(), hash("a")],
+        "random": [random.random(), numpy.generator.random(), hash("a")],
         "daemon": daemon.pid,
     }
 

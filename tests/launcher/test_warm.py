@@ -1,10 +1,15 @@
-"""`--warm`: a warm child is like a cold one, or else the launcher steps aside and says why."""
+"""`--warm`: a warm child is like a cold one, or else the launcher steps aside and says why.
+
+The children run in a virtual environment of the test's own, in which `numpy`, `pandas` and `torch`
+are a few lines each. Those names are on the list of what may be imported early, and `odd` is not.
+"""
 
 import json
 import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,45 +18,61 @@ import trio
 
 from tests.launcher.harness import alive, eventually, exit_codes
 from tests.launcher.terminal import open_terminal
-from trio_replica_commands.launcher.warm.standby import Standby
+from trio_replica_commands.launcher.warm.standbys import Standby
 
 pytestmark = pytest.mark.slow
 
-# It lacks our package, if we run in a virtual environment. The variable is for trying others.
-PYTHON = os.environ.get("OTHER_PYTHON") or os.path.realpath(sys.executable)
+PYTHON = os.environ.get("OTHER_PYTHON") or sys.executable  # The variable is for trying others.
 READY = "the next start is warm"
-HEAVY = """
+BOTH, NUMPY, NEITHER = "['numpy', 'pandas']", "['numpy']", "[]"
+FAKE_NUMPY = """
 import random, sys, threading, time
-print("heavy says hello", file=sys.stderr)
+print("numpy says hello", file=sys.stderr)
 generator = random.Random()
 threading.Thread(target=time.sleep, args=(600,), name="helper", daemon=True).start()
+def add(): return "real"
 """
-# It says what was there before it imported anything, and what `odd` saw.
+# It says what was there before it imported anything, and what `pandas` saw.
 SCRIPT = """
 import os, sys, time
-print("had", [name for name in ("heavy", "odd", "mine") if name in sys.modules])
+print("had", [name for name in ("numpy", "pandas", "odd") if name in sys.modules])
+import numpy
 {before}
-import odd, heavy
-print("saw", getattr(odd, "saw", None))
+import pandas
+print("saw", getattr(pandas, "saw", None))
 print("up", os.getpid())
 time.sleep(600)
 """
+READS_MODE = "import os; saw = os.getenv('MODE')"
+TRIES_EXTRA = "try:\n    from extra import saw\nexcept ImportError:\n    saw = 'no extra'"
 
 
 class Project:
     def __init__(self, lab, folder):
         self._lab, self.folder = lab, folder
-        self.environ = {"PYTHONPATH": str(folder / "site-packages"), "PYTHON_EXEC": PYTHON}
-        self.install("heavy", HEAVY)
-        self.install("odd", "")
-        self.write("train.py", SCRIPT.format(before=""))
+        subprocess.run([PYTHON, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+        self.python = str(folder / "venv/bin/python")
+        [self.site] = folder.glob("venv/lib/*/site-packages")
+        (folder / "tmp").mkdir()
+        self.environ = {
+            "PYTHON_EXEC": self.python,
+            "PYTHONPATH": str(folder / "path"),
+            "TMPDIR": str(folder / "tmp"),
+        }
+        self.install("numpy", FAKE_NUMPY)
+        self.install("pandas", "")
+        self.script()
 
     def write(self, name, text):
-        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
 
     def install(self, name, text):
-        self.write(f"site-packages/{name}.py", text)
+        self.write(self.site / f"{name}.py", text)
+
+    def script(self, before=""):
+        self.write("train.py", SCRIPT.format(before=before))
 
     async def run(self, *arguments, warm=("--warm", "--max-restarts=3")):
         return await self._lab.run(*warm, *arguments, env=self.environ, cwd=self.folder)
@@ -62,17 +83,21 @@ def project(lab, tmp_path):
     return Project(lab, tmp_path)
 
 
-async def restart(node, times=1, *, when=READY):
-    """Return what the next child had, and what `odd` saw in it."""
-    pid = await node.child(times)
-    await node.says(when, times if when == READY else 1)
+async def restart(node, attempt=1, *, when=f"{READY}: numpy, pandas", count=1):
+    """Kill a child once the launcher has said `when`. Return what the next had, and what it saw."""
+    pid = await node.child(attempt)
+    await node.says(when, count)
     os.kill(pid, signal.SIGKILL)
-    await node.child(times + 1)
-    return await node.says(r"had (.*)\n", times + 1), await node.says(r"saw (.*)\n", times + 1)
+    await node.child(attempt + 1)
+    return re.findall(r"had (.*)\n", node.out)[-1], re.findall(r"saw (.*)\n", node.out)[-1]
+
+
+# A warm child is an ordinary one
 
 
 @pytest.mark.parametrize(
-    "command", [["portrait.py"], ["-m", "portrait"], [PYTHON, "-W", "ignore", "portrait.py"]]
+    "command",
+    [["portrait.py"], ["-m", "portrait"], ["venv/bin/python", "-W", "ignore", "portrait.py"]],
 )
 async def test_a_warm_child_is_like_a_cold_one(project, command):
     shutil.copy(Path(__file__).with_name("self_portrait.py"), project.folder / "portrait.py")
@@ -103,15 +128,15 @@ async def test_a_warm_child_is_like_a_cold_one(project, command):
     assert f"pid {pids[1]}) exited with code 7" in node.last_words()
     assert not alive(warm["daemon"])
     # Once for each attempt, and once for each attempt's spawned worker.
-    assert len(re.findall(r"(?m)^heavy says hello", node.err)) == 4
+    assert len(re.findall(r"(?m)^numpy says hello", node.err)) == 4
     assert "starting cold" not in node.err and "leaves out" not in node.err
 
 
 async def test_a_warm_childs_traceback_and_stack_are_its_own(project):
     node = await project.run("--health-addr=127.0.0.1:0", "--no-restart-on=130", "train.py")
-    assert await restart(node) == ("['heavy', 'odd']", "None")
+    assert await restart(node) == (BOTH, "None")
     assert (await node.get("/stacks"))[1] == (
-        f"RANK 0: <module>, train.py:8\n    {project.folder}/train.py:8 in <module>\n"
+        f"RANK 0: <module>, train.py:9\n    {project.folder}/train.py:9 in <module>\n"
     )
     os.kill(await node.child(2), signal.SIGINT)
     assert await node.exit_code() == 130
@@ -119,150 +144,352 @@ async def test_a_warm_childs_traceback_and_stack_are_its_own(project):
 
 
 async def test_on_a_terminal_it_has_the_terminal(lab, project):
-    project.write("train.py", SCRIPT.format(before="print('tty', sys.stdout.isatty())"))
-    setting = ["env", "-C", str(project.folder), f"PYTHONPATH={project.environ['PYTHONPATH']}"]
+    project.script("print('tty', sys.stdout.isatty())")
+    setting = ["env", "-C", str(project.folder)]
     async with open_terminal(lab) as terminal:
-        await terminal.run("--warm", "--max-restarts=1", PYTHON, "train.py", before=setting)
+        await terminal.run("--warm", "--max-restarts=1", project.python, "train.py", before=setting)
         await terminal.shows(READY)
         os.kill(int(re.search(r"up (\d+)", terminal.screen)[1]), signal.SIGKILL)
-        await terminal.shows(r"had \['heavy', 'odd'\]\s+tty True")
+        await terminal.shows(r"had \['numpy', 'pandas'\][^[]+tty True")
 
 
-async def test_lazy_imports_are_learnt_and_the_users_own_code_is_read_afresh(project):
-    project.install("odd", "def optimizer():\n    import lazy")
-    project.install("lazy", "")
-    project.install("unused", "raise SystemExit")
-    project.write("mine.py", "import odd, importlib.util; odd.optimizer(); odd.saw = 'old'")
-    project.write(
-        "train.py", SCRIPT.format(before="import mine; mine.importlib.util.find_spec('unused')")
+# What is imported early
+
+
+async def test_only_listed_modules_that_the_job_used_are_imported_early(project):
+    project.install("odd", "def optimizer():\n    import datasets")
+    project.install("datasets", "")
+    project.install("transformers", "raise SystemExit")
+    project.script("import odd, importlib.util as u; odd.optimizer(); u.find_spec('transformers')")
+    node = await project.run("train.py")
+    ready = f"{READY}: numpy, datasets, pandas imported, in \\d+ MiB"
+    assert await restart(node, when=ready) == (BOTH, "None")
+    assert await restart(node, 2, when=ready, count=2) == (BOTH, "None")
+    assert "leaves out" not in node.err and "starting cold" not in node.err
+
+
+async def test_a_listed_module_is_found_under_a_package_that_is_the_whole_program(project):
+    project.install("odd", "import numpy, os, time; print('up', os.getpid()); time.sleep(600)")
+    project.write("train.py", "import odd")
+    node = await project.run("train.py")
+    await node.says(f"{READY}: numpy imported")
+    os.kill(await node.child(), signal.SIGKILL)
+    await node.child(2)
+    await node.says(f"{READY}: numpy imported", 2)
+
+
+async def test_a_module_of_the_users_with_a_listed_name_is_read_afresh(project):
+    project.write("pandas.py", "saw = 'old'")
+    node = await project.run("train.py")
+    await node.says(READY)
+    project.write("pandas.py", "saw = 'newer'")
+    assert await restart(node, when=READY) == (NUMPY, "newer")
+
+
+async def test_what_the_job_writes_and_harmless_preparations_leave_it_warm(project):
+    project.script(
+        "import builtins, random; random.seed(0); os.environ['UNREAD'] = '1'\n"
+        "builtins.input = lambda: None; sys.path.append('nowhere'); os.chdir('tmp')"
     )
     node = await project.run("train.py")
-    await node.says(f"{READY}: odd, lazy, heavy imported, in \\d+ MiB")
-    project.write("mine.py", "import odd; import importlib.util; odd.saw = 'newer'")
-    assert await restart(node) == ("['heavy', 'odd']", "newer")
-    assert "leaves out" not in node.err
+    await node.says(READY)
+    for name in "out/checkpoint-1/model.pt", "checkpoint.pt", "path/log.txt", "__pycache__/a.pyc":
+        project.write(name, "")
+    assert await restart(node) == (BOTH, "None")
+    assert "cold" not in node.err
 
 
-FAKE_TORCH = "import sys, types; sys.modules['torch.cuda'] = c = types.ModuleType('c')"
-
-
-@pytest.mark.parametrize(
-    ("odd", "before", "why", "saw"),
-    [
-        pytest.param(
-            "import os; saw = os.getenv('TORCHELASTIC_RESTART_COUNT')",
-            "",
-            "it reads TORCHELASTIC_RESTART_COUNT as it is imported",
-            "1",
-            id="a variable of the attempt",
-        ),
-        pytest.param(
-            "import os; copy = os.environ.copy(); saw = copy.get('TORCHELASTIC_RESTART_COUNT')",
-            "",
-            "it keeps a copy of the environment",
-            "1",
-            id="all the variables",
-        ),
-        pytest.param(
-            "import os; saw = os.getenv('MODE')",
-            "os.environ.update(MODE='try ' + os.getenv('TORCHELASTIC_RESTART_COUNT'))",
-            "the script sets MODE before importing it",
-            "try 1",
-            id="a variable of the script",
-        ),
-        pytest.param(
-            "import _ssl, _hashlib",  # These load OpenSSL, which reads that variable in C.
-            "os.environ.update(OPENSSL_CONF=os.devnull)",
-            "the script sets OPENSSL_CONF before importing it",
-            "None",
-            id="a variable that C reads",
-        ),
-        pytest.param(
-            f"{FAKE_TORCH}; c.is_initialized = lambda: True",
-            "",
-            "initialises CUDA",
-            "None",
-            id="CUDA",
-        ),
-        pytest.param(
-            "import mine; saw = 1", "", "mine.py, which must be read afresh", "1", id="mine"
-        ),
-        pytest.param(
-            "import __main__; saw = __main__.time.__name__",
-            "",
-            "importing it raised AttributeError",
-            "time",
-            id="an exception",
-        ),
-        pytest.param(
-            "import os, __main__; hasattr(__main__, 'time') or os.abort()",
-            "",
-            "has died",
-            "None",
-            id="a crash",
-        ),
-    ],
-)
-async def test_a_package_that_is_not_safe_is_left_out(project, odd, before, why, saw):
-    project.install("odd", odd)
-    project.write("mine.py", "")
-    project.write("train.py", SCRIPT.format(before=before))
+@pytest.mark.parametrize("patcher", ["odd", "datasets"], ids=["unlisted", "listed"])
+async def test_an_import_that_is_deleted_from_the_script_patches_nothing(project, patcher):
+    project.install(patcher, "import pandas; pandas.saw = 'patched'")
+    project.script(f"import {patcher}")
     node = await project.run("train.py")
-    assert await restart(node) == ("['heavy']", saw)
-    await node.says(READY, 2)
-    assert len(re.findall(f"--warm leaves out odd: .*{why}", node.err)) == 1
+    assert await node.says(r"saw (.*)\n") == "patched"
+    await node.says(READY)
+    project.script()
+    assert await restart(node) == (NEITHER, "None")
+    await node.says("starting cold: .*train.py has changed")
+    # The next standby learns from the edited script alone.
+    await eventually(lambda: READY in node.err.partition("starting cold")[2])
+    assert await restart(node, 2) == (BOTH, "None")
+
+
+# A change on disk
 
 
 @pytest.mark.parametrize(
     ("file", "text", "why", "saw"),
     [
-        ("site-packages/odd.py", "saw = 'upgraded'", "odd.py has changed", "upgraded"),
-        ("odd.py", "saw = 'mine'", "odd.py has the name of a module", "mine"),
-        ("train.py", SCRIPT.format(before="os.environ['MODE'] = 'b'"), "sets MODE", "b"),
+        ("{site}/pandas.py", "saw = 'upgraded'", "pandas.py has changed", "upgraded"),
+        ("{site}/extra.py", "saw = 'extra'", "installed packages have changed", "extra"),
+        ("{site}/extra.pth", "{folder}/moved", "installed packages have changed", "moved"),
+        ("{site}/other-1.dist-info/RECORD", "", "installed packages have changed", "no extra"),
+        ("path/pandas.py", "saw = 'hiding'", "pandas would now find .*path/pandas.py", "hiding"),
+        ("path/extra.py", "saw = 'extra'", "extra would now find .*path/extra.py", "extra"),
+        ("pandas.py", "saw = 'mine'", "pandas would now find", "mine"),
+        ("vendor/pandas.py", "saw = 'vendored'", "pandas is .*vendor/pandas.py", "vendored"),
+        ("mine.py", "import pandas; pandas.saw = 'edited'", "mine.py has changed", "edited"),
     ],
-    ids=["an upgrade", "a file of the same name", "an edit"],
+    ids=[
+        "an upgrade",
+        "an optional dependency",
+        "an editable install that moves",
+        "any other package",
+        "a file on PYTHONPATH that hides a module",
+        "an optional dependency on PYTHONPATH",
+        "a file beside the script",
+        "a file on the script's own path",
+        "a module of the user's",
+    ],
 )
-async def test_a_change_at_the_last_moment_makes_the_start_cold(project, file, text, why, saw):
-    project.install("odd", "import os; saw = os.getenv('MODE')")
+async def test_a_change_on_disk_makes_the_start_cold(project, file, text, why, saw):
+    project.install("pandas", TRIES_EXTRA)
+    project.write(project.site / "extra.pth", str(project.folder / "editable"))
+    for name in "editable/unused.py", "vendor/unused.py", "path/unused.py", "mine.py":
+        project.write(name, "")
+    project.write("moved/extra.py", "saw = 'moved'")
+    project.script("sys.path.insert(0, os.path.abspath('vendor')); import mine")
     node = await project.run("train.py")
-    await node.says(READY)
-    project.write(file, text)
-    assert await restart(node) == ("[]", saw)
+    await node.says(f"{READY}: numpy, pandas")
+    project.write(file.format(site=project.site), text.format(folder=project.folder))
+    assert await restart(node) == (NEITHER, saw)
     await node.says(why)
+    assert len(re.findall("starting cold|leaves out", node.err)) == 1
+
+
+# What the script does before an import
+
+# What `pandas` does as it is imported, what the script does first, the reason, and a cold result.
+PREPARATIONS = {
+    "a variable": (READS_MODE, "os.environ.update(MODE='b')", "the script sets MODE", "b"),
+    "a variable that C reads": (
+        "import _ssl, _hashlib",  # These load OpenSSL, which reads that variable.
+        "os.putenv('OPENSSL_CONF', os.devnull)",
+        "the script sets OPENSSL_CONF",
+        "None",
+    ),
+    "a variable that a loop finds": (
+        "from tqdm import saw",
+        "os.environ.update(TQDM_DELAY='1')",
+        "the script sets TQDM_DELAY",
+        "['1']",
+    ),
+    "a seed that the import draws from": (
+        "import random; random.random()",
+        "import random; random.seed(0); import pandas; pandas.saw = round(random.random(), 3)",
+        "importing it uses random's generator",
+        "0.758",
+    ),
+    "a seed that the import replaces": (
+        "import random; random.seed(0)",
+        "import random; random.seed(1); import pandas; pandas.saw = round(random.random(), 3)",
+        "importing it uses random's generator",
+        "0.844",
+    ),
+    "a patch": (
+        "from numpy import add; saw = add()",
+        "numpy.add = lambda: 'patched'",
+        "the script replaces numpy.add",
+        "patched",
+    ),
+    "a patch by another package": (
+        "from numpy import add; saw = add()",
+        "import patcher",
+        "the script replaces numpy.add",
+        "patched",
+    ),
+    "a module that is blocked": (
+        "try:\n    from tqdm import saw\nexcept ImportError:\n    saw = 'blocked'",
+        "sys.modules['tqdm'] = None",
+        "the script replaces the module tqdm",
+        "blocked",
+    ),
+    "the path": (
+        TRIES_EXTRA,
+        "sys.path.append('vendor')",
+        "the script changes sys.path, so that extra is .*vendor",
+        "vendored",
+    ),
+}
+
+
+def prepare(project, pandas, before):
+    project.install("pandas", pandas)
+    project.install("tqdm", "import os; saw = [v for k, v in os.environ.items() if 'TQDM_' in k]")
+    project.install("patcher", "import numpy; numpy.add = lambda: 'patched'")
+    project.write("vendor/extra.py", "saw = 'vendored'")
+    project.write("mine.py", "")
+    project.script(before)
+
+
+UNSAFE = {
+    **PREPARATIONS,
+    "a patch of the standard library": (
+        "from time import asctime; saw = asctime()",
+        "time.asctime = lambda: 'patched'",
+        "the script replaces time.asctime",
+        "patched",
+    ),
+    "a variable of the attempt": (
+        "import os; saw = os.getenv('TORCHELASTIC_RESTART_COUNT')",
+        "",
+        "it reads TORCHELASTIC_RESTART_COUNT as it is imported",
+        "1",
+    ),
+    "all the variables": (
+        "import os; saw = os.environ.copy().get('TORCHELASTIC_RESTART_COUNT')",
+        "",
+        "pandas reads the whole environment",
+        "1",
+    ),
+    "the user's code": ("import mine; saw = 1", "", "it imports .*mine.py, which must be", "1"),
+    "an exception": (
+        "import __main__; saw = __main__.time.__name__",
+        "",
+        "importing it raised AttributeError",
+        "time",
+    ),
+}
+
+
+@pytest.mark.parametrize(("pandas", "before", "why", "saw"), UNSAFE.values(), ids=UNSAFE)
+async def test_an_import_that_could_differ_is_left_to_the_script(project, pandas, before, why, saw):
+    prepare(project, pandas, before)
+    node = await project.run("train.py")
+    ready_without_it = f"(?s)leaves out pandas.*{READY}: numpy imported"
+    assert await restart(node, when=ready_without_it) == (NUMPY, saw)
+    await node.says(f"(?s)restart 1.*{READY}: numpy imported")
+    assert len(re.findall(f"--warm leaves out pandas: {why}", node.err)) == 1
+    assert "ahead of time" not in node.err
+
+
+@pytest.mark.parametrize(
+    ("pandas", "before", "why", "saw"), PREPARATIONS.values(), ids=PREPARATIONS
+)
+async def test_a_script_that_prepares_for_a_preloaded_import_starts_again(
+    project, pandas, before, why, saw
+):
+    prepare(project, pandas, before)
+    node = await project.run("train.py", warm=["--preload=numpy,pandas"])
+    await node.child()
+    assert re.findall(r"(?:had|saw) (.*)\n", node.out) == [BOTH, NEITHER, saw]
+    await node.says(
+        f"starting the script again, cold: pandas was imported ahead of time, but {why}"
+    )
+
+
+async def test_a_warm_child_that_takes_another_course_and_has_peers_fails_its_attempt(project):
+    project.install("pandas", READS_MODE)
+    project.script(
+        "import socket; peer = socket.socket()\n"
+        "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0': os.environ['MODE'] = 'resuming'"
+    )
+    node = await project.run("train.py")
+    had, saw = await restart(node)
+    assert "pandas" not in had and saw == "resuming"
+    assert re.findall(r"saw (.*)\n", node.out) == ["None", "resuming"]
+    assert "failing this attempt: pandas was imported ahead of time" in node.err
+    assert "restart 2 of 3" in node.err and "restart 3" not in node.err
+
+
+async def test_a_submodule_or_a_dependent_import_is_checked_too(project):
+    project.install("numpy", READS_MODE)
+    project.install("odd/__init__", "from numpy import saw; from . import part")
+    project.install("odd/part", "from numpy import saw")
+    code = "import os; os.environ['MODE'] = 'b'; from odd.part import saw; print('saw', saw)"
+    node = await project.run(project.python, "-c", code, warm=["--preload=numpy,odd"])
+    assert await node.exit_code() == 0
+    assert node.out == "saw b\n"
+
+
+async def test_a_change_after_an_import_by_way_of_another_package_is_no_alarm(project):
+    project.install("numpy", READS_MODE)
+    project.install("odd", "import numpy")
+    project.install("pandas", "import odd")
+    script = SCRIPT.replace("import numpy", "import odd").format(before="os.environ['MODE'] = 'b'")
+    project.write("train.py", script)
+    node = await project.run("train.py")
+    assert await restart(node) == ("['numpy', 'pandas', 'odd']", "None")
+
+
+async def test_the_value_of_a_variable_that_the_script_sets_is_written_nowhere(project):
+    project.script("os.environ['HF_TOKEN'] = 'hf_' + 'secret'")
+    node = await project.run("train.py")
+    assert await restart(node) == (BOTH, "None")
+    files = [file for file in (project.folder / "tmp").rglob("*") if file.is_file()]
+    written = b"".join(file.read_bytes() for file in files)
+    assert b"HF_TOKEN" in written and b"hf_secret" not in written
+
+
+# The GPU
+
+FAKE_TORCH = {
+    "torch/__init__": "from . import _C, cuda",
+    "torch/_C": (
+        "import os\n"
+        "def _cuda_getDeviceCount():\n"
+        "    with open('gpu', 'a') as gpu: gpu.write(f'{os.getpid()} ')\n"
+        "    return 1\n"
+        "_cuda_init = _cuda_getDeviceCount"
+    ),
+    "torch/cuda": (
+        "import torch\n"
+        "def is_available(): return torch._C._cuda_getDeviceCount() > 0\n"
+        "def init(): return torch._C._cuda_init() > 0"
+    ),
+}
+
+
+@pytest.mark.parametrize("call", ["is_available", "init"])
+async def test_a_standby_never_asks_torch_for_the_gpu(project, call):
+    for name, text in FAKE_TORCH.items():
+        project.install(name, text)
+    project.install("odd", f"from torch.cuda import {call}; saw = {call}()")
+    project.install("pandas", "from odd import saw")
+    project.script("import torch")
+    node = await project.run("train.py")
+    ready = f"(?s)leaves out pandas: importing it would open the GPU.*{READY}: numpy, torch imp"
+    assert await restart(node, when=ready) == (NUMPY, "True")
+    children = [await node.child(1), await node.child(2)]
+    assert list(map(int, (project.folder / "gpu").read_text().split())) == children
+
+
+@pytest.mark.parametrize("load", ["CDLL('libcuda.so.1')", "CDLL(None).cudaGetDeviceCount"])
+async def test_a_standby_never_reaches_the_driver_through_ctypes(project, load):
+    project.install(
+        "odd",
+        f"import ctypes\ntry: ctypes.{load}\nexcept BaseException: pass\nopen('past', 'w').close()",
+    )
+    node = await project.run("train.py", warm=["--preload=odd,numpy", "--max-restarts=1"])
+    await node.says("leaves out odd: importing it would open the GPU")
+    await node.says(f"{READY}: numpy, pandas")
+    assert not (project.folder / "past").exists()
+
+
+# The standby as a process
 
 
 @pytest.mark.parametrize(
     ("number", "why"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "does not answer")]
 )
 async def test_a_standby_that_is_lost_costs_only_the_warmth(project, number, why):
-    project.install("odd", "import os; open('pids', 'a').write(f'{os.getpid()} ')")
+    project.install("pandas", "import os; open('pids', 'a').write(f'{os.getpid()} ')")
     node = await project.run("train.py")
-    await node.says(READY)
+    await node.says(f"{READY}: numpy, pandas")
     standby = int((project.folder / "pids").read_text().split()[1])
     assert os.sched_getscheduler(standby) == os.SCHED_BATCH
     os.kill(standby, number)
-    assert await restart(node) == ("[]", "None")
+    assert await restart(node) == (NEITHER, "None")
     assert why in node.err and not alive(standby)
-    assert await restart(node, 2) == ("['heavy', 'odd']", "None")
+    assert await restart(node, 2, count=2) == (BOTH, "None")
 
 
-# In a standby, the first import of this takes until the file `go` is there.
-SLOW_IN_A_STANDBY = """
-import __main__, os, time
-if not hasattr(__main__, "time") and not os.path.exists("pid"):
-    open("new", "w").write(str(os.getpid())); os.rename("new", "pid")
-    while not os.path.exists("go"): time.sleep(0.01)
-"""
-
-
-async def test_a_kill_from_outside_is_not_blamed_on_the_package_under_way(project):
-    project.install("odd", SLOW_IN_A_STANDBY)
+async def test_an_import_that_crashes_a_standby_costs_only_the_warmth(project):
+    project.install("pandas", "import os, __main__; hasattr(__main__, 'time') or os.abort()")
     node = await project.run("train.py")
-    await eventually((project.folder / "pid").exists)
-    os.kill(int((project.folder / "pid").read_text()), signal.SIGKILL)
-    assert await restart(node, when="starting cold: .* has died") == ("[]", "None")
-    await node.says(f"{READY}: odd, heavy")
-    assert "leaves out" not in node.err
+    assert await restart(node, when="starting cold: .* has died") == (NEITHER, "None")
+    assert node.err.partition("restart 1")[0].count("starting cold") == 1
+    assert "standing by yet" not in node.err
 
 
 async def test_a_standby_that_exits_as_its_turn_comes_is_not_waited_for(autojump_clock):
@@ -280,56 +507,42 @@ async def test_a_standby_that_exits_as_its_turn_comes_is_not_waited_for(autojump
     assert trio.current_time() == 0
 
 
-@pytest.mark.parametrize(
-    ("before", "why", "saw"),
-    [
-        ("os.environ.update(MODE='b')", "the script sets MODE", "b"),
-        ("sys.path.insert(0, os.path.abspath('vendor'))", "the script puts .*vendor", "vendored"),
-    ],
-)
-async def test_a_script_that_prepares_for_a_preloaded_import_is_warned(project, before, why, saw):
-    project.install("odd", "import os; saw = os.getenv('MODE')")
-    project.write("vendor/odd.py", "saw = 'vendored'")
-    project.write("train.py", SCRIPT.format(before=before))
-    node = await project.run("--preload=odd", "train.py")
-    await node.says(f"odd was imported ahead of time, but {why}")
-    await node.says(f"leaves out odd: {why}")
-    assert await restart(node, when=f"{READY}: heavy") == ("['heavy']", saw)
-
-
-@pytest.mark.parametrize("command", [["train.py"], ["-m", "train"]])
-async def test_a_plain_assignment_is_found_before_the_first_start(project, command):
-    project.install("odd", "import os; saw = os.getenv('MODE')")
-    project.write("train.py", SCRIPT.format(before="os.environ['MODE'] = 'b'"))
-    node = await project.run("--preload=odd", *command)
-    assert await node.says(r"saw (.*)\n") == "b"
-
-
-async def test_the_users_own_sitecustomize_never_runs_in_a_standby(project):
-    project.write("own/sitecustomize.py", "")
-    project.environ["PYTHONPATH"] += f":{project.folder / 'own'}"
-    node = await project.run("train.py")
-    assert await restart(node, when="a sitecustomize of your own") == ("[]", "None")
-
-
 async def test_no_standby_outlives_a_launcher_that_is_killed(project):
-    project.install("odd", "import os; open('pids', 'a').write(f'{os.getpid()} ')")
+    project.install("pandas", "import os; open('pids', 'a').write(f'{os.getpid()} ')")
     node = await project.run("--nproc-per-node=2", "train.py")
-    await node.says(READY)
+    await node.says(f"{READY}: numpy, pandas")
     pids = list(map(int, (project.folder / "pids").read_text().split()))
     assert len(pids) == 4 and all(map(alive, pids))
     await node.kill()
     await eventually(lambda: not any(map(alive, pids)))
 
 
-async def test_a_package_that_is_the_whole_program_is_never_run_early(project):
-    project.install("odd", "import heavy, os, time; print('up', os.getpid()); time.sleep(600)")
-    project.write("train.py", "import heavy, odd")
+# The command
+
+
+async def test_the_users_own_sitecustomize_never_runs_in_a_standby(project):
+    project.write("path/sitecustomize.py", "")
     node = await project.run("train.py")
-    await node.says(f"{READY}: heavy imported")
-    os.kill(await node.child(), signal.SIGKILL)
-    await node.child(2)
-    await node.says(f"{READY}: heavy imported", 2)
+    assert await restart(node, when="a sitecustomize of your own") == (NEITHER, "None")
+
+
+@pytest.mark.parametrize(
+    "first_lines",
+    [
+        "#!{python}",
+        "#!/usr/bin/env python",
+        "#!/bin/sh\n'''exec' \"{python}\" \"$0\" \"$@\"\n' '''",
+    ],
+    ids=["a path", "env", "a long path"],
+)
+async def test_a_console_script_is_python(project, first_lines):
+    script = first_lines.format(python=project.python) + SCRIPT.format(before="")
+    project.write("venv/bin/vllm", script)
+    (project.folder / "venv/bin/vllm").chmod(0o755)
+    project.environ["PATH"] = f"{project.folder}/venv/bin:{os.environ['PATH']}"
+    project.environ["PYTHONUNBUFFERED"] = "1"
+    node = await project.run("vllm", "serve")
+    assert await restart(node) == (BOTH, "None")
 
 
 @pytest.mark.parametrize(
@@ -337,24 +550,39 @@ async def test_a_package_that_is_the_whole_program_is_never_run_early(project):
     [
         (["sh", "-c", "echo ran"], "sh is not Python"),
         ([PYTHON, "-X", "dev", "-uI", "-c", "print('ran')"], "-uI keeps our hook out"),
+        (["./isolated"], "-I keeps our hook out"),
         (["./python", "-c", "print('ran')"], "does not run our hook"),
     ],
-    ids=["a shell", "isolated", "a wrapper"],
+    ids=["a shell", "isolated", "an isolated console script", "a wrapper"],
 )
 async def test_a_command_that_would_not_wait_is_never_started_early(project, command, why):
     project.write("python", f'#!/bin/sh\nPYTHONPATH= exec {PYTHON} "$@"')
-    (project.folder / "python").chmod(0o755)
-    node = await project.run("--preload=heavy", *command)
+    project.write("isolated", f"#!{PYTHON} -I\nprint('ran')")
+    for name in "python", "isolated":
+        (project.folder / name).chmod(0o755)
+    node = await project.run("--preload=numpy", *command)
     assert await node.exit_code() == 0
     assert node.out == "ran\n" and node.err.count(why) == 1
 
 
+# --preload
+
+
 @pytest.mark.parametrize("options", [[], ["--tee=3"], ["--hang-timeout=600", "--no-stacks"]])
 async def test_preload_warms_the_very_first_start(project, options):
-    code = "import sys; print(sorted({'heavy', 'odd'} & {*sys.modules}))"
-    node = await project.run(*options, PYTHON, "-c", code, warm=["--preload=heavy, odd"])
+    project.install("odd", "")
+    code = "import sys; print(sorted({'numpy', 'odd'} & {*sys.modules}))"
+    node = await project.run(*options, project.python, "-c", code, warm=["--preload=numpy, odd"])
     assert await node.exit_code() == 0
-    assert "['heavy', 'odd']" in node.out
+    assert "['numpy', 'odd']" in node.out
+
+
+async def test_prometheus_client_can_be_preloaded(project):
+    """It imports `wsgiref`, which keeps a copy of the environment."""
+    code = "import sys; print('prometheus_client' in sys.modules); import prometheus_client"
+    node = await project.run(sys.executable, "-c", code, warm=["--preload=prometheus_client"])
+    assert await node.exit_code() == 0
+    assert node.out == "True\n" and "leaves out" not in node.err
 
 
 async def test_a_module_that_is_missing_or_misspelt_is_named(project):
@@ -366,8 +594,8 @@ async def test_a_module_that_is_missing_or_misspelt_is_named(project):
 
 
 async def test_a_spare_is_warm_and_has_the_rank_that_it_takes(lab, project):
-    project.install("odd", "import os; saw = os.getenv('RANK')")
-    options = ["--addr", lab.addr, "--nnodes=2", "--preload=odd", "--preload=heavy", "train.py"]
+    project.install("pandas", "import os; saw = os.getenv('RANK')")
+    options = ["--addr", lab.addr, "--nnodes=2", "--preload=pandas", "--preload=numpy", "train.py"]
     await project.run("--rank=0", *options)
     await (worker := await project.run("--rank=1", *options)).child()
     spare = await project.run("--rank=auto", *options)
@@ -375,4 +603,4 @@ async def test_a_spare_is_warm_and_has_the_rank_that_it_takes(lab, project):
     await spare.says(READY)
     await worker.kill()
     await spare.child()
-    assert spare.out.startswith("had ['heavy']\nsaw 1\n")
+    assert spare.out.startswith("had ['numpy']\nsaw 1\n")

@@ -28,6 +28,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
@@ -357,8 +358,8 @@ class _GpuGuard:
         self._refuse = refuse
         self._originals: list[tuple[object, str, object]] = []
         self._covers_torch = False
-        self._cover(ctypes.CDLL, "__init__", _GPU_DRIVER)
-        self._cover(ctypes.CDLL, "__getitem__", _GPU_FUNCTION)
+        self._cover_ctypes("__init__", _GPU_DRIVER)
+        self._cover_ctypes("__getitem__", _GPU_FUNCTION)
 
     def cover_torch(self) -> None:
         """Call this often, so that it acts as soon as PyTorch has loaded its C extension."""
@@ -368,20 +369,27 @@ class _GpuGuard:
         self._covers_torch = True
         for name in _TORCH_GPU_CALLS:
             if hasattr(extension, name):
-                self._cover(extension, name, None)
+                # The removal of a plain function would look like a patch by the script.
+                self._replace(extension, name, partial(self._call, getattr(extension, name)))
 
-    def _cover(self, owner: object, name: str, arguments: re.Pattern[str] | None) -> None:
-        """With `arguments`, a call is refused only if that is found among them."""
-        original = getattr(owner, name)
+    def _cover_ctypes(self, method: str, names: re.Pattern[str]) -> None:
+        original = getattr(ctypes.CDLL, method)
 
-        def guarded(*args: object, **kwargs: object) -> object:
-            is_on = bool(self._originals)  # An import may keep us after we have been removed.
-            if is_on and (arguments is None or arguments.search(repr((args[1:], kwargs)))):
-                self._refuse()
-            return original(*args, **kwargs)
+        def guarded(library: object, name: object, *args: object, **kwargs: object) -> object:
+            if names.search(str(name)):
+                return self._call(original, library, name, *args, **kwargs)
+            return original(library, name, *args, **kwargs)
 
-        self._originals.append((owner, name, original))
-        setattr(owner, name, guarded)
+        self._replace(ctypes.CDLL, method, guarded)
+
+    def _replace(self, owner: object, name: str, replacement: object) -> None:
+        self._originals.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, replacement)
+
+    def _call(self, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if self._originals:
+            self._refuse()
+        return original(*args, **kwargs)  # An import has kept a reference to its replacement.
 
     def remove(self) -> None:
         while self._originals:
