@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-print("imported already:", sorted({"torch._dynamo", "transformers"} & sys.modules.keys()))
+print("imported already:", sorted({"torch._dynamo", "transformers.trainer"} & sys.modules.keys()))
 
 import torch  # noqa: E402
 

@@ -316,6 +316,7 @@ PREPARATIONS = {
 def prepare(project, pandas, before):
     project.install("pandas", pandas)
     project.install("tqdm", "import os; saw = [v for k, v in os.environ.items() if 'TQDM_' in k]")
+    project.install("reader", READS_MODE)
     project.install("patcher", "import numpy; numpy.add = lambda: 'patched'")
     project.write("vendor/extra.py", "saw = 'vendored'")
     project.write("mine.py", "")
@@ -329,6 +330,18 @@ UNSAFE = {
         "time.asctime = lambda: 'patched'",
         "the script replaces time.asctime",
         "patched",
+    ),
+    "a variable that is set for one import": (
+        "from reader import saw",
+        "os.environ['MODE'] = 'b'; import reader; del os.environ['MODE']",
+        "the script sets MODE",
+        "b",
+    ),
+    "a path that is set for one import": (
+        TRIES_EXTRA,
+        "sys.path.append('vendor'); import extra; sys.path.pop()",
+        "the script replaces the module extra",
+        "vendored",
     ),
     "a variable of the attempt": (
         "import os; saw = os.getenv('TORCHELASTIC_RESTART_COUNT')",

@@ -8,7 +8,7 @@ import trio
 
 from tests.programs.benchmarks.crowd import Crowd, resident_kib
 from tests.programs.benchmarks.launchers import Job
-from tests.programs.benchmarks.recovery import Training
+from tests.programs.benchmarks.recovery import TRAINER, Training
 from tests.programs.benchmarks.streams import PLAYERS
 from tests.programs.benchmarks.values import LISTS
 from trio_replica import RankLost, open_replica
@@ -41,6 +41,16 @@ def recovery(rounds):
         for system, launcher in (US, "preloaded"), ("without `--preload`", "cold"):
             with closing(Training(launcher, spares=1)) as job:
                 yield TAKEOVER, "s", system, job.seconds_until_next_step(whole_node=True)
+
+
+def trainer(rounds):
+    work = "`kill -9` of a rank, until Trainer's next step, with `--warm`"
+    for _ in range(rounds):
+        for system in US, "without `--warm`", "torchrun":
+            with closing(Training(RECOVERERS[system], script=TRAINER)) as job:
+                yield work, "s", system, job.seconds_until_next_step()
+                if job.warm_mib:
+                    yield "Memory of `--warm`, per child of Trainer", "MiB", US, job.warm_mib
 
 
 def launchers(rounds):
@@ -202,6 +212,7 @@ def simulation(rounds):
 
 _ALL = (
     recovery,
+    trainer,
     launchers,
     kill,
     freeze,

@@ -1,4 +1,4 @@
-"""A two-node DDP job under each launcher: the time from a fault until its next step."""
+"""A two-node training job under each launcher: the time from a fault until its next step."""
 
 import contextlib
 import os
@@ -13,12 +13,15 @@ from pathlib import Path
 from tests.programs.benchmarks.crowd import PORTS
 from tests.programs.benchmarks.launchers import SCRIPTS, family
 
-SCRIPT = Path(__file__).with_name("ddp.py")
+DDP = Path(__file__).with_name("ddp.py")
+TRAINER = Path(__file__).with_name("trainer.py")
+LAST_IMPORTS = {DDP: "torch._dynamo", TRAINER: "transformers.trainer"}
 PATIENCE = 120
 SETTLE_SECONDS = 3
 ENVIRON = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
     # Without this, torchrun's restart can meet the old attempt's addresses, and take 30 s.
     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
 }
@@ -30,7 +33,6 @@ LAUNCHERS = {
     "torchrun": [SCRIPTS / "torchrun"],
     "ft_launcher": [SCRIPTS / "ft_launcher", "--ignore-missing-fault-tol-cfg"],
 }
-WARM = r"the next start is warm: .*torch\._dynamo.* in (\d+) MiB"
 
 # The limit: no launcher, and a parent that knows at once when to start the ranks again.
 FORKER = """
@@ -49,21 +51,21 @@ for port in sys.argv[2:]:
 """
 
 
-def commands(system, spares):
+def commands(system, spares, script):
     if system == "fork":
-        return [[sys.executable, "-c", FORKER, SCRIPT, str(next(PORTS)), str(next(PORTS))]]
+        return [[sys.executable, "-c", FORKER, script, str(next(PORTS)), str(next(PORTS))]]
     flags = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=job"]
     flags.append(f"--rdzv-endpoint=127.0.0.1:{next(PORTS)}")
-    return [[*LAUNCHERS[system], *flags, SCRIPT]] * (2 + spares)
+    return [[*LAUNCHERS[system], *flags, script]] * (2 + spares)
 
 
 class Training:
-    def __init__(self, system, spares=0):
+    def __init__(self, system, spares=0, script=DDP):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._launchers = []
         with self._log.open("ab") as log:
-            for command in commands(system, spares):
+            for command in commands(system, spares, script):
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 self._launchers.append(
                     subprocess.Popen(
@@ -72,10 +74,11 @@ class Training:
                 )
                 time.sleep(1)  # So that the first leads, and the last is the spare.
         self._wait_for(lambda: len(self._first_steps()) == 2)
+        warm = rf"the next start is warm: .*{LAST_IMPORTS[script]}.* in (\d+) MiB"
         if system in ("warm", "preloaded"):
             # The first attempt does not wait for its standbys, so only the later ones say this.
-            self._wait_for(lambda: len(re.findall(WARM, self._log.read_text())) >= 2 + spares)
-        self.warm_mib = max(map(int, re.findall(WARM, self._log.read_text())), default=0)
+            self._wait_for(lambda: len(re.findall(warm, self._log.read_text())) >= 2 + spares)
+        self.warm_mib = max(map(int, re.findall(warm, self._log.read_text())), default=0)
         time.sleep(SETTLE_SECONDS)
 
     def _first_steps(self):

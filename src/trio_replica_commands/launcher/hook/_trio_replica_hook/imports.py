@@ -6,7 +6,7 @@ a value, since the script may have put a secret in a variable:
 
     ("variable", "HF_TOKEN")        it was set or unset
     ("generator", "numpy.random")   it was seeded or drawn from
-    ("module", "tensorflow")        `sys.modules` has `None` or a mock under that name
+    ("module", "tensorflow")        `sys.modules` has `None`, a mock or the user's own code there
     ("patch", "torch.nn.Linear")    a function or a class was replaced
     ("folder", "")                  the working directory is another
 
@@ -145,9 +145,10 @@ class Observer:
         self._environ = dict(os.environ)
         putenv = os.putenv
 
+        # `os.environ` does not show a direct call of this, nor a change that has been undone.
         def putenv_and_note(name: Any, value: Any) -> None:
             putenv(name, value)
-            if sys._getframe(1).f_globals is not vars(os):  # Then `os.environ` does not show it.
+            if self._environ.get(os.fsdecode(name)) != os.fsdecode(value):
                 self._changes.add(("variable", os.fsdecode(name)))
 
         os.putenv = putenv_and_note
@@ -178,10 +179,12 @@ class Observer:
                 own_modules.add(key)
                 file = os.path.abspath(file)
                 self._own_files.setdefault(file, file_version(file))
+        changes = self.changes() | _patches_from(own_modules)
+        changes |= {("module", key) for key in own_modules}
         self._outer_note = {
             "module": name,
             "importer": _outermost_importer(),
-            "changes": sorted(self.changes() | _patches_from(own_modules)),
+            "changes": sorted(changes),
             "path": [entry for entry in sys.path if type(entry) is str],
             "own_files": self._own_files,
         }
