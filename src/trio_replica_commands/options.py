@@ -102,6 +102,10 @@ class Given:
         """What to call that flag in a message, since its value may have come from a variable."""
         return self._sources.get(name, name)
 
+    def is_typed(self, name: str) -> bool:
+        """Whether the flag itself was given, and not a variable in its place."""
+        return self._sources.get(name) == name
+
     def put(self, name: str, texts: list[str], *, source: str) -> None:
         """Give the flag these values, even if they are empty or it has others."""
         self._texts[name], self._sources[name] = texts, source
@@ -247,9 +251,10 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(f"{name} does not take a value")
         if equals or not self.takes_a_value.get(name):
             return name + equals + value
-        for value in unread:
-            return f"{name}={value}"
-        raise UsageError(f"{name} needs a value")
+        following = next(unread, None)
+        if following is None:
+            raise UsageError(f"{name} needs a value")
+        return f"{name}={following}"
 
     def _suggest(self, name: str) -> str:
         import difflib

@@ -147,6 +147,7 @@ def test_launchers_meet_where_the_library_would_beside_that_store(job, port):
         ("--master-addr localhost", POD, "as localhost"),
         ("--master-addr localhost", OUR_CHILD, "as localhost"),
         ("--rdzv_endpoint=localhost:0", BY_HAND, "port 0"),
+        ("--rdzv_endpoint=localhost:0", PET, "port 0"),
         ("--rdzv_backend=c10d --rdzv_endpoint=localhost:0", POD | PET, "port 0"),
         ("--rdzv_backend=c10d --rdzv_endpoint=localhost:0", OUR_CHILD, "port 0"),
     ],
@@ -204,6 +205,9 @@ def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nn
     [
         ("--nnodes 2:4", {}, "--nnodes 2: under --rdzv-backend c10d or --rank auto, further nodes"),
         ("--serve", INDEXED, "no addr or nnodes"),
+        ("--serve --rdzv-backend c10d", {}, "no addr or nnodes"),
+        ("--rdzv-backend c10d", {"TRIO_REPLICA_RANK": "1"}, "no addr or nnodes"),
+        ("", {"TRIO_REPLICA_RANK": "1", "TRIO_REPLICA_NNODES": "1"}, "out of range"),
         ("--master-addr a", INDEXED, "no nnodes"),
         ("--nnodes 2", INDEXED, "no addr"),
         ("--node-rank 1", {}, "no addr or nnodes"),

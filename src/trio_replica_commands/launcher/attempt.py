@@ -36,9 +36,9 @@ logger = logging.getLogger("trio_replica.run")
 class Step(enum.Enum):
     """An event of the launcher's own, which the node's status follows."""
 
-    checking = enum.auto()  # The nodes run their --before-attempt commands.
-    checked = enum.auto()
-    ready = enum.auto()  # Every node is.
+    before_attempt_began = enum.auto()
+    before_attempt_passed = enum.auto()
+    ready = enum.auto()  # Every node is ready.
     done = enum.auto()  # Our children have exited with 0.
     draining = enum.auto()
     stopping = enum.auto()
@@ -46,7 +46,11 @@ class Step(enum.Enum):
 
 
 class Attempt:
-    """One node's part in one assembly of the replica."""
+    """One node's part in one assembly of the replica.
+
+    `fail_with`, `fail`, `end_for_preemption` and `kill` each end it on every node, and a restart
+    may follow. `request_stop` and `rule_out_restarts` end nothing, but after them none does.
+    """
 
     def __init__(
         self,
@@ -61,15 +65,15 @@ class Attempt:
         self.observer = observer
         self.restarts = restarts
         self._on_step = on_step
-        self.inquiry = Inquiry(replica, children, observer, self.conclude)
+        self.inquiry = Inquiry(replica, children, observer, self.fail_with)
         self.inquirer: Inquirer | None = None  # on the leader
         self.tally = Tally(replica)
 
         # How far the children have come
         self.waiting_to_start = trio.CancelScope()  # If this is cancelled, no child starts.
-        self.is_starting = False  # or has done so
+        self.start_was_called = False
         self.start_has_returned = trio.Event()  # even if some child could not be started
-        self.checks: NodeChecks | None = None
+        self.readiness_checks: NodeChecks | None = None
         self.probing = trio.CancelScope()
         self.ready_since = math.inf
         self.ready_seconds = 0.0  # It is known once the attempt has ended.
@@ -89,24 +93,28 @@ class Attempt:
         self.is_winding_down |= step in (Step.done, Step.draining, Step.stopping)
         self._on_step(step)
 
-    def conclude(self, account: Account) -> None:
+    def fail_with(self, account: Account) -> None:
         """Fail the replica. That cancels this attempt on every node, and gives them the account."""
         detail, data = account.detail, account.data
         if data.child_rank is not None and data.exit_code in self.restarts.no_restart_on:
-            self.request_stop(NO_RESTART)
+            self.rule_out_restarts()
             detail += f"; --no-restart-on {data.exit_code} makes that final"
         if self.is_live:
             data.stopped = to_ranges(self.stopped)
-            data.end(self.replica, detail)
+            data.fail_replica(self.replica, detail)
 
     def fail(self, kind: Kind, detail: str, exit_code: int = 1, lines: Sequence[str] = ()) -> None:
         """For a failure of the launcher's own finding, whose cause needs no inquiry."""
-        self.conclude(Account(detail, FailureData(exit_code, list(lines), kind=kind)))
+        self.fail_with(Account(detail, FailureData(exit_code, list(lines), kind=kind)))
 
     def request_stop(self, reason: str) -> None:
         """After this no node restarts, and a server drains."""
         self.requested_stop |= self.is_live
         self.replica.request_stop(reason)
+
+    def rule_out_restarts(self) -> None:
+        """For a failure that is about to be reported, so a server does not drain for this."""
+        self.request_stop(NO_RESTART)
 
     def preempt(self) -> None:
         """This node's machine is being taken away. The others are to go on with another."""
@@ -115,7 +123,7 @@ class Attempt:
         self.preempted.set()
         self.replica.give_notice()
         logger.warning(f"node {self.replica.rank} got SIGTERM, and leaves its seat to another")
-        if not self.is_starting:
+        if not self.start_was_called:
             self.end_for_preemption("it was preempted before its children had started")
 
     def end_for_preemption(self, detail: str) -> None:
@@ -123,7 +131,7 @@ class Attempt:
         if self.is_live:
             data = FailureData(128 + signal.SIGTERM, orderly=True, kind=Kind.preemption)
             data.stopped = to_ranges(self.stopped | {self.replica.rank})
-            data.end(self.replica, detail)
+            data.fail_replica(self.replica, detail)
 
     def kill(self) -> None:
         self.fail(Kind.signal, "a second Ctrl-C killed the children", 128 + signal.SIGINT)
@@ -157,12 +165,15 @@ class Policy(abc.ABC):
         """Act on a signal that is no preemption."""
 
     @abc.abstractmethod
-    async def during_checks(self) -> None:
+    async def during_before_attempt(self) -> None:
         """This runs while the nodes do their --before-attempt commands."""
 
     @abc.abstractmethod
     async def judge(self, child: ChildRecord) -> Judgement | None:
-        """`None` if it no longer matters how a child ends."""
+        """`None` if it no longer matters how a child ends.
+
+        This may wait before it calls an exit a failure, as while a preempted node is saving.
+        """
 
     @abc.abstractmethod
     async def work(self) -> None:

@@ -124,7 +124,7 @@ class ChildRecord:
 class Children:
     """`endings` yields each child as it ends. It closes early if a child's guardian is killed."""
 
-    _nursery: trio.Nursery  # `_live` opens it.
+    _nursery: trio.Nursery  # `_run_until_stopped` opens it.
 
     def __init__(
         self, nproc: int, open_child: OpenChild, router: Router, scratch: Path | None, grace: float
@@ -133,13 +133,13 @@ class Children:
         self.scratch = scratch  # It is `None` in a container that has nowhere to write.
         self.grace = grace
         self.started = trio.Event()
-        self.may_stop = trio.Event()  # Setting it stops them, with one grace however often it is.
+        self.begin_stop = trio.Event()  # Setting it again does not extend the grace.
         self.gone = trio.Event()  # Every process has gone, which is noticed only after a stop.
         self.placement: Placement | None = None  # Known once `prepare` has been called.
         self.last_forwarded = -math.inf  # when a signal was last passed on
         self._open_child = open_child
         self._router = router
-        self._opened = False  # whether `start` got as far as the blocks
+        self._spawning_began = False  # whether `start` got as far as the blocks
         self._killed = False
         self._trouble: OSError | None = None
         self._stop_signal = 0
@@ -151,19 +151,19 @@ class Children:
         """Leaving the block stops the children, and raises `ChildStuck` if some process remains."""
         async with trio.open_nursery() as nursery:
             with trio.CancelScope(shield=True):  # A cancelled `start` would wait for its end.
-                await nursery.start(self._live)
+                await nursery.start(self._run_until_stopped)
             try:
                 yield
             finally:
-                self.may_stop.set()
+                self.begin_stop.set()
 
-    async def _live(self, *, task_status: trio.TaskStatus[None]) -> None:
+    async def _run_until_stopped(self, *, task_status: trio.TaskStatus[None]) -> None:
         """Shielded, so that their output is still passed on while a failed attempt stops them."""
         try:
             with trio.CancelScope(shield=True), closing(self._router):
                 async with trio.open_nursery() as self._nursery:
                     task_status.started()
-                    await self.may_stop.wait()
+                    await self.begin_stop.wait()
                     await self._stop()
                     self._nursery.cancel_scope.cancel()
         finally:
@@ -199,11 +199,11 @@ class Children:
             for relay in child.output.relays:
                 self._nursery.start_soon(relay.run)
         # Not `nursery.start`: cancelling us must not kill a child that is entitled to its grace.
-        self._opened = True
+        self._spawning_began = True
         for local_rank, child in enumerate(self.records):
             environ = placement.environ(local_rank) | child.output.environ
             self._nursery.start_soon(
-                self._keep, child, local_rank, environ | more_environ(child.rank)
+                self._run_child, child, local_rank, environ | more_environ(child.rank)
             )
         for child in self.records:
             await child.start_settled.wait()
@@ -212,7 +212,9 @@ class Children:
         if all(child.pid for child in self.records):
             self.started.set()
 
-    async def _keep(self, child: ChildRecord, local_rank: int, environ: dict[str, str]) -> None:
+    async def _run_child(
+        self, child: ChildRecord, local_rank: int, environ: dict[str, str]
+    ) -> None:
         """Hold one child's block open. Leaving it kills at once, since `_stop` gives the grace."""
         output = child.output
         try:
@@ -274,7 +276,7 @@ class Children:
 
     def forward(self, number: int) -> None:
         """Children that are yet to be started are spared. They have nothing to save or reload."""
-        if self._opened:
+        if self._spawning_began:
             self.last_forwarded = trio.current_time()
             self._signal_all(number)
 
@@ -300,18 +302,18 @@ class Children:
 
     async def _stop(self) -> None:
         """SIGTERM, then SIGKILL after the grace, which all children have at the same time."""
-        if self._opened and not self._killed:
+        if self._spawning_began and not self._killed:
             self.ask_to_stop(signal.SIGTERM)
             with trio.move_on_after(self.grace):
-                await self._go_past_shells()
+                await self._signal_past_shells()
                 await self.gone.wait()
             if not self.gone.is_set():
                 logger.warning(f"processes remain after --grace {self.grace:g}; killing them")
         self.kill()
-        if self._opened:
+        if self._spawning_began:
             await self.gone.wait()
 
-    async def _go_past_shells(self) -> None:
+    async def _signal_past_shells(self) -> None:
         """A shell runs a trap only once its command has exited, so it cannot pass SIGTERM on."""
         with trio.move_on_after(min(_SHELL_SECONDS, self.grace / 2)):
             await self.gone.wait()

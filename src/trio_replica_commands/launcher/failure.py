@@ -43,7 +43,7 @@ class FailureData(msgspec.Struct):
     returncodes: list[tuple[int, Returncode]] = []
     stopped: NodeRanges = []
 
-    def end(self, replica: Replica, detail: str, *, final: bool = False) -> None:
+    def fail_replica(self, replica: Replica, detail: str, *, final: bool = False) -> None:
         """Fail the replica with this, leaving out the least that makes it fit."""
         no_groups = msgspec.structs.replace(self, stacks=Stacks((), self.stacks.suspects))
         no_lines = msgspec.structs.replace(no_groups, stderr=[], returncodes=[])

@@ -78,8 +78,8 @@ class Job:
     def has_tls_alone(self) -> bool:
         return self.security.has_tls and not self.security.secret
 
-    def is_a_warning(self, number: int) -> bool:
-        """Schedulers announce a preemption with these. They must not rule out the replacement."""
+    def is_a_preemption_warning(self, number: int) -> bool:
+        """Schedulers warn with SIGUSR1 or SIGUSR2, which must not rule out the replacement."""
         if not self.restarts.replace_preempted or self.serve or self.stopping.ends_the_job(number):
             return False
         return number in (signal.SIGUSR1, signal.SIGUSR2)

@@ -27,7 +27,7 @@ class JobPolicy(Policy):
         self._recent_signal = 0
         self._signal_expiry = -math.inf
 
-    async def during_checks(self) -> None:
+    async def during_before_attempt(self) -> None:
         """A signal fails a job at any time, so there is nothing more to watch for."""
 
     async def work(self) -> None:
@@ -52,7 +52,7 @@ class JobPolicy(Policy):
             return None  # Its siblings may still be saving, along with the other nodes' children.
         if child.exit_code:
             judgement = Judgement(child.exit_code)
-        elif attempt.checks and attempt.checks.awaits_own_port:
+        elif attempt.readiness_checks and attempt.readiness_checks.awaits_own_port:
             judgement = Judgement(1, " before its --worker-port had accepted")
         elif trio.current_time() <= self._signal_expiry:
             judgement = Judgement(128 + self._recent_signal)
@@ -64,7 +64,7 @@ class JobPolicy(Policy):
 
     def _obey(self, number: int) -> None:
         attempt, got = self.attempt, f"the launcher got {signal_name(number)}"
-        if not self._job.is_a_warning(number):
+        if not self._job.is_a_preemption_warning(number):
             # If this signal ends our child, children on other nodes may fail first. Tell those
             # nodes now that no restart should follow.
             attempt.request_stop(got)
@@ -102,8 +102,8 @@ class JobPolicy(Policy):
             attempt.announce(Step.stopping)
             attempt.observer.progress.excuse()
             with suppress(trio.ClosedResourceError):  # The job has just finished.
-                await attempt.replica.channel(_SAVING).send(None, to=0)
-            attempt.children.may_stop.set()
+                await attempt.replica.channel(_SAVING).send("began", to=0)
+            attempt.children.begin_stop.set()
             await attempt.children.gone.wait()
             await self._wait_for_saves(deadline)
         attempt.end_for_preemption("it was preempted")
@@ -111,17 +111,17 @@ class JobPolicy(Policy):
     async def _wait_for_saves(self, deadline: float) -> None:
         """Tell the leader that this node is not saving, and wait until it may end the attempt."""
         with trio.move_on_at(deadline), suppress(trio.ClosedResourceError, msgspec.ValidationError):
-            replies = await self.attempt.replica.channel(_SAVING).ask(None, to=0)
+            replies = await self.attempt.replica.channel(_SAVING).ask("may we end it?", to=0)
             self.attempt.stopped.update(msgspec.convert(replies[0], set[int]))
 
 
-async def _keep_track_of_saves(replica: Replica, saved: set[int]) -> None:
+async def _keep_track_of_saves(replica: Replica, stopped: set[int]) -> None:
     """The leader keeps an attempt going while a preempted node's children are saving.
 
     Once the attempt has ended, nobody can learn when the save is over, so the next would have to
     wait out the whole grace. So a node says when its save begins, and asks before it ends the
     attempt, whether its own children have saved or one has failed. The answer names the nodes that
-    have `saved`.
+    have saved and `stopped`.
 
     The leader answers only if nobody is saving, and never comes back to a question. The last node
     to finish its save will ask too, and that node then ends the attempt for all.
@@ -134,6 +134,6 @@ async def _keep_track_of_saves(replica: Replica, saved: set[int]) -> None:
                 continue
             if message.sender in saving:
                 saving.remove(message.sender)
-                saved.add(message.sender)
+                stopped.add(message.sender)
             if not saving:
-                await message.reply(sorted(saved))
+                await message.reply(sorted(stopped))

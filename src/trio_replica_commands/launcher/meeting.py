@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, NoReturn, Self
+from typing import Literal, NamedTuple, NoReturn, Self
 
 from trio_replica import Rendezvous
 from trio_replica.launching import Address, Scheduler, find_scheduler, is_loopback
@@ -208,28 +208,29 @@ class Meeting:
     master_port: int | None  # `None` lets the leader pick one for each attempt.
     local_addr: str | None  # The IP address that is every child's MASTER_ADDR if this node leads.
 
-    def speaks(self, rank: Rank) -> bool:
+    def logs_for_all(self, rank: Rank) -> bool:
         """Whether this rank logs what all ranks know. Local nodes share a log, so one will do."""
         return rank == 0 or not self.local
 
 
 def find_meeting(given: Given, *, may_be_torchruns: bool) -> Meeting:
     """`may_be_torchruns` says whether the rest of the line could have been written for torchrun."""
-    search = _Search(given, may_be_torchruns)
-    options, preferred, bind = search.options, None, search.options.bind
+    resolver = _Resolver(given, may_be_torchruns)
+    options, preferred, bind = resolver.options, None, resolver.options.bind
     if options.local or options.standalone:
-        rendezvous = search.on_this_machine()
-    elif search.choose_size() == 1:
-        rendezvous = search.alone()
+        rendezvous = resolver.local_rendezvous()
+    elif resolver.choose_size() == 1:
+        rendezvous = resolver.single_node_rendezvous()
     else:
-        rank, preferred = search.choose_rank()
-        rendezvous = search.with_the_others(rank)
-        bind = search.choose_bind(rendezvous)
+        rank, preferred = resolver.choose_rank()
+        where = resolver.choose_address()
+        rendezvous = resolver.multi_node_rendezvous(where, rank)
+        bind = resolver.choose_bind(where, rendezvous)
 
     if rendezvous.multi and not options.local:
         master_port = options.store_port()
     else:
-        master_port = search.port_on_this_machine()
+        master_port = resolver.port_on_this_machine()
     return Meeting(
         rendezvous=rendezvous,
         preferred_rank=preferred,
@@ -238,7 +239,7 @@ def find_meeting(given: Given, *, may_be_torchruns: bool) -> Meeting:
         bind=bind,
         silence_timeout=options.silence_timeout,
         master_port=master_port,
-        local_addr=search.local_addr(rendezvous),
+        local_addr=resolver.local_addr(rendezvous),
     )
 
 
@@ -248,7 +249,7 @@ def find_leader(given: Given) -> str | None:
     given.fall_back_on_variable("--master-port", "PET_MASTER_PORT")
     _take_variables(given, _find_outer_job())
     options = given.read(AddressOptions)
-    if given.source("--master-port") == "--master-port" and options.master_port:
+    if given.is_typed("--master-port"):
         return options.leader_address() or options.on_loopback().leader_address()
     return options.leader_address()
 
@@ -285,7 +286,12 @@ def _take_variables(given: Given, outer: Scheduler) -> None:
             given.fall_back_on_variable("--master-addr", "PET_MASTER_ADDR")
 
 
-class _Search:
+class _RankChoice(NamedTuple):
+    rank: Rank | None  # `None` leaves it to the scheduler.
+    preferred: int | None = None  # With "auto", the rank to take if it is free.
+
+
+class _Resolver:
     """The steps of `find_meeting`, in its order. Each may raise `UsageError`."""
 
     def __init__(self, given: Given, may_be_torchruns: bool) -> None:
@@ -298,17 +304,18 @@ class _Search:
         self._nnodes = options.nnodes
         if options.is_private and given.source("--nnodes") == "PET_NNODES":
             self._nnodes = None  # An operator sets that for its pods, whatever line they run.
-        # Under c10d, being told that this is a worker is only a wish.
-        self._is_a_worker = not options.is_c10d and options.rank not in (None, 0, "auto")
+        self._rank_source = given.source("--rank") if "--rank" in given else None
         # An operator sets PET_NODE_RANK, as a scheduler would.
-        self._chose_the_rank = "--rank" in given and given.source("--rank") != "PET_NODE_RANK"
+        self._chose_the_rank = self._rank_source in ("--rank", "TRIO_REPLICA_RANK")
+        # Under c10d, a rank is only a wish.
+        self._has_a_workers_rank = not options.is_c10d and options.rank not in (None, 0, "auto")
         if "is_host" in (options.rdzv_conf or {}) and not options.is_c10d:
             logger.warning(
                 "ignoring is_host in --rdzv-conf: it needs --rdzv-backend c10d; without that, "
                 "--node-rank 0 leads"
             )
 
-    def on_this_machine(self) -> Rendezvous:
+    def local_rendezvous(self) -> Rendezvous:
         options = self.options
         if options.local and options.rank is not None:
             raise UsageError("--local runs every rank; leave out --rank")
@@ -335,13 +342,15 @@ class _Search:
             raise UsageError(_explain_undetected(outer))
         if outer.nnodes == 1:
             return 1
-        if not self._is_a_worker and options.addr is None and self._defaults_to_one_node():
+        needs_peers = self._has_a_workers_rank and self._rank_source == "--rank"
+        if not needs_peers and options.addr is None and self._defaults_to_one_node():
             return 1
         if outer.nnodes is None:
-            if options.rank == 0 and options.store_host is not None and not outer.malformed:
+            is_told_to_lead = options.rank == 0 and self._rank_source == "--rank"
+            if is_told_to_lead and options.store_host is not None and not outer.malformed:
                 return 1
             self._refuse_incomplete()
-        if self._is_torchruns and not self._is_a_worker:
+        if self._is_torchruns and not needs_peers:
             logger.info(
                 f"no --nnodes was given, so the job has {outer.nnodes} nodes, as {outer.label} "
                 "says, and all must run this command. For torchrun's default of one node, add "
@@ -352,7 +361,10 @@ class _Search:
     def _defaults_to_one_node(self) -> bool:
         options, outer = self.options, self._outer
         if not outer.label:
-            return self._is_torchruns or (options.rank is None and options.store_host is None)
+            says_nothing = options.rank is None and options.store_host is None
+            if says_nothing and not options.is_c10d:
+                return True
+            return self._is_torchruns and self._rank_source != "TRIO_REPLICA_RANK"
         reason = self._why_the_nodes_could_not_meet()
         if reason:
             logger.warning(
@@ -381,7 +393,7 @@ class _Search:
 
     # A job of one node
 
-    def alone(self) -> Rendezvous:
+    def single_node_rendezvous(self) -> Rendezvous:
         """A single node meets nobody, so each host that runs the line would train as RANK 0."""
         options, address = self.options, self.options.leader_address()
         if address and not self._is_told_to_lead():
@@ -394,11 +406,9 @@ class _Search:
                     "If the address is forwarded to this host, give --node-rank 0 here alone, or "
                     "under c10d --rdzv-conf is_host=1"
                 )
-        # --nnodes 1 sets aside a rank that was meant for a larger job.
-        sources = self._given.source("--rank"), self._given.source("--nnodes")
-        has_a_rank = self._is_a_worker and (
-            sources[0] == "--rank" or sources == ("TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES")
-        )
+        # A typed --nnodes 1 sets aside a variable's rank, which was meant for a larger job.
+        is_set_aside = self._rank_source != "--rank" and self._given.is_typed("--nnodes")
+        has_a_rank = self._has_a_workers_rank and self._chose_the_rank and not is_set_aside
         return self._rendezvous(address or "", options.rank if has_a_rank else 0, 1)
 
     def _is_told_to_lead(self) -> bool:
@@ -421,12 +431,11 @@ class _Search:
 
     # A job of several
 
-    def choose_rank(self) -> tuple[Rank | None, int | None]:
-        """The rank, or `None` to leave it to the scheduler, and the one that "auto" prefers."""
+    def choose_rank(self) -> _RankChoice:
         options, outer = self.options, self._outer
         crowding = _crowding(outer)
-        is_meant = options.rank is not None or self._nnodes == outer.nnodes
-        if crowding and not is_meant and not _was_typed_under_srun(outer):
+        counts_the_tasks = options.rank is not None or self._nnodes == outer.nnodes
+        if crowding and not counts_the_tasks and not _was_typed_under_srun(outer):
             raise UsageError(
                 f"{crowding}, but a node needs one launcher; give srun --ntasks-per-node=1, and "
                 "start several children with --nproc-per-node"
@@ -434,40 +443,40 @@ class _Search:
         wish = None if options.rank == "auto" else options.rank
         if options.rank is None:
             wish = outer.rank
-        if options.is_host is not None and not wish:
+        if options.is_host is not None and wish in (None, 0):
             wish = 0 if options.is_host else None
 
         if options.is_c10d or options.rank == "auto":
-            return "auto", wish
-        if wish is None:
+            return _RankChoice("auto", preferred=wish)
+        if wish is None and options.store_host is not None and not (outer.label or options.addr):
             # torchrun's --node-rank is 0 by default, but every node may lack one.
-            asks_for_0 = options.store_host is not None and not (outer.label or options.addr)
-            return ("auto", 0) if asks_for_0 else (None, None)
-        has_spares = self._nnodes and max(wish + 1, outer.nnodes or 0) > self._nnodes
-        if has_spares and not self._chose_the_rank:
-            return "auto", wish  # With fixed ranks, a spare could take the leader's port first.
-        return options.rank, None
+            return _RankChoice("auto", preferred=0)
+        if wish is not None and self._nnodes and not self._chose_the_rank:
+            started = max(wish + 1, outer.nnodes or 0)
+            if started > self._nnodes:
+                # There are spares. With fixed ranks, one could take the leader's port first.
+                return _RankChoice("auto", preferred=wish)
+        return _RankChoice(options.rank)
 
-    def with_the_others(self, rank: Rank | None) -> Rendezvous:
+    def choose_address(self) -> AddressOptions:
+        """The options, with torchrun's default of loopback if nothing else names the leader."""
         options, outer = self.options, self._outer
-        address = options.leader_address()
-        if address is None and outer.addr is None and "addr" not in outer.malformed:
-            typed_a_port = "--master-port" in self._given and (
-                self._given.source("--master-port") != "MASTER_PORT"
-            )
-            if not (typed_a_port or (self._is_torchruns and not outer.spans_hosts)):
-                self._refuse_incomplete()
-            self.options = options.on_loopback()
-            address = self.options.leader_address()
-        if rank is None and outer.rank is None:
+        if options.leader_address() or outer.addr or "addr" in outer.malformed:
+            return options
+        may_be_local = self._is_torchruns and not outer.spans_hosts
+        if not (may_be_local or self._given.is_typed("--master-port")):
             self._refuse_incomplete()
-        return self._rendezvous(address, rank, self._nnodes)
+        return options.on_loopback()
 
-    def choose_bind(self, rendezvous: Rendezvous) -> str | None:
-        options, outer = self.options, self._outer
-        bind = options.bind
+    def multi_node_rendezvous(self, where: AddressOptions, rank: Rank | None) -> Rendezvous:
+        if rank is None and self._outer.rank is None:
+            self._refuse_incomplete()
+        return self._rendezvous(where.leader_address(), rank, self._nnodes)
+
+    def choose_bind(self, where: AddressOptions, rendezvous: Rendezvous) -> str | None:
+        outer, bind = self._outer, self.options.bind
         is_all_here = outer.spans_hosts is False and (outer.nnodes or 0) >= rendezvous.nnodes
-        if options.store_host is not None and not (bind or options.addr):
+        if where.store_host is not None and not (bind or where.addr):
             bind = network.listen_as_torchrun(rendezvous, is_all_here=is_all_here)
         # Loopback is no error, since a tunnel or a proxy may listen there.
         is_that_job = (outer.nnodes or rendezvous.nnodes) >= rendezvous.nnodes
@@ -483,7 +492,7 @@ class _Search:
     def local_addr(self, rendezvous: Rendezvous) -> str | None:
         if self.options.local_addr is None:
             return None
-        if rendezvous.multi and self._given.text("--rdzv-backend") != "c10d":
+        if rendezvous.multi and not self.options.is_c10d:
             logger.warning(
                 f"ignoring torchrun's {self._given.source('--local-addr')}: as in torchrun, it "
                 "counts only under --rdzv-backend c10d; use --master-addr"

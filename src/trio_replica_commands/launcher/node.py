@@ -1,13 +1,21 @@
 """One node's life, from top to bottom.
 
 1. Meet. `run_replica` assembles the nodes, and calls `_take_part` on each of them.
-2. Start. The nodes agree on each child's RANK, and start their children.
-3. Watch. `run_attempt` watches the children in a nursery. A policy says what an exit means, since
-   that differs between a job and a server. A child's crash ends in `replica.fail()`.
+2. Start. The nodes agree on each child's RANK, and on when it is safe to start the children.
+3. Watch. `run_attempt` starts the children and watches them, in a nursery. A policy says what an
+   exit means, since that differs between a job and a server. A crash ends in `replica.fail()`.
 4. Stop. That cancels `run_attempt` on every node, as a lost node does. Each logs the cause, and
    then gives its children SIGTERM, their grace, and SIGKILL.
-5. Restart or exit. If a restart is left, `run_replica` sends `Restarting` and goes back to step 1.
-   Otherwise it raises, and `run_node` returns the failure.
+5. Restart or exit. If a restart is due, `run_replica` sends `Restarting` and goes back to step 1,
+   so every child is replaced. Otherwise it raises, and `run_node` returns the failure.
+
+No restart is due once --max-restarts are spent, and the default is 0. Nor is one due if any node
+has ruled it out: because its launcher got a signal, the exit code is one of --no-restart-on, the
+command cannot be run at all, or a process has outlived SIGKILL.
+
+A crash is told in several forms on its way. The policy makes a `Judgement` of the exit, and the
+node gathers the child's `facts`. From those comes an `Account`, which `replica.fail()` sends. The
+leader's verdict names the first such cause, and every node reads that back as one `Failure`.
 """
 
 import logging
@@ -40,7 +48,7 @@ from ..wording import name_nodes
 from .attempt import Attempt, Policy, Step
 from .children import Children, OpenChild
 from .diagnosis.facts import Alarm, Kind
-from .failure import NO_RESTART, Failure, FailureData, log_own_children, on_node
+from .failure import Failure, FailureData, log_own_children, on_node
 from .forwarded import may_be_forwarded_here, try_to_lead
 from .inquiry import hangs
 from .inquiry.account import own_account
@@ -76,7 +84,7 @@ class Node:
         self.job = job
         self.console = console
         self.rank = rank  # As it was given. The status has the one that it holds now.
-        self.speaks = rank == "auto" or job.meeting.speaks(rank)
+        self.logs_for_all = rank == "auto" or job.meeting.logs_for_all(rank)
         self.status = NodeStatus(None if rank == "auto" else rank, job.meeting.rendezvous.nnodes)
         self.leftovers = leftovers
         self.handover = Handover(job.meeting, job.stopping.grace)
@@ -118,7 +126,8 @@ async def run_node(node: Node, addr: str) -> Success | Failure | None:
             **job.replica_options(rank) | changes,
         )
 
-    # This is outside the scope, since a warm child's block is in it, and leaving must not kill it.
+    # `open_starter` holds a warm child's block. It is outside `node.scope`, so that a node which
+    # leaves still gives that child its grace.
     async with open_starter(job, node.rank, node.console) as open_child:
         try:
             with node.scope:
@@ -148,7 +157,7 @@ def _on_event(node: Node, event: Event) -> None:
                 # That is how a server ends if it is stopped during --before-attempt.
                 node.outcome = Success.stopped_early
         case Restarting():
-            _restart(node, event)
+            _on_restarting(node, event)
     node.handover.observe(event)
     node.status.observe(event)
     if node.status.state == State.spare:
@@ -211,7 +220,9 @@ def _begin(node: Node, replica: Replica, children: Children) -> Policy:
     attempt = Attempt(replica, children, observer, job.restarts, node.status.observe)
     node.status.observe(Began(attempt))
     if job.serve:
-        node.policy = ServerPolicy(attempt, job.serving, speaks=job.meeting.speaks(replica.rank))
+        node.policy = ServerPolicy(
+            attempt, job.serving, logs_for_all=job.meeting.logs_for_all(replica.rank)
+        )
     else:
         node.policy = JobPolicy(attempt, job)
     for number in node.pending_signals:
@@ -221,7 +232,10 @@ def _begin(node: Node, replica: Replica, children: Children) -> Policy:
 
 
 async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
-    """Return where each child stands, and the time before which none may start."""
+    """Return where each child stands, and the time before which none may start.
+
+    That time has passed, unless a node was cut off and its old children may still be running.
+    """
     job, attempt, listening = node.job, policy.attempt, node.status.listening
     replica = attempt.replica
     not_before = await node.handover.agree(replica)
@@ -235,15 +249,15 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
     )
     node.run_started = placement.run_started
     await attempt.children.prepare(placement)
-    await node.leftovers.name_new()
-    if placement.any_node_checks:
-        attempt.announce(Step.checking)
+    await node.leftovers.log_new()
+    if placement.any_node_has_before_attempt:
+        attempt.announce(Step.before_attempt_began)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(policy.during_checks)
+            nursery.start_soon(policy.during_before_attempt)
             await trio.sleep_until(not_before)  # A command may clean up after the old children.
             await _before_attempt(node).run(replica, placement)
             nursery.cancel_scope.cancel()
-        attempt.announce(Step.checked)
+        attempt.announce(Step.before_attempt_passed)
     node.leftovers.begin(replica.attempt)
     return placement, not_before
 
@@ -260,6 +274,9 @@ def _before_attempt(node: Node) -> "BeforeAttempt":
         local=node.job.meeting.local,
     )
     return node.before_attempt
+
+
+# 3. Watch
 
 
 async def run_attempt(job: Job, policy: Policy, placement: Placement, not_before: float) -> None:
@@ -292,7 +309,7 @@ async def _start_children(
         from .readiness.probe import NodeChecks  # A plain job need not load this.
 
         tell = attempt.tally.set_own_problem
-        checks = attempt.checks = NodeChecks(
+        checks = attempt.readiness_checks = NodeChecks(
             job.readiness, attempt.replica, placement, children, tell
         )
     try:
@@ -303,7 +320,7 @@ async def _start_children(
         if attempt.waiting_to_start.cancel_called or not attempt.is_live:
             attempt.children_done.set()
             return
-        attempt.is_starting = True
+        attempt.start_was_called = True
         await children.start(attempt.observer.environ)
         attempt.start_has_returned.set()
         await children.started.wait()
@@ -329,9 +346,6 @@ def _log_the_start(attempt: Attempt, placement: Placement) -> None:
     )
 
 
-# 3. Watch
-
-
 async def _watch_children(policy: Policy) -> None:
     """This is where a child's crash is noticed."""
     attempt, children = policy.attempt, policy.attempt.children
@@ -342,21 +356,22 @@ async def _watch_children(policy: Policy) -> None:
         except trio.EndOfChannel:
             attempt.fail(Kind.launcher, "the launcher's guardian process died")
             return
-        judgement = await policy.judge(child)
+        judgement = await policy.judge(child)  # Even an exit with 0 may be a failure.
         if judgement is None:
-            continue
+            continue  # We are stopping the children anyway, so this exit no longer matters.
         remark = judgement.remark
         if judgement.exit_code and child.will_never_run:
-            attempt.request_stop(NO_RESTART)
+            attempt.rule_out_restarts()
             if attempt.restarts.max_restarts:
                 remark += "; a restart cannot cure that"
         facts = await attempt.observer.examine_ended(child, judgement.exit_code, remark)
         leaves_no_doubt = facts.is_a_cause and not attempt.inquiry.opened.is_set()
         if leaves_no_doubt or judgement.needs_no_inquiry:
-            attempt.conclude(own_account(facts))  # This calls `replica.fail()`.
+            attempt.fail_with(own_account(facts))  # This calls `replica.fail()`.
         else:
-            # It has ended well, or may only be a victim, as of "connection closed by peer". The
-            # leader then takes a few seconds to find the true cause, and concludes below.
+            # It may only be a victim, as of "connection closed by peer". The leader then takes a
+            # few seconds to find the true cause, in `_watch_for_trouble`. A child that has ended
+            # well is only noted there, in case the others turn out to be waiting for it.
             await attempt.inquiry.report(facts)
     attempt.children_done.set()
 
@@ -375,7 +390,7 @@ async def _watch_for_trouble(
         hosts = [member.host for member in members]
         attempt.inquirer = Inquirer(replica, placement.ranks_by_node, hosts)
         nursery.start_soon(replica.answer_questions, attempt.inquirer.answer)
-        attempt.conclude(await attempt.inquirer.wait_for_account())
+        attempt.fail_with(await attempt.inquirer.wait_for_account())
 
     async def watch_for_a_hang() -> None:
         await trio.sleep_until(not_before)
@@ -397,16 +412,16 @@ async def _watch_for_trouble(
 
 
 async def _watch_readiness(job: Job, attempt: Attempt) -> None:
-    tally, speaks = attempt.tally, job.meeting.speaks(attempt.replica.rank)
+    tally, logs_for_all = attempt.tally, job.meeting.logs_for_all(attempt.replica.rank)
     is_awaited = job.serve or job.readiness.has_checks
     async with trio.open_nursery() as nursery:
         nursery.start_soon(tally.exchange_news)
-        if speaks:
+        if logs_for_all:
             nursery.start_soon(tally.log_reasons, lambda: not attempt.is_winding_down, is_awaited)
         await tally.wait_until_ready()
         attempt.ready_since = trio.current_time()
         attempt.announce(Step.ready)
-        if speaks and is_awaited and not attempt.is_winding_down:
+        if logs_for_all and is_awaited and not attempt.is_winding_down:
             logger.info("every node is ready")
 
 
@@ -416,13 +431,13 @@ async def _watch_readiness(job: Job, attempt: Attempt) -> None:
 async def _say_why_we_stop(node: Node, replica: Replica) -> None:
     """This comes before the children's SIGTERM, and so before they say anything of their own."""
     node.status.observe(Step.stopping)
-    if replica.ending is None or replica.ending.kind in ("finished", "shutdown"):
+    if replica.ending is None or replica.ending.kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
         return
     with trio.move_on_after(_VERDICT_SECONDS, shield=True):
         await node.verdict_is_in.wait()  # Another node may have failed before we did.
     if replica.loss is not None:
         node.outcome = failure = Failure.from_loss(replica.loss)
-        if node.speaks:
+        if node.logs_for_all:
             failure.log("stopping: ", with_stderr=False)
         with trio.move_on_after(_FLUSH_SECONDS, shield=True):
             await node.console.stderr.flush()
@@ -437,7 +452,7 @@ def _end_the_job_for_stuck_processes(node: Node, replica: Replica, group: BaseEx
     """
     details, host = "\n".join(map(str, leaves(group))), socket.gethostname()
     node.stuck = Failure(on_node(replica.rank, host, details), host=host)
-    FailureData(1).end(replica, details.replace("\n", " "), final=True)
+    FailureData(exit_code=1).fail_replica(replica, details.replace("\n", " "), final=True)
 
 
 async def _record_the_attempt(
@@ -463,37 +478,43 @@ def _was_stable(node: Node) -> bool:
     return attempt is not None and attempt.ready_seconds >= node.job.restarts.stable_after
 
 
-def _restart(node: Node, event: Restarting) -> None:
+def _on_restarting(node: Node, event: Restarting) -> None:
     """`run_replica` is about to pause, and then to meet the others again."""
     if not isinstance(event.error, RankLost):
         raise event.error  # The launcher's own trouble, which another attempt would not cure.
     status, failure = node.status, Failure.from_loss(event.error)
     # Nodes that have given notice were preempted, unless --before-attempt found them unfit.
-    leaving, unfit = event.error.leaving, failure.kind == Kind.before_attempt
-    preempted = () if unfit else leaving
-    # No node starts a child until all have passed --before-attempt.
+    unfit = failure.kind == Kind.before_attempt
+    preempted = () if unfit else event.error.leaving
+    status.observe(Failed(failure, for_a_preemption=bool(preempted)))
+    # The next attempt need not wait for nodes whose children are known to have gone. No node has
+    # started any until all have passed --before-attempt.
     childless = range(status.nnodes) if unfit else {status.rank or 0, *failure.stopped}
     node.handover.attempt_failed(childless)
     node.policy, node.outcome, node.verdict_is_in = None, None, trio.Event()
-    status.observe(Failed(failure, for_a_preemption=bool(preempted)))
 
     log_own_children(status.rank, status.launched(), failure)
-    if node.speaks and not failure.orderly:
+    if node.logs_for_all and not failure.orderly:  # In an orderly end, nothing has gone wrong.
         failure.log("first failure: ")
     if node.pending_signals:
         node.leave_with(stopped_before(node.pending_signals[0], "re-formed", serve=node.job.serve))
-    elif node.speaks:
-        text = f"restart {event.restart} of {event.max_restarts}"
-        if leaving:
-            who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
-            text = f"re-forming to replace {who}; no restart is spent"
-        if 0 in leaving:
-            text += ". A spare cannot lead, so a new launcher must start at the leader's address"
+    elif node.logs_for_all:
+        text = _describe_restart(event, event.error.leaving, unfit=unfit)
         logger.warning(text, extra={"attempt": event.attempt, "preempted": preempted})
 
 
+def _describe_restart(event: Restarting, leaving: tuple[int, ...], *, unfit: bool) -> str:
+    if not leaving:
+        return f"restart {event.restart} of {event.max_restarts}"
+    who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
+    text = f"re-forming to replace {who}; no restart is spent"
+    if 0 in leaving:
+        text += ". A spare cannot lead, so a new launcher must start at the leader's address"
+    return text
+
+
 def spent_its_restarts(node: Node) -> bool:
-    """Whether that is why no restart followed the last failure."""
+    """Whether --max-restarts is why no restart followed, for the supervisor's last words."""
     attempt = node.status.current
     if attempt is None or attempt.requested_stop or _was_stable(node):
         return False

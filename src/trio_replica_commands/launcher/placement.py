@@ -100,7 +100,7 @@ class Placement:
     attempt: int
     restarts_spent: int
     run_started: int  # Microseconds since 1970. It is the same on all nodes, in all attempts.
-    any_node_checks: bool  # with --before-attempt
+    any_node_has_before_attempt: bool  # with --before-attempt
     addresses: tuple[str, ...] = ()  # Each node's. They are fetched only if the job uses them.
     worker_port: str | None = None
     has_tls_alone: bool = False  # If so, the children get `leaders_secret`, or else no secret.
@@ -255,7 +255,7 @@ async def agree_on_placement(
         attempt=replica.attempt,
         restarts_spent=replica.restarts,
         run_started=min(offer.run_started for offer in offers),
-        any_node_checks=any(offer.checks for offer in offers),
+        any_node_has_before_attempt=any(offer.checks for offer in offers),
         addresses=tuple(member.address for member in members),
         worker_port=needs.worker_port,
         has_tls_alone=needs.has_tls_alone,

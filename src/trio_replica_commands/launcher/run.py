@@ -72,9 +72,12 @@ def main(words: list[str]) -> None:
     torchrun.translate(given)
     # Signals come next, since even reading --secret-file can hang.
     serve = "--serve" in given
-    ending = [number for number in fatal_signals() if number in DRAINING or not serve]
+    # To a server, only the signals that drain it mean that it should exit.
+    exit_signals = set(fatal_signals())
+    if serve:
+        exit_signals &= set(DRAINING)
     try:
-        with exiting_on(ending, partial(_stopped_at_the_start, serve=serve)):
+        with exiting_on(exit_signals, partial(_stopped_at_the_start, serve=serve)):
             _launch(read_job(given, command), log_format)
     except (CommandError, KeyboardInterrupt, SystemExit):
         raise

@@ -45,11 +45,10 @@ class ServingOptions:
 
 
 class ServerPolicy(Policy):
-    def __init__(self, attempt: Attempt, options: ServingOptions, *, speaks: bool) -> None:
-        """A node that `speaks` logs what all nodes know."""
+    def __init__(self, attempt: Attempt, options: ServingOptions, *, logs_for_all: bool) -> None:
         super().__init__(attempt)
         self._options = options
-        self._speaks = speaks
+        self._logs_for_all = logs_for_all
         self._draining = trio.Event()
         self._delay_ends = math.inf  # Until then, every child is meant to keep serving.
         self._is_final = False  # whether we drain for a stop, and not only for a preemption
@@ -60,7 +59,7 @@ class ServerPolicy(Policy):
         self.attempt.request_stop(f"on node {rank}, the launcher got {signal_name(number)}")
         self._begin_draining()
 
-    async def during_checks(self) -> None:
+    async def during_before_attempt(self) -> None:
         """A server that has not started has nothing to drain."""
         reason = await self.attempt.replica.stop_requested()
         if reason != NO_RESTART:
@@ -73,7 +72,7 @@ class ServerPolicy(Policy):
                 return None
             if not self.attempt.replica.is_leader:
                 await trio.sleep(_SETTLE_SECONDS)
-        if self.attempt.children.may_stop.is_set():
+        if self.attempt.children.begin_stop.is_set():
             return None  # The drain is over.
         remark = "" if child.exit_code else ", though nobody asked it to stop"
         # A drain ends the other children anyway, so an inquiry would learn nothing from them.
@@ -89,7 +88,7 @@ class ServerPolicy(Policy):
                 nursery.start_soon(self._hear_of_preemption)
             reason = await self._reasons.receive()
             self._begin_draining()
-            if self._speaks:
+            if self._logs_for_all:
                 logger.info(f"draining, because {reason}")
             # The leader's engine may take the others with it. So first, every node must know not
             # to take its child's exit for a crash.
@@ -171,9 +170,9 @@ class ServerPolicy(Policy):
         attempt = self.attempt
         with suppress(trio.ClosedResourceError):  # A drain for a stop has finished.
             async for question in attempt.replica.channel(_DRAINED):
-                if attempt.is_starting:
+                if attempt.start_was_called:
                     await attempt.start_has_returned.wait()
-                    attempt.children.may_stop.set()
+                    attempt.children.begin_stop.set()
                     await attempt.children.gone.wait()
                 await question.reply(None)
 

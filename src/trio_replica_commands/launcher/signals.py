@@ -93,7 +93,7 @@ def _tell_node(node: Node, number: int) -> None:
     job, status = node.job, node.status
     if node.policy is not None and node.policy.attempt.is_live:
         node.policy.on_signal(number)
-    elif job.is_a_warning(number):
+    elif job.is_a_preemption_warning(number):
         pass  # There is no child to warn.
     elif status.state == State.spare:
         # A signal that asks every node to save is no reason to give up a spare.

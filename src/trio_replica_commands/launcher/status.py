@@ -109,7 +109,7 @@ class NodeStatus:
         self.spares = Counter[tuple[str, int]]()
         self.listening: Address | None = None
         self.current: Attempt | None = None  # It stays until the next assembly begins.
-        self._is_checking = False
+        self._awaits_before_attempt = False
 
     def _set_missing(self, ranks: set[int]) -> None:
         self.missing = ranks
@@ -138,7 +138,7 @@ class NodeStatus:
                 return "dialling the leader"
             who = name_nodes(self.missing) if self.missing else "the other nodes"
             return f"waiting for {who} to join"
-        if self._is_checking and self.state == State.starting:
+        if self._awaits_before_attempt and self.state == State.starting:
             return "waiting for the --before-attempt command to pass on every node"
         why = self.current and self.wants_to_be_ready and self.current.tally.why_not_ready()
         return why.public if why else _WHY_NOT_READY.get(self.state, "the attempt is ending")
@@ -186,8 +186,8 @@ class NodeStatus:
             case Began(attempt):
                 self.current = attempt
                 self.rank, self.restarts_spent = attempt.replica.rank, attempt.replica.restarts
-            case Step.checking | Step.checked:
-                self._is_checking = event is Step.checking
+            case Step.before_attempt_began | Step.before_attempt_passed:
+                self._awaits_before_attempt = event is Step.before_attempt_began
             case Step.ready if self.state == State.starting:
                 self.state = State.running
             case Step.done:

@@ -55,7 +55,7 @@ class Supervisor:
             if isinstance(outcome, Failure):
                 write_termination_log(outcome)
                 await write_error_file(outcome)
-                await self._leftovers.name_new()
+                await self._leftovers.log_new()
                 self._log_last_words(outcome)
             if self._job.serve:
                 self._console.hurry()  # A server ends because some node was told to stop.

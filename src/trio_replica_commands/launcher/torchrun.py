@@ -1,5 +1,6 @@
 """What a line that was written for torchrun means here: one table, and how it is applied."""
 
+import enum
 import logging
 import os
 from collections.abc import Callable
@@ -20,48 +21,54 @@ class _NoEffect:
     harmless: str = ""  # This value asks for what we do anyway, so it gets no warning.
 
 
-_SAME = "ours has the same name"
-# The PET_ variable of such a flag gives way to our own TRIO_REPLICA_ one, so `meeting.py` reads it.
-_FOR_MEETING = "ours has the same name, and says where the nodes meet"
+class _Ours(enum.Enum):
+    """We have a flag of the same name."""
+
+    SAME = enum.auto()
+    # Its PET_ variable gives way to our own TRIO_REPLICA_ one, so `meeting.py` reads that.
+    FOR_MEETING = enum.auto()
+
+
+# A string is the name of the flag of ours that means the same.
+_Meaning = _Ours | str | _NoEffect
 
 _NO_TIMER = "no timer is served; to catch a hang, use --hang-timeout"
 _SILENCE = "use --silence-timeout for the time without a word before a node is lost"
 
-# Every flag of torchrun 2.13, with the flag of ours that it stands for. Each has a variable, as
-# --nproc-per-node has PET_NPROC_PER_NODE.
-FLAGS: dict[str, str | _NoEffect] = {
-    "--nnodes": _FOR_MEETING,
-    "--node-rank": _FOR_MEETING,
-    "--master-addr": _FOR_MEETING,
-    "--rdzv-endpoint": _FOR_MEETING,
-    "--master-port": _SAME,
-    "--rdzv-backend": _SAME,
-    "--rdzv-conf": _SAME,
+# Every flag of torchrun 2.13. Each has a variable too, such as PET_NPROC_PER_NODE.
+FLAGS: dict[str, _Meaning] = {
+    "--nnodes": _Ours.FOR_MEETING,
+    "--node-rank": _Ours.FOR_MEETING,
+    "--master-addr": _Ours.FOR_MEETING,
+    "--rdzv-endpoint": _Ours.FOR_MEETING,
+    "--master-port": _Ours.SAME,
+    "--rdzv-backend": _Ours.SAME,
+    "--rdzv-conf": _Ours.SAME,
     "--rdzv-id": "--name",
-    "--standalone": _SAME,
-    "--local-addr": _SAME,
+    "--standalone": _Ours.SAME,
+    "--local-addr": _Ours.SAME,
     # The children
-    "--nproc-per-node": _SAME,
-    "--module": _SAME,
-    "--no-python": _SAME,
-    "--run-path": _SAME,
-    "--role": _SAME,
-    "--virtual-local-rank": _SAME,
-    "--numa-binding": _SAME,
-    "--max-restarts": _SAME,
+    "--nproc-per-node": _Ours.SAME,
+    "--module": _Ours.SAME,
+    "--no-python": _Ours.SAME,
+    "--run-path": _Ours.SAME,
+    "--role": _Ours.SAME,
+    "--virtual-local-rank": _Ours.SAME,
+    "--numa-binding": _Ours.SAME,
+    "--max-restarts": _Ours.SAME,
     "--shutdown-timeout": "--grace",
-    "--signals-to-handle": _SAME,
+    "--signals-to-handle": _Ours.SAME,
     "--monitor-interval": _NoEffect("a child's exit is noticed at once", seconds_or_inf),
     "--start-method": _NoEffect(
         "each child is a new program, as with spawn", one_of("spawn", "fork", "forkserver"), "spawn"
     ),
     # Output
-    "--log-dir": _SAME,
-    "--tee": _SAME,
-    "--redirects": _SAME,
-    "--local-ranks-filter": _SAME,
-    "--duplicate-stdout-filters": _SAME,
-    "--duplicate-stderr-filters": _SAME,
+    "--log-dir": _Ours.SAME,
+    "--tee": _Ours.SAME,
+    "--redirects": _Ours.SAME,
+    "--local-ranks-filter": _Ours.SAME,
+    "--duplicate-stdout-filters": _Ours.SAME,
+    "--duplicate-stderr-filters": _Ours.SAME,
     "--event-log-handler": _NoEffect(
         "for events, use --log-format json", one_of("null", "console", "dynamic_rendezvous"), "null"
     ),
@@ -72,7 +79,7 @@ FLAGS: dict[str, str | _NoEffect] = {
     ),
 }
 
-_VARIABLES: dict[str, str | _NoEffect] = {
+_VARIABLES: dict[str, _Meaning] = {
     "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "--grace",
     "TORCHELASTIC_ENABLE_FILE_TIMER": _NoEffect(_NO_TIMER, harmless="0"),
     "TORCHELASTIC_TIMER_FILE": _NoEffect(_NO_TIMER),
@@ -127,7 +134,7 @@ def add_flags(parser: Parser) -> None:
 def translate(given: Given) -> None:
     """Fill in our flags from torchrun's, and from its variables."""
     for name, meaning in FLAGS.items():
-        if meaning is _FOR_MEETING:
+        if meaning is _Ours.FOR_MEETING:
             continue
         text = given.text(name)
         if isinstance(meaning, str) and text and given.text(meaning) not in (None, text):
@@ -146,13 +153,13 @@ def spell_out(prefix: str) -> str:
     return matches[0] if matches else prefix
 
 
-def _apply(given: Given, source: str, text: str | None, meaning: str | _NoEffect) -> None:
-    if not (text and text.strip()) or meaning is _SAME:
+def _apply(given: Given, source: str, text: str | None, meaning: _Meaning) -> None:
+    if not (text and text.strip()):
         return
     if isinstance(meaning, _NoEffect):
         with given.blaming(source):
             _ignore(f"torchrun's {source}", text, meaning)
-    else:
+    elif isinstance(meaning, str):
         given.fall_back(meaning, [text], source=source)
 
 

@@ -139,7 +139,7 @@ class BeforeAttempt:
             else:
                 detail += why_final
             data = FailureData(own.exit_code, own.lines, kind=Kind.before_attempt)
-            data.end(replica, detail, final=why_final is not None)
+            data.fail_replica(replica, detail, final=why_final is not None)
         await trio.sleep_forever()
 
     def _why_final(self, failed: dict[int, int], nnodes: int, spares: int) -> str | None:

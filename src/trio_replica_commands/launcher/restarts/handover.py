@@ -102,7 +102,7 @@ class Handover:
         if not self._earlier:
             return -math.inf
         last = max(self._earlier, key=lambda each: each.all_stopped_at)
-        if self._meeting.speaks(replica.rank):
+        if self._meeting.logs_for_all(replica.rank):
             _log_the_wait(last, replica.nnodes)
         return last.all_stopped_at
 

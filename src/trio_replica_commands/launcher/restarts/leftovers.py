@@ -66,7 +66,7 @@ class Leftovers:
         if attempt == self._attempt and self._before is not None:
             self._appeared |= (_list_folder() or set()) - self._before
 
-    async def name_new(self) -> None:
+    async def log_new(self) -> None:
         """Log what has been left. Call this when no node of the job has any children.
 
         Until then, another node on this host may still be using a file that ours made.
