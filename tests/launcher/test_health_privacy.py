@@ -14,7 +14,7 @@ from tests.launcher.engines import Engine
 from tests.launcher.harness import IDLE, eventually, python
 from tests.launcher.test_probing import HEALTH, why_not_ready
 from trio_replica.launching import Address
-from trio_replica_commands.launcher import health
+from trio_replica_commands.launcher.readiness import owners
 from trio_replica_commands.launcher.readiness.tally import Tally
 
 PASSWORD = "hunter2"
@@ -215,16 +215,16 @@ async def test_a_socket_that_has_been_closed_or_is_not_here_has_no_user():
         accepted, peer = server.accept()
         with client, accepted:
             theirs = Address(*peer)
-            assert await health.user_at(theirs, ours) == os.geteuid()
-            assert await health.user_at(Address("127.0.0.2", theirs.port), ours) is None
-            assert await health.user_at(theirs, Address("127.0.0.2", ours.port)) is None
+            assert await owners.user_at(theirs, ours) == os.geteuid()
+            assert await owners.user_at(Address("127.0.0.2", theirs.port), ours) is None
+            assert await owners.user_at(theirs, Address("127.0.0.2", ours.port)) is None
             client.close()
-            assert await health.user_at(theirs, ours) is None
+            assert await owners.user_at(theirs, ours) is None
 
 
 async def test_without_proc_no_user_is_known(monkeypatch, tmp_path):
-    monkeypatch.setattr(health, "_PROC", tmp_path)
+    monkeypatch.setattr(owners, "_PROC", tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as server:
         ours = Address(*server.getsockname())
         with socket.create_connection(ours) as client:
-            assert await health.user_at(Address(*client.getsockname()), ours) is None
+            assert await owners.user_at(Address(*client.getsockname()), ours) is None

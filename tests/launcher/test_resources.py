@@ -1,11 +1,14 @@
 """What a launcher takes from its machine, and gives back."""
 
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
+import trio_replica_commands
 from tests.launcher.harness import IDLE, alive, eventually, run_folder
 
 pytestmark = pytest.mark.slow
@@ -62,3 +65,20 @@ async def test_redirected_output_is_kept_though_no_folder_was_named(lab, tmp_pat
     [folder] = tmp_path.iterdir()
     assert f"log files are in {folder}" in node.err
     assert (folder / "rank_0" / "stdout.log").read_text() == "kept\n"
+
+
+async def test_every_childs_error_file_is_kept_with_another_childs_log(lab, tmp_path):
+    line = ["--nproc=2", "--redirects=1:3", "sh", "-c", "touch $TORCHELASTIC_ERROR_FILE"]
+    node = await lab.run(*line, env={"TMPDIR": str(tmp_path)})
+    assert await node.exit_code() == 0
+    [folder] = tmp_path.iterdir()
+    assert all((folder / f"rank_{rank}" / "error.json").exists() for rank in (0, 1))
+
+
+async def test_a_job_ends_well_though_the_launchers_files_have_gone(lab, tmp_path):
+    package = Path(trio_replica_commands.__file__).parent
+    shutil.copytree(package, tmp_path / "site" / package.name)
+    line = ["--log-dir=logs", "mv", "site", "upgraded"]
+    node = await lab.run(*line, env={"PYTHONPATH": str(tmp_path / "site")}, cwd=tmp_path)
+    assert await node.exit_code() == 0
+    assert (run_folder(tmp_path / "logs") / "attempt_0" / "report.json").exists()

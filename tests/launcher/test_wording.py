@@ -22,6 +22,7 @@ from trio_replica import (
 from trio_replica._config.secret import advice_after_refusal
 from trio_replica._wire import messages as wire
 from trio_replica.launching import Address
+from trio_replica_commands.launcher.run import LibraryLines
 from trio_replica_commands.wording import describe_error, describe_loss, word_record
 
 LIBRARY_WORDS = re.compile(
@@ -150,3 +151,24 @@ async def test_a_failure_names_the_node_the_script_and_the_child(lab, tmp_path):
     assert "node 1 started train.py as RANK 2-3 (pid " in job.err
     assert re.match(r"first failure: node 1 on \S+: train.py \(RANK 3, ", job.last_words())
     assert "| rank 1 broke" in job.last_words()
+
+
+@pytest.mark.parametrize(
+    ("between", "is_shown"),
+    [
+        ({"event": "ended", "kind": "raised", "peer_rank": 1}, False),
+        ({"event": "ended", "kind": "silent", "peer_rank": 2}, False),
+        ({"event": "ended", "kind": "silent", "peer_rank": 1}, True),
+        ({"event": "dropped", "peer_rank": 1, "levelno": logging.WARNING}, True),
+    ],
+)
+def test_an_arrival_is_logged_again_only_if_that_node_had_gone(between, is_shown):
+    lines = LibraryLines(local=False, animated=False)
+
+    def shows(**facts):
+        return lines(logging.makeLogRecord({"levelno": logging.INFO, "rank": 0} | facts))
+
+    arrival = {"event": "joined", "msg": "node 1 (pod-1, pid 7)", "peer_rank": 1}
+    assert shows(**arrival) and shows(event="assembled")
+    shows(**between)
+    assert shows(**arrival) == is_shown

@@ -4,15 +4,12 @@ Anyone who can reach the port may ask, and a child's error may hold a password. 
 has text that is not our own, and it answers only the job's user and root.
 """
 
-import ipaddress
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -28,16 +25,11 @@ from trio_replica_commands import http
 from .diagnosis.facts import Kind
 from .failure import Failure, on_node
 from .job import Job
+from .readiness.owners import user_at
 from .stacks.groups import describe_in_full
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
-
-_PROC = Path("/proc")
-_ESTABLISHED = "01"  # a socket's state in /proc/net/tcp
-_EVERY_UID = [b"0", b"0", b"4294967295"]  # /proc/self/uid_map, outside any user namespace
-# Any local user can make us look for a client, and must not take every thread of trio's that way.
-_ONE_CLIENT_AT_A_TIME = trio.CapacityLimiter(1)
 
 _WHAT_HAPPENED = {
     Kind.child: "a child failed",
@@ -111,49 +103,6 @@ async def _require_the_owner(job: Job, exchange: http.Exchange) -> None:
         raise http.HTTPError(403, message)
     if user not in (0, os.geteuid()):
         raise http.HTTPError(403, "/stacks is only for the job's own user, and root")
-
-
-async def user_at(theirs: Address, ours: Address) -> int | None:
-    """The uid that owns the other end of one of our connections, or `None` if we cannot tell."""
-    return await trio.to_thread.run_sync(
-        _user_at, theirs, ours, abandon_on_cancel=True, limiter=_ONE_CLIENT_AT_A_TIME
-    )
-
-
-def _user_at(theirs: Address, ours: Address) -> int | None:
-    """psutil knows a socket only by its process, and we may not inspect one of root's."""
-    # A client on another host or in another namespace has no row, even if it dialled loopback.
-    for table, size in ("tcp", 4), ("tcp6", 16):
-        wanted = [_as_in_proc(theirs, size), _as_in_proc(ours, size), _ESTABLISHED]
-        with suppress(OSError), open(_PROC / "net" / table) as rows:
-            for _, local, remote, state, _, _, _, uid, _, inode, *_ in map(str.split, rows):
-                # A socket that its process has closed has no inode, and is shown as root's.
-                if [local, remote, state] == wanted and inode != "0":
-                    return None if _stands_for_many_users(uid) else int(uid)
-    return None
-
-
-def _as_in_proc(address: Address, size: int) -> str:
-    """There an address is written as 32-bit numbers, each in this machine's byte order."""
-    packed = ipaddress.ip_address(address.host.removeprefix("::ffff:")).packed
-    if len(packed) < size:  # An IPv6 socket shows an IPv4 peer so.
-        packed = ipaddress.ip_address("::ffff:0:0").packed[:12] + packed
-    words = (packed[start : start + 4] for start in range(0, len(packed), 4))
-    host = "".join(f"{int.from_bytes(word, sys.byteorder):08X}" for word in words)
-    return f"{host}:{address.port:04X}"
-
-
-def _stands_for_many_users(uid: str) -> bool:
-    """Inside a user namespace, all the users that it does not map are shown with one uid."""
-    try:
-        if (_PROC / "self/uid_map").read_bytes().split() == _EVERY_UID:
-            return False
-    except FileNotFoundError:  # This kernel has no user namespaces.
-        return False
-    try:
-        return uid == (_PROC / "sys/kernel/overflowuid").read_text().strip()
-    except OSError:
-        return uid == "65534"  # the default
 
 
 async def _stacks(launcher: Launcher) -> str:

@@ -23,6 +23,7 @@ import socket
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -91,6 +92,12 @@ class Node:
         self.before_attempt: BeforeAttempt | None = None
         self.run_started: int | None = None  # All attempts share it.
         self.warned_of_idle_spares = False
+        self.write_report = None
+        if job.output.keeps_logs:
+            # It is imported now, since our files may have been upgraded before the attempt ends.
+            from .report.writer import write_report
+
+            self.write_report = write_report
 
         self.policy: Policy | None = None  # that of the latest attempt
         self.verdict_is_in = trio.Event()
@@ -459,14 +466,14 @@ async def _record_the_attempt(
     node: Node, replica: Replica, children: Children, began: float
 ) -> None:
     node.leftovers.end(replica.attempt)
-    if children.log_folder is None:
+    if node.write_report is None or children.log_folder is None:
         return
-    from .report.writer import write_report  # Only --log-dir needs it.
-
     failure = node.outcome if isinstance(node.outcome, Failure) else None
-    failure = failure or node.stuck or unfinished(replica, sys.exception())
+    if failure is None and node.stuck is not None:
+        failure = replace(node.stuck, rank=replica.rank)
+    failure = failure or unfinished(replica, sys.exception())
     with trio.CancelScope(shield=True):
-        await write_report(node.job, children, failure, began)
+        await node.write_report(node.job, children, failure, began)
 
 
 # 5. Restart or exit

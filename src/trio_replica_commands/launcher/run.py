@@ -8,6 +8,8 @@ import sys
 from functools import partial
 from typing import NoReturn
 
+from trio_replica import LossReason
+
 from ..logs import LogOptions, configure_logging
 from ..options import CommandError, Given, Parser
 from ..security import SecurityOptions
@@ -32,6 +34,8 @@ from .supervisor import Supervisor
 from .warm import WarmOptions
 
 logger = logging.getLogger("trio_replica.run")
+
+_ARRIVALS = ("listening", "joining", "arrived", "joined", "standing_by")  # events in the log
 
 _USAGE = "trio-replica run [OPTIONS] [--] COMMAND..."
 _DESCRIPTION = """\
@@ -124,14 +128,15 @@ class LibraryLines:
     def __init__(self, *, local: bool, animated: bool) -> None:
         self._local = local
         self._animated = animated
-        # The arrivals that were logged up to the last assembly, and since.
-        self._earlier: set[str] = set()
-        self._latest: set[str] = set()
+        # The arrivals that were logged up to the last assembly, and since, with each one's seat.
+        self._earlier: dict[str, int | None] = {}
+        self._latest: dict[str, int | None] = {}
 
     def __call__(self, record: logging.LogRecord) -> bool:
         if hasattr(record, "sources"):
             return False  # Where the settings came from was said when the job was built.
         event = getattr(record, "event", None)
+        self._forget_whoever_has_gone(event, record)
         if event == "restarting":
             return False  # A node logs that itself, with the failure and what the children said.
         if event is None or record.levelno > logging.INFO:
@@ -141,12 +146,20 @@ class LibraryLines:
         if self._local and (event == "joined" or getattr(record, "rank", 0) != 0):
             return False
         if event == "assembled":
-            self._earlier, self._latest = self._latest, set()
-        elif event in ("listening", "joining", "arrived", "joined", "standing_by"):
-            # After a restart, only a launcher that is new or has changed its seat is news.
-            self._latest.add(record.getMessage())
-            return record.getMessage() not in self._earlier
-        return True
+            self._earlier, self._latest = self._latest, {}
+        is_our_own_spare = event == "standing_by" and getattr(record, "rank", 0) is None
+        if event not in _ARRIVALS or is_our_own_spare:
+            return True
+        # After a restart, only a launcher that is new or has changed its seat is news.
+        self._latest[record.getMessage()] = getattr(record, "peer_rank", None)
+        return record.getMessage() not in self._earlier
+
+    def _forget_whoever_has_gone(self, event: str | None, record: logging.LogRecord) -> None:
+        """Its return is news, and a new pod may have the same host name and pid as the old."""
+        is_a_loss = event == "ended" and getattr(record, "kind", None) != LossReason.RAISED
+        if is_a_loss or event in ("dropped", "departed"):
+            gone = getattr(record, "peer_rank", None)
+            self._earlier = {text: seat for text, seat in self._earlier.items() if seat != gone}
 
 
 def _open_standard_descriptors() -> None:

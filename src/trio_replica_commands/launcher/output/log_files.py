@@ -44,7 +44,7 @@ class LogFiles:
 
     def __init__(self, console: Console) -> None:
         self.lasting_folder: Path | None = None  # This attempt's, under --log-dir.
-        self._temporary_folder: Path | None = None  # It is made for the first file that needs it.
+        self._temporary_folder: Path | None = None  # It is made only if some file needs it.
         self._console = console
         self._sinks: list[Sink] = []
 
@@ -66,7 +66,7 @@ class LogFiles:
             path.parent.mkdir(parents=True, exist_ok=True)
             return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
-        folder = self.folder or self._make_temporary_folder()
+        folder = self.make_sure_of_a_folder()
         if folder is None:
             logger.warning(f"there is no folder to write {name} in; give --log-dir")
             return None
@@ -77,8 +77,10 @@ class LogFiles:
         self._sinks.append(self._console.add_file(fd, str(path)))
         return self._sinks[-1]
 
-    def _make_temporary_folder(self) -> Path | None:
-        """It stays when we exit, since it has output that is nowhere else."""
+    def make_sure_of_a_folder(self) -> Path | None:
+        """A temporary one stays when we exit, since it has output that is nowhere else."""
+        if self.folder is not None:
+            return self.folder
         with suppress(OSError):  # A container may have nowhere to write.
             folder = Path(tempfile.mkdtemp(prefix="trio-replica-logs-")).absolute()
             text = f"log files are in {folder}; --log-dir chooses the place"

@@ -79,6 +79,9 @@ class Router:
             return
         if options.log_dir:
             await self._files.make_folder(options.log_dir, placement)
+        local_ranks = range(placement.command.nproc)
+        if any(self._is_hidden(stream, n) for stream in ("stdout", "stderr") for n in local_ranks):
+            self._files.make_sure_of_a_folder()  # Then every child's error file goes there too.
         # On a network file system, appends from several hosts can overwrite each other.
         folder = Path(f"node_{placement.node_rank}" if placement.nnodes > 1 else "")
         for stream in "stdout", "stderr":
@@ -136,6 +139,12 @@ class Router:
             rank_folder(temporary, rank).mkdir(exist_ok=True)
         return rank_folder(temporary, rank) / "error.json"
 
+    def _is_hidden(self, stream: str, local_rank: int) -> bool:
+        """Whether the user has asked for a stream that the console is not to show."""
+        options = self._options
+        is_filtered_out = stream in options.tee.of(local_rank) and not options.is_shown(local_rank)
+        return is_filtered_out or options.is_redirected(stream, local_rank)
+
     async def _route(self, stream: str, console: Sink, local_rank: int, rank: int) -> _Route:
         options = self._options
         teed = stream in options.tee.of(local_rank)
@@ -144,7 +153,7 @@ class Router:
 
         # --log-dir keeps everything. A temporary folder gets only what is not shown.
         file = None
-        is_kept = self.log_folder or redirected or (teed and not shown)
+        is_kept = self.log_folder or self._is_hidden(stream, local_rank)
         if is_kept and options.log_dir != os.devnull:
             file = await self._files.open(rank_folder(Path(), rank) / f"{stream}.log")
         if not shown or (redirected and file):
