@@ -145,5 +145,5 @@ async def test_the_account_of_1024_ranks_fits_a_failure(places):
     assert len(msgspec.json.encode(account.data)) < 60 * 1024
     with pytest.raises(Exception, match="the suspects are") as caught:
         async with open_replica("") as replica:
-            account.data.end(replica, account.detail)
+            account.data.fail_replica(replica, account.detail)
     assert caught.value.data["stacks"]["groups"]
