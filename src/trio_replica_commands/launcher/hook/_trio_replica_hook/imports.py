@@ -152,6 +152,8 @@ class Observer:
                 self._changes.add(("variable", os.fsdecode(name)))
 
         os.putenv = putenv_and_note
+        if "putenv" in vars(os.environ):  # In Python 3.8, it has a reference of its own.
+            vars(os.environ)["putenv"] = putenv_and_note
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name not in LISTED and name not in _GENERATORS:
