@@ -148,7 +148,7 @@ async def test_on_a_terminal_it_has_the_terminal(lab, project):
     setting = ["env", "-C", str(project.folder)]
     async with open_terminal(lab) as terminal:
         await terminal.run("--warm", "--max-restarts=1", project.python, "train.py", before=setting)
-        await terminal.shows(READY)
+        await terminal.shows(f"{READY}: numpy, pandas")
         os.kill(int(re.search(r"up (\d+)", terminal.screen)[1]), signal.SIGKILL)
         await terminal.shows(r"had \['numpy', 'pandas'\][^[]+tty True")
 
@@ -205,13 +205,13 @@ async def test_an_import_that_is_deleted_from_the_script_patches_nothing(project
     project.script(f"import {patcher}")
     node = await project.run("train.py")
     assert await node.says(r"saw (.*)\n") == "patched"
-    await node.says(READY)
+    await node.says(f"{READY}: numpy, pandas")
     project.script()
     assert await restart(node) == (NEITHER, "None")
     await node.says("starting cold: .*train.py has changed")
     # The next standby learns from the edited script alone.
-    await eventually(lambda: READY in node.err.partition("starting cold")[2])
-    assert await restart(node, 2) == (BOTH, "None")
+    ready_again = f"(?s)starting cold.*{READY}: numpy, pandas imported"
+    assert await restart(node, 2, when=ready_again) == (BOTH, "None")
 
 
 # A change on disk
@@ -588,6 +588,23 @@ async def test_preload_warms_the_very_first_start(project, options):
     node = await project.run(*options, project.python, "-c", code, warm=["--preload=numpy, odd"])
     assert await node.exit_code() == 0
     assert "['numpy', 'odd']" in node.out
+
+
+async def test_a_module_that_two_standbys_find_unsafe_costs_no_other_module(project):
+    """The first attempt's standby is still importing it when the next standby starts."""
+    project.install(
+        "odd",
+        "import os, time\n"
+        "open('pids', 'a').write(f'{os.getpid()} ')\n"
+        "while len(open('pids').read().split()) < 2: time.sleep(0.01)\n"
+        "if open('pids').read().split()[1] == str(os.getpid()):\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n"
+        "raise ValueError",
+    )
+    node = await project.run("--preload=odd", "train.py")
+    await node.says("leaves out odd")
+    project.write("go", "")
+    assert await restart(node) == (BOTH, "None")
 
 
 async def test_prometheus_client_can_be_preloaded(project):

@@ -257,6 +257,7 @@ class WarmStart:
             await trio.sleep(delay)
             try_again = True
             while try_again:
+                left_out = self._left_out.copy()  # It is sure to know of these.
                 async with AsyncExitStack() as stack:
                     try:
                         opening = _open_standby(self._node.open_cold, self._local_rank, plan)
@@ -268,13 +269,13 @@ class WarmStart:
                         task_status.started()
                         task_status = trio.TASK_STATUS_IGNORED
                     self._standby = standby
-                    try_again = await self._follow(standby)
+                    try_again = await self._follow(standby, left_out)
                     if self._standby is not standby:
                         await standby.released.wait()
                         return
                     self._standby, self.ready = None, None
 
-    async def _follow(self, standby: "Standby") -> bool:
+    async def _follow(self, standby: "Standby", left_out: set[str]) -> bool:
         """Return, when it has no more to say, whether another standby could do better."""
         async for news in standby.news():
             match news:
@@ -286,9 +287,8 @@ class WarmStart:
                     return False
                 case SteppedAside(module, reason):
                     self._node.warn_once(f"--warm leaves out {module}: {reason}")
-                    is_new = module not in self._left_out
                     self._left_out.add(module)
-                    return is_new
+                    return module not in left_out
                 case Started():
                     return False
         if standby is self._standby:
