@@ -281,7 +281,7 @@ def test_the_whole_help_has_every_flag_under_a_heading():
     for heading, features in run.SECTIONS.items():
         section = text.split(f"\n{heading}:\n")[1].split("\n\n")[0]
         for field in (field for feature in features for field in dataclasses.fields(feature)):
-            assert f"  --{field.name.replace('_', '-')}" in section
+            assert f"  --{field.name.replace('_', '-')}" in section or "flag" not in field.metadata
 
 
 @pytest.mark.parametrize(("age", "kept"), [(0, True), (10**6, False)])

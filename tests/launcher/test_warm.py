@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import trio
 
@@ -403,6 +404,86 @@ async def test_a_warm_child_that_takes_another_course_and_has_peers_fails_its_at
     assert re.findall(r"saw (.*)\n", node.out) == ["None", "resuming"]
     assert "failing this attempt: pandas was imported ahead of time" in node.err
     assert "restart 2 of 3" in node.err and "restart 3" not in node.err
+
+
+# What the script does around an import, and must find the same warm as cold: the code of
+# `pandas`, what the script does first, and what it then prints.
+EFFECTS = {
+    "a variable that the import sets": (
+        "import os; os.environ.setdefault('CACHE', 'default')",
+        "early = os.getenv('CACHE')",
+        "early, os.getenv('CACHE')",
+        "None default",
+    ),
+    "a filter of warnings": (
+        "import warnings; warnings.simplefilter('ignore', BytesWarning)",
+        "import warnings; warnings.simplefilter('error')",
+        "warnings.warn('harmless', BytesWarning)",
+        "None",
+    ),
+    "a logger": (
+        "import logging; log = logging.getLogger('pandas'); log.setLevel(logging.ERROR)",
+        "import logging.config; logging.config.dictConfig({'version': 1})\n"
+        "logging.getLogger('pandas').setLevel(logging.INFO)",
+        "pandas.log.disabled, pandas.log.level",
+        "False 40",
+    ),
+}
+
+
+@pytest.mark.parametrize(("pandas", "before", "shown", "saw"), EFFECTS.values(), ids=EFFECTS)
+async def test_an_imports_effects_come_when_the_script_reaches_it(
+    project, pandas, before, shown, saw
+):
+    project.install("pandas", pandas)
+    script = SCRIPT.format(before=before).replace('getattr(pandas, "saw", None)', shown)
+    project.write("train.py", script)
+    node = await project.run("train.py")
+    assert await restart(node) == (BOTH, saw)
+    assert re.findall(r"saw (.*)\n", node.out) == [saw, saw]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it pins a process")
+async def test_a_library_is_not_loaded_before_the_script_has_chosen_its_cpus(project):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("there is no choice of CPUs")
+    shutil.copy(msgspec._core.__file__, project.site / "threads.so")
+    library = f"ctypes.CDLL({str(project.site / 'threads.so')!r})"
+    project.install("pandas", f"import ctypes, os; {library}; saw = len(os.sched_getaffinity(0))")
+    project.script("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])")
+    node = await project.run("train.py")
+    ready_without_it = f"(?s)leaves out pandas: the script chooses its CPUs.*{READY}: numpy imp"
+    assert await restart(node, when=ready_without_it) == (NUMPY, "1")
+
+
+# The script prepares nothing wrongly in these, so no restart may be lost to a false alarm.
+HARMLESS = {
+    "a change after a submodule was reached as an attribute": (
+        "import torch; torch._dynamo.saw; os.environ['MODE'] = 'b'; import torch._dynamo"
+    ),
+    "a patch of a package that a later import does not use": (
+        "import torch._dynamo\nif resuming: torch.add = lambda: 'patched'"
+    ),
+    "a change that matters only to an import that is not repeated": (
+        "if not resuming: import datasets\nos.environ['OFFLINE'] = '1'; import torch._dynamo"
+    ),
+}
+
+
+@pytest.mark.parametrize("before", HARMLESS.values(), ids=HARMLESS)
+async def test_a_warm_child_with_peers_raises_no_false_alarm(project, before):
+    lazy = "def __getattr__(name):\n    if name != '_dynamo': raise AttributeError(name)\n"
+    lazy += "    return __import__('importlib').import_module('torch._dynamo')\ndef add(): pass"
+    project.install("torch/__init__", lazy)
+    project.install("torch/_dynamo", READS_MODE)
+    project.install("datasets", "import os; os.getenv('OFFLINE')")
+    project.script(
+        "import socket; peer = socket.socket()\n"
+        f"resuming = os.environ['TORCHELASTIC_RESTART_COUNT'] != '0'\n{before}"
+    )
+    node = await project.run("train.py")
+    assert await restart(node, when=f"{READY}: .*torch._dynamo, pandas") == (BOTH, "None")
+    assert "ahead of time" not in node.err and "restart 2" not in node.err
 
 
 async def test_a_submodule_or_a_dependent_import_is_checked_too(project):

@@ -166,7 +166,7 @@ class Router:
         return _Route(console, prefix, file, matching)
 
     def _prefix(self, local_rank: int, rank: int) -> bytes:
-        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${rank}] "
+        template = self._options.prefix_template or "[${rank}] "
         names = {"role_name": self._role, "local_rank": local_rank, "rank": rank}
         return os.fsencode(Template(template).safe_substitute(names))
 

@@ -3,7 +3,8 @@
 The question is asked twice. A standby asks it of the running child's notes, which finds nearly
 every difference while nothing is at stake. But this attempt may take another course than the last,
 and `--preload` has no notes to go by. So a warm child asks again, at the very statement where a
-cold one would have done the import.
+cold one would have done the import. That is also where the import's effects on the rest of the
+process are due.
 """
 
 from __future__ import annotations
@@ -11,12 +12,15 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
+from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
-from .imports import LISTED, namespace, observer
+from .imports import LISTED, changed_variables, definitions, namespace, observer
 
 # These packages loop over the environment as they are imported, but only for names with a prefix.
 _PREFIXES = {"fsspec": "FSSPEC_", "tqdm": "TQDM_"}
@@ -52,6 +56,8 @@ class EarlyImport:
         self.modules: set[str] = set()  # All that it loaded.
         self.sought: set[str] = set()  # The top-level modules that it looked for, found or not.
         self.variables: set[str] = set()  # Those that Python code read by name, or set.
+        self.uses: set[str] = set()  # The listed packages that its modules refer to.
+        self.effects = _Effects(name)
         self.loopers: set[str] = set()  # Packages that went through the whole environment.
         self.importers: set[str] = set()  # Modules whose import led to this one in the last child.
         self._prefixes: set[str] = set()
@@ -84,6 +90,8 @@ class EarlyImport:
         finally:
             environ.__getitem__, environ.__iter__ = get, iterate
         self.modules = set(sys.modules) - modules
+        self.uses = _packages_used_by(self.modules).intersection(LISTED)
+        self.effects.record(self.modules)
         self._libraries = _mapped_libraries() - libraries
         for kind, name in observer.changes():
             if kind == "variable":
@@ -113,8 +121,11 @@ class EarlyImport:
                 return f"importing it uses {name}'s generator, which the script has used by then"
             if kind == "module" and name in self.sought:
                 return f"the script replaces the module {name} before importing it"
-            if kind == "patch":
+            if kind == "patch" and self._may_use(name.partition(".")[0]):
                 return f"the script replaces {name} before importing it"
+            # A numerical library sizes its pool of threads as it loads, which affects its sums.
+            if kind == "cpus" and any("-packages/" in file for file in self._libraries):
+                return "the script chooses its CPUs before importing it; use taskset or numactl"
             if kind == "folder" and self.name not in LISTED:
                 return "the script changes directory before importing it"
         if scripts_path != our_path:
@@ -123,6 +134,14 @@ class EarlyImport:
                 if place != locate(name, our_path):
                     return f"the script changes sys.path, so that {name} is {place or 'missing'}"
         return None
+
+    def _may_use(self, package: str) -> bool:
+        """We know the ways of the listed packages alone. Any other may use, or be used by, all."""
+        return package in self.uses or package not in LISTED or self.name not in LISTED
+
+    def rests_on(self, earlier: EarlyImport) -> bool:
+        packages = {earlier.name.partition(".")[0], *earlier.modules.intersection(LISTED)}
+        return any(self._may_use(package.partition(".")[0]) for package in packages)
 
     def _may_have_read(self, variable: str) -> bool:
         if variable in self.variables or self.loopers:
@@ -139,6 +158,78 @@ class EarlyImport:
         """The modules whose import by the script would have led to this one."""
         roots = {self.name} | self.modules.intersection(LISTED)
         return _within(roots, self.modules) | _within(self.importers, sys.modules.copy())
+
+
+class _Effects:
+    """What an import did to the rest of the process. A script may undo it, by coming after it.
+
+    So in a warm child each effect is held back, or done again, until the script reaches the import.
+    """
+
+    def __init__(self, module: str) -> None:
+        """The import is about to begin."""
+        self._module = module
+        self._old_environ = dict(os.environ)
+        self._old_filters = list(warnings.filters)
+        self._old_loggers = set(_loggers())
+        self._variables: dict[str, str | None] = {}
+        self._filters: list[Any] = []
+        self._loggers: list[tuple[Any, int, list[object], bool]] = []
+        self._parent: dict[str, Any] = {}  # The namespace of its package, if that was there before.
+
+    def record(self, modules: set[str]) -> None:
+        for name in changed_variables(self._old_environ, dict(os.environ)):
+            self._variables[name] = os.environ.get(name)
+        self._filters = list(
+            takewhile(lambda each: each not in self._old_filters, warnings.filters)
+        )
+        for name, logger in _loggers().items():
+            if name not in self._old_loggers:
+                self._loggers.append((logger, logger.level, logger.handlers[:], logger.propagate))
+        package = self._module.rpartition(".")[0]
+        if package not in modules:
+            self._parent = namespace(sys.modules.get(package))
+
+    def hold_back(self) -> None:
+        observer.set_variables({name: self._old_environ.get(name) for name in self._variables})
+        # `torch._dynamo.config` imports `torch._dynamo`, but only while `torch` lacks that name.
+        self._parent.pop(self._module.rpartition(".")[2], None)
+
+    def release(self) -> None:
+        observer.set_variables(self._variables)
+        self._parent[self._module.rpartition(".")[2]] = sys.modules[self._module]
+        # Its filters win over those that the script has set so far.
+        filters: Any = warnings.filters
+        filters[:] = self._filters + [each for each in filters if each not in self._filters]
+        warnings._filters_mutated()  # type: ignore[attr-defined]
+        # `logging.config` disables the loggers that exist, and resets those below a named one.
+        for logger, level, handlers, propagate in self._loggers:
+            logger.disabled = False
+            logger.setLevel(level or logger.level)
+            logger.propagate = logger.propagate and propagate
+            for handler in handlers:
+                logger.addHandler(handler)
+
+
+def _loggers() -> dict[str, Any]:
+    logging = sys.modules.get("logging")
+    if logging is None:
+        return {}
+    known = logging.root.manager.loggerDict.copy()
+    return {name: each for name, each in known.items() if isinstance(each, logging.Logger)}
+
+
+def _packages_used_by(modules: set[str]) -> set[str]:
+    names: set[object] = set(modules)
+    for name in modules:
+        module = sys.modules.get(name)
+        for value in namespace(module).copy().values():
+            if issubclass(type(value), ModuleType):
+                names.add(namespace(value).get("__name__"))
+        for definition in definitions(module).values():
+            with suppress(Exception):  # A class may make its attributes up.
+                names.add(definition.__module__)
+    return {name.partition(".")[0] for name in names if isinstance(name, str)}
 
 
 def _within(packages: set[str], modules: Iterable[str]) -> set[str]:
@@ -164,10 +255,13 @@ class SecondCheck:
     """In a warm child, checks each early import when the script reaches it."""
 
     def __init__(self, imports: list[EarlyImport], give_up: Callable[[str, str], None]) -> None:
+        self._imports = imports
         self._unchecked = imports.copy()
         self._unreached = imports.copy()
         self._give_up = give_up
         self._path = sys.path.copy()
+        for early in reversed(imports):
+            early.effects.hold_back()
         leads_to: dict[str, list[EarlyImport]] = {}
         for early in imports:
             for name in early.entrances():
@@ -178,23 +272,34 @@ class SecondCheck:
                 spec._initializing = _Tripwire(spec, reached, self._on_import)
 
     def _on_import(self, reached: list[EarlyImport]) -> None:
-        # An import may rest on any that the standby did before it, so those are due as well.
-        if reached[-1] in self._unchecked:
-            due = self._unchecked[: self._unchecked.index(reached[-1]) + 1]
-            del self._unchecked[: len(due)]
-            changes = observer.changes()
-            for early in due:
-                try:
-                    reason = early.objection(changes, self._path, sys.path)
-                except Exception as error:
-                    reason = f"checking it failed with {type(error).__name__}: {error}"
-                if reason:
-                    self._give_up(early.name, reason)
+        due = self._take_those_due(reached)
+        changes = observer.changes() if due else set()
+        for early in due:
+            try:
+                reason = early.objection(changes, self._path, sys.path)
+                if reason is None:
+                    early.effects.release()
+            except Exception as error:
+                reason = f"checking it failed with {type(error).__name__}: {error}"
+            if reason:
+                self._give_up(early.name, reason)
         for early in reached:
             if early in self._unreached:
                 self._unreached.remove(early)
                 if early.modules & _GROUP_KEEPERS:
                     _kept_groups.append(sys.modules["torch.distributed"].group.WORLD)
+
+    def _take_those_due(self, reached: list[EarlyImport]) -> list[EarlyImport]:
+        """These, and the earlier imports on which they rest. The script may never need the rest."""
+        if not any(early in self._unchecked for early in reached):
+            return []
+        due: list[EarlyImport] = []
+        for early in reversed(self._imports):
+            if early in reached or any(later.rests_on(early) for later in due):
+                due.append(early)
+        due = [early for early in self._unchecked if early in due]
+        self._unchecked = [early for early in self._unchecked if early not in due]
+        return due
 
 
 class _Tripwire:

@@ -9,6 +9,7 @@ a value, since the script may have put a secret in a variable:
     ("module", "tensorflow")        `sys.modules` has `None`, a mock or the user's own code there
     ("patch", "torch.nn.Linear")    a function or a class was replaced
     ("folder", "")                  the working directory is another
+    ("cpus", "")                    the process was pinned to other CPUs
 
 The notes are a file of Python literals, one on each line. Every child imports this module, so it
 imports nothing that could hide a module of the user's.
@@ -111,9 +112,10 @@ class Observer:
         self._changes = changes
         self._environ = dict(os.environ)
         self._folder = _working_directory()
+        self._cpus = _cpus()
         self._states = {name: _generator_state(name) for name in _GENERATORS}
         self._definitions = [
-            (name, namespace(module), _definitions(module))
+            (name, namespace(module), definitions(module))
             for name, module in sys.modules.copy().items()
             if name.partition(".")[0] in LISTED
         ]
@@ -137,7 +139,18 @@ class Observer:
                     changes.add(("patch", f"{name}.{key}"))
         if _working_directory() != self._folder:
             changes.add(("folder", ""))
+        if _cpus() != self._cpus:
+            changes.add(("cpus", ""))
         return changes
+
+    def set_variables(self, values: dict[str, str | None]) -> None:
+        """Set or unset these, and do not count that as a change by the script."""
+        for environ in self._environ, os.environ:
+            for name, value in values.items():
+                if value is None:
+                    environ.pop(name, None)
+                else:
+                    environ[name] = value
 
     def keep_notes(self, file: str) -> None:
         """The script is about to begin."""
@@ -213,6 +226,10 @@ def _working_directory() -> str | None:
         return None
 
 
+def _cpus() -> set[int] | None:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else None
+
+
 def _generator_state(name: str) -> object:
     try:
         return _GENERATORS[name](sys.modules[name])
@@ -220,7 +237,7 @@ def _generator_state(name: str) -> object:
         return None  # It is not imported yet, or it is something else under that name.
 
 
-def _definitions(module: object) -> dict[str, object]:
+def definitions(module: object) -> dict[str, object]:
     """The functions and classes in a module. `isinstance` could wake a lazy object."""
     kinds = (_FUNCTION, type(len), type)
     items = namespace(module).copy().items()
@@ -233,7 +250,7 @@ def _patches_from(own_modules: set[str]) -> Changes:
     for name, module in sys.modules.copy().items():
         if name in _FREE_TO_PATCH or namespace(module).get("__name__") in own_modules:
             continue
-        for key, value in _definitions(module).items():
+        for key, value in definitions(module).items():
             if type(value) is _FUNCTION:
                 home = value.__globals__.get("__name__")  # A wrapper's `__module__` is borrowed.
             else:
