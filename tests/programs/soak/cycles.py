@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from tests.programs.soak.processes import Processes, descriptors, require, resident_mib, settle
 from trio_replica._process import guardian, procfs
@@ -32,6 +33,12 @@ def launch(addr, rank, log):
     # With so short a --stable-after, the pause between restarts stays at its shortest.
     flags = f"--addr {addr} --rank {rank} --nnodes {NNODES} --max-restarts 99 --stable-after 0.001"
     run.main([*flags.split(), "--no-secret", "sh", "-c", CHILD])
+
+
+def guards_a_folder(pid):
+    with suppress(OSError):
+        return b"trio-replica-scratch" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 class Job:
@@ -65,7 +72,14 @@ class Job:
         expected = {node[part] for node in self.nodes.values() for part in parts}
         found = {process.pid for process in procfs.descendants(os.getpid())}
         strays = found - expected - {*self.launchers}
-        return strays and f"orphans: {sorted(strays)}"
+        # Each node that runs has one temporary folder, and a shell that guards it.
+        shells = set(filter(guards_a_folder, strays))
+        folders = os.listdir(tempfile.gettempdir())
+        if strays - shells:
+            return f"orphans: {sorted(strays - shells)}"
+        if not len(shells) == len(folders) == len(self.nodes):
+            return f"{len(self.nodes)} nodes have the folders {folders}, guarded by {shells}"
+        return None
 
     def leaks(self):
         for rank, pid in enumerate(self.launchers):
@@ -108,7 +122,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="chooses whom to kill")
     args = parser.parse_args()
     guardian.adopt_orphans()  # So that no process can leave our sight.
-    with tempfile.TemporaryFile("a+") as log, Processes() as processes:
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        tempfile.TemporaryDirectory() as tempfile.tempdir,  # The launchers inherit it.
+        Processes() as processes,
+    ):
         job = Job(processes, log)
         try:
             soak(job, args.cycles, random.Random(args.seed))
