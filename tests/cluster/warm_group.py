@@ -11,7 +11,7 @@ import torch
 if sys.argv[1] == "before":
     import torch._dynamo
 torch.manual_seed(0)  # Once `torch._dynamo` is loaded, this imports it.
-torch.distributed.init_process_group("gloo")
+torch.distributed.init_process_group("gloo")  # And so does this.
 torch.optim.SGD(torch.nn.Linear(1, 1).parameters())  # This imports `torch._dynamo` too.
 torch.distributed.destroy_process_group()
 gc.collect()

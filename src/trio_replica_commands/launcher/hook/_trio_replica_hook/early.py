@@ -316,20 +316,24 @@ class _Tripwire:
         self._on_import = on_import
 
     def __bool__(self) -> bool:
-        if not _is_in_manual_seed():
+        if not _is_used_only_because_it_is_loaded():
             self._spec._initializing = False
             self._on_import(self._reached)
         return False
 
 
-def _is_in_manual_seed() -> bool:
-    """`torch._dynamo` wraps `torch.manual_seed` in a function that imports `torch._dynamo`.
+def _is_used_only_because_it_is_loaded() -> bool:
+    """In two places, PyTorch uses `torch._dynamo` if it is loaded, and does without it otherwise.
 
-    A cold child that has yet to import it has no such wrapper, so that import does not count.
+    One is `init_process_group`, and the other is a wrapper that it puts around `torch.manual_seed`.
+    A cold child would import nothing there, so the script has not reached the import yet.
     """
     frame = sys._getframe().f_back
     while frame is not None:
-        if frame.f_globals.get("__name__") == "torch._compile":
+        module = frame.f_globals.get("__name__")
+        if module == "torch._compile":
             return getattr(frame.f_locals.get("fn"), "__name__", "") == "manual_seed"
+        if module == "torch.distributed.distributed_c10d":
+            return frame.f_code.co_name == "init_process_group"
         frame = frame.f_back
     return False
