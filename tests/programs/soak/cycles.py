@@ -32,6 +32,9 @@ def launch(addr, rank, log):
     os.dup2(log.fileno(), 2)
     # With so short a --stable-after, the pause between restarts stays at its shortest.
     flags = f"--addr {addr} --rank {rank} --nnodes {NNODES} --max-restarts 99 --stable-after 0.001"
+    # A launcher that is killed with a message unread resets its connection. The others then wait
+    # for as long as its children could outlive it, which by default would take most of the run.
+    flags += " --silence-timeout 3 --grace 1"
     run.main([*flags.split(), "--no-secret", "sh", "-c", CHILD])
 
 
