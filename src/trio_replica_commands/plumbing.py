@@ -1,8 +1,13 @@
 """Small things that any program needs."""
 
+from collections.abc import Callable
+
+import trio
+
 from trio_replica import printable
 
 MAX_PORT = 65535
+_WRITE_SECONDS = 5  # A file may be on a shared file system that has stopped answering.
 
 
 def clip(text: str, limit: int) -> str:
@@ -27,3 +32,15 @@ def leaves(error: BaseException) -> list[BaseException]:
     if not isinstance(error, BaseExceptionGroup):
         return [error]
     return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+
+
+async def try_to_write(write: Callable[[], None]) -> str | None:
+    """Run `write` in a thread, for a limited time. Return why it failed, or `None` if it worked."""
+    try:
+        with trio.fail_after(_WRITE_SECONDS):
+            await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+    except OSError as error:
+        return str(error.strerror)
+    except trio.TooSlowError:
+        return "it takes too long"
+    return None

@@ -14,10 +14,8 @@ import time
 import traceback
 from contextlib import suppress
 
-import trio
-
 from trio_replica import CollectiveMismatch, NotNeeded, RankLost, Replica, ReplicaError, printable
-from trio_replica_commands.plumbing import leaves
+from trio_replica_commands.plumbing import leaves, try_to_write
 from trio_replica_commands.signals import signal_name
 from trio_replica_commands.wording import describe_error
 
@@ -31,7 +29,6 @@ logger = logging.getLogger("trio_replica.run")
 TERMINATION_LOG = "/dev/termination-log"
 _MOST_BYTES = 4096  # The kubelet reads no more of that.
 _LAUNCHED_AT = time.time()
-_PATIENCE_SECONDS = 5  # The file may be on a shared file system that has stopped answering.
 
 
 class Success(enum.Enum):
@@ -142,9 +139,6 @@ async def write_error_file(failure: Failure) -> None:
         with open(path, "w") as file:
             json.dump({"message": error}, file)
 
-    try:
-        with trio.fail_after(_PATIENCE_SECONDS):
-            await trio.to_thread.run_sync(write, abandon_on_cancel=True)
-    except (OSError, trio.TooSlowError) as problem:
-        cause = problem.strerror if isinstance(problem, OSError) else "it takes too long"
+    cause = await try_to_write(write)
+    if cause is not None:
         logger.warning(f"cannot write TORCHELASTIC_ERROR_FILE {path!a}: {cause}")

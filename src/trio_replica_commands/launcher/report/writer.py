@@ -8,8 +8,7 @@ import logging
 import socket
 import time
 
-import trio
-
+from trio_replica_commands.plumbing import try_to_write
 from trio_replica_commands.signals import signal_name
 
 from ..children import ChildRecord, Children
@@ -21,8 +20,6 @@ from . import format
 from .merging import write_merged
 
 logger = logging.getLogger("trio_replica.run")
-
-_PATIENCE_SECONDS = 5  # The folder may be on a shared file system that has stopped answering.
 
 
 async def write_report(
@@ -57,11 +54,8 @@ async def write_report(
                 file = rank_folder(folder, rank) / "stacks.txt"
                 file.write_text(child.dump, "utf-8")
 
-    try:
-        with trio.fail_after(_PATIENCE_SECONDS):
-            await trio.to_thread.run_sync(write, abandon_on_cancel=True)
-    except (OSError, trio.TooSlowError) as problem:
-        cause = problem.strerror if isinstance(problem, OSError) else "it takes too long"
+    cause = await try_to_write(write)
+    if cause is not None:
         logger.warning(f"cannot write the report in {folder}: {cause}")
 
 
