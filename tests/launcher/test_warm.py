@@ -671,18 +671,26 @@ async def test_preload_warms_the_very_first_start(project, options):
     assert "['numpy', 'odd']" in node.out
 
 
-async def test_a_module_that_two_standbys_find_unsafe_costs_no_other_module(project):
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--before-attempt", "until [ -s pids ]; do sleep 0.01; done"]],
+    ids=["at once", "its turn comes during the import"],
+)
+async def test_a_module_that_two_standbys_find_unsafe_costs_no_other_module(project, options):
     """The first attempt's standby is still importing it when the next standby starts."""
     project.install(
         "odd",
-        "import os, time\n"
+        "import contextlib, os, time\n"
         "open('pids', 'a').write(f'{os.getpid()} ')\n"
-        "while len(open('pids').read().split()) < 2: time.sleep(0.01)\n"
+        "while len(open('pids').read().split()) < 2:\n"
+        "    time.sleep(0.01)\n"
+        # A standby hears of its turn only between modules, of which a real slow import has many.
+        "    with contextlib.suppress(ImportError): import absent\n"
         "if open('pids').read().split()[1] == str(os.getpid()):\n"
         "    while not os.path.exists('go'): time.sleep(0.01)\n"
         "raise ValueError",
     )
-    node = await project.run("--preload=odd", "train.py")
+    node = await project.run("--preload=odd", *options, "train.py")
     await node.says("leaves out odd")
     project.write("go", "")
     assert await restart(node) == (BOTH, "None")
