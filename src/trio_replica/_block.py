@@ -47,7 +47,7 @@ from ._log import Log
 from ._net.seam import Connection, Listener
 from ._net.transport import Transport
 from ._replica.assembly_error import assembly_error
-from ._replica.replica import Replica, as_previous
+from ._replica.replica import Replica, as_previous, gave_notice_on
 from ._seats.leader import SeatingLeader
 from ._seats.worker import SeatingWorker
 from ._util.groups import leaves
@@ -106,6 +106,7 @@ async def open_replica(
         restarts: How many of those times count against a limit of yours. Leave it out if this
             process does not know. See `Replica.restarts`.
         previous: This process's last replica, so that the survivors keep their automatic ranks.
+            After `give_notice()` on it, an automatic process is last in line for a seat instead.
         preferred_rank: With `"auto"`, the rank to take if nobody has a better claim to it.
         seat_timeout: Seconds for which a seat waits for its last holder, before a spare may
             take it. Defaults to half of `timeout`, and at most 60.
@@ -117,7 +118,9 @@ async def open_replica(
         NotNeeded: This process was a spare, and the replica ended well without it.
         RankLost: The replica failed. If the body raised too, its exception comes out instead.
     """
-    settings = check_options(addr, as_previous(previous), options)
+    settings = check_options(
+        addr, as_previous(previous), options, gave_notice=gave_notice_on(previous)
+    )
     del previous  # Or each block would keep alive all those before it.
     # A nursery wraps any exception in a group. So `held.catch()` keeps the exception from reaching
     # the nursery, and `held.raise_if` raises it again outside.
@@ -278,7 +281,9 @@ class Block:
         self.rules: SeatingLeader | SeatingWorker
         if me.rank == 0:
             replica_id = settings.network.random_hex(_ID_BYTES)
-            self.rules = SeatingLeader(me, replica_id, settings.seat_timeout, now)
+            self.rules = SeatingLeader(
+                me, replica_id, settings.seat_timeout, now, gives_up_at=self._assembly.deadline
+            )
             self.log = Log(settings)
             self.questions = Questions(settings.credentials.checks_diallers, self.log)
         else:

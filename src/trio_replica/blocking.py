@@ -68,6 +68,7 @@ def open_replica(
     Args:
         addr, options: See `trio_replica.open_replica`. `on_event` runs on the thread of `on_loss`.
         previous: This process's last `Replica` of this module, so that survivors keep their ranks.
+            After `give_notice()` on it, an automatic process is last in line for a seat instead.
         on_loss: Called once with the `RankLost`, on a thread of the library's. It may block, and
             may call the replica. If it raises, that is logged.
         exit_after: If the body is still inside this many seconds after a loss, the cause and

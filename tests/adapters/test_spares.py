@@ -17,7 +17,15 @@ from tests.adapters.peers import in_asyncio, settings
 from tests.adapters.test_processes import ranks
 from tests.core.loopback import PATIENCE
 from tests.launcher.harness import exit_codes
-from trio_replica import Departed, Listening, NotNeeded, StandingBy, aio, blocking
+from trio_replica import (
+    Departed,
+    LeaderUnreachable,
+    Listening,
+    NotNeeded,
+    StandingBy,
+    aio,
+    blocking,
+)
 
 
 class Events:
@@ -103,6 +111,23 @@ def test_a_notice_from_blocking_code_reaches_the_other_ranks(port, peer):
     with blocking.open_replica(**settings(port, 1)) as replica:
         replica.give_notice()
     assert leader.outcome().leaving == (1,)
+
+
+@in_asyncio
+async def test_an_asyncio_leader_that_gave_notice_does_not_lead_again(port):
+    async with aio.open_replica("") as old:
+        old.give_notice()
+    with pytest.raises(LeaderUnreachable):
+        async with aio.open_replica(**settings(port, "auto") | {"timeout": 0.2}, previous=old):
+            pass
+
+
+def test_a_blocking_leader_that_gave_notice_does_not_lead_again(port):
+    with blocking.open_replica("") as old:
+        old.give_notice()
+    options = settings(port, "auto") | {"timeout": 0.2}
+    with pytest.raises(LeaderUnreachable), blocking.open_replica(**options, previous=old):
+        pass
 
 
 @in_asyncio

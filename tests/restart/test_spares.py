@@ -354,3 +354,177 @@ async def test_a_leader_that_gave_notice_is_replaced(autojump_clock):
         new = Auto(sim, "node0", max_restarts=0)
         await trio.sleep(2)
         assert (new.ranks, worker.ranks, spare.ranks, spare.error) == ([0], [1, 1], [], None)
+
+
+# Coming back after giving notice
+
+
+class Yielding(Auto):
+    """A node that can give up its seat, and then calls `run_replica` again to be a spare."""
+
+    def __init__(self, sim, host, *, again=None, away=0, **settings):
+        self._again, self._away = again or {}, away
+        super().__init__(sim, host, **settings)
+
+    def give_up_seat(self):
+        self.replica.give_notice()
+        self.replica.fail("this host keeps failing")
+
+    async def _run(self, body, settings):
+        await super()._run(body, settings)
+        assert isinstance(self.error, RankLost)
+        self.error = None
+        await trio.sleep(self._away)
+        again = {"rank": "auto", "previous": self.replica, **self._again}
+        await super()._run(body, settings | again)
+
+
+async def start_yielding(sim, *, rank="auto", again=None, away=0, **settings):
+    """Fill a replica of three, in which node1 is `Yielding`."""
+    nodes = [
+        Auto(sim, "node0", **settings),
+        Yielding(sim, "node1", rank=rank, again=again, away=away, **settings),
+        Auto(sim, "node2", **settings),
+    ]
+    await trio.sleep(1)
+    assert [node.ranks for node in nodes] == [[0], [1], [2]]
+    return nodes
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("rank", ["auto", 1])
+@pytest.mark.parametrize("again", [{}, {"preferred_rank": 1}], ids=["no wish", "a wish"])
+async def test_a_slow_spare_beats_the_rank_that_gave_notice(autojump_clock, seed, rank, again):
+    async with open_simulation(3, seed=seed) as sim:
+        leader, yielding, other = await start_yielding(sim, rank=rank, again=again)
+        spare = await add_spare(sim, "z")
+        spare.node.freeze(5)
+        yielding.give_up_seat()
+        await trio.sleep(7)
+        assert [node.ranks for node in (leader, yielding, other)] == [[0, 0], [1], [2, 2]]
+        assert spare.ranks == [1] and isinstance(yielding.events[-1], StandingBy)
+        for node in leader, other, spare:
+            assert (node.replica.attempt, node.replica.restarts) == (1, 0)
+
+
+@pytest.mark.parametrize("lost", ["node0", "node2"])
+async def test_it_stays_last_in_later_assemblies_and_under_a_new_leader(autojump_clock, lost):
+    async with open_simulation(3) as sim:
+        leader, yielding, other = await start_yielding(sim)
+        spares = [await add_spare(sim, host) for host in "yz"]
+        yielding.give_up_seat()
+        await trio.sleep(1000)  # Long past the deadline with which it came back.
+        first, second = spares if spares[0].ranks else reversed(spares)
+        if lost == "node0":
+            leader.node.crash()
+            Auto(sim, "node0")
+            await trio.sleep(5)
+        second.node.freeze(5)
+        other.node.crash()
+        await trio.sleep(7)
+        assert (set(first.ranks), second.ranks, yielding.ranks) == ({1}, [2], [1])
+
+        second.node.crash()
+        await trio.sleep(59)
+        assert yielding.ranks == [1]
+        await trio.sleep(3)
+        assert yielding.ranks == [1, 2]
+
+
+async def test_alone_it_is_seated_after_seat_timeout_and_is_ordinary_again(autojump_clock):
+    async with open_simulation(3) as sim:
+        nodes = await start_yielding(sim, seat_timeout=20)
+        nodes[2].replica.fail("to spend a restart")
+        await trio.sleep(2)
+        nodes[1].give_up_seat()
+        await trio.sleep(20)
+        assert nodes[1].ranks == [1, 1]
+        await trio.sleep(1)
+        assert [(node.replica.attempt, node.replica.restarts) for node in nodes] == [(2, 1)] * 3
+
+        spare = await add_spare(sim)
+        nodes[1].replica.fail("without notice")
+        await trio.sleep(2)
+        assert (nodes[1].ranks, spare.ranks) == ([1, 1, 1, 1], [])
+
+
+@pytest.mark.parametrize("impatient", range(3), ids=["the leader", "itself", "a survivor"])
+async def test_it_is_seated_before_anybody_gives_up(autojump_clock, impatient):
+    async with open_simulation(3) as sim:
+        times = [{"timeout": 30 if n == impatient else 900, "seat_timeout": 600} for n in range(3)]
+        nodes = [
+            Auto(sim, "node0", **times[0]),
+            Yielding(sim, "node1", away=10, **times[1]),
+            Auto(sim, "node2", **times[2]),
+        ]
+        await trio.sleep(1)
+        nodes[1].give_up_seat()
+        await trio.sleep(20)
+        assert nodes[1].ranks == [1]
+        await trio.sleep(20)
+        assert [node.ranks for node in nodes] == [[0, 0], [1, 1], [2, 2]]
+
+
+async def test_the_latest_to_give_notice_goes_behind_an_earlier_one(autojump_clock):
+    async with open_simulation(3) as sim:
+        _, earlier, _ = await start_yielding(sim)
+        later = Yielding(sim, "a-spare")
+        await trio.sleep(1)
+        earlier.give_up_seat()
+        await trio.sleep(2)
+        later.give_up_seat()
+        await trio.sleep(62)
+        assert (earlier.ranks, later.ranks) == ([1, 1], [1])
+
+
+async def test_coming_back_frees_a_seat_whose_notice_missed_the_verdict(autojump_clock):
+    async with open_simulation(3) as sim:
+        leader, yielding, _ = await start_yielding(sim)
+        spare = await add_spare(sim, "z")
+        yielding.replica.fail("this host keeps failing")
+        yielding.replica.give_notice()
+        await trio.sleep(2)
+        assert leader.restarts[0].error.leaving == ()
+        assert (spare.ranks, yielding.ranks) == ([1], [1])
+
+
+async def test_with_a_fixed_rank_it_gets_its_seat_back_at_once(autojump_clock):
+    async with open_simulation(3) as sim:
+        _, yielding, _ = await start_yielding(sim, again={"rank": 1})
+        yielding.give_up_seat()
+        await trio.sleep(2)
+        assert yielding.ranks == [1, 1]
+
+
+async def test_a_leader_that_gave_notice_does_not_lead_again(autojump_clock):
+    async with open_simulation(2) as sim:
+        old = Yielding(sim, "node0", again={"preferred_rank": 0})
+        worker = Auto(sim, "node1")
+        await trio.sleep(1)
+        old.give_up_seat()
+        await trio.sleep(302)
+        assert [type(node.error) for node in (old, worker)] == [LeaderUnreachable] * 2
+
+
+async def test_the_last_spare_is_not_needed_when_the_job_finishes(autojump_clock):
+    async with open_simulation(3) as sim:
+        leader, yielding, _ = await start_yielding(sim)
+        await add_spare(sim, "z")
+        yielding.give_up_seat()
+        await trio.sleep(1000)
+        leader.stop.set()
+        await trio.sleep(1)
+        assert isinstance(yielding.error, NotNeeded) and leader.error is None
+
+
+async def test_a_timeout_says_why_a_process_that_came_had_no_seat(autojump_clock):
+    async with open_simulation(3) as sim:
+        leader, yielding, other = await start_yielding(sim, timeout=100)
+        yielding.give_up_seat()
+        other.node.crash()
+        await trio.sleep(1)
+        early = await Auto(sim, "x", preferred_rank=2, timeout=5).raises(AssemblyTimeout)
+        assert early.missing == (1,) and "last in line" in str(early)
+        yielding.stop.set()
+        late = await leader.raises(AssemblyTimeout)
+        assert "last in line" not in str(late)

@@ -96,7 +96,14 @@ class Settings:
         return replace(self, me=msgspec.structs.replace(self.me, rank=NO_RANK))
 
 
-def check_options(addr: str | None, previous: Previous | None, options: ReplicaOptions) -> Settings:
+def check_options(
+    addr: str | None,
+    previous: Previous | None,
+    options: ReplicaOptions,
+    *,
+    gave_notice: bool = False,
+) -> Settings:
+    """`gave_notice` is whether this process did so in the assembly that `previous` describes."""
     if unknown := options.keys() - ReplicaOptions.__optional_keys__:
         known = ", ".join(ReplicaOptions.__annotations__)
         raise TypeError(f"there is no option {min(unknown)!r}. The options are {known}")
@@ -135,12 +142,14 @@ def check_options(addr: str | None, previous: Previous | None, options: ReplicaO
         prefers=_check_preferred_rank(options.get("preferred_rank"), rendezvous),
         previous=previous,
         restarts=None if restarts is None else int(restarts),
+        last_in_line=automatic and gave_notice,
     )
     # A single node that asked for any rank opens nothing, so a client's context is no mistake.
     must_lead = rendezvous.is_leader and rank != "auto"
     server_tls, client_tls = _check_tls(options.get("tls"), must_lead)
     can_listen = client_tls is None or server_tls is not None
-    may_lead = automatic and can_listen and (previous is None or previous.rank == 0)
+    is_new_or_led = previous is None or previous.rank == 0
+    may_lead = automatic and can_listen and is_new_or_led and not me.last_in_line
     secret = options.get("secret")
     seat_timeout, restart_timeout = options.get("seat_timeout"), options.get("restart_timeout")
     if seat_timeout is None:

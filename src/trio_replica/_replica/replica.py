@@ -387,6 +387,9 @@ class Replica:
 
         The replica goes on. When a loss ends it, a spare may take this seat at once, and
         `run_replica` spends no restart.
+
+        If this process does come back, with `rank="auto"` and this replica as `previous`, it is
+        last in line. It never leads, and gets only a seat that is still empty after `seat_timeout`.
         """
         self._session.read_waiting()
         self._services.notices.give_notice(self._rules, now(self._session))
@@ -447,6 +450,10 @@ def own_words(replica: Replica) -> OwnWords:
         replica._final_failure,
         replica._rules.has_verdict,
     )
+
+
+def gave_notice_on(replica: Replica | None) -> bool:
+    return isinstance(replica, Replica) and own_words(replica).gave_notice
 
 
 def set_forecast(replica: Replica, forecast: Callable[[], Outlook]) -> None:

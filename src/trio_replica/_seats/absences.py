@@ -74,4 +74,6 @@ class Absences:
             hosts = ", ".join(join.host[:100] for join in rankless[:_NAMED])
             more = f" and {count - _NAMED} more" if count > _NAMED else ""
             notes.append(f"those that came without a rank were on {hosts}{more}")
+        if not unseated.overdue and any(join.last_in_line for join in unseated.joins.values()):
+            notes.append("one that had given notice was last in line, and its turn had not come")
         return wire.TimedOut(self._culprits, notes)

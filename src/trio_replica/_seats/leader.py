@@ -8,6 +8,7 @@ not noticed yet. Refusing both kinds would fail a job for having restarted quick
 both would let a mistake evict a healthy rank. So the leader first asks whether the holder lives.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -44,12 +45,15 @@ class Claim(NamedTuple):
 class SeatingLeader(Leader):
     services: Services
 
-    def __init__(self, me: wire.Join, id: str, seat_timeout: float, now: float) -> None:
+    def __init__(
+        self, me: wire.Join, id: str, seat_timeout: float, now: float, gives_up_at: float = math.inf
+    ) -> None:
         super().__init__(me, Services(me.nnodes), id, now)
         self.unseated = UnseatedPeers(me)
         self.claims: dict[Peer, Claim] = {}  # By claimant.
         self.has_stepped_down = False
         self._absences = Absences(me)
+        self._gives_up_at = gives_up_at
         # If we are stalled when this runs out, survivors may be waiting for us to accept them.
         self._seats_held = Timer(now + seat_timeout, grace=me.silence_timeout / 2)
         self.schedule(self._seats_held.deadline)
@@ -63,6 +67,9 @@ class SeatingLeader(Leader):
         self._place(link, join, now)
         if join.time_left is not None and not link.hung_up:
             self._release_seats_within(join.time_left, now)
+        if join.last_in_line and not link.hung_up:
+            # Its turn comes when the seats are released, which must be before our own deadline.
+            self._release_seats_within(self._gives_up_at - now, now)
         self.review(now)
         return link
 

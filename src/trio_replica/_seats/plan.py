@@ -9,6 +9,9 @@ The leader cannot simply remember who sat where, because it may itself be a repl
 process says, as `previous`, which assembly it was last in, with which rank, and whose seats the
 verdict left free. The other seats wait for their holders, until those are overdue.
 
+A process that gave notice and came back all the same is last in line. It has offered its seat to
+the spares, and one of those may be slow to dial. So it gets no seat until the holders are overdue.
+
 Nobody is told a rank before every seat has somebody. Until then a plan is only a plan, and is
 made afresh when somebody comes or goes. So no race between two processes needs a rule of its own.
 """
@@ -41,7 +44,7 @@ def plan_seats(
 
     The order of the claims is the policy. First come the survivors of the last assembly, and then
     their replacements. The seats that need not wait then go to those who had them earlier, to those
-    who prefer them, and to the rest in order of host.
+    who prefer them, and to the rest in order of host. Those who are last in line claim nothing.
     """
     everybody = [*fixed.values(), *rankless.values()]
     last = _last_assembly(leader, everybody)
@@ -59,13 +62,17 @@ def plan_seats(
                 left.append(peer)
         return left
 
-    left = grant(rankless, lambda join: _rank_in(last, join))
+    last_in_line = [peer for peer, join in rankless.items() if join.last_in_line]
+    left = [peer for peer, join in rankless.items() if not join.last_in_line]
+    left = grant(left, lambda join: _rank_in(last, join))
     left.sort(key=lambda peer: _natural_order(rankless[peer]))
     left = grant(left, _rank_to_replace)
     if last is not None and not overdue:  # The other seats wait for their survivors.
         empty &= _freed_after(last, everybody)
     left = grant(left, _earlier_rank)
     left = grant(left, lambda join: join.prefers)
+    if overdue:
+        left += sorted(last_in_line, key=lambda peer: _order_at_the_back(rankless[peer]))
     return plan | dict(zip(sorted(empty), left, strict=False))
 
 
@@ -93,14 +100,26 @@ def _earlier_rank(join: wire.Join) -> int | None:
 
 
 def _freed_after(assembly: str, everybody: Iterable[wire.Join]) -> set[int]:
-    pasts = [past for join in everybody if (past := join.previous) and past.id == assembly]
-    return set(from_ranges({each for past in pasts for each in past.free}))
+    free: set[tuple[int, int]] = set()
+    for join in everybody:
+        past = join.previous
+        if past is None or past.id != assembly:
+            continue
+        free.update(past.free)
+        if join.last_in_line and past.rank is not None:  # Its notice may have missed the verdict.
+            free.update(to_ranges([past.rank]))
+    return set(from_ranges(free))
 
 
 def _natural_order(join: wire.Join) -> tuple[list[str | int], str, int]:
     """As a person would sort: gpu2 comes before gpu10."""
     parts = re.split(r"([0-9]+)", join.host.lower())  # Every second part is a number.
     return [int(part) if n % 2 else part for n, part in enumerate(parts)], join.host, join.pid
+
+
+def _order_at_the_back(join: wire.Join) -> tuple[bool, tuple[list[str | int], str, int]]:
+    """One that has just given up a seat goes behind those that have been spares since they did."""
+    return _earlier_rank(join) is not None, _natural_order(join)
 
 
 def previous_of(member: Member) -> wire.Previous:

@@ -98,6 +98,7 @@ class Join(Message, frozen=True):
     found_port_taken: bool = False
     time_left: Seconds | None = None
     restarts: Count | None = None
+    last_in_line: bool = False
 
     @property
     def automatic(self) -> bool:
