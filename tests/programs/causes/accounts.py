@@ -1,79 +1,70 @@
-"""Read a node's last words as a person would, and judge them."""
+"""Read a node's last words as a person would."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
-from tests.programs.causes.faults import SCRIPT
+_RANKS = r"RANKs? (\d+(?:(?:-|, | and )\d+)*)"
 
 
 @dataclass(frozen=True)
 class Account:
     """What one node says went wrong."""
 
-    ranks: frozenset[int] = frozenset()  # Those that it blames. A true account has exactly one.
-    line: str = ""  # The words that blame them.
-    details: str = ""  # Those words, and whatever else it shows about these RANKs.
+    accused: frozenset[int]  # The cause and every suspect.
+    alike: frozenset[int]  # The RANKs said to share one error, for which no host is to blame.
+    claims: str  # The headline and the lines that name suspects.
+    quoted: str  # The lines quoted under those.
+    has_evidence: bool
 
 
-def read_ours(log, fault):
-    """The cause in the "first failure" line, or for a hang the first suspect."""
-    _, found, words = log.rpartition("first failure: ")
-    if not found:
-        return Account()
-    headline, *rest = words.splitlines()
-    blamed = _ranks_in(headline)
-    suspects = [line.strip() for line in rest if line.lstrip().startswith("suspect: ")][:1]
-    if fault.hangs:
-        line = "".join(suspects)
-        # A headline that blames some other RANK misleads, however right the suspect is.
-        return Account(blamed | _ranks_in(line), line, line) if line else Account(blamed, headline)
-    quoted = [line for line in rest if line.lstrip().startswith("|")]
-    return Account(blamed | _ranks_in("".join(suspects)), headline, "\n".join([headline, *quoted]))
+def read_ours(log):
+    """Each account in a node's log. The last one is its last words."""
+    return [_read_account(text) for text in log.split("first failure: ")[1:]]
 
 
-def _ranks_in(text):
+def _read_account(text):
+    headline, *rest = text.split("\n")
+    body = list(itertools.takewhile(lambda line: line.startswith("  "), rest))
+    accused = _accused_by(headline)
+    claims, quoted = [headline], []
+    is_about_a_victim = False
+    for line in body:
+        if line.startswith("    |"):
+            if not is_about_a_victim:
+                quoted.append(line)
+            continue
+        is_about_a_victim = line.startswith("  then: ")
+        if line.startswith("  suspect: "):
+            accused |= _ranks(f"^  suspect: {_RANKS}", line)
+            claims.append(line)
+    return Account(
+        accused=accused,
+        alike=_ranks(f"^{_RANKS} failed alike, so no host is to blame", headline),
+        claims="\n".join(claims),
+        quoted="\n".join(quoted),
+        has_evidence=any(re.match(r"  evidence: \S", line) for line in body),
+    )
+
+
+def _accused_by(headline):
+    if "the cause is unknown" in headline or re.match(f"{_RANKS} failed alike", headline):
+        return frozenset()
+    # A headline that opens with one node's ending blames that node, whatever it goes on to say.
+    cause = _ranks(r"^node (\d+)\b", headline) | _ranks(rf"^node [^(]*\({_RANKS}", headline)
+    suspects = _ranks(f"; the suspects? (?:is|are) {_RANKS}", headline)
+    return cause | suspects or _ranks(_RANKS, headline)
+
+
+def _ranks(pattern, text):
+    """The numbers in the pattern's group, which is a list such as "0-2, 5"."""
     ranks = set()
-    for listed in re.findall(r"\bRANKs? (\d+(?:(?:-|, | and )\d+)*)", text):
+    for listed in re.findall(pattern, text):
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", listed):
             ranks.update(range(int(first), int(last or first) + 1))
     return frozenset(ranks)
 
 
-def read_torchrun(log, fault):
-    """The "Root Cause". All of the log counts as its details, since the traceback is far above."""
-    found = re.search(r"Root Cause.*?rank +: (\d+).*?exitcode +: ([^\n]*)", log, re.DOTALL)
-    if not found:
-        return Account()
-    rank, ending = found.groups()
-    return Account(frozenset([int(rank)]), f"Root Cause: rank {rank}, exitcode {ending}", log)
-
-
-def names_culprit(account, run):
-    return account.ranks == {run.culprit}
-
-
-def omissions(account, fault):
-    """Which of the fault's error and line the account leaves out."""
-    missing = [] if fault.words in account.details else [repr(fault.words)]
-    if fault.code:
-        place = rf'{re.escape(SCRIPT.name)}(:|", line ){fault.line}\b'
-        if not re.search(place, account.details):
-            missing.append(f"{SCRIPT.name}:{fault.line}")
-    return missing
-
-
-def mistakes(run):
-    """Everything that is wrong with a run of our launcher, a sentence each."""
-    found = []
-    if run.seconds is None:
-        found.append("the job did not reach its fault, or did not end after it")
-    for node, (log, code) in enumerate(zip(run.logs, run.exit_codes, strict=True)):
-        account = read_ours(log, run.fault)
-        if not names_culprit(account, run):
-            found.append(f"node {node} blames RANKs {sorted(account.ranks)}, not {run.culprit}")
-        elif f"node {run.culprit} on " not in account.line:
-            found.append(f"node {node} does not say which node has RANK {run.culprit}")
-        found += [f"node {node} does not show {what}" for what in omissions(account, run.fault)]
-        if code != run.fault.exit_code:
-            found.append(f"node {node} exited with {code}, not {run.fault.exit_code}")
-    return found
+def accused_by_torchrun(log):
+    """The RANK of its "Root Cause", if it has one."""
+    return _ranks(r"(?s)Root Cause.*?rank +: (\d+)", log)
