@@ -35,7 +35,7 @@ async def test_every_node_gives_a_true_account(batch):
     async with trio.open_nursery() as nursery:
         for name, culprit in batch:
             nursery.start_soon(check, name, culprit)
-    assert mistakes == {}
+    assert not mistakes, json.dumps(mistakes, indent=2)
 
 
 # The rest of this file tests the judge, on accounts that no launcher gave.
