@@ -34,8 +34,11 @@ class TextFormatter(logging.Formatter):
     escapes what peers wrote and puts each of its notes on an indented line.
     """
 
+    def __init__(self, *, with_dates: bool = False) -> None:
+        super().__init__(datefmt="%Y-%m-%d %H:%M:%S %z" if with_dates else "%H:%M:%S")
+
     def format(self, record: logging.LogRecord) -> str:
-        clock = time.strftime("%H:%M:%S", time.localtime(record.created))
+        clock = self.formatTime(record, self.datefmt)
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         text = f"{clock} trio-replica: {level}{record.getMessage()}"
         lines = text.split("\n") if getattr(record, "multiline", False) else [text]
@@ -69,6 +72,10 @@ class JsonFormatter(logging.Formatter):
             return json.dumps(json.loads(json.dumps(entry | plain), parse_constant=str))
 
 
+def make_formatter(log_format: str, *, with_dates: bool = False) -> logging.Formatter:
+    return JsonFormatter() if log_format == "json" else TextFormatter(with_dates=with_dates)
+
+
 class _LineHandler(logging.Handler):
     def __init__(self, write: Callable[[str], object]) -> None:
         super().__init__()
@@ -88,7 +95,7 @@ def configure_logging(
     # A site's own hook may give every record a `host` or a `rank`, and `extra` would then raise.
     logging.setLogRecordFactory(logging.LogRecord)
     handler = logging.StreamHandler(sys.stderr) if write is None else _LineHandler(write)
-    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    handler.setFormatter(make_formatter(log_format))
     logger = logging.getLogger("trio_replica")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)

@@ -44,3 +44,9 @@ async def try_to_write(write: Callable[[], None]) -> str | None:
     except trio.TooSlowError:
         return "it takes too long"
     return None
+
+
+def align(rows: list[list[str]]) -> list[str]:
+    """A table's lines."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,7 +1,9 @@
 """`trio-replica status`: ask a leader who is there, and where its job's children are."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import trio
@@ -22,12 +24,12 @@ from trio_replica import (
 )
 
 from .launcher import torchrun
+from .launcher.blame import history, report_format
+from .launcher.blame.failure import STACKS_QUESTION, Survey
 from .launcher.devices import MAX_NPROC
-from .launcher.diagnosis.facts import STACKS_QUESTION, Stacks
 from .launcher.meeting import AddressOptions, find_leader
-from .launcher.report import format
-from .launcher.stacks.groups import describe_in_full
 from .options import CommandError, Given, Parser, UsageError, flag, seconds, switch
+from .plumbing import align
 from .security import SecurityOptions
 from .wording import describe_error
 
@@ -48,7 +50,7 @@ _OTHER_FLAGS_OF_A_JOB = (
     *("--name", "--rdzv-id", "--rdzv-conf"),
 )
 
-_LOOKING = 10  # Seconds that we allow the leader on top of --timeout. It needs 4 at most.
+_LOOKING = 10  # Seconds that we allow the leader on top of --timeout. It needs 9 at most.
 _MOST_RANKS = 1 << 20
 
 # After a failure, the node that the verdict names has one of these as its state.
@@ -125,30 +127,41 @@ async def _show(addr: str, options: StatusOptions, security: SecurityOptions) ->
     if not options.json:
         # The table comes first, since the stacks take a while and the leader may have none.
         print("\n".join(_describe(status)), flush=True)
-    stacks = None
+    ask = partial(ask_leader, addr, secret=secret, tls=tls)
+    attempts: list[history.PastAttempt] = []
+    if status.attempt > 0 and status.state == "running":
+        # The leader may be no launcher, or have no secret, or have failed just now.
+        with suppress(ReplicaError, msgspec.ValidationError):
+            answer = await ask(history.HISTORY_QUESTION, timeout=options.timeout)
+            attempts = msgspec.convert(answer, list[history.PastAttempt])
+    if attempts and not options.json:
+        print("", *history.describe(attempts), sep="\n", flush=True)
+    survey = None
     if options.stacks:
-        timeout = options.timeout + _LOOKING
-        answer = await ask_leader(addr, STACKS_QUESTION, secret=secret, tls=tls, timeout=timeout)
-        stacks = _as_stacks(answer)
+        survey = _as_survey(await ask(STACKS_QUESTION, timeout=options.timeout + _LOOKING))
     if options.json:
-        print(_as_json(status, stacks))
-    elif stacks is not None:
-        print(f"\n{describe_in_full(stacks)}")
+        print(_as_json(status, attempts, survey))
+    elif survey is not None:
+        print(f"\n{survey.describe()}")
 
 
-def _as_stacks(answer: object) -> Stacks:
+def _as_survey(answer: object) -> Survey:
     try:
-        return msgspec.convert(answer, Stacks)
+        return msgspec.convert(answer, Survey)
     except msgspec.ValidationError:
         raise CommandError("that leader is no launcher, so it has no stacks") from None
 
 
-def _as_json(status: Status, stacks: Stacks | None) -> str:
-    fields = msgspec.to_builtins(status)
-    if stacks is not None:
-        groups = format.groups(stacks, min(status.nnodes * MAX_NPROC, _MOST_RANKS))
-        fields |= msgspec.to_builtins({"suspects": format.suspects(stacks), "stacks": groups})
-    return json.dumps(fields)  # Unlike msgspec, it writes pure ASCII, which no terminal misreads.
+def _as_json(status: Status, attempts: list[history.PastAttempt], survey: Survey | None) -> str:
+    fields: dict[str, object] = {"attempts": attempts} if attempts else {}
+    if survey is not None:
+        size = min(status.nnodes * MAX_NPROC, _MOST_RANKS)
+        fields["suspects"] = report_format.suspects(survey.suspects)
+        fields["at_work"] = report_format.suspects(survey.busy)
+        fields["slow"] = report_format.suspects(survey.slow)
+        fields["stacks"] = report_format.groups(survey.groups, size)
+    # Unlike msgspec, `json` writes pure ASCII, which no terminal misreads.
+    return json.dumps(msgspec.to_builtins(status) | msgspec.to_builtins(fields))
 
 
 # The table
@@ -169,7 +182,7 @@ def _describe(status: Status) -> list[str]:
     rows += [_row("-", spare) for spare in status.spares]
     if status.missing:
         rows.append([format_ranks(status.missing), "", "", "missing", ""])
-    return lines + _align(rows)
+    return lines + align(rows)
 
 
 def _summarize(status: Status) -> str:
@@ -190,8 +203,3 @@ def _summarize(status: Status) -> str:
 def _row(node: str, process: RankStatus | SpareStatus) -> list[str]:
     host, state = printable(process.host), printable(process.state)
     return [node, host, str(process.pid), state, f"{process.last_word:.1f} s ago"]
-
-
-def _align(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

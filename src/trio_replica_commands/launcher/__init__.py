@@ -9,7 +9,7 @@ Start at `node.py`, which tells one node's life from top to bottom. The rest sta
 - Within an `attempt`. The `placement` gives each of the `children` its RANK, their `output` is
   passed on, and their `readiness` is checked. A `job_policy` or a `server_policy` says what an exit
   or a signal means. `status` follows the events, and `health` shows it.
-- After a failure. An `inquiry` weighs the `diagnosis` and the `stacks` of each child. It ends in a
-  `failure`, which every node logs and puts in its `report`. `restarts` prepares the next attempt,
-  and `warm` starts its children early. If there is none, the node has its `outcome`.
+- After a failure, or one of the `hangs`. `blame` finds the cause, which every node logs and puts in
+  its report. `restarts` prepares the next attempt, and `warm` starts its children early. If there
+  is none, the node has its `outcome`.
 """

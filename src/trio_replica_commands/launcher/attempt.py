@@ -13,17 +13,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import trio
+from msgspec.structs import replace
 
 from trio_replica import Replica
-from trio_replica.launching import to_ranges
+from trio_replica.launching import from_ranges, to_ranges
 
+from .blame.failure import NO_RESTART, Failure, Kind
+from .blame.inquiry import Inquirer, Witness
+from .blame.observer import Observer
 from .children import ChildRecord, Children
-from .diagnosis.facts import Kind
-from .failure import NO_RESTART, FailureData
-from .inquiry.account import Account
-from .inquiry.leader import Inquirer
-from .inquiry.node import Inquiry
-from .inquiry.observer import Observer
+from .hangs import ProgressMeter
 from .readiness.tally import Tally
 from .restarts import RestartOptions
 
@@ -57,15 +56,17 @@ class Attempt:
         replica: Replica,
         children: Children,
         observer: Observer,
+        progress: ProgressMeter,
         restarts: RestartOptions,
         on_step: Callable[[Step], None],
     ) -> None:
         self.replica = replica
         self.children = children
         self.observer = observer
+        self.progress = progress
         self.restarts = restarts
         self._on_step = on_step
-        self.inquiry = Inquiry(replica, children, observer, self.fail_with)
+        self.inquiry = Witness(replica, children, observer, self.fail_with)
         self.inquirer: Inquirer | None = None  # on the leader
         self.tally = Tally(replica)
 
@@ -93,19 +94,25 @@ class Attempt:
         self.is_winding_down |= step in (Step.done, Step.draining, Step.stopping)
         self._on_step(step)
 
-    def fail_with(self, account: Account) -> None:
-        """Fail the replica. That cancels this attempt on every node, and gives them the account."""
-        detail, data = account.detail, account.data
-        if data.child_rank is not None and data.exit_code in self.restarts.no_restart_on:
+    def is_final(self, failure: Failure) -> bool:
+        return bool(failure.ranks) and failure.exit_code in self.restarts.no_restart_on
+
+    def fail_with(self, failure: Failure) -> None:
+        """Fail the replica. That cancels this attempt on every node, and gives them the failure."""
+        if self.is_final(failure):
             self.rule_out_restarts()
-            detail += f"; --no-restart-on {data.exit_code} makes that final"
+            remark = f"; --no-restart-on {failure.exit_code} makes that final"
+            failure = replace(failure, message=failure.message + remark)
         if self.is_live:
-            data.stopped = to_ranges(self.stopped)
-            data.fail_replica(self.replica, detail)
+            stopped = to_ranges(self.stopped.union(from_ranges(failure.stopped)))
+            replace(failure, stopped=stopped).announce(self.replica)
 
     def fail(self, kind: Kind, detail: str, exit_code: int = 1, lines: Sequence[str] = ()) -> None:
         """For a failure of the launcher's own finding, whose cause needs no inquiry."""
-        self.fail_with(Account(detail, FailureData(exit_code, list(lines), kind=kind)))
+        node = self.replica.rank
+        self.fail_with(
+            Failure.on_node(node, detail, kind=kind, exit_code=exit_code, lines=tuple(lines))
+        )
 
     def request_stop(self, reason: str) -> None:
         """After this no node restarts, and a server drains."""
@@ -128,10 +135,9 @@ class Attempt:
 
     def end_for_preemption(self, detail: str) -> None:
         """Only a loss makes the others re-form, so this is one, though nothing went wrong."""
-        if self.is_live:
-            data = FailureData(128 + signal.SIGTERM, orderly=True, kind=Kind.preemption)
-            data.stopped = to_ranges(self.stopped | {self.replica.rank})
-            data.fail_replica(self.replica, detail)
+        node, code = self.replica.rank, 128 + signal.SIGTERM
+        failure = Failure.on_node(node, detail, kind=Kind.preemption, exit_code=code, orderly=True)
+        self.fail_with(replace(failure, stopped=[(node, node)]))
 
     def kill(self) -> None:
         self.fail(Kind.signal, "a second Ctrl-C killed the children", 128 + signal.SIGINT)

@@ -16,20 +16,15 @@ import trio
 from trio_replica import Child, ChildStuck
 
 from ..signals import signal_name
-from .diagnosis.errors import find_error
-from .diagnosis.facts import Quote
-from .diagnosis.unstartable import LASTING_ERRNOS, explain_start_error, never_ran
 from .output.lines import Tail
 from .output.routing import ChildOutput, Router
 from .placement import Placement
 from .stopping import forward, is_a_shell
+from .unstartable import LASTING_ERRNOS, explain_start_error, never_ran
 
 logger = logging.getLogger("trio_replica.run")
 
 _SHELL_SECONDS = 1
-# These strike without warning, so any error in the child's output is an older matter. SIGABRT is
-# not among them, since that is how C++ code ends after it has printed its error.
-_SUDDEN = [128 + n for n in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL)]
 
 # Given a local rank, its arguments, its environment, and its standard output and error.
 OpenChild = Callable[
@@ -58,7 +53,9 @@ class ChildRecord:
     stuck: ChildStuck | None = None
     started_at: float | None = None  # These two are `time.time()`, for the report.
     ended_at: float | None = None
-    recorded: Quote | None = None  # What torch's `@record` wrote, once we have looked.
+    # The attempt's observer fills these in.
+    error: str | None = None  # The error with which it failed, in one line.
+    last_words: list[str] = field(default_factory=list)
     dump: str = ""  # Every stack that we read when the attempt failed.
 
     @property
@@ -77,26 +74,6 @@ class ChildRecord:
         """As a shell would give it."""
         assert self.returncode is not None
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
-
-    @property
-    def may_have_an_error(self) -> bool:
-        return self.returncode is None or self.exit_code not in (0, *_SUDDEN)
-
-    @property
-    def quote(self) -> Quote | None:
-        if not self.may_have_an_error:
-            return None
-        return self.recorded or find_error(self.stderr.lines())
-
-    @property
-    def error(self) -> str | None:
-        """The error with which it failed, in one line."""
-        quote = self.quote
-        return quote.headline if quote else None
-
-    def last_words(self) -> list[str]:
-        quote = self.quote
-        return list(quote.lines) if quote else self.stderr.last_lines()
 
     @property
     def who(self) -> str:

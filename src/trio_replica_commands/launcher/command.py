@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -19,6 +19,8 @@ from . import devices
 SECRET_VARIABLES = ("TRIO_REPLICA_SECRET", "TRIO_REPLICA_NO_SECRET")
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
+# The second form is pip's, for a Python whose path is long or has a space in it.
+_FIRST_LINE = re.compile(r"""#!(?:/bin/sh\n'''exec' (.*) "\$0" "\$@"|(.*))""")
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")
 
 
@@ -192,6 +194,25 @@ def with_secret(environ: dict[str, str], secret: str | None) -> dict[str, str]:
     if secret is None:
         return others | {"TRIO_REPLICA_NO_SECRET": "1"}
     return others | {"TRIO_REPLICA_SECRET": secret}
+
+
+def is_python(program: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(program)))
+
+
+def with_its_interpreter(command: list[str], environ: dict[str, str]) -> list[str]:
+    """For a script such as `vllm`, put first the words that its `#!` line gives."""
+    program = shutil.which(command[0], path=environ.get("PATH"))
+    if program is None or is_python(program):
+        return command
+    with suppress(OSError, ValueError), open(program, "rb") as file:
+        line = _FIRST_LINE.match(os.fsdecode(file.read(4096)))
+        if line:
+            words = shlex.split(line[1] or line[2] or "")
+            if words and os.path.basename(words[0]) == "env":
+                words = [word for word in words[1:2] if word != "-S"] + words[2:]
+            return [*words, program, *command[1:]]
+    return command
 
 
 def script_name(command: Sequence[str]) -> str:

@@ -22,24 +22,13 @@ from trio_replica import RankLost, printable
 from trio_replica.launching import Address, is_loopback
 from trio_replica_commands import http
 
-from .diagnosis.facts import Kind
-from .failure import Failure, on_node
+from .blame.failure import Failure, Kind, on_node
+from .blame.history import PastAttempt, summarize
 from .job import Job
 from .readiness.owners import user_at
-from .stacks.groups import describe_in_full
 from .status import NodeStatus, State
 
 logger = logging.getLogger("trio_replica.run")
-
-_WHAT_HAPPENED = {
-    Kind.child: "a child failed",
-    Kind.hang: "the job hangs",
-    Kind.probe: "a probe failed",
-    Kind.drain: "the drain did not complete",
-    Kind.signal: "the launcher got a signal",
-    Kind.preemption: "it was preempted",
-    Kind.before_attempt: "the --before-attempt command failed",
-}
 
 
 @dataclass(frozen=True)
@@ -110,7 +99,7 @@ async def _stacks(launcher: Launcher) -> str:
     attempt = launcher.nodes[0].current
     if attempt and attempt.inquirer and attempt.is_live:
         with suppress(RankLost):
-            return describe_in_full(await attempt.inquirer.stacks())
+            return (await attempt.inquirer.survey()).describe()
     raise http.HTTPError(503, "only node 0 has stacks, and only while the children run")
 
 
@@ -128,7 +117,7 @@ def _children(launcher: Launcher) -> list[dict[str, int | None]]:
 
 def _seconds_since_progress(launcher: Launcher) -> float | None:
     attempts = [node.current for node in launcher.nodes if node.current]
-    ages = (attempt.observer.progress.seconds_since_progress() for attempt in attempts)
+    ages = (attempt.progress.seconds_since_progress() for attempt in attempts)
     return min((round(age, 3) for age in ages if age is not None), default=None)
 
 
@@ -148,38 +137,41 @@ def _status(launcher: Launcher) -> dict[str, Any]:
         "children": _children(launcher),
         "spares": [{"host": printable(host), "pid": pid} for host, pid in node.spares.elements()],
         "last_failure": node.last_failure and _public_facts(node.last_failure),
+        "attempts": [_public_row(each) for each in node.history.with_the_current(node.state)],
     }
+
+
+def _public_row(attempt: PastAttempt) -> PastAttempt:
+    host = attempt.host and printable(attempt.host)
+    return msgspec.structs.replace(attempt, error=None, host=host)
 
 
 def _public_facts(failure: Failure) -> dict[str, Any]:
     return {
         "message": _public_message(failure),
         "kind": failure.kind,
-        "rank": failure.rank,
+        "rank": failure.node,
         "host": failure.host and printable(failure.host),
-        "child_rank": failure.child_rank,
+        "child_rank": failure.rank,
         "exit_code": failure.exit_code,
         "suspects": [
             {"rank": suspect.rank, "node": suspect.node, "host": printable(suspect.host)}
-            for suspect in failure.stacks.suspects
+            for suspect in failure.suspects
         ],
     }
 
 
 def _public_message(failure: Failure) -> str:
-    """The failure's own message may quote a child, a probe or a command, so this is a new one."""
     if failure.kind == Kind.node_lost:
         return failure.message  # The library found this loss, and it hears nothing from children.
-    what = _WHAT_HAPPENED.get(failure.kind, "the launcher failed")
-    if failure.child_rank is not None:
-        what = f"RANK {failure.child_rank} failed"
-    if failure.rank is not None and failure.host is not None:
-        what = on_node(failure.rank, printable(failure.host), what)
+    what = summarize(failure)
+    if failure.node is not None and failure.host is not None:
+        what = on_node(failure.node, printable(failure.host), what)
     return f"{what}; see the launcher's log"
 
 
 class _Metrics(Collector):
-    """Labels hold only our own words, so no peer can add a series."""
+    """Labels hold only our own words and the numbers of seats, so a peer can add few series."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
@@ -199,9 +191,12 @@ class _Metrics(Collector):
         ):
             # Without a value, as for a node that has no rank, the family has no sample.
             yield GaugeMetricFamily(f"trio_replica_{name}", meaning, value=value)
-        yield CounterMetricFamily(
-            "trio_replica_failures", "Failed attempts seen by this node.", value=node.failures
-        )
+        meaning = "Failed attempts seen by this node. The node to blame is empty if there is none."
+        failures = CounterMetricFamily("trio_replica_failures", meaning, labels=["kind", "node"])
+        # With one series from the start, their sum is 0 and not absent.
+        for (kind, blamed), count in {(Kind.child, None): 0, **node.failures}.items():
+            failures.add_metric([kind.value, "" if blamed is None else str(blamed)], count)
+        yield failures
         meaning = "Times that this node re-formed to replace a preempted one."
         yield CounterMetricFamily("trio_replica_preemptions", meaning, value=node.preemptions)
         states = GaugeMetricFamily("trio_replica_state", "1 for this node's.", labels=["state"])

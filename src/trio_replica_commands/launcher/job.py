@@ -6,14 +6,14 @@ import os
 import signal
 import ssl
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..options import Given, UsageError, flag
 from ..plumbing import quoted
 from ..security import SecurityOptions
 from .command import Command, read_command, with_secret
-from .inquiry.hangs import HangOptions
+from .hangs import JOBS_STARTUP_SECONDS, HangOptions
 from .meeting import Meeting, Rank, find_meeting
 from .output import OutputOptions
 from .output.console import Console
@@ -154,6 +154,8 @@ def read_job(given: Given, words: Sequence[str]) -> Job:
             "--startup-timeout limits the wait for --probe URL, --probe-command, --worker-port, "
             "or the first progress under --hang-timeout; add one of those too"
         )
+    if hangs.hang_timeout is not None and not serving.serve and "--startup-timeout" not in given:
+        hangs = replace(hangs, startup_timeout=max(JOBS_STARTUP_SECONDS, hangs.hang_timeout))
     if serving.serve:
         given.fall_back("--grace", [str(SERVERS_GRACE)], source="--serve")
     if serving.serve or restarts.re_forms:

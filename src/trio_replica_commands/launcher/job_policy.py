@@ -10,8 +10,8 @@ from trio_replica import Replica
 
 from ..signals import signal_name
 from .attempt import Attempt, Judgement, Policy, Step
+from .blame.failure import Kind
 from .children import ChildRecord
-from .diagnosis.facts import Kind
 from .job import Job
 
 _DONE = "done"  # A channel, on which the leader says that its children have exited with 0.
@@ -100,7 +100,7 @@ class JobPolicy(Policy):
             await trio.sleep_until(deadline)  # The job may yet finish, and need no replacement.
         else:
             attempt.announce(Step.stopping)
-            attempt.observer.progress.excuse()
+            attempt.progress.excuse()
             with suppress(trio.ClosedResourceError):  # The job has just finished.
                 await attempt.replica.channel(_SAVING).send("began", to=0)
             attempt.children.begin_stop.set()

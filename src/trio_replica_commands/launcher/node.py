@@ -13,21 +13,22 @@ No restart is due once --max-restarts are spent, and the default is 0. Nor is on
 has ruled it out: because its launcher got a signal, the exit code is one of --no-restart-on, the
 command cannot be run at all, or a process has outlived SIGKILL.
 
-A crash is told in several forms on its way. The policy makes a `Judgement` of the exit, and the
-node gathers the child's `facts`. From those comes an `Account`, which `replica.fail()` sends. The
-leader's verdict names the first such cause, and every node reads that back as one `Failure`.
+The policy makes a `Judgement` of each exit, and the node gathers that child's facts. `blame/` tells
+how those become one `Failure`, which every node logs. If it blames the same host as the last one
+did, that node steps down, and comes back to step 1 as a spare.
 """
 
 import logging
 import socket
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import trio
 
 from trio_replica import (
@@ -41,25 +42,29 @@ from trio_replica import (
     Restarting,
     StandingBy,
     format_ranks,
+    printable,
     run_replica,
 )
+from trio_replica.launching import from_ranges
 
 from ..plumbing import clip, leaves
 from ..wording import name_nodes
+from . import hangs
 from .attempt import Attempt, Policy, Step
+from .blame import verdict
+from .blame.facts import Evidence
+from .blame.failure import STACKS_QUESTION, Failure, Kind
+from .blame.history import HISTORY_QUESTION
+from .blame.inquiry import Inquirer
+from .blame.observer import Observer
 from .children import Children, OpenChild
-from .diagnosis.facts import Alarm, Kind
-from .failure import Failure, FailureData, log_own_children, on_node
 from .forwarded import may_be_forwarded_here, try_to_lead
-from .inquiry import hangs
-from .inquiry.account import own_account
-from .inquiry.leader import Inquirer
-from .inquiry.observer import Observer
 from .job import Job
 from .job_policy import JobPolicy
 from .meeting import Rank
 from .outcome import Success, explain, stopped_before, unfinished
 from .output.console import Console
+from .own_log import OwnLog
 from .placement import Placement, agree_on_placement
 from .readiness.tally import GaveUp
 from .restarts.handover import Handover
@@ -81,9 +86,12 @@ _FLUSH_SECONDS = 0.5  # Nor must a slow reader.
 class Node:
     """What a node keeps from one attempt to the next."""
 
-    def __init__(self, job: Job, console: Console, rank: Rank, leftovers: Leftovers) -> None:
+    def __init__(
+        self, job: Job, console: Console, own_log: OwnLog, rank: Rank, leftovers: Leftovers
+    ) -> None:
         self.job = job
         self.console = console
+        self.own_log = own_log
         self.rank = rank  # As it was given. The status has the one that it holds now.
         self.logs_for_all = rank == "auto" or job.meeting.logs_for_all(rank)
         self.status = NodeStatus(None if rank == "auto" else rank, job.meeting.rendezvous.nnodes)
@@ -95,7 +103,7 @@ class Node:
         self.write_report = None
         if job.output.keeps_logs:
             # It is imported now, since our files may have been upgraded before the attempt ends.
-            from .report.writer import write_report
+            from .blame.report import write_report
 
             self.write_report = write_report
 
@@ -125,13 +133,21 @@ async def run_node(node: Node, addr: str) -> Success | Failure | None:
     job, status = node.job, node.status
 
     async def join_as(rank: Rank, **changes: Any) -> None:
-        await run_replica(
-            partial(_take_part, node, open_child),
-            addr,
-            on_event=partial(_on_event, node),
-            stable_after=partial(_was_stable, node),
-            **job.replica_options(rank) | changes,
-        )
+        while True:
+            try:
+                await run_replica(
+                    partial(_take_part, node, open_child),
+                    addr,
+                    on_event=partial(_on_event, node),
+                    stable_after=partial(_was_stable, node),
+                    **job.replica_options(rank) | changes,
+                )
+            except RankLost as lost:
+                if lost.final or not (status.current and status.current.inquiry.has_stepped_down):
+                    raise
+                rank, changes = "auto", _become_a_spare(node, status.current.replica, lost)
+            else:
+                return
 
     # `open_starter` holds a warm child's block. It is outside `node.scope`, so that a node which
     # leaves still gives that child its grace.
@@ -194,7 +210,7 @@ async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> Non
             async with children.open():
                 try:
                     placement, not_before = await _prepare(node, policy)
-                    await run_attempt(job, policy, placement, not_before)
+                    await run_attempt(node, policy, placement, not_before)
                 finally:
                     await _say_why_we_stop(node, replica)
             # Leaving that block has stopped the children.
@@ -203,7 +219,7 @@ async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> Non
         except* ChildStuck as group:
             _end_the_job_for_stuck_processes(node, replica, group)
         finally:
-            await _record_the_attempt(node, replica, children, began)
+            await _record_the_attempt(node, policy.attempt, began)
 
 
 # 2. Start
@@ -223,8 +239,15 @@ def _try_to_open_scratch(job: Job, stack: ExitStack) -> Path | None:
 
 def _begin(node: Node, replica: Replica, children: Children) -> Policy:
     job = node.job
-    observer = Observer(job.hangs, replica.rank, children, serves=job.serve)
-    attempt = Attempt(replica, children, observer, job.restarts, node.status.observe)
+    progress = hangs.ProgressMeter(job.hangs, children)
+    observer = Observer(
+        replica.rank,
+        children,
+        progress.is_overdue,
+        uses_the_hook=not job.hangs.no_stacks,
+        serves=job.serve,
+    )
+    attempt = Attempt(replica, children, observer, progress, job.restarts, node.status.observe)
     node.status.observe(Began(attempt))
     if job.serve:
         node.policy = ServerPolicy(
@@ -246,6 +269,7 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
     job, attempt, listening = node.job, policy.attempt, node.status.listening
     replica = attempt.replica
     not_before = await node.handover.agree(replica)
+    await node.status.history.begin(replica)
     placement = await agree_on_placement(
         replica,
         job.meeting,
@@ -256,6 +280,8 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
     )
     node.run_started = placement.run_started
     await attempt.children.prepare(placement)
+    if attempt.children.log_folder:
+        await node.own_log.open_in(attempt.children.log_folder.parent)
     await node.leftovers.log_new()
     if placement.any_node_has_before_attempt:
         attempt.announce(Step.before_attempt_began)
@@ -286,16 +312,16 @@ def _before_attempt(node: Node) -> "BeforeAttempt":
 # 3. Watch
 
 
-async def run_attempt(job: Job, policy: Policy, placement: Placement, not_before: float) -> None:
+async def run_attempt(node: Node, policy: Policy, placement: Placement, not_before: float) -> None:
     """Return once every node has finished. A failure on any node cancels this instead."""
-    attempt, replica = policy.attempt, policy.attempt.replica
+    job, attempt, replica = node.job, policy.attempt, policy.attempt.replica
     await trio.lowlevel.checkpoint_if_cancelled()  # Start no child for a replica that has ended.
     members = await replica.members() if replica.is_leader else ()
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_start_children, job, attempt, placement, not_before)
-            nursery.start_soon(_watch_children, policy)
-            nursery.start_soon(_watch_for_trouble, job, attempt, placement, members, not_before)
+            nursery.start_soon(_watch_children, node, policy)
+            nursery.start_soon(_watch_for_trouble, node, attempt, placement, members, not_before)
             nursery.start_soon(_watch_readiness, job, attempt)
             nursery.start_soon(policy.watch_preemption)
             await policy.work()
@@ -311,7 +337,7 @@ async def _start_children(
     job: Job, attempt: Attempt, placement: Placement, not_before: float
 ) -> None:
     """Start them when it is our turn, and then probe them for as long as they run."""
-    children, checks = attempt.children, None
+    children, progress, checks = attempt.children, attempt.progress, None
     if job.readiness.has_checks:
         from .readiness.probe import NodeChecks  # A plain job need not load this.
 
@@ -328,7 +354,7 @@ async def _start_children(
             attempt.children_done.set()
             return
         attempt.start_was_called = True
-        await children.start(attempt.observer.environ)
+        await children.start(lambda rank: attempt.observer.environ(rank) | progress.environ(rank))
         attempt.start_has_returned.set()
         await children.started.wait()
         _log_the_start(attempt, placement)
@@ -339,8 +365,9 @@ async def _start_children(
                 await checks.after_the_start(job.hangs.startup_timeout)
     except GaveUp as error:
         lines = tuple(children.records[0].stderr.last_lines())
-        alarm = Alarm(Kind.probe, attempt.replica.rank, clip(str(error), 2000), lines)
-        await attempt.inquiry.report(alarm)
+        detail = clip(str(error), 2000)
+        failure = Failure.on_node(attempt.replica.rank, detail, kind=Kind.probe, lines=lines)
+        await attempt.inquiry.raise_alarm(failure)
 
 
 def _log_the_start(attempt: Attempt, placement: Placement) -> None:
@@ -353,7 +380,7 @@ def _log_the_start(attempt: Attempt, placement: Placement) -> None:
     )
 
 
-async def _watch_children(policy: Policy) -> None:
+async def _watch_children(node: Node, policy: Policy) -> None:
     """This is where a child's crash is noticed."""
     attempt, children = policy.attempt, policy.attempt.children
     await attempt.start_has_returned.wait()
@@ -372,42 +399,55 @@ async def _watch_children(policy: Policy) -> None:
             if attempt.restarts.max_restarts:
                 remark += "; a restart cannot cure that"
         facts = await attempt.observer.examine_ended(child, judgement.exit_code, remark)
-        leaves_no_doubt = facts.is_a_cause and not attempt.inquiry.opened.is_set()
-        if leaves_no_doubt or judgement.needs_no_inquiry:
-            attempt.fail_with(own_account(facts))  # This calls `replica.fail()`.
+        # Most failures go to the leader, in `_watch_for_trouble`. The child may only be a victim,
+        # as of "connection closed by peer", or every RANK may have its error. A signal leaves no
+        # doubt, but only the leader can take a seat from a node.
+        at_stake = node.status.history.is_on_probation(attempt.replica.rank, socket.gethostname())
+        was_killed = facts.is_a_cause and facts.was_killed and not attempt.inquiry.opened.is_set()
+        if judgement.needs_no_inquiry or (was_killed and not at_stake):
+            attempt.fail_with(verdict.blame_child(facts))  # This calls `replica.fail()`.
         else:
-            # It may only be a victim, as of "connection closed by peer". The leader then takes a
-            # few seconds to find the true cause, in `_watch_for_trouble`. A child that has ended
-            # well is only noted there, in case the others turn out to be waiting for it.
-            await attempt.inquiry.report(facts)
+            await attempt.inquiry.report_child(facts)
     attempt.children_done.set()
 
 
 async def _watch_for_trouble(
-    job: Job,
+    node: Node,
     attempt: Attempt,
     placement: Placement,
     members: tuple[Member, ...],
     not_before: float,
 ) -> None:
-    """Hangs, and failures whose cause is in doubt, go to an inquiry that the leader conducts."""
-    replica, progress = attempt.replica, attempt.observer.progress
+    """Failures and hangs go to an inquiry, which the leader conducts."""
+    job, replica, progress = node.job, attempt.replica, attempt.progress
 
     async def inquire() -> None:
         hosts = [member.host for member in members]
-        attempt.inquirer = Inquirer(replica, placement.ranks_by_node, hosts)
-        nursery.start_soon(replica.answer_questions, attempt.inquirer.answer)
-        attempt.fail_with(await attempt.inquirer.wait_for_account())
+        must_give_way = partial(_must_give_way, node, attempt)
+        attempt.inquirer = Inquirer(replica, placement.ranks_by_node, hosts, must_give_way)
+        nursery.start_soon(replica.answer_questions, partial(_answer, node, attempt.inquirer))
+        attempt.fail_with(await attempt.inquirer.wait_for_a_verdict())
 
     async def watch_for_a_hang() -> None:
         await trio.sleep_until(not_before)
         detail = await hangs.wait_for_a_hang(replica, job.hangs, progress)
         if detail:
-            await attempt.inquiry.report(Alarm(Kind.hang, replica.rank, detail))
+            failure = Failure(
+                f"the job hangs: {detail}",
+                kind=Kind.hang,
+                evidence=Evidence.none,
+                age=progress.seconds_since_progress() or job.hangs.startup_timeout,
+            )
+            await attempt.inquiry.raise_alarm(failure)
+
+    async def watch_for_a_dead_main_thread() -> None:
+        facts = await attempt.observer.wait_for_a_dead_main()
+        if not attempt.is_winding_down:  # A drain or a save has a limit of its own.
+            await attempt.inquiry.report_child(facts)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(attempt.inquiry.take_part)
-        nursery.start_soon(attempt.observer.log_stopped_children)
+        nursery.start_soon(watch_for_a_dead_main_thread)
         if replica.is_leader:
             nursery.start_soon(inquire)
         if job.hangs.hang_timeout is not None:
@@ -416,6 +456,25 @@ async def _watch_for_trouble(
                 nursery.start_soon(watch_for_a_hang)
         await attempt.inquiry.opened.wait()
         attempt.announce(Step.stopping)
+
+
+async def _answer(node: Node, inquirer: Inquirer, question: str) -> object:
+    """For `trio-replica status`."""
+    if question == STACKS_QUESTION:
+        return msgspec.to_builtins(await inquirer.survey())
+    if question == HISTORY_QUESTION:
+        return msgspec.to_builtins(node.status.history.with_the_current(node.status.state))
+    raise ValueError(f"a launcher answers only {STACKS_QUESTION!r} and {HISTORY_QUESTION!r}")
+
+
+def _must_give_way(node: Node, attempt: Attempt, failure: Failure) -> bool:
+    """The leader asks this of a verdict, before it announces that."""
+    status = node.status
+    if not failure.is_alone or attempt.is_final(failure):
+        return False
+    spares = Counter(host for host, _ in status.spares.elements())
+    has_a_spare = bool(spares - status.history.unseated_hosts())
+    return has_a_spare and status.history.is_on_probation(failure.node, failure.host)
 
 
 async def _watch_readiness(job: Job, attempt: Attempt) -> None:
@@ -445,7 +504,7 @@ async def _say_why_we_stop(node: Node, replica: Replica) -> None:
     if replica.loss is not None:
         node.outcome = failure = Failure.from_loss(replica.loss)
         if node.logs_for_all:
-            failure.log("stopping: ", with_stderr=False)
+            failure.log("stopping: ", in_full=False)
         with trio.move_on_after(_FLUSH_SECONDS, shield=True):
             await node.console.stderr.flush()
 
@@ -457,23 +516,41 @@ def _end_the_job_for_stuck_processes(node: Node, replica: Replica, group: BaseEx
     node just left, they would wait out their timeout, or restart with a new launcher on this host.
     So it reports a final failure, which `run_replica` passes on to them even then.
     """
-    details, host = "\n".join(map(str, leaves(group))), socket.gethostname()
-    node.stuck = Failure(on_node(replica.rank, host, details), host=host)
-    FailureData(exit_code=1).fail_replica(replica, details.replace("\n", " "), final=True)
+    details = "\n".join(map(str, leaves(group)))
+    node.stuck = Failure.on_node(replica.rank, details)
+    Failure.on_node(replica.rank, details.replace("\n", " ")).announce(replica, final=True)
 
 
-async def _record_the_attempt(
-    node: Node, replica: Replica, children: Children, began: float
-) -> None:
+async def _record_the_attempt(node: Node, attempt: Attempt, began: float) -> None:
+    job, replica, children = node.job, attempt.replica, attempt.children
+    attempt.observer.note_last_words()
     node.leftovers.end(replica.attempt)
     if node.write_report is None or children.log_folder is None:
         return
-    failure = node.outcome if isinstance(node.outcome, Failure) else None
-    if failure is None and node.stuck is not None:
-        failure = replace(node.stuck, rank=replica.rank)
+    failure = node.outcome if isinstance(node.outcome, Failure) else node.stuck
     failure = failure or unfinished(replica, sys.exception())
     with trio.CancelScope(shield=True):
-        await node.write_report(node.job, children, failure, began)
+        await node.write_report(
+            children, failure, began, serves=job.serve, max_restarts=job.restarts.max_restarts
+        )
+
+
+def log_own_children(status: NodeStatus, first: Failure) -> None:
+    """The account of a failure is brief, and was made before our SIGTERM. These add to it."""
+    for child in status.launched():
+        is_shown_below = tuple(child.last_words) == first.lines and first.node in (
+            status.rank,
+            None,
+        )
+        logger.info(
+            f"on node {status.rank}, {child.describe()}",
+            extra={
+                "rank": status.rank,
+                "pid": child.pid,
+                "returncode": child.returncode,
+                "lines": [] if is_shown_below else child.last_words,
+            },
+        )
 
 
 # 5. Restart or exit
@@ -490,30 +567,46 @@ def _on_restarting(node: Node, event: Restarting) -> None:
     if not isinstance(event.error, RankLost):
         raise event.error  # The launcher's own trouble, which another attempt would not cure.
     status, failure = node.status, Failure.from_loss(event.error)
-    # Nodes that have given notice were preempted, unless --before-attempt found them unfit.
-    unfit = failure.kind == Kind.before_attempt
-    preempted = () if unfit else event.error.leaving
+    # Nodes that have given notice were preempted, unless they were found unfit.
+    leaving, unchecked = event.error.leaving, failure.kind == Kind.before_attempt
+    if failure.node not in leaving:  # It did not hear in time that it was to step down.
+        failure = msgspec.structs.replace(failure, gives_up_its_seat=False)
+    preempted = () if unchecked or failure.gives_up_its_seat else leaving
     status.observe(Failed(failure, for_a_preemption=bool(preempted)))
     # The next attempt need not wait for nodes whose children are known to have gone. No node has
     # started any until all have passed --before-attempt.
-    childless = range(status.nnodes) if unfit else {status.rank or 0, *failure.stopped}
-    node.handover.attempt_failed(childless)
+    childless = {status.rank or 0, *from_ranges(failure.stopped)}
+    node.handover.attempt_failed(range(status.nnodes) if unchecked else childless)
     node.policy, node.outcome, node.verdict_is_in = None, None, trio.Event()
 
-    log_own_children(status.rank, status.launched(), failure)
+    log_own_children(status, failure)
     if node.logs_for_all and not failure.orderly:  # In an orderly end, nothing has gone wrong.
         failure.log("first failure: ")
     if node.pending_signals:
         node.leave_with(stopped_before(node.pending_signals[0], "re-formed", serve=node.job.serve))
     elif node.logs_for_all:
-        text = _describe_restart(event, event.error.leaving, unfit=unfit)
+        text = _describe_restart(event, leaving, failure)
         logger.warning(text, extra={"attempt": event.attempt, "preempted": preempted})
 
 
-def _describe_restart(event: Restarting, leaving: tuple[int, ...], *, unfit: bool) -> str:
+def _become_a_spare(node: Node, replica: Replica, lost: RankLost) -> dict[str, Any]:
+    """This node has given up its seat. Return the terms on which it joins again."""
+    restarts = node.job.restarts.max_restarts
+    _on_event(node, Restarting(replica.attempt + 1, replica.restarts, restarts, 0, lost))
+    # With a replica on which we gave notice, we are the last in line for any seat.
+    return {"previous": replica, "timeout": node.job.replica_options("auto")["restart_timeout"]}
+
+
+def _describe_restart(event: Restarting, leaving: tuple[int, ...], failure: Failure) -> str:
     if not leaving:
         return f"restart {event.restart} of {event.max_restarts}"
-    who = f"the {'unfit' if unfit else 'preempted'} {name_nodes(leaving)}"
+    if failure.gives_up_its_seat:
+        return (
+            f"{printable(failure.host or '')} has caused two failures in a row, so a spare takes "
+            f"its seat as node {failure.node}; no restart is spent"
+        )
+    who = f"the {'unfit' if failure.kind == Kind.before_attempt else 'preempted'} "
+    who += name_nodes(leaving)
     text = f"re-forming to replace {who}; no restart is spent"
     if 0 in leaving:
         text += ". A spare cannot lead, so a new launcher must start at the leader's address"

@@ -9,7 +9,6 @@ import enum
 import logging
 import os
 import signal
-import socket
 import time
 import traceback
 from contextlib import suppress
@@ -19,7 +18,7 @@ from trio_replica_commands.plumbing import leaves, try_to_write
 from trio_replica_commands.signals import signal_name
 from trio_replica_commands.wording import describe_error
 
-from .failure import Failure, on_node
+from .blame.failure import Failure
 from .job import Job
 from .placement import CannotStart
 from .status import NodeStatus, State
@@ -102,14 +101,13 @@ def unfinished(replica: Replica, error: BaseException | None) -> Failure | None:
     if replica.ending and not own:
         return None
     cause = _describe(own[0]) if own else "its launcher was stopped"
-    host = socket.gethostname()
-    return Failure(printable(on_node(replica.rank, host, cause)), rank=replica.rank, host=host)
+    return Failure.on_node(replica.rank, printable(cause))
 
 
 def write_termination_log(failure: Failure) -> None:
     """`kubectl describe` shows this. Outside Kubernetes there is no such file, and we make none."""
     lines = [failure.message, *failure.details()]
-    quoted = "".join(f"| {printable(line)}\n" for line in failure.stderr).encode()
+    quoted = "".join(f"| {printable(line)}\n" for line in failure.lines).encode()
     with suppress(OSError), open(TERMINATION_LOG, "r+b") as file:
         theirs = file.read(_MOST_BYTES // 4)  # A child may have left a message of its own.
         room = _MOST_BYTES - len(theirs)
@@ -127,7 +125,7 @@ async def write_error_file(failure: Failure) -> None:
         return
     import json
 
-    extra = {"py_callstack": "\n".join(failure.stderr), "timestamp": str(int(time.time()))}
+    extra = {"py_callstack": "\n".join(failure.lines), "timestamp": str(int(time.time()))}
     error = {"message": failure.message, "extraInfo": extra, "errorCode": failure.exit_code}
 
     def write() -> None:

@@ -37,7 +37,7 @@ PLACEHOLDER = re.compile(
 # A warm start must do without these of a child's variables, until its attempt has come.
 NEW_IN_EACH_ATTEMPT = (
     *("MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RESTART_COUNT"),
-    *(f"TRIO_REPLICA_{name}" for name in ("ADDR", "NAME", "PROGRESS_FILE", "STACKS_FILE")),
+    *(f"TRIO_REPLICA_{name}" for name in ("ADDR", "NAME", "PROGRESS_FILE", "EVIDENCE_FOLDER")),
 )
 SETTLED_BY_AN_ASSEMBLY = (
     *("RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR"),

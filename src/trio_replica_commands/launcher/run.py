@@ -16,14 +16,15 @@ from ..security import SecurityOptions
 from ..signals import exiting_on, fatal_signals, run_and_exit, signal_name
 from ..wording import word_record
 from . import torchrun
+from .blame.failure import Failure
 from .command import CommandOptions
-from .failure import Failure
-from .inquiry.hangs import HangOptions
+from .hangs import HangOptions
 from .job import ConfigOptions, Job, read_job
 from .meeting import MeetingOptions
 from .outcome import exit_code, our_error, stopped_before, write_termination_log
 from .output import OutputOptions
 from .output.console import Console
+from .own_log import OwnLog
 from .readiness import ReadinessOptions
 from .restarts import RestartOptions
 from .server_policy import ServingOptions
@@ -116,9 +117,12 @@ def _launch(job: Job, log_format: str) -> NoReturn:
     handler = configure_logging(log_format, console.log)
     handler.addFilter(LibraryLines(local=job.meeting.local, animated=console.animated))
     handler.addFilter(word_record)
+    own_log = OwnLog(console, log_format)
+    if job.output.keeps_logs:
+        handler.addFilter(own_log.keep)
     gc.freeze()  # Otherwise our exit, which a scheduler waits for, is mostly garbage collection.
     faulthandler.enable(2)  # SIGSEGV and its kind cannot be survived, but need not be silent.
-    supervisor = Supervisor(job, console)
+    supervisor = Supervisor(job, console, own_log)
     run_and_exit(supervisor.run, signals_to_catch(job), supervisor.clock)
 
 

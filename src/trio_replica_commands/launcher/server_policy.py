@@ -14,9 +14,8 @@ from ..options import flag, seconds_or_inf, seconds_or_zero, switch
 from ..signals import signal_name
 from ..wording import name_nodes
 from .attempt import Attempt, Judgement, Policy, Step
+from .blame.failure import NO_RESTART, Kind
 from .children import ChildRecord
-from .diagnosis.facts import Kind
-from .failure import NO_RESTART
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -115,7 +114,7 @@ class ServerPolicy(Policy):
         self._draining.set()
         attempt.waiting_to_start.cancel()
         attempt.probing.cancel()
-        attempt.observer.progress.excuse()
+        attempt.progress.excuse()
         if attempt.is_live:
             attempt.announce(Step.draining)
 

@@ -13,7 +13,7 @@ import trio
 
 from trio_replica_commands.signals import fatal_signals, signal_name
 
-from .failure import Failure
+from .blame.failure import Failure
 from .job import Job
 from .node import Node
 from .outcome import Success, stopped_before

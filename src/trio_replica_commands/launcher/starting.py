@@ -2,17 +2,15 @@
 
 import logging
 import os
-import re
-import shutil
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from trio_replica import Child
 
 from .children import OpenChild
-from .command import SECRET_VARIABLES
+from .command import SECRET_VARIABLES, is_python, with_its_interpreter
 from .job import Job
 from .meeting import Rank
 from .output.console import Console
@@ -26,11 +24,6 @@ logger = logging.getLogger("trio_replica.run")
 
 _FOLDER = Path(__file__).with_name("hook")
 
-# As in `${PYTHONPATH:-/app}`, or `[ -z "$PYTHONPATH" ] && PYTHONPATH=/app`.
-_HAS_A_DEFAULT = re.compile(r"""\{PYTHONPATH:?[-=][^}]|-z\s+"?\$\{?PYTHONPATH""")
-_AVOIDS_AN_EMPTY_ENTRY = re.compile(r"\{PYTHONPATH:?\+")
-_SCRIPT_BYTES = 64 * 1024
-
 
 @asynccontextmanager
 async def open_starter(job: Job, rank: Rank, console: Console) -> AsyncIterator[OpenChild]:
@@ -43,8 +36,8 @@ async def open_starter(job: Job, rank: Rank, console: Console) -> AsyncIterator[
         stdout: BinaryIO | None,
         stderr: BinaryIO | None,
     ) -> AbstractAsyncContextManager[Child]:
-        if warm_starts or not job.hangs.no_stacks:
-            environ = environ | hook_environ(environ, argv)
+        if warm_starts or _wants_the_hook(job, argv, environ):
+            environ = environ | hook_environ(environ)
         if warm_starts:
             return warm_starts[local_rank].open_child(argv, environ, stdout, stderr)
         return job.command.open_cold(local_rank, argv, environ, stdout, stderr)
@@ -83,7 +76,7 @@ async def _prepare_warm_starts(
     return await stack.enter_async_context(
         open_warm_starts(
             command=words,
-            environs=[environ | hook_environ(environ, words) for environ in environs],
+            environs=[environ | hook_environ(environ) for environ in environs],
             open_cold=command.open_cold,
             volatile=[*NEW_IN_EACH_ATTEMPT, *secrets],
             unknown_before_assembly=SETTLED_BY_AN_ASSEMBLY,
@@ -94,24 +87,21 @@ async def _prepare_warm_starts(
     )
 
 
-def hook_environ(environ: Mapping[str, str], argv: Sequence[str]) -> dict[str, str]:
-    """What to add to `environ`, to get `hook/sitecustomize.py` into a child's Python.
+def _wants_the_hook(job: Job, argv: list[str], environ: dict[str, str]) -> bool:
+    """A shell script may notice that PYTHONPATH is no longer unset, as in `${PYTHONPATH:-/app}`.
 
-    A shell script may notice that PYTHONPATH is no longer unset.
+    So any command but Python gets the hook only if that is set already, or the user needs stacks.
     """
+    if job.hangs.no_stacks:
+        return False
+    if environ.get("PYTHONPATH") or job.hangs.hang_timeout is not None or job.readiness.any_probe:
+        return True
+    return is_python(with_its_interpreter(argv, environ)[0])
+
+
+def hook_environ(environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ`, to get `hook/sitecustomize.py` into a child's Python."""
     theirs = environ.get("PYTHONPATH")
     if theirs:
         return {"PYTHONPATH": f"{_FOLDER}{os.pathsep}{theirs}", "TRIO_REPLICA_PATH_WAS_EMPTY": ""}
-    script = "\n".join([*argv, *map(_read, argv[:3])])
-    if _HAS_A_DEFAULT.search(script):
-        return {}  # It would lose its own path, which is worse than having no stacks.
-    was_empty = "" if _AVOIDS_AN_EMPTY_ENTRY.search(script) else "1"
-    return {"PYTHONPATH": str(_FOLDER), "TRIO_REPLICA_PATH_WAS_EMPTY": was_empty}
-
-
-def _read(word: str) -> str:
-    path = word if os.path.isfile(word) else shutil.which(word)
-    if path and not path.endswith(".py"):
-        with suppress(OSError), open(path, encoding="latin-1") as file:
-            return file.read(_SCRIPT_BYTES)
-    return ""
+    return {"PYTHONPATH": str(_FOLDER), "TRIO_REPLICA_PATH_WAS_EMPTY": "1"}

@@ -5,6 +5,7 @@ A status changes only in `observe`, which is given the library's events and the 
 
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,8 +34,9 @@ from trio_replica_commands.wording import name_nodes
 from ..options import flag
 from ..plumbing import quoted
 from .attempt import Attempt, Step
+from .blame.failure import Failure, Kind
+from .blame.history import History
 from .children import ChildRecord
-from .failure import Failure
 from .output.console import Console
 
 _BAR_WIDTH = 20
@@ -96,7 +98,9 @@ class NodeStatus:
         self.nnodes = nnodes
         self.attempt = 0
         self.restarts_spent = 0
-        self.failures = 0
+        self.failures = Counter[tuple[Kind, int | None]]()  # by kind and node
+        self.history = History()
+        self.ended_at = 0.0  # when the latest replica did, as `time.time()` gives it
         self.preemptions = 0
         self.last_failure: Failure | None = None
         self._changed = trio.lowlevel.ParkingLot()
@@ -182,6 +186,7 @@ class NodeStatus:
             # An attempt
             case Assembled(attempt=attempt):
                 self.attempt, self.state = attempt, State.starting
+                self.history.assembled(attempt)
                 self._set_missing(set())
             case Began(attempt):
                 self.current = attempt
@@ -190,17 +195,24 @@ class NodeStatus:
                 self._awaits_before_attempt = event is Step.before_attempt_began
             case Step.ready if self.state == State.starting:
                 self.state = State.running
+                self.history.is_ready()
             case Step.done:
                 self.state = State.done
             case Step.draining:
                 self.state = State.draining
-            case Step.stopping | Ended():
+            case Step.stopping:
                 self.state = State.stopping
+            case Ended():
+                self.state, self.ended_at = State.stopping, time.time()
 
             # A restart
             case Failed(failure, for_a_preemption):
                 self.preemptions += for_a_preemption
-                self.failures += not for_a_preemption
+                if not for_a_preemption:
+                    # A peer sends this number, and must not be able to add series without end.
+                    node = failure.node if failure.node in range(self.nnodes) else None
+                    self.failures[failure.kind, node] += 1
+                self.history.failed(failure, self.ended_at)
                 if not failure.orderly:
                     self.last_failure = failure
             case Restarting(attempt=attempt, restart=restart):

@@ -4,17 +4,20 @@ import errno
 import logging
 import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import trio
 
 from trio_replica.launching import Address, make_room_for
 
-from .failure import Failure, log_own_children
+from .blame import history
+from .blame.failure import Failure
 from .job import Job
 from .network import explain_loopback
-from .node import Node, run_node, spent_its_restarts
+from .node import Node, log_own_children, run_node, spent_its_restarts
 from .outcome import Success, exit_code, our_error, write_error_file, write_termination_log
 from .output.console import Console
+from .own_log import OwnLog
 from .restarts.leftovers import Leftovers
 from .signals import SignalRouter
 from .status import NodeStatus, State, show_progress
@@ -30,7 +33,7 @@ _LOOPBACK_SECONDS = 5  # Nodes that really are on one host have usually met by t
 
 
 class Supervisor:
-    def __init__(self, job: Job, console: Console) -> None:
+    def __init__(self, job: Job, console: Console, own_log: OwnLog) -> None:
         ranks = (
             range(job.meeting.rendezvous.nnodes)
             if job.meeting.local
@@ -38,8 +41,9 @@ class Supervisor:
         )
         self._job = job
         self._console = console
+        self._own_log = own_log
         self._leftovers = Leftovers(job.restarts)
-        self._nodes = [Node(job, console, rank, self._leftovers) for rank in ranks]
+        self._nodes = [Node(job, console, own_log, rank, self._leftovers) for rank in ranks]
         self.clock = PausingClock()
         self._signals = SignalRouter(job, console, self._nodes, self.clock)
 
@@ -56,7 +60,9 @@ class Supervisor:
                 write_termination_log(outcome)
                 await write_error_file(outcome)
                 await self._leftovers.log_new()
-                self._log_last_words(outcome)
+            self._log_last_words(outcome)
+            if self._job.output.keeps_logs:
+                await self._own_log.open_in(Path(self._job.output.log_dir or ""))
             if self._job.serve:
                 self._console.hurry()  # A server ends because some node was told to stop.
             succeeded = isinstance(outcome, Success)
@@ -116,18 +122,32 @@ class Supervisor:
         # The first node to end made the others leave, so it has the cause. But a node's own
         # trouble, such as a child that is stuck, is in no other node's verdict.
         for outcome in outcomes:
-            if isinstance(outcome, Failure) and outcome.rank is None:
+            if isinstance(outcome, Failure) and not outcome.ended_an_attempt:
                 return outcome
         return next(iter(outcomes), None) or our_error(None)
 
-    def _log_last_words(self, failure: Failure) -> None:
+    def _log_last_words(self, outcome: Success | Failure) -> None:
+        first = self._nodes[0]
+        if isinstance(outcome, Success):
+            _log_the_attempts(first.status, "succeeded" if outcome is Success.finished else "ended")
+            return
         for node in self._nodes:
-            log_own_children(node.status.rank, node.status.launched(), failure)
-        if failure.rank is not None and spent_its_restarts(self._nodes[0]):
-            logger.error(
-                f"giving up: all of --max-restarts {self._job.restarts.max_restarts} are spent"
-            )
-        failure.log("first failure: " if failure.rank is not None else "")
+            log_own_children(node.status, outcome)
+        if outcome.ended_an_attempt:
+            first.status.history.failed(outcome, first.status.ended_at)
+            if spent_its_restarts(first):
+                limit = self._job.restarts.max_restarts
+                logger.error(f"giving up: all of --max-restarts {limit} are spent")
+        outcome.log("first failure: " if outcome.ended_an_attempt else "")
+        _log_the_attempts(first.status, "ended")
+
+
+def _log_the_attempts(status: NodeStatus, last_state: str) -> None:
+    """Only for a job that has restarted. Somebody may read this days after the first failure."""
+    attempts = status.history.with_the_current(last_state)
+    if len(attempts) > 1:
+        facts = {"attempts": attempts, "details": history.describe(attempts)}
+        logger.info("the job's attempts:", extra=facts)
 
 
 async def explain_a_slow_assembly(status: NodeStatus, leader_host: str) -> None:

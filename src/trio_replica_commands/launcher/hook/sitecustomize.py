@@ -44,7 +44,7 @@ def _main():  # type: () -> None
     finally:
         if standby and not _start("standby", standby):
             os._exit(1)  # Going on would run the script before its time.
-        _start("stacks", os.environ.get("TRIO_REPLICA_STACKS_FILE"))
+        _start("evidence", os.environ.get("TRIO_REPLICA_EVIDENCE_FOLDER"))
         _start("imports", os.environ.pop("TRIO_REPLICA_IMPORTS_FILE", None))
 
 

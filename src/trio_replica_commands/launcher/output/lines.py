@@ -11,6 +11,8 @@ long, they start a new line, and the rest of the interrupted one gets a prefix o
 import codecs
 import math
 import re
+import time
+from collections import deque
 
 import trio
 
@@ -26,6 +28,7 @@ _BACKLOG_BYTES = 2048  # A full pipe or terminal holds more than this, and a pro
 TAIL_LINES = 12
 _LINE_LENGTH = 500
 _TAIL_BYTES = 128 * 1024  # A script's farewell may put its error far from the end.
+_PIECE_SECONDS = 0.1  # How exactly we know when each part of the tail was written.
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")  # They set colours and move the cursor.
 
 
@@ -180,14 +183,27 @@ class Tail:
     """The end of a child's standard error, as a terminal would show it."""
 
     def __init__(self) -> None:
-        self._data = bytearray()
+        self.last_write = 0.0  # as `time.time()` gives it, which the child's own records use too
+        self._pieces: deque[tuple[float, bytearray]] = deque()  # Each has when it began.
+        self._size = 0
 
     def write(self, data: bytes) -> None:
-        self._data += data
-        del self._data[:-_TAIL_BYTES]
+        self.last_write = time.time()
+        if not self._pieces or self.last_write > self._pieces[-1][0] + _PIECE_SECONDS:
+            self._pieces.append((self.last_write, bytearray()))
+        self._pieces[-1][1].extend(data)
+        self._size += len(data)
+        while self._size > _TAIL_BYTES:
+            oldest = self._pieces[0][1]
+            count = min(self._size - _TAIL_BYTES, len(oldest))
+            del oldest[:count]
+            self._size -= count
+            if not oldest:
+                self._pieces.popleft()
 
-    def lines(self) -> list[str]:
-        return shown_lines(self._data.decode(errors="backslashreplace"))
+    def lines(self, since: float = 0) -> list[str]:
+        recent = (piece for began, piece in self._pieces if began + _PIECE_SECONDS >= since)
+        return shown_lines(b"".join(recent).decode(errors="backslashreplace"))
 
     def last_lines(self) -> list[str]:
         return self.lines()[-TAIL_LINES:]

@@ -20,8 +20,8 @@ import trio
 
 from trio_replica.launching import Address
 
-from ..diagnosis.machine import family_of
 from ..network import can_listen_at
+from ..processes import family_of
 
 _PROC = Path("/proc")
 _ESTABLISHED, _LISTENING = "01", "0A"  # a socket's states in /proc/net/tcp

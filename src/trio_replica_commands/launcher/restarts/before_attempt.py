@@ -23,8 +23,7 @@ from trio_replica import Replica, open_child, printable
 
 from ...signals import signal_name
 from ...wording import name_nodes
-from ..diagnosis.facts import Kind
-from ..failure import FailureData
+from ..blame.failure import Failure, Kind
 from ..output.console import Console
 from ..output.lines import Tail
 from ..output.relay import Relay
@@ -138,8 +137,14 @@ class BeforeAttempt:
                 detail += "; those nodes leave" if others else "; that node leaves"
             else:
                 detail += why_final
-            data = FailureData(own.exit_code, own.lines, kind=Kind.before_attempt)
-            data.fail_replica(replica, detail, final=why_final is not None)
+            failure = Failure.on_node(
+                replica.rank,
+                detail,
+                exit_code=own.exit_code,
+                kind=Kind.before_attempt,
+                lines=tuple(own.lines),
+            )
+            failure.announce(replica, final=why_final is not None)
         await trio.sleep_forever()
 
     def _why_final(self, failed: dict[int, int], nnodes: int, spares: int) -> str | None:

@@ -24,7 +24,7 @@ from trio_replica import Assembled, Ended, Event, Replica
 from trio_replica.launching import from_ranges, to_ranges
 from trio_replica_commands.wording import name_nodes
 
-from ..failure import NodeRanges
+from ..blame.failure import NodeRanges
 from ..meeting import Meeting
 from ..placement import gather_from_all
 

@@ -13,8 +13,6 @@ import array
 import logging
 import os
 import re
-import shlex
-import shutil
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -27,6 +25,8 @@ import msgspec
 import trio
 
 from trio_replica import Child, ChildStuck, open_child, printable
+
+from ..command import is_python, with_its_interpreter
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -390,17 +390,14 @@ async def _send(
 
 # Whether a command will stop in our hook. One that did not would run the job before its time.
 
-_PYTHON = re.compile(r"python[\d.]*t?")
 _SKIPS_THE_HOOK = re.compile(r"-[bBdiOPqRsuvx]*[IES]")
 _ENDS_THE_OPTIONS = re.compile(r"[^-]|--?$|-[bBdiOPqRsuvx]*[cm]")
 _TAKES_A_VALUE = re.compile(r"-[bBdiOPqRsuvx]*[WX]$|--check-hash-based-pycs$")
-# The second form is pip's, for a Python whose path is long or has a space in it.
-_FIRST_LINE = re.compile(r"""#!(?:/bin/sh\n'''exec' (.*) "\$0" "\$@"|(.*))""")
 
 
 async def _why_not_warm(command: list[str], environ: dict[str, str]) -> str | None:
-    python, *arguments = _with_its_interpreter(command, environ)
-    if not _PYTHON.fullmatch(os.path.basename(python)):
+    python, *arguments = with_its_interpreter(command, environ)
+    if not is_python(python):
         return f"{command[0]} is not Python; give a Python script, or -m and a module"
     words = iter(arguments)
     for word in words:
@@ -433,18 +430,3 @@ async def _why_not_warm(command: list[str], environ: dict[str, str]) -> str | No
     except OSError as error:
         return f"{python} could not be started: {error.strerror}"
     return f"{python} does not run our hook; it must be Python 3.8 or later, and heed PYTHONPATH"
-
-
-def _with_its_interpreter(command: list[str], environ: dict[str, str]) -> list[str]:
-    """For a script such as `vllm`, put first the words that its `#!` line gives."""
-    program = shutil.which(command[0], path=environ.get("PATH"))
-    if program is None or _PYTHON.fullmatch(os.path.basename(program)):
-        return command
-    with suppress(OSError, ValueError), open(program, "rb") as file:
-        line = _FIRST_LINE.match(os.fsdecode(file.read(4096)))
-        if line:
-            words = shlex.split(line[1] or line[2] or "")
-            if words and os.path.basename(words[0]) == "env":
-                words = [word for word in words[1:2] if word != "-S"] + words[2:]
-            return [*words, program, *command[1:]]
-    return command

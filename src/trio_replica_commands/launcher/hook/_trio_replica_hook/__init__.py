@@ -1,6 +1,7 @@
 """The parts of `../sitecustomize.py`. A child's Python imports this as a top-level package.
 
-`stacks` answers when the launcher asks where the process is. The other three are for `--warm`:
+`evidence` tells the launcher of the process's errors, stacks and collectives. The other three are
+for `--warm`:
 
 - `imports` has the list of modules that may be imported early. In a running child, it notes which
   of them the job imports, and what the script had changed by then.

@@ -1,7 +1,7 @@
 """Writing an attempt's `report.json`, and each RANK's `stacks.txt`, once its children have gone.
 
 By then the replica has ended, so a node can no longer ask the others how their children ended. But
-nodes often share the folder. So each leaves its own part there, and `merging` makes them one.
+nodes often share the folder. So each leaves its own part there, which `report_merging` joins.
 """
 
 import logging
@@ -12,18 +12,17 @@ from trio_replica_commands.plumbing import try_to_write
 from trio_replica_commands.signals import signal_name
 
 from ..children import ChildRecord, Children
-from ..failure import Failure
-from ..job import Job
 from ..output.log_files import rank_folder
 from ..placement import Placement
-from . import format
-from .merging import write_merged
+from . import report_format as format
+from .failure import Failure
+from .report_merging import write_merged
 
 logger = logging.getLogger("trio_replica.run")
 
 
 async def write_report(
-    job: Job, children: Children, failure: Failure | None, started: float
+    children: Children, failure: Failure | None, started: float, *, serves: bool, max_restarts: int
 ) -> None:
     """`started` is `time.time()` at the assembly."""
     folder, placement = children.log_folder, children.placement
@@ -33,15 +32,15 @@ async def write_report(
         replica_id=placement.replica_id,
         attempt=placement.attempt,
         outcome="succeeded" if failure is None else "preempted" if failure.orderly else "failed",
-        cause=_cause(failure) if failure else None,
-        suspects=format.suspects(failure.stacks) if failure else [],
-        stacks=format.groups(failure.stacks, placement.world_size) if failure else [],
+        cause=_cause(failure, placement.world_size) if failure else None,
+        suspects=format.suspects(failure.suspects) if failure else [],
+        stacks=format.groups(failure.groups, placement.world_size) if failure else [],
         run_started_at=format.moment(placement.run_started / 1e6),
         started_at=format.moment(started),
         ended_at=format.moment(time.time()),
-        restarts=format.Restarts(placement.restarts_spent, job.restarts.max_restarts),
+        restarts=format.Restarts(placement.restarts_spent, max_restarts),
         nnodes=placement.nnodes,
-        ranks=_as_heard_of(job, placement, failure),
+        ranks=_as_heard_of(placement, failure, serves),
     )
     launched = {child.rank: child for child in children.launched()}
     node = placement.node_rank
@@ -59,32 +58,36 @@ async def write_report(
         logger.warning(f"cannot write the report in {folder}: {cause}")
 
 
-def _cause(failure: Failure) -> format.Cause:
+def _cause(failure: Failure, size: int) -> format.Cause:
     return format.Cause(
         kind=failure.kind.value,
         message=failure.message,
         exit_code=failure.exit_code,
-        node=failure.rank,
+        node=failure.node,
         host=failure.host,
-        rank=failure.child_rank,
+        rank=failure.rank,
         error=failure.error,
-        lines=list(failure.stderr),
+        lines=list(failure.lines),
         followed=list(failure.followed),
+        evidence=failure.evidence.value,
+        ranks=format.ranks(failure.ranks, size),
+        gave_up_its_seat=failure.gives_up_its_seat,
     )
 
 
-def _as_heard_of(job: Job, placement: Placement, failure: Failure | None) -> list[format.Rank]:
+def _as_heard_of(placement: Placement, failure: Failure | None, serves: bool) -> list[format.Rank]:
     """Every RANK, with what the end of the replica tells of it."""
     ranks = [
         format.Rank(rank=rank, node=node)
         for node, on_node in enumerate(placement.ranks_by_node)
         for rank in on_node
     ]
+    returncodes = dict(failure.returncodes) if failure else {}
     for each in ranks:
-        if failure is None and not job.serve:
+        if failure is None and not serves:
             each.ending, each.exit_code = "exited", 0
-        elif failure and each.rank in failure.returncodes:
-            _set_ending(each, failure.returncodes[each.rank])
+        elif each.rank in returncodes:
+            _set_ending(each, returncodes[each.rank])
     return ranks
 
 

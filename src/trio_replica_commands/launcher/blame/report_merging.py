@@ -20,8 +20,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ..diagnosis.facts import Kind
-from .format import Rank, Report
+from .failure import Kind
+from .report_format import Rank, Report
 
 T = TypeVar("T")
 

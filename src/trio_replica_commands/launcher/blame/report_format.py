@@ -1,9 +1,11 @@
 """Version 1 of `report.json`, as docs/report.md explains it.
 
-Users keep these files, so a field may be added here but never changed or removed. That is why these
-are not the records that nodes send each other, which any release may change.
+Users keep these files, so a field may be added here but never changed or removed. It needs a
+default, so that an older file still opens. That is why these are not the records that nodes send
+each other, which any release may change.
 """
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -11,7 +13,7 @@ from msgspec import Struct
 
 from trio_replica.launching import from_ranges
 
-from ..diagnosis import facts
+from . import failure
 
 VERSION = 1
 
@@ -45,6 +47,9 @@ class Cause(Struct, kw_only=True):
     error: str | None
     lines: list[str]
     followed: list[str]
+    evidence: str | None = None
+    ranks: list[int] = []
+    gave_up_its_seat: bool = False
 
 
 class Rank(Struct, kw_only=True):
@@ -87,17 +92,21 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def suspects(stacks: facts.Stacks) -> list[Suspect]:
-    return [Suspect(each.rank, each.node, each.host, each.reason) for each in stacks.suspects]
+def suspects(found: Iterable[failure.Suspect]) -> list[Suspect]:
+    return [Suspect(each.rank, each.node, each.host, each.reason) for each in found]
 
 
-def groups(stacks: facts.Stacks, size: int) -> list[StackGroup]:
+def ranks(ranges: failure.Ranges, size: int) -> list[int]:
     """`size` bounds the RANKs, whatever ranges a peer has sent."""
+    return list(from_ranges((max(first, 0), min(last, size - 1)) for first, last in ranges))
+
+
+def groups(found: Iterable[failure.Group], size: int) -> list[StackGroup]:
     return [
         StackGroup(
-            list(from_ranges((max(first, 0), min(last, size - 1)) for first, last in group.ranks)),
+            ranks(group.ranks, size),
             group.place,
             [Frame(frame.file, frame.line, frame.function) for frame in group.frames],
         )
-        for group in stacks.groups
+        for group in found
     ]

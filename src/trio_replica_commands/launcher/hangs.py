@@ -22,8 +22,12 @@ import trio
 
 from trio_replica import Replica
 
-from ...options import flag, seconds_or_inf, switch
-from ..children import ChildRecord, Children
+from ..options import flag, seconds_or_inf, switch
+from .children import ChildRecord, Children
+
+JOBS_STARTUP_SECONDS = (
+    1800  # A job that hangs before its first word must not hold its GPUs for ever.
+)
 
 _CHANNEL = "progress"
 _LONGEST_PAUSE = 5  # It bounds how far `/status` can lag behind another node's progress.
@@ -44,9 +48,10 @@ class HangOptions:
         math.inf,
         seconds_or_inf,
         "SECONDS",
-        "Time for the first progress, or for the probe or --worker-port to pass.",
+        "Time for the first progress, or for the probe or --worker-port to pass. In a job with "
+        f"--hang-timeout, the default is {JOBS_STARTUP_SECONDS}, or that timeout if it is longer.",
     )
-    no_stacks: bool = switch("Put no hook for reading stacks into Python children.")
+    no_stacks: bool = switch("Put no hook for errors and stacks into Python children.")
 
 
 class Quiet(msgspec.Struct, frozen=True):
