@@ -57,12 +57,14 @@ def start(folder: str) -> None:
     answerer.begin(with_a_thread=True)
 
     def on_exit() -> None:
+        answerer.retire()  # Python ends a thread that outlives it in a way that can crash.
         errors.save_at_exit()
         answerer.save_record("final")
         answerer.end()
 
     def on_hard_exit(status: object = 0) -> None:
-        errors.note_exit(status)
+        if status:
+            errors.note(sys.exc_info()[1], errors.main_thread, is_exiting=True)  # in any thread
         errors.save_at_exit()
         answerer.end()  # The record is left out, since this exit must not wait for a GPU.
 
@@ -72,18 +74,39 @@ def start(folder: str) -> None:
         caller = sys._getframe().f_back
         answerer.begin_in_a_fork(with_a_thread=_is_multiprocessings(caller))
 
-    # However a script shows an error, it writes or exits while it is handling the exception.
+    # However a script shows an error, it writes, logs or exits while it handles the exception.
     for stream in sys.stdout, sys.stderr:
         if stream is not None:
             _call_first(stream, "write", errors.note_output)
     _call_first(sys, "exit", errors.note_exit)
     _call_first(os, "_exit", on_hard_exit)
     atexit.register(_quietly(on_exit))
+    _call_at_each_log_record(errors.note_output)
+    for name in "unshare", "setns":  # Some namespaces are only for a process with one thread.
+        if hasattr(os, name):
+            _call_first(os, name, lambda *args, **kwargs: answerer.retire())
     os.register_at_fork(
         before=_quietly(answerer.pause),
         after_in_parent=_quietly(answerer.resume),
         after_in_child=_quietly(after_fork),
     )
+
+
+def _call_at_each_log_record(callback: Callable[..., object]) -> None:
+    """`logging` is slow to import, so we wait for the script to do that.
+
+    Its import ends by registering an exit handler, and each record asks for its level's name.
+    """
+
+    def on_register(function: object, /, *args: object, **kwargs: object) -> None:
+        logging = sys.modules.get("logging")
+        if logging and function is logging.shutdown:
+            _call_first(logging, "getLevelName", callback)
+
+    if hasattr(sys.modules.get("logging"), "getLevelName"):
+        _call_first(sys.modules["logging"], "getLevelName", callback)
+    else:
+        _call_first(atexit, "register", on_register)
 
 
 # Errors
@@ -104,10 +127,11 @@ class _Errors:
         self._is_unsaved = False
         self._saved_at = 0.0
         self._main_thread_failed_at = 0.0
+        self._caught: object = None  # It identifies an exception, without keeping it alive.
 
     def note_output(self, text: object = "") -> None:
         # This runs at every write, so the usual case must be quick.
-        if sys.exc_info()[1] is not None or hasattr(sys, "last_value"):
+        if sys.exc_info()[1] is not None or "last_value" in sys.__dict__:
             self.note(sys.exc_info()[1], get_ident())
 
     def note_exit(self, status: object = None) -> None:
@@ -123,7 +147,7 @@ class _Errors:
         """`thread` is handling that exception, if any. One that ended the main thread wins."""
         if self._is_busy or self._facts["uncaught"]:
             return
-        uncaught = _uncaught_exception()
+        uncaught = self._uncaught_exception()
         if uncaught is None and self._facts["exited_with_it"] and not is_exiting:
             return  # The script is cleaning up, and its errors now are consequences.
         error = handled if uncaught is None else uncaught
@@ -161,19 +185,31 @@ class _Errors:
         self._is_unsaved = bool(self._facts["chain"])
         self.save()
 
+    def _uncaught_exception(self) -> BaseException | None:
+        """Python keeps it in `sys.last_value`, whoever has `sys.excepthook`."""
+        error: BaseException | None = getattr(sys, "last_value", None)
+        is_embedded = getattr(sys, "argv", [""]) == [""]
+        if error is None or is_embedded or sys.flags.inspect or hasattr(sys, "ps1"):
+            return None  # Those go on after an exception.
+        # pytest and debuggers set that variable too, for an exception that they have caught.
+        first = error.__traceback__
+        if not (_is_the_scripts_top(first.tb_frame) if first else isinstance(error, SyntaxError)):
+            return None
+        identity = id(error), first and first.tb_lasti  # A later exception may get the same id.
+        if _is_in_the_script(sys._current_frames().get(self.main_thread)):
+            self._caught = identity
+        return None if identity == self._caught else error
 
-def _uncaught_exception() -> BaseException | None:
-    """Python keeps it in `sys.last_value`, whoever has `sys.excepthook`."""
-    error: BaseException | None = getattr(sys, "last_value", None)
-    is_embedded = getattr(sys, "argv", [""]) == [""]
-    if error is None or is_embedded or sys.flags.inspect or hasattr(sys, "ps1"):
-        return None  # Those go on after an exception.
-    if error.__traceback__ is None:
-        return error if isinstance(error, SyntaxError) else None
-    # pytest and debuggers set that variable too, for an exception that they have caught.
-    frame = error.__traceback__.tb_frame
-    is_outermost = frame.f_code.co_name in ("<module>", "_run_module_as_main")
-    return error if is_outermost and frame.f_back is None else None
+
+def _is_the_scripts_top(frame: FrameType) -> bool:
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+
+
+def _is_in_the_script(frame: FrameType | None) -> bool:
+    """Once the script has ended, the main thread runs only `sys.excepthook` and exit handlers."""
+    while frame is not None and not _is_the_scripts_top(frame):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _has_reached_the_top(error: BaseException) -> bool:
@@ -210,7 +246,9 @@ def _describe(error: BaseException) -> dict[str, object]:
         name = f"{module}.{name}"
     try:
         message = str(error.msg if isinstance(error, SyntaxError) else error)
-    except Exception:
+    except Exception as failure:
+        if _is_a_signal_handlers(failure):
+            raise
         message = ""
     frames = []
     step = error.__traceback__
@@ -237,6 +275,7 @@ class _Answerer:
         self._path = ""
         self._wants_a_thread = False
         self._running: Any = None  # A lock that the present thread holds until it ends.
+        self._paused_by: set[int] = set()  # Several threads may fork at once.
         self._native_id = 0
         self._has_its_parents_record = False
 
@@ -253,10 +292,15 @@ class _Answerer:
 
     def begin_in_a_fork(self, *, with_a_thread: bool) -> None:
         self._running, self._wants_a_thread = None, False
+        self._paused_by.clear()
         self._has_its_parents_record = _torchs_world() is not None
         if self._has_its_fifo():
             os.close(self._descriptor)
         self.begin(with_a_thread=with_a_thread)
+
+    def retire(self) -> None:
+        self._wants_a_thread = False
+        self.pause()
 
     def end(self) -> None:
         os.unlink(self._path)
@@ -266,13 +310,15 @@ class _Answerer:
         return self._identity is not None and _identify(self._descriptor) == self._identity
 
     def resume(self) -> None:
-        if not self._wants_a_thread:
+        self._paused_by.discard(get_ident())
+        if self._paused_by or self._running is not None or not self._wants_a_thread:
             return
         running = allocate_lock()
         running.acquire()
         # A thread inherits the mask, so ours never takes a signal that was meant for the script.
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
         try:
+            _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             self._running = running
             start_new_thread(self._run, (running,))
         except RuntimeError:  # Python is exiting, or may have no more threads.
@@ -282,14 +328,24 @@ class _Answerer:
 
     def pause(self) -> None:
         """Python warns of a fork by a process that has threads, so ours ends before each."""
+        self._paused_by.add(get_ident())
         running, self._running = self._running, None
-        if running is None or not self._has_its_fifo():
+        if running is None:
             return
-        os.write(self._descriptor, _WAKE_UP)
+        _quietly(self._wake_the_thread)()
         deadline = time() + _PAUSE_SECONDS
         running.acquire(timeout=_PAUSE_SECONDS)
         while os.path.exists(f"/proc/self/task/{self._native_id}") and time() < deadline:
             sleep(0)
+
+    def _wake_the_thread(self) -> None:
+        if self._has_its_fifo():
+            os.write(self._descriptor, _WAKE_UP)
+            return
+        # A daemon closes every descriptor and then forks, while our thread is still in `poll`.
+        descriptor = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)
+        os.write(descriptor, _WAKE_UP)
+        os.close(descriptor)
 
     def _run(self, running: Any) -> None:
         self._native_id = get_native_id()
@@ -425,22 +481,47 @@ def _quietly(function: Callable[..., object]) -> Callable[..., None]:
 
 def _call_first(owner: Any, name: str, callback: Callable[..., object]) -> None:
     """Give `callback` the arguments of each call of a function, before the call."""
-    function = getattr(owner, name)
+    wrapper = _Wrapper(getattr(owner, name), callback)
+    wrapper.__module__ = getattr(owner, "__name__", "io")  # `pickle` looks for it there.
+    setattr(owner, name, wrapper)
 
-    def wrapper(*args: object, **kwargs: object) -> object:
-        try:  # noqa: SIM105
-            callback(*args, **kwargs)
-        except Exception:
-            pass
+
+class _Wrapper:
+    """A plain function would turn into a method in `class Console: write = sys.stdout.write`."""
+
+    def __init__(self, function: Callable[..., object], callback: Callable[..., object]) -> None:
+        self.__wrapped__, self._callback = function, callback
+        self.__name__ = self.__qualname__ = getattr(function, "__name__", "")
+        self.__doc__ = function.__doc__
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         try:
-            return function(*args, **kwargs)
+            try:
+                self._callback(*args, **kwargs)
+            except RecursionError:
+                pass
+            except Exception as failure:
+                if _is_a_signal_handlers(failure):
+                    raise
+            return self.__wrapped__(*args, **kwargs)
         except BaseException as error:
-            # This keeps our frame out of the script's traceback.
+            # From Python 3.11 on, this keeps our frame out of the script's traceback.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
 
-    # With these names, `pickle` still finds it.
-    wrapper.__module__ = getattr(owner, "__name__", "io")
-    wrapper.__name__ = wrapper.__qualname__ = name
-    wrapper.__doc__ = function.__doc__
-    setattr(owner, name, wrapper)
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def _is_a_signal_handlers(error: Exception) -> bool:
+    """A handler runs amid any code, ours too. What it raises, as for a timeout, is the script's."""
+    handlers = map(_signal.getsignal, _signal.valid_signals())
+    functions = [getattr(handler, "func", handler) for handler in handlers]  # for a `partial`
+    codes = [getattr(function, "__code__", None) for function in functions]
+    step = error.__traceback__
+    while step is not None and step.tb_frame.f_code not in codes:
+        step = step.tb_next
+    return step is not None
