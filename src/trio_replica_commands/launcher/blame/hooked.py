@@ -35,6 +35,7 @@ _POLL_SECONDS = 0.01
 _MOST_PROCESSES = 32
 _MOST_FILES = 512
 _TEXT_BYTES = 256 * 1024
+_DUMPS_BYTES = 16 * 1024 * 1024
 _RECORD_BYTES = 16 * 1024 * 1024
 
 
@@ -119,6 +120,9 @@ class HookedChild:
 
     def tidy(self) -> None:
         """A job may start subprocesses for months, so only the latest ones' files are kept."""
+        with suppress(OSError):  # Each crash of a subprocess adds to this file.
+            if (self._folder / "dumps").stat().st_size > _DUMPS_BYTES:
+                os.truncate(self._folder / "dumps", 0)
         names = self._names()
         if len(names) <= _MOST_FILES:
             return
