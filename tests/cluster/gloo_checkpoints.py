@@ -22,7 +22,10 @@ if checkpoint.exists():
     state = torch.load(checkpoint)
 print(f"RANK {rank} begins at step {state['step']} as pid {os.getpid()}")
 
-for step in range(state["step"], 60):
+first_step = state["step"]
+for step in range(first_step, 60):
+    if step == first_step + 7 and os.environ.get("HAS_A_BAD_GPU"):
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if step == 13:  # Between two checkpoints, so that a failure here loses some work.
         print("at the gate")
         while not (folder / "gate").exists():

@@ -67,6 +67,38 @@ async def test_a_spare_takes_the_rank_of_a_host_that_is_cut_off(network, lab, tm
     await eventually(lambda: not alive(child))
 
 
+async def test_a_host_that_fails_in_every_attempt_gives_its_seat_to_the_spare(
+    network, lab, tmp_path
+):
+    hosts = network.add_hosts(4)
+
+    async def train(folder, bad_host):
+        folder.mkdir()
+        (folder / "gate").touch()
+        line = ["--nnodes=3", *C10D, "--rdzv-endpoint=node0:29400", "--max-restarts=1"]
+        nodes = []
+        for host in hosts:
+            if host is hosts[-1]:  # It comes last, so that it is the spare.
+                await nodes[0].says("started .* as RANK 0")
+            env = {"HAS_A_BAD_GPU": "1"} if host is bad_host else {}
+            nodes.append(await lab.spawn(host.launcher(*line, TRAINING, folder), env=env))
+        assert await exit_codes(nodes) == [0] * 4
+        return nodes
+
+    undisturbed = await weights_of((await train(tmp_path / "undisturbed", None))[:3])
+    assert undisturbed[0] == pytest.approx([0, 1, 2, 3], abs=0.1)
+    leader, bad, worker, spare = await train(tmp_path / "disturbed", hosts[1])
+    assert "RANK 1 begins at step 10 " in spare.out
+    assert await weights_of([leader, spare, worker]) == undisturbed
+    assert "this spare was not needed" in bad.err
+    for node in leader, worker, spare:
+        *_, first, second, third, last = node.err.splitlines()
+        for row in first, second:
+            assert " node1 " in row and "RANK 1 failed: RuntimeError: CUDA error" in row
+        assert third.endswith("succeeded")
+        assert last == "  node1 was the cause of 2 attempts, and gave its seat to a spare"
+
+
 async def test_with_rank_0_on_every_node_the_endpoints_host_leads(network, lab):
     line = ["--nnodes=3", *C10D, "--rdzv-endpoint=node1:29400", "--node-rank=0", *SAYS_RANK]
     first, endpoint, last = network.add_hosts(3)

@@ -6,18 +6,18 @@ import sys
 
 import pytest
 
+from trio_replica_commands.launcher.blame.errors import from_error_file, from_text
+from trio_replica_commands.launcher.blame.facts import Blame
 from trio_replica_commands.launcher.cgroups import count_oom_kills
-from trio_replica_commands.launcher.diagnosis.errors import find_error, read_record
-from trio_replica_commands.launcher.diagnosis.facts import Blame
 from trio_replica_commands.launcher.output.lines import Tail
 
 CLOSED = "RuntimeError('[pair.cc:553] Connection closed by peer [10.0.0.2]:4711')"
 
 
-def quote_in(output):
+def quote_in(output, **options):
     tail = Tail()
     tail.write(output if isinstance(output, bytes) else output.encode())
-    return find_error(tail.lines())
+    return from_text(tail.lines(), **options)
 
 
 def output_of(code):
@@ -102,6 +102,9 @@ def test_a_deep_traceback_keeps_its_innermost_frames_and_fits_a_failure():
         ("  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes.", "peer"),
         ("RuntimeError: Timed out waiting 1800000ms for recv operation to complete", "timeout"),
         ("[rank0]:[E301] [Rank 0] Watchdog caught collective operation timeout: Work", "timeout"),
+        ("RuntimeError: NCCL operation timed out", "timeout"),
+        ("F0104 client.h:77] Terminating process. This indicates that another task died", "peer"),
+        ("DistBackendError: NCCL error in: a.cpp:94, unhandled cuda error", "itself"),
         ("DistStoreError: Timed out after 9 seconds waiting for clients. 1/2 joined.", "timeout"),
         ("DistNetworkError: The server socket has failed to listen. EADDRINUSE", "itself"),
         ("ConnectionResetError: [Errno 104] Connection reset by peer", "unclear"),
@@ -113,6 +116,32 @@ def test_whose_fault_it_sounds_like(line, blame):
     quote = quote_in(f"starting\n{line}\n" + "frame #0: at 0x0 in libc10.so\n" * 60)
     assert quote.blame == blame
     assert line in quote.lines
+
+
+def test_nccl_gives_its_reason_on_a_later_line():
+    message = (
+        "NCCL error in: NCCLUtils.cpp:94, unhandled system error\\nncclSystemError: It failed.\\n"
+        "Last error:\\nsocketProgress: Connection closed by remote peer node2<4711>"
+    )
+    assert quote_in(output_of(f"raise RuntimeError('{message}')")).blame == Blame.peer
+
+
+@pytest.mark.parametrize("between", [0, 300])
+def test_a_handled_traceback_is_not_what_aborted_a_process(between):
+    handled = output_of("raise OSError('handled')") + b"step\n" * between
+    watchdog = b"  what():  [Rank 0] Watchdog caught collective operation timeout: WorkNCCL\n"
+    quote = quote_in(handled + watchdog, was_killed=True)
+    assert quote.blame == Blame.timeout and "OSError" not in quote.headline
+    assert (quote_in(handled, was_killed=True) is None) == bool(between)
+
+
+def test_the_tail_knows_when_it_was_written_and_has_a_bound(monkeypatch):
+    tail = Tail()
+    for second in range(1, 5001):
+        monkeypatch.setattr("time.time", lambda second=second: second)
+        tail.write(b"%099d\n" % second)
+    assert [int(line) for line in tail.lines(since=4999)] == [4999, 5000]
+    assert len(tail.lines()) == 1311
 
 
 def test_output_with_no_error_has_no_quote():
@@ -130,7 +159,7 @@ def test_output_with_no_error_has_no_quote():
 )
 def test_each_shape_of_torchs_error_file(tmp_path, content, headline):
     (file := tmp_path / "error.json").write_text(json.dumps(content))
-    quote = read_record(file)
+    quote = from_error_file(file)
     assert (quote and quote.headline) == headline
 
 
@@ -140,7 +169,7 @@ def test_each_shape_of_torchs_error_file(tmp_path, content, headline):
 def test_an_unfinished_error_file_is_no_error(tmp_path, content):
     if content is not None:
         (tmp_path / "error.json").write_bytes(content)
-    assert read_record(tmp_path / "error.json") is None
+    assert from_error_file(tmp_path / "error.json") is None
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ async def test_every_node_names_the_first_failure_and_exits_with_its_code(lab):
             f"first failure: node 2 on {socket.gethostname()}: "
             f"sh (RANK 2, pid {children[2]}) exited with code 7\n"
             "    | out of memory\\x07\n"
+            "  evidence: how the child ended\n"
         )
     assert f"pid {children[1]}) was killed by SIGTERM, which we sent" in nodes[1].err
     assert not any(map(alive, children))

@@ -1,6 +1,7 @@
 """`--hang-timeout`, and the stacks that go with a hang, a failed probe or a question."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -11,28 +12,30 @@ import pytest
 import trio
 
 from tests.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
-from trio_replica_commands.launcher.inquiry.hangs import Quiet, time_left
+from tests.launcher.recorders import fake_all_reduce
+from trio_replica_commands.launcher.hangs import Quiet, time_left
 
 HEALTH = "--health-addr=127.0.0.1:0"
 SCRIPT = """\
-import os, time
+import os, time; IMPORT
 def fetch():
     time.sleep(600)
 def wait():
-    time.sleep(600)
+    all_reduce()
 print("up", os.getpid()); os.write(2, b"validation error 0.31\\n")
 fetch() if os.environ["RANK"] == "2" else wait()
 """
 ACCOUNT = (
-    r"suspect: RANK 2 \(node \d on \S+\) is at fetch, train.py:3\n"
-    r" *RANKs 0-1: wait, train.py:5\n(?:    .*\n)*"
+    r"suspect: RANK 2 \(node \d on \S+\) is the only one .* it is at fetch, train.py:3\n"
+    r"(?:  evidence: every other RANK was waiting for a peer\n)?"
+    r" *RANKs 0-1: all_reduce, from wait, train.py:5\n(?:    .*\n)*"
     r" *RANK 2: fetch, train.py:3\n"
 )
 
 
 @pytest.fixture
 def script(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "train.py").write_text(SCRIPT.replace("IMPORT", fake_all_reduce(tmp_path)))
     return tmp_path / "train.py"
 
 
@@ -51,6 +54,20 @@ def test_the_time_that_is_left(answers, seconds, words):
     job = SimpleNamespace(hang_timeout=10, startup_timeout=100)
     left, detail = time_left(answers, 30, job)
     assert left == seconds and words in detail
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("", math.inf),
+        ("--hang-timeout 60", 1800),
+        ("--hang-timeout 7200", 7200),
+        ("--hang-timeout 60 --startup-timeout inf", math.inf),
+        ("--hang-timeout 60 --serve", math.inf),
+    ],
+)
+def test_a_job_that_is_watched_for_hangs_is_watched_from_its_start(invoke, flags, seconds):
+    assert invoke(f"{flags} true").hangs.startup_timeout == seconds
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import trio
 from tests.core.story import results, simulate, start
 from tests.launcher.engines import Engine
 from tests.launcher.harness import IDLE, eventually, python
+from tests.launcher.recorders import fake_all_reduce
 from tests.launcher.test_probing import HEALTH, why_not_ready
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.readiness import owners
@@ -63,10 +64,10 @@ async def test_a_childs_error_is_not_shown(lab):
 async def test_a_hung_childs_stack_is_not_shown(lab, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
-        "import os, time\n"
+        f"import os, time; {fake_all_reduce(tmp_path)}\n"
         f"def {PASSWORD}(): time.sleep(600)\n"
         "print('up', os.getpid(), flush=True)\n"
-        f"{PASSWORD}() if os.environ['RANK'] == '2' else time.sleep(600)\n"
+        f"{PASSWORD}() if os.environ['RANK'] == '2' else all_reduce()\n"
     )
     options = [HEALTH, "--max-restarts=100", "--hang-timeout=3", "--nproc-per-node=3"]
     node = await lab.run(*options, script)

@@ -15,6 +15,6 @@ async def test_a_plain_job_imports_no_library_that_only_a_flag_needs(lab):
     ours = {name.removeprefix("trio_replica_commands.launcher.") for name in modules}
     assert "node" in ours
     assert not ours & {
-        *("health", "readiness.checks", "readiness.probe", "report.writer"),
+        *("health", "readiness.checks", "readiness.probe", "blame.report"),
         *("restarts.before_attempt", "warm.standbys"),
     }

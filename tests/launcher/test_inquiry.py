@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -37,6 +38,7 @@ async def test_a_slow_culprit_has_time_to_show_its_error(lab, culprits_rank):
             f"first failure: node {culprits_rank} on {socket.gethostname()}: "
             f"sh (RANK {culprits_rank}, pid {pid}) exited with code 42\n"
             "    | ValueError: bad batch\n"
+            "  evidence: the last error in the child's output\n"
             "  then: RANK 1 failed with exit code 1: Connection closed by peer\n"
         )
 
@@ -124,3 +126,55 @@ async def test_a_victims_exit_code_rules_out_no_restart(lab):
     await fail_the_victim(victim)
     await victim.says("restart 1 of 1")
     assert "the suspect is RANK 1\n" in victim.err
+
+
+async def test_an_error_that_every_rank_raises_is_told_once_and_can_be_final(lab, tmp_path):
+    code = (
+        "import os, time\n"
+        "open(os.environ['RANK'], 'w').close()\n"
+        "while len(os.listdir()) < 3: time.sleep(0.01)\n"
+        "raise ValueError('loss is NaN')"
+    )
+    flags = ["--max-restarts=1", "--no-restart-on=1"]
+    nodes = await lab.nodes(3, *flags, sys.executable, "-c", code, cwd=tmp_path)
+    assert await exit_codes(nodes) == [1, 1, 1]
+    for node in nodes:
+        assert node.last_words().startswith("first failure: RANKs 0-2 failed alike")
+        assert node.last_words().count("| ValueError: loss") == 1 and "restart 1" not in node.err
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    ["atexit.register(time.sleep, 600)", "threading.Thread(target=time.sleep, args=[600]).start()"],
+)
+@pytest.mark.parametrize("flags", [["--grace=1"], ["--grace=600", "--hang-timeout=1"]])
+async def test_a_child_whose_main_thread_has_died_has_failed(lab, blocks, flags):
+    code = f"import atexit, threading, time; {blocks}; raise ValueError('bad batch')"
+    node = await lab.run(*flags, sys.executable, "-c", code)
+    assert await node.exit_code() == 1
+    assert "an exception has ended its main thread" in node.last_words()
+    assert "| ValueError: bad batch" in node.last_words()
+
+
+async def test_such_a_child_has_its_grace_for_its_exit_handlers(lab):
+    saves = "lambda: (time.sleep(3), print('saved'))"
+    code = f"import atexit, time; atexit.register({saves}); raise ValueError('bad batch')"
+    node = await lab.run(sys.executable, "-c", code)
+    assert await node.exit_code() == 1
+    assert node.out == "saved\n" and "exited with code 1" in node.last_words()
+
+
+async def test_a_wrapper_may_go_on_after_its_python_has_failed(lab):
+    first = f"{sys.executable} -c 'raise ValueError(1)'"
+    script = f"{first} 2>/dev/null; sleep 3; echo went on"
+    node = await lab.run("--hang-timeout=600", "--grace=0", "sh", "-c", script)
+    assert await node.exit_code() == 0
+
+
+async def test_a_lost_connection_that_nothing_explains_has_no_known_cause(lab):
+    victim, other = await lab.nodes(2, *VICTIM)
+    await other.child()
+    await fail_the_victim(victim)
+    assert await exit_codes([victim, other]) == [1, 1]
+    assert other.last_words().startswith("first failure: the cause is unknown")
+    assert "suspect" not in other.err and "  RANK 1: no stack" in other.last_words()

@@ -1,6 +1,7 @@
 """torchrun's output flags, and the files under --log-dir."""
 
 import os
+import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -60,7 +61,12 @@ async def test_a_hidden_rank_keeps_its_log_and_its_failure_is_shown(lab, tmp_pat
     env = {"TMPDIR": str(tmp_path), "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": template}
     node = await lab.run(*options, "sh", "-c", script, env=env, cwd=tmp_path)
     assert await node.exit_code() == 3
-    assert shown(node) == ["    | err 1", "[rank0/0$other]:err 0", "[rank0/0$other]:out 0"]
+    assert shown(node) == [
+        "    | err 1",
+        "  evidence: how the child ended",
+        "[rank0/0$other]:err 0",
+        "[rank0/0$other]:out 0",
+    ]
     folder = Path(await node.says("log files are in (.*);"))
     assert logs(folder) == {"rank_1/stdout.log": "out 1\n", "rank_1/stderr.log": "err 1\n"}
 
@@ -102,7 +108,8 @@ async def test_each_run_has_one_folder(lab, tmp_path):
     first = await lab.nodes(2, *options, "sh", "-c", script, cwd=tmp_path)
     assert await exit_codes(first) == [0, 0]
     [run] = runs(tmp_path)
-    assert sorted(os.listdir(run)) == ["attempt_0", "attempt_1"]
+    own_logs = {f"launcher_{socket.gethostname()}_{node.pid}.log" for node in first}
+    assert set(os.listdir(run)) == {"attempt_0", "attempt_1", *own_logs}
     assert (run / "attempt_1/rank_1/stdout.log").read_text() == "first 1\n"
     assert (run / "attempt_1/rank_0/error.json").read_text() == "{}\n"
     before = logs(run)

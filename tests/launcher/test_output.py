@@ -176,7 +176,7 @@ async def test_two_streams_into_one_pipe_keep_their_order(lab, options, prefix):
     assert await node.exit_code() == 3
     expected = [f"{prefix}{stream} {n}" for n in range(1, 201) for stream in ("out", "err")]
     assert childrens_lines(node.out)[:400] == expected
-    assert node.out.endswith("    | err 200\n")
+    assert node.out.endswith("    | err 200\n  evidence: how the child ended\n")
 
 
 async def test_a_child_gets_sigpipe_when_the_reader_of_stderr_leaves(lab, pipe):

@@ -1,6 +1,7 @@
 """`--replace-preempted`: SIGTERM takes one node away, and the job goes on."""
 
 import os
+import re
 import signal
 from functools import partial
 
@@ -62,7 +63,9 @@ async def test_the_others_run_on_during_the_save_and_re_form_with_a_spare(lab):
     children = [await leader.child(2), await spare.child()]
     assert "RANK 1" in spare.out
     _, metrics = await leader.get("/metrics")
-    assert "preemptions_total 1" in metrics and "failures_total 0" in metrics
+    assert "preemptions_total 1" in metrics and re.findall(r"failures_total{.* (.*)", metrics) == [
+        "0.0"
+    ]
     for child in children:
         os.kill(child, signal.SIGUSR1)
     assert await exit_codes([leader, spare]) == [0, 0]

@@ -13,9 +13,9 @@ import pytest
 
 from tests.launcher.harness import IDLE, exit_codes, run_folder, shell
 from trio_replica_commands.launcher import outcome
-from trio_replica_commands.launcher.failure import Failure
-from trio_replica_commands.launcher.report import format
-from trio_replica_commands.launcher.report.merging import write_merged
+from trio_replica_commands.launcher.blame import report_format as format
+from trio_replica_commands.launcher.blame.failure import Failure
+from trio_replica_commands.launcher.blame.report_merging import write_merged
 
 STORED = Path(__file__).parents[1] / "release" / "report-version-1.json"
 CRASHES = shell("trap 'echo OSError: disk full >&2; exit 7' USR2")
@@ -49,6 +49,9 @@ async def test_nodes_that_share_a_folder_write_one_whole_report_for_each_attempt
         "error": "OSError: disk full",
         "lines": ["OSError: disk full"],
         "followed": [],
+        "evidence": "output",
+        "ranks": [1],
+        "gave_up_its_seat": False,
     }
     stopped = ("killed", 143, "SIGTERM")
     assert endings(first) == [stopped, ("exited", 7, None), stopped]
@@ -145,7 +148,7 @@ def test_the_termination_log_is_never_created(log_file):
 def test_the_termination_log_keeps_the_cause_the_errors_end_and_the_childs_message(log_file):
     log_file.write_text("the child's own\n")
     lines = ("é" * 500,) * 19 + ("ValueError: \x1b[2J",)
-    outcome.write_termination_log(Failure("it broke", stderr=lines))
+    outcome.write_termination_log(Failure("it broke", lines=lines))
     text = log_file.read_text()
     assert text.startswith("it broke\n")
     assert text.endswith("| ValueError: \\x1b[2J\nthe child's own\n")

@@ -12,8 +12,8 @@ import pytest
 
 from tests.launcher.harness import IDLE, PATIENCE, exit_codes
 from tests.launcher.test_report_file import STORED, read
-from trio_replica_commands.launcher.report import format
-from trio_replica_commands.launcher.report.merging import write_merged
+from trio_replica_commands.launcher.blame import report_format as format
+from trio_replica_commands.launcher.blame.report_merging import write_merged
 
 
 def write(folder, node, nnodes, *, blames=1, replica_id="ours", error=None):

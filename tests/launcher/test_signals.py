@@ -317,7 +317,7 @@ async def test_a_signal_in_the_last_attempt_is_not_blamed_on_the_budget(lab):
 
 @contextlib.asynccontextmanager
 async def signalled_just_after_assembly(lab, *numbers, command=IDLE):
-    """The test is rank 1. The launcher starts no child until it has called `all_gather` twice."""
+    """The test is rank 1. The launcher starts no child until it has joined some collectives."""
     node = await lab.node(0, 2, "--health-addr=127.0.0.1:0", *command)
     config = {"--serve": False, "--max-restarts": 0, MAX_RESTARTS_KEY: 0, **VERSION_CONFIG}
     async with open_replica(lab.addr, rank=1, nnodes=2, attempt=1, config=config) as replica:
@@ -348,6 +348,7 @@ async def test_a_signal_to_save_spares_a_child_that_is_yet_to_start(lab):
     slow_starter = shell("sleep 0.3")
     async with signalled_just_after_assembly(lab, signal.SIGUSR1, command=slow_starter) as replica:
         await replica.all_gather([0, []])  # Its part in the handover.
+        await replica.all_gather([0, -1])  # It knows of no earlier attempt.
         await replica.all_gather([1, None])  # Its part in the placement.
         assert alive(await lab.processes[0].child())
         replica.shutdown()

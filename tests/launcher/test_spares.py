@@ -100,7 +100,7 @@ async def test_a_slow_survivor_keeps_its_seat_and_the_spare_ends_with_the_job(la
     await spare.says("standing by as a spare", 2)
     os.kill(await leader.child(2), signal.SIGUSR1)
     assert await exit_codes(nodes) == [7, 7, 7]
-    assert spare.last_words() == leader.last_words()
+    assert leader.last_words().startswith(spare.last_words())  # Then it shows the attempts.
     assert spare.out == ""
 
 

@@ -18,7 +18,7 @@ from tests.cli import invoking
 from tests.launcher.harness import exit_codes
 from trio_replica_commands.launcher import command as program
 from trio_replica_commands.launcher import run
-from trio_replica_commands.launcher.failure import Failure
+from trio_replica_commands.launcher.blame.failure import Failure
 from trio_replica_commands.launcher.outcome import write_error_file
 from trio_replica_commands.launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 

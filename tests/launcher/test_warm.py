@@ -122,7 +122,7 @@ async def test_a_warm_child_is_like_a_cold_one(project, command):
         "MASTER_PORT",
         "TORCHELASTIC_ERROR_FILE",
         "TORCHELASTIC_RESTART_COUNT",
-        *(f"TRIO_REPLICA_{name}" for name in ("ADDR", "NAME", "PROGRESS_FILE", "STACKS_FILE")),
+        *(f"TRIO_REPLICA_{name}" for name in ("ADDR", "NAME", "PROGRESS_FILE", "EVIDENCE_FOLDER")),
     }
     assert after["TORCHELASTIC_RESTART_COUNT"] == "1"
     assert warm["arguments"] == [warm["inherited"], "café"] == [after["MASTER_PORT"], "café"]

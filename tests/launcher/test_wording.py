@@ -150,7 +150,7 @@ async def test_a_failure_names_the_node_the_script_and_the_child(lab, tmp_path):
     assert await job.exit_code() == 1
     assert "node 1 started train.py as RANK 2-3 (pid " in job.err
     assert re.match(r"first failure: node 1 on \S+: train.py \(RANK 3, ", job.last_words())
-    assert "| rank 1 broke" in job.last_words()
+    assert "| SystemExit: rank 1 broke" in job.last_words()
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,8 @@ class SeatingWorker(Worker):
         self.previous = replace(self.previous, free=seats_freed_by(verdict))
         self.verdict_as_spare = verdict
         failure = f"failed at seat {verdict.rank} ({verdict.kind})"
+        if verdict.kind == EndingKind.RAISED:  # That rank may have reported another's fault.
+            failure = f"failed, as seat {verdict.rank} reported,"
         self.why_no_leader = f"the replica {failure} and may re-form"
 
     def close_link(self, link: Link, now: float) -> None:

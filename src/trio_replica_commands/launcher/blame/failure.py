@@ -53,7 +53,7 @@ class Kind(StrEnum):
 _EVIDENCE = {
     Evidence.exception: "the exception that Python raised",
     Evidence.output: "the last error in the child's output",
-    Evidence.exit: "only how the child ended, since it gave no error",
+    Evidence.exit: "how the child ended",
     Evidence.stopped: "the state of the process",
     Evidence.collectives: "PyTorch's record of each RANK's collectives",
     Evidence.no_answer: "every other node has answered",

@@ -135,12 +135,13 @@ class History:
         last = self.attempts[-1]
         if not last.is_alone or (last.node, last.host) != (node, host):
             return False
-        return not self._has_followed(node)
+        # A seat's new holder may have the old one's host name, as containers do.
+        return not last.gave_up_its_seat and not self._has_followed(node)
 
     def _has_followed(self, node: int | None) -> bool:
         """Whether that seat failed again at once on its new host. Then no host is at fault."""
         return any(
-            moved.gave_up_its_seat and moved.node == node == following.node
+            moved.gave_up_its_seat and following.is_alone and moved.node == node == following.node
             for moved, following in zip(self.attempts, self.attempts[1:], strict=False)
         )
 
