@@ -175,3 +175,51 @@ async def test_a_spare_that_never_had_a_seat_keeps_its_log_too(lab, tmp_path):
     [kept] = tmp_path.glob("launcher_*.log")
     assert kept.read_text() == spare.err
     assert "attempts" not in seated[0].err
+
+
+@pytest.mark.slow
+async def test_a_host_that_fails_the_moment_it_starts_gives_way_too(lab, tmp_path):
+    command = shell(f"{GOOD}; [ -e {tmp_path}/$HOST_NAME ] && kill -KILL $$")
+    nodes = []
+    for name, words in ("a", "waiting for workers"), ("b", r"up \d+\n"), ("c", "as a spare"):
+        nodes.append(
+            await lab.node("auto", 2, "--max-restarts=1", *command, env={"HOST_NAME": name})
+        )
+        await nodes[-1].says(words)
+    (tmp_path / "b").touch()
+    os.kill(await nodes[1].child(), signal.SIGKILL)
+    await nodes[2].says("RANK 1 of attempt 2")
+
+
+@pytest.mark.slow
+async def test_a_node_that_is_preempted_as_it_steps_down_leaves(lab):
+    # A helper outlives the child, so that stepping down takes a while.
+    helper = "(trap 'echo asked' TERM; while :; do sleep 0.1; done) &"
+    command = shell(f"{helper}\n{GOOD}; trap 'exit 7' USR2")
+    flags = ["--max-restarts=1", "--replace-preempted", "--grace=1.5"]
+    _, bad, spare = await start(lab, command, *flags)
+    await break_twice(bad, spare)
+    await bad.says("asked", 2)
+    bad.signal(signal.SIGTERM)
+    assert await bad.exit_code() != 0
+    assert "standing by" not in bad.err
+
+
+@pytest.mark.slow
+async def test_no_seat_moves_once_no_restart_can_follow(lab):
+    command = shell(f"{GOOD}; trap 'exit 7' USR2; trap 'echo saved' HUP")
+    leader, bad, spare = nodes = await start(lab, command, "--max-restarts=5", "--grace=0")
+    os.kill(await bad.child(), signal.SIGUSR2)
+    await leader.child(2)
+    await spare.says("standing by as a spare", 2)
+    leader.signal(signal.SIGHUP)
+    await leader.says("saved")
+    os.kill(await bad.child(2), signal.SIGUSR2)
+    assert await exit_codes(nodes) == [7, 7, 7]
+    assert leader.err.endswith(f"{HOST} was the cause of 2 attempts\n")
+
+
+def test_a_failure_a_week_after_a_move_has_not_followed_the_rank():
+    history = history_of((1, "a"), (1, "a", True), (1, "b"))
+    history.attempts[-1].seconds = 7 * 86400
+    assert history.is_on_probation(1, "b")

@@ -178,3 +178,69 @@ async def test_a_lost_connection_that_nothing_explains_has_no_known_cause(lab):
     assert await exit_codes([victim, other]) == [1, 1]
     assert other.last_words().startswith("first failure: the cause is unknown")
     assert "suspect" not in other.err and "  RANK 1: no stack" in other.last_words()
+
+
+OPTIONAL = """\
+import os, sys, time
+rank = int(os.environ["RANK"])
+try:
+    {optional}
+except Exception as error:
+    print("doing without:", error)
+open(str(rank), "w").close()
+while len(os.listdir()) < 3:
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("optional", ["import apex", "open('no-such-cache')"])
+async def test_an_error_that_all_have_handled_is_not_the_one_that_they_share(
+    lab, tmp_path, optional
+):
+    code = OPTIONAL.format(optional=optional) + "sys.exit(1) if rank == 2 else time.sleep(600)"
+    nodes = await lab.nodes(3, sys.executable, "-c", code, cwd=tmp_path)
+    assert await exit_codes(nodes) == [1, 1, 1]
+    assert nodes[0].last_words().startswith("first failure: node 2 ")
+    assert "apex" not in nodes[0].last_words()
+
+
+@pytest.mark.parametrize(
+    "fault", ["raise ValueError('loss is NaN')", "os.kill(os.getpid(), 6)"], ids=["raise", "abort"]
+)
+async def test_nor_does_it_hide_the_one_that_they_do(lab, tmp_path, fault):
+    no_core = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+    code = no_core + OPTIONAL.format(optional="open('no-such-cache')") + fault
+    nodes = await lab.nodes(3, sys.executable, "-c", code, cwd=tmp_path)
+    assert len(set(await exit_codes(nodes))) == 1
+    assert " failed alike, " in nodes[0].last_words()
+
+
+@pytest.mark.parametrize("code", [1, -1])
+async def test_errors_on_standard_output_tell_a_victim_from_its_culprit(lab, code):
+    script = f"""if True:
+        import os, sys, time
+        is_the_victim = os.environ["RANK"] == "0"
+        try:
+            raise OSError("Connection closed by peer" if is_the_victim else "out of memory")
+        except OSError as error:
+            print(error)
+        time.sleep(0 if is_the_victim else 1.5)
+        sys.exit({code})
+    """
+    nodes = await lab.nodes(2, sys.executable, "-c", script)
+    assert await exit_codes(nodes) == [code % 256] * 2
+    assert nodes[0].last_words().startswith("first failure: node 1 ")
+    assert "| OSError: out of memory" in nodes[0].last_words()
+
+
+async def test_a_failure_stands_though_an_exit_handler_then_exits_with_0(lab, tmp_path):
+    leaves = "lambda: [time.sleep(0.01) for _ in iter(os.listdir, ['go'])] + [os._exit(0)]"
+    code = f"import atexit, os, time; atexit.register({leaves}); raise ValueError('bad batch')"
+    flags = ["--grace=0", "--health-addr=127.0.0.1:0"]
+    culprit = await lab.node(1, 3, *flags, sys.executable, "-c", code, cwd=tmp_path)
+    others = [await lab.node(rank, 3, *IDLE) for rank in (0, 2)]
+    while (await culprit.status())["state"] != "stopping":
+        pass
+    (tmp_path / "go").touch()
+    assert await exit_codes([culprit, *others]) == [1, 1, 1]
+    assert "| ValueError: bad batch" in others[0].last_words()

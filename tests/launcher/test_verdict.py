@@ -142,6 +142,7 @@ HANGS = {
     "stopped": ([running(FETCHING, BEHIND), WAITS, {"state": State.stopped}], [2]),
     "a silent node": ([running(), {"state": State.no_answer}], [1]),
     "the leader hears nobody": ([running(FETCHING), *[{"state": State.no_answer}] * 2], []),
+    "it hears too few": ([*[running()] * 4, *[{"state": State.no_answer}] * 3], []),
     "one left early": ([WAITS, ended(0, entries=BEHIND)], [1]),
     "one is left": ([ended(0), running(())], [1]),
     "no touch": ([running(()), running((), is_overdue=True)], [1]),

@@ -69,6 +69,7 @@ class Attempt:
         self.inquiry = Witness(replica, children, observer, self.fail_with)
         self.inquirer: Inquirer | None = None  # on the leader
         self.tally = Tally(replica)
+        self.began_at = trio.current_time()
 
         # How far the children have come
         self.waiting_to_start = trio.CancelScope()  # If this is cancelled, no child starts.
@@ -84,6 +85,7 @@ class Attempt:
         self.is_winding_down = False
         self.preempted = trio.Event()
         self.requested_stop = False  # by this node
+        self.is_the_last = False  # On the leader: whether any node has requested one.
         self.stopped: set[int] = set()  # Nodes whose children are known to have gone for good.
 
     @property

@@ -81,6 +81,7 @@ logger = logging.getLogger("trio_replica.run")
 
 _VERDICT_SECONDS = 0.75  # A frozen leader must not hold up the stop.
 _FLUSH_SECONDS = 0.5  # Nor must a slow reader.
+_SPARES_SECONDS = 3
 
 
 class Node:
@@ -143,9 +144,12 @@ async def run_node(node: Node, addr: str) -> Success | Failure | None:
                     **job.replica_options(rank) | changes,
                 )
             except RankLost as lost:
-                if lost.final or not (status.current and status.current.inquiry.has_stepped_down):
+                attempt = status.current
+                if attempt is None or not attempt.inquiry.has_stepped_down:
                     raise
-                rank, changes = "auto", _become_a_spare(node, status.current.replica, lost)
+                if lost.final or attempt.requested_stop or attempt.preempted.is_set():
+                    raise
+                rank, changes = "auto", _become_a_spare(node, attempt.replica, lost)
             else:
                 return
 
@@ -400,11 +404,12 @@ async def _watch_children(node: Node, policy: Policy) -> None:
                 remark += "; a restart cannot cure that"
         facts = await attempt.observer.examine_ended(child, judgement.exit_code, remark)
         # Most failures go to the leader, in `_watch_for_trouble`. The child may only be a victim,
-        # as of "connection closed by peer", or every RANK may have its error. A signal leaves no
+        # as of "connection closed by peer", or every RANK may have its error. A SIGKILL leaves no
         # doubt, but only the leader can take a seat from a node.
         at_stake = node.status.history.is_on_probation(attempt.replica.rank, socket.gethostname())
-        was_killed = facts.is_a_cause and facts.was_killed and not attempt.inquiry.opened.is_set()
-        if judgement.needs_no_inquiry or (was_killed and not at_stake):
+        leaves_no_doubt = facts.is_a_cause and facts.was_killed_from_outside
+        needs_the_leader = at_stake or attempt.inquiry.opened.is_set() or not leaves_no_doubt
+        if judgement.needs_no_inquiry or not needs_the_leader:
             attempt.fail_with(verdict.blame_child(facts))  # This calls `replica.fail()`.
         else:
             await attempt.inquiry.report_child(facts)
@@ -428,16 +433,18 @@ async def _watch_for_trouble(
         nursery.start_soon(replica.answer_questions, partial(_answer, node, attempt.inquirer))
         attempt.fail_with(await attempt.inquirer.wait_for_a_verdict())
 
+    async def hear_of_a_stop() -> None:
+        await replica.stop_requested()
+        attempt.is_the_last = True
+
     async def watch_for_a_hang() -> None:
         await trio.sleep_until(not_before)
         detail = await hangs.wait_for_a_hang(replica, job.hangs, progress)
         if detail:
-            failure = Failure(
-                f"the job hangs: {detail}",
-                kind=Kind.hang,
-                evidence=Evidence.none,
-                age=progress.seconds_since_progress() or job.hangs.startup_timeout,
-            )
+            quiet = progress.seconds_since_progress()
+            age = job.hangs.startup_timeout if quiet is None else quiet
+            message = f"the job hangs: {detail}"
+            failure = Failure(message, kind=Kind.hang, evidence=Evidence.none, age=age)
             await attempt.inquiry.raise_alarm(failure)
 
     async def watch_for_a_dead_main_thread() -> None:
@@ -450,6 +457,7 @@ async def _watch_for_trouble(
         nursery.start_soon(watch_for_a_dead_main_thread)
         if replica.is_leader:
             nursery.start_soon(inquire)
+            nursery.start_soon(hear_of_a_stop)
         if job.hangs.hang_timeout is not None:
             nursery.start_soon(hangs.answer_the_leader, replica, progress)
             if replica.is_leader:
@@ -467,14 +475,20 @@ async def _answer(node: Node, inquirer: Inquirer, question: str) -> object:
     raise ValueError(f"a launcher answers only {STACKS_QUESTION!r} and {HISTORY_QUESTION!r}")
 
 
-def _must_give_way(node: Node, attempt: Attempt, failure: Failure) -> bool:
+async def _must_give_way(node: Node, attempt: Attempt, failure: Failure) -> bool:
     """The leader asks this of a verdict, before it announces that."""
     status = node.status
-    if not failure.is_alone or attempt.is_final(failure):
+
+    def has_a_spare() -> bool:
+        spares = Counter(host for host, _ in status.spares.elements())
+        return bool(spares - status.history.unseated_hosts())
+
+    if not failure.is_alone or not status.history.is_on_probation(failure.node, failure.host):
         return False
-    spares = Counter(host for host, _ in status.spares.elements())
-    has_a_spare = bool(spares - status.history.unseated_hosts())
-    return has_a_spare and status.history.is_on_probation(failure.node, failure.host)
+    if status.had_spares:  # A host with no GPU may fail before they have all dialled again.
+        with trio.move_on_at(attempt.began_at + _SPARES_SECONDS):
+            await status.wait_until(has_a_spare)
+    return has_a_spare() and not (attempt.is_the_last or attempt.is_final(failure))
 
 
 async def _watch_readiness(job: Job, attempt: Attempt) -> None:
@@ -569,8 +583,6 @@ def _on_restarting(node: Node, event: Restarting) -> None:
     status, failure = node.status, Failure.from_loss(event.error)
     # Nodes that have given notice were preempted, unless they were found unfit.
     leaving, unchecked = event.error.leaving, failure.kind == Kind.before_attempt
-    if failure.node not in leaving:  # It did not hear in time that it was to step down.
-        failure = msgspec.structs.replace(failure, gives_up_its_seat=False)
     preempted = () if unchecked or failure.gives_up_its_seat else leaving
     status.observe(Failed(failure, for_a_preemption=bool(preempted)))
     # The next attempt need not wait for nodes whose children are known to have gone. No node has

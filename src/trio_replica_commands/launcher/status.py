@@ -102,6 +102,7 @@ class NodeStatus:
         self.history = History()
         self.ended_at = 0.0  # when the latest replica did, as `time.time()` gives it
         self.preemptions = 0
+        self.had_spares = False  # in the last attempt. They take a moment to come back.
         self.last_failure: Failure | None = None
         self._changed = trio.lowlevel.ParkingLot()
         self._clear_attempt()
@@ -217,6 +218,7 @@ class NodeStatus:
                     self.last_failure = failure
             case Restarting(attempt=attempt, restart=restart):
                 self.attempt, self.restarts_spent = attempt, restart
+                self.had_spares = bool(self.spares)
                 self._clear_attempt()
         self._changed.unpark_all()
 

@@ -96,7 +96,7 @@ def from_exceptions(chain: Sequence[Raised], stderr: list[str]) -> Error:
         ]
         traceback = shown_lines("\n".join([_HEADING, *frames])) if frames else []
         lines = (*traceback, headline, *rest[:_LINES_AFTER])
-    return Error(headline, lines, _blame_for_chain(chain), cause.frames, Evidence.exception)
+    return Error(headline, lines, _blame_for_chain(chain), cause.frames)
 
 
 def with_a_helpers(error: Error | None, helpers: Sequence[Error]) -> Error | None:

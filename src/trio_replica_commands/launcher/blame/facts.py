@@ -3,6 +3,7 @@
 Hosts' clocks differ, so these hold ages in place of times.
 """
 
+import signal
 from enum import StrEnum
 from typing import Annotated
 
@@ -90,6 +91,14 @@ class State(StrEnum):
     no_answer = "no-answer"  # from its node
 
 
+CRASHES = [128 + signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT")]
+
+
+def is_a_signals(exit_code: int) -> bool:
+    """A wrapper script passes a signal on in such a code. `sys.exit(-1)` gives 255, and is none."""
+    return 128 < exit_code < 128 + signal.NSIG
+
+
 Returncode = Annotated[int, msgspec.Meta(ge=-127, le=255)]  # A negative one is a signal's.
 
 
@@ -103,7 +112,9 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     # 0 unless it has failed, and then the code for the job. One that has failed may still run.
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
     returncode: Returncode | None = None  # Its own, if it was started and has ended.
-    error: Error | None = None  # Unless it has failed, only one that it has not worked on after.
+    # If it has failed, the error that it failed of. Otherwise one that it has shown since its last
+    # collective, and may well have handled.
+    error: Error | None = None
     lines: tuple[str, ...] = ()  # What to quote: its error, or the end of its standard error.
     age: float = 0  # The seconds since that error, or else since it ended.
 
@@ -136,9 +147,9 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
         return self.blame.is_a_victims and not self.has_finished
 
     @property
-    def was_killed(self) -> bool:
-        """By a signal. A wrapper script passes that on in its exit code."""
-        return self.exit_code > 128 and self.exit_code != 255
+    def was_killed_from_outside(self) -> bool:
+        """A crash may be the job's own bug, which every RANK then has. Any other signal is not."""
+        return is_a_signals(self.exit_code) and self.exit_code not in CRASHES
 
     @property
     def is_waiting(self) -> bool:

@@ -142,6 +142,8 @@ class Failure(msgspec.Struct, frozen=True):
             with suppress(msgspec.ValidationError):  # That launcher may have raised an exception.
                 announced = msgspec.convert(lost.data, Failure)
                 failure = replace(announced, message=printable(lost.detail))
+        if lost.final or failure.node not in lost.leaving:  # It heard too late, or need not go.
+            failure = replace(failure, gives_up_its_seat=False)
         return replace(failure, lines=failure.lines[-_MOST_LINES:], ended_an_attempt=True)
 
     def details(self) -> list[str]:

@@ -4,6 +4,7 @@ Every node keeps the history. One that is new, such as a spare or a replaced lea
 the next assembly.
 """
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from .failure import Failure, Kind, name_ranks
 
 HISTORY_QUESTION = "attempts, version 1"  # A leader answers this with a list of `PastAttempt`.
 
+_SOON_SECONDS = 3600
 _MOST_KEPT = 100
 _MOST_SHOWN = 10
 _LONGEST_CAUSE = 70
@@ -139,11 +141,13 @@ class History:
         return not last.gave_up_its_seat and not self._has_followed(node)
 
     def _has_followed(self, node: int | None) -> bool:
-        """Whether that seat failed again at once on its new host. Then no host is at fault."""
-        return any(
-            moved.gave_up_its_seat and following.is_alone and moved.node == node == following.node
-            for moved, following in zip(self.attempts, self.attempts[1:], strict=False)
-        )
+        """Whether that seat soon failed again on its new host. Then no host is at fault."""
+        for moved, following in itertools.pairwise(self.attempts):
+            is_soon = following.seconds < max(2 * moved.seconds, _SOON_SECONDS)
+            is_the_same_seat = following.is_alone and moved.node == following.node == node
+            if moved.gave_up_its_seat and is_the_same_seat and is_soon:
+                return True
+        return False
 
     def unseated_hosts(self) -> Counter[str]:
         """They are spares now, but no better than a host that fails today."""

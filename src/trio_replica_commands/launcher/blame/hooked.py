@@ -24,7 +24,7 @@ from trio_replica import printable
 from ...plumbing import clip
 from ..processes import family_of, has_a_handler, is_stopped, own_pid
 from .errors import Raised, from_exceptions
-from .facts import Error, Frame, Frames
+from .facts import Error, Evidence, Frame, Frames
 from .stacks import CRASH, parse_crash, parse_threads
 
 _LIVE_SECONDS = 1.5  # for the hook's threads to answer
@@ -60,10 +60,21 @@ class Reported(msgspec.Struct, kw_only=True):
     reached_the_top: bool  # It was caught only by the process's outermost function.
     exited_at: _Time | None = None  # `None` if it still runs, or a signal killed it.
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether it ended the process. Any other may have been handled, however it looks."""
+        return self.uncaught or self.exited_with_it
+
+    @property
+    def is_routine(self) -> bool:
+        """Scripts often say that they will do without some optional package."""
+        is_an_import = self.chain[-1].text.startswith(("ImportError", "ModuleNotFoundError"))
+        return is_an_import and not self.is_certain
+
     def was_fatal(self, living: Collection[int] = ()) -> bool:
         """A worker often logs its error and returns, with nothing else to show that it failed."""
         has_returned = self.reached_the_top and self.pid not in living
-        return self.uncaught or self.exited_with_it or has_returned
+        return self.is_certain or has_returned
 
     def as_error(self, stderr: list[str]) -> Error:
         chain = [
@@ -74,7 +85,8 @@ class Reported(msgspec.Struct, kw_only=True):
             )
             for each in self.chain
         ]
-        return from_exceptions(chain, stderr)
+        evidence = Evidence.exception if self.is_certain else Evidence.output
+        return msgspec.structs.replace(from_exceptions(chain, stderr), evidence=evidence)
 
 
 @dataclass
@@ -107,7 +119,7 @@ class HookedChild:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 text = self._read(f"{pid}.error").decode("ascii")
                 reported = msgspec.convert(ast.literal_eval(text), Reported)
-                if reported.chain:
+                if reported.chain and not reported.is_routine:
                     found.append(msgspec.structs.replace(reported, pid=pid))
         return sorted(found, key=lambda reported: reported.raised_at)
 

@@ -18,7 +18,7 @@ that a thousand victims start one and not a thousand:
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import msgspec
@@ -37,10 +37,11 @@ NO_ANSWER = "no answer from its node"
 
 _CAUSE_SECONDS = 5  # For the true cause to show itself.
 _GLANCE_SECONDS = 0.5  # When the cause is known, a frozen node must not hold up the end.
+_RANKS_A_SECOND, _LONGEST_GLANCE_SECONDS = 4000, 3  # A large job's answers take time to read.
 _SHARING_SECONDS = 0.5  # For the other RANKs to come to the same error.
 _LOOK_SECONDS = 4  # For every node to send its stacks, which takes each of them 2.5 s at most.
 _STEP_DOWN_SECONDS = 2
-_LEADER_SECONDS = 15  # That is more than all of those. After it, a node speaks for itself.
+_LEADER_SECONDS = 15  # An inquiry is over by then, or else a node speaks for itself.
 _BETWEEN_LOOKS_SECONDS = 1
 
 # A process has at most 2,000 arrivals. In a large job, fewer must do.
@@ -189,7 +190,7 @@ class Inquirer:
         replica: Replica,
         ranks_by_node: tuple[range, ...],
         hosts: list[str],
-        must_give_way: Callable[[Failure], bool],
+        must_give_way: Callable[[Failure], Awaitable[bool]],
     ) -> None:
         self._replica = replica
         self._hosts = hosts
@@ -218,35 +219,34 @@ class Inquirer:
                 if isinstance(first, ChildFacts):
                     await self._until(lambda: self._has_cause or self._all_have_ended())
             if self._has_cause:
-                children = await self._see_who_shares(first, deadline)
+                children = await self._see_who_shares(deadline)
             else:
                 children = await self._look(Look(has_failed=True), _LOOK_SECONDS)
             failure = verdict.judge(first, children, self._hosts)
-            if self._must_give_way(failure):
+            if await self._must_give_way(failure):
                 failure = await self._unseat(failure)
             nursery.cancel_scope.cancel()
         return replace(failure, age=max(failure.age, first.age + trio.current_time() - opened_at))
 
-    async def _see_who_shares(
-        self, first: ChildFacts | Failure, deadline: float
-    ) -> Sequence[ChildFacts]:
+    async def _see_who_shares(self, deadline: float) -> list[ChildFacts]:
         """The cause is known, so this is brief, unless a longer wait could change the verdict."""
-        children = await self._look(Look(), _GLANCE_SECONDS)
+        children = list(self._ended.values())
         cause = verdict.find_causes(children)[0]
-        undecided = [c for c in children if not (c.state == State.ended or c.error or c.is_waiting)]
-        could_be_most = len(verdict.find_sharers(cause, children) + undecided) > self._size / 2
         # A host that is merely the first to hit the job's own error must not lose its seat.
-        is_at_stake = could_be_most and self._must_give_way(
-            verdict.judge(first, children, self._hosts)
-        )
+        is_at_stake = await self._must_give_way(verdict.blame_child(cause, self._hosts[cause.node]))
+        if cause.was_killed_from_outside and not is_at_stake:
+            return children + self._the_rest(self._ended, seen={})  # We need not ask them.
+
+        glance = min(_GLANCE_SECONDS + self._size / _RANKS_A_SECOND, _LONGEST_GLANCE_SECONDS)
+        children = await self._look(Look(), glance)
         if not verdict.may_be_a_victim(cause, children):
-            if not (undecided and could_be_most):
+            if not verdict.could_become_shared(cause, children):
                 return children
             if not is_at_stake:
                 deadline = trio.current_time() + _SHARING_SECONDS
         with trio.move_on_at(deadline):
             await self._until(self._all_have_ended)
-        return await self._look(Look(), _GLANCE_SECONDS)
+        return await self._look(Look(), glance)
 
     async def _unseat(self, failure: Failure) -> Failure:
         """Its notice must reach us before the failure does."""
@@ -266,7 +266,10 @@ class Inquirer:
             if verdict.needs_a_second_look(earlier):
                 await trio.sleep(_BETWEEN_LOOKS_SECONDS)
                 later = await self._look(Look(), _LOOK_SECONDS)
-            return verdict.survey(earlier, later, self._hosts)
+            # For thousands of RANKs this takes seconds, in which the heartbeats must go on.
+            return await trio.to_thread.run_sync(
+                verdict.survey, earlier, later, self._hosts, abandon_on_cancel=True
+            )
 
     async def _look(self, look: Look, seconds: float) -> list[ChildFacts]:
         # A hard look may disturb a child, so an ending that comes after it is no evidence.
@@ -281,14 +284,18 @@ class Inquirer:
                     await self._until(lambda: len(seen) == self._size)
         finally:
             del self._looks[number]
-        others = [
+        return [*ended.values(), *self._the_rest(ended, seen)]
+
+    def _the_rest(
+        self, ended: dict[int, ChildFacts], seen: dict[int, ChildFacts]
+    ) -> list[ChildFacts]:
+        return [
             seen.get(rank)
             or ChildFacts(rank=rank, node=node, state=State.no_answer, place=NO_ANSWER)
             for node, ranks in enumerate(self._ranks_by_node)
             for rank in ranks
             if rank not in ended
         ]
-        return [*ended.values(), *others]
 
     async def _gather_findings(self) -> None:
         async for message in self._replica.channel(_FINDINGS):
@@ -297,6 +304,10 @@ class Inquirer:
                 case _Alarm(failure):
                     self._first = self._first or failure
                 case _Ended(child) if self._is_on(child, node):
+                    # One whose main thread has died is reported again when it exits.
+                    earlier = self._ended.get(child.rank)
+                    if earlier and earlier.is_a_cause and not child.is_a_cause:
+                        continue
                     child = self._ended[child.rank] = replace(child, seen_at=now)
                     self._has_cause |= child.is_a_cause
                     if child.exit_code:

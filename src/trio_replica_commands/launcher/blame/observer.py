@@ -15,7 +15,7 @@ from ..children import ChildRecord, Children
 from ..processes import count_activity, stopped_pids
 from . import errors, stacks
 from .collectives import read_record
-from .facts import ChildFacts, Error, Frames, Record, State
+from .facts import CRASHES, ChildFacts, Error, Frames, Record, State, is_a_signals
 from .hooked import HookedChild, Process, Reported
 
 logger = logging.getLogger("trio_replica.run")
@@ -30,7 +30,6 @@ _WRAPPER_SECONDS = 5  # A script that exits this soon after its Python has ended
 _POLL_SECONDS = 2
 _LONGEST_DESCRIPTION = 2000
 _KILLED = 128 + signal.SIGKILL
-_CRASHES = [128 + signal.Signals[f"SIG{name}"] for name in ("SEGV", "BUS", "ILL", "FPE", "ABRT")]
 # These strike without warning, so any error in the child's output is an older matter. SIGABRT is
 # not among them, since that is how C++ code ends after it has printed its error.
 _SUDDEN = [_KILLED, *(128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL))]
@@ -81,7 +80,7 @@ class Observer:
         records = _read_records(hooked.final_records(), now)
         error, raised_at = self._fatal_error(child, records, now) if exit_code else (None, None)
         frames = error.frames if error else ()
-        if child.exit_code in _CRASHES and not frames:
+        if child.exit_code in CRASHES and not frames:
             frames, child.dump = hooked.read_crash(child.stderr.lines())
             remark = f" at {stacks.describe_place(frames)}{remark}" if frames else remark
         if exit_code:
@@ -134,20 +133,22 @@ class Observer:
     def _find_fatal_exception(
         self, child: ChildRecord, reported: list[Reported], ended_at: float, worked_at: float
     ) -> Reported | None:
+        """That of the child itself, or else of the process that a wrapper has just ended for."""
         # SGLang sends itself SIGKILL when a worker has failed.
-        was_killed = child.exit_code > 128 and not (self._serves and child.exit_code == _KILLED)
+        killed_itself = self._serves and child.exit_code == _KILLED
+        was_killed = is_a_signals(child.exit_code) and not killed_itself
         found = None
         for each in reported:
             last_seen = each.exited_at or each.raised_at
-            is_fresh = each.raised_at > last_seen - _FRESH_SECONDS
-            went_on = each.raised_at < worked_at and not each.exited_with_it
-            is_its_end = each.uncaught or (is_fresh and not went_on and not was_killed)
-            if each.pid == child.pid:
-                exited_badly = each.exited_at is not None and (child.exit_code or each.was_fatal())
-                if each.uncaught or (is_its_end and exited_badly):
-                    return each
-            elif is_its_end and each.was_fatal() and last_seen > ended_at - _WRAPPER_SECONDS:
-                found = each
+            if not each.uncaught:
+                went_on = each.raised_at < worked_at and not each.exited_with_it
+                if went_on or was_killed or each.raised_at < last_seen - _FRESH_SECONDS:
+                    continue
+            if each.pid != child.pid:
+                if each.was_fatal() and last_seen > ended_at - _WRAPPER_SECONDS:
+                    found = each
+            elif each.uncaught or (each.exited_at and (child.exit_code or each.was_fatal())):
+                return each
         return found
 
     def _error_in_text(
@@ -160,7 +161,7 @@ class Observer:
             return error if error and error.blame.is_a_victims else None
         if recorded := self._recorded.get(child.rank):
             return recorded
-        error = errors.from_text(stderr, was_killed=child.exit_code > 128)
+        error = errors.from_text(stderr, was_killed=is_a_signals(child.exit_code))
         # A victim may take minutes to give up, and must not pass for a cause.
         return error if error and (is_fresh or error.blame.is_a_victims) else None
 

@@ -13,13 +13,14 @@ from trio_replica.launching import to_ranges
 
 from ...plumbing import clip
 from .collectives import find_awaited, is_ahead_of
-from .facts import Blame, ChildFacts, Evidence, State
+from .facts import Blame, ChildFacts, Evidence, State, is_a_signals
 from .failure import Failure, Kind, Survey, Suspect, name_ranks
 from .slowness import find_slow
 from .stacks import group_by_place
 
 _MOST_CONSEQUENCES = 4
 _MOST_RETURNCODES = 1024
+_MOST_SILENT = 2  # nodes
 _MOST_SUSPECTS = 16
 _LONGEST_SENTENCE = 600
 
@@ -88,13 +89,32 @@ def find_causes(children: Sequence[ChildFacts]) -> list[ChildFacts]:
 
 def may_be_a_victim(child: ChildFacts, children: Sequence[ChildFacts]) -> bool:
     """It gave no error, and some RANK has not come to its last collective."""
-    return child.error is None and not child.was_killed and is_ahead_of(child, children)
+    return (
+        child.error is None and not is_a_signals(child.exit_code) and is_ahead_of(child, children)
+    )
 
 
 def find_sharers(cause: ChildFacts, children: Sequence[ChildFacts]) -> list[ChildFacts]:
-    """Those with the same error, `cause` included. Some may still be cleaning up after it."""
+    """Those with the same error, `cause` included.
+
+    One that still runs may be cleaning up after it. That counts only if we are sure that the error
+    is fatal, since every RANK may have shown the same harmless one.
+    """
+    is_fatal = cause.error is not None and cause.error.evidence == Evidence.exception
     signature = _signature(cause)
-    return [child for child in children if _signature(child) == signature]
+    alike = [child for child in children if _signature(child) == signature]
+    return [child for child in alike if child.exit_code or is_fatal]
+
+
+def could_become_shared(cause: ChildFacts, children: Sequence[ChildFacts]) -> bool:
+    """Whether more RANKs may yet come to the same error, and so many that it would be most."""
+    sharers = {child.rank for child in find_sharers(cause, children)}
+    undecided = {
+        child.rank
+        for child in children
+        if not (child.exit_code or child.has_finished or child.is_waiting)
+    }
+    return bool(undecided - sharers) and len(undecided | sharers) > len(children) / 2
 
 
 def _signature(child: ChildFacts) -> str:
@@ -202,7 +222,8 @@ def _stopped(children: Sequence[ChildFacts]) -> _Findings:
 
 def _unanswered(children: Sequence[ChildFacts]) -> _Findings:
     silent = [child for child in children if child.state == State.no_answer]
-    if len(silent) <= len(children) / 2:  # Otherwise it is the leader that is slow or cut off.
+    # If many are silent, it is the leader that is slow or cut off.
+    if len({child.node for child in silent}) <= _MOST_SILENT and len(silent) <= len(children) / 2:
         yield from ((child, "is on a node that does not answer") for child in silent)
 
 
@@ -229,7 +250,7 @@ def _left_early(children: Sequence[ChildFacts]) -> _Findings:
     is_the_only_one = len(finished) == 1 and not finished[0].records
     if any(child.is_a_victim for child in children):
         for child in finished if is_the_only_one else awaited:
-            yield child, "exited with 0 while others still needed it"
+            yield child, "left while others still needed it"
 
 
 def _only_one_not_waiting(children: Sequence[ChildFacts]) -> _Findings:
@@ -257,7 +278,7 @@ def _as_suspects(
 ) -> tuple[Suspect, ...]:
     suspects: dict[int, Suspect] = {}
     for child, reason in findings:
-        if child.has_finished and "exited with 0" not in reason:
+        if child.has_finished:
             reason += "; it has exited with 0"
         elif child.frames and child.state == State.running:
             reason += f"; it is at {child.place}"
