@@ -552,10 +552,8 @@ async def _record_the_attempt(node: Node, attempt: Attempt, began: float) -> Non
 def log_own_children(status: NodeStatus, first: Failure) -> None:
     """The account of a failure is brief, and was made before our SIGTERM. These add to it."""
     for child in status.launched():
-        is_shown_below = tuple(child.last_words) == first.lines and first.node in (
-            status.rank,
-            None,
-        )
+        may_be_quoted = first.node is None or first.node == status.rank
+        is_shown_below = may_be_quoted and tuple(child.last_words) == first.lines
         logger.info(
             f"on node {status.rank}, {child.describe()}",
             extra={

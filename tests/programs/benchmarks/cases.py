@@ -1,8 +1,12 @@
 """What is measured. Each case yields `(work, unit, system, value)`, taking systems in turn."""
 
 import signal
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import trio
 
@@ -62,6 +66,19 @@ def launchers(rounds):
                 if system != "torchrun" or turn == 0:  # Waiting it out once is enough.
                     seconds = job.seconds_until_gone(signal.SIGKILL)
                     yield "`kill -9` of one child of four, until all is gone", "s", system, seconds
+
+
+def hook(rounds):
+    script = Path(__file__).with_name("steps.py")
+    for _ in range(3 * rounds):
+        for system, flags in (US, []), ("with `--no-stacks`", ["--no-stacks"]):
+            with tempfile.TemporaryFile() as output:
+                command = [sys.executable, "-m", "trio_replica", "run", *flags, script]
+                subprocess.run(command, stdout=output, stderr=subprocess.DEVNULL, check=True)
+                output.seek(0)
+                step, line = map(float, output.readlines()[-1].split())
+            yield "A small DDP training step", "µs", system, step
+            yield "A `print` to a file, unbuffered", "µs", system, line
 
 
 def kill(rounds):
@@ -214,6 +231,7 @@ _ALL = (
     recovery,
     trainer,
     launchers,
+    hook,
     kill,
     freeze,
     barriers,
