@@ -157,7 +157,7 @@ def _as_json(status: Status, attempts: list[history.PastAttempt], survey: Survey
     if survey is not None:
         size = min(status.nnodes * MAX_NPROC, _MOST_RANKS)
         fields["suspects"] = report_format.suspects(survey.suspects)
-        fields["at_work"] = report_format.suspects(survey.busy)
+        fields["behind"] = report_format.suspects(survey.behind)
         fields["slow"] = report_format.suspects(survey.slow)
         fields["stacks"] = report_format.groups(survey.groups, size)
     # Unlike msgspec, `json` writes pure ASCII, which no terminal misreads.

@@ -55,7 +55,7 @@ first failure: node 1 on b: train.py (RANK 1, pid 7) exited with code 1
   then: RANKs 0, 2 failed
 """
 SHARED = f"""\
-first failure: RANKs 0-2 failed alike, so no host is to blame; RANK 2 said
+first failure: RANKs 0-2 failed alike, so no host is named; RANK 2 said
     |   File "/job/model.py", line {FAULTS["nan"].place[1]}, in train_on
     | FloatingPointError: loss is NaN
 """

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.launcher.harness import IDLE, exit_codes, python, shell
+from tests.launcher.recorders import fake_all_reduce
 
 pytestmark = pytest.mark.slow
 
@@ -244,3 +245,44 @@ async def test_a_failure_stands_though_an_exit_handler_then_exits_with_0(lab, tm
     (tmp_path / "go").touch()
     assert await exit_codes([culprit, *others]) == [1, 1, 1]
     assert "| ValueError: bad batch" in others[0].last_words()
+
+
+@pytest.mark.parametrize(
+    "watchdog",
+    [
+        "faulthandler.dump_traceback_later(1, exit=True)",
+        "signal.alarm(1)",
+        "threading.Timer(1, os._exit, [1]).start()",
+    ],
+)
+async def test_a_rank_that_its_own_watchdog_ends_while_it_waits_is_a_victim(
+    lab, tmp_path, watchdog
+):
+    (tmp_path / "train.py").write_text(
+        f"import faulthandler, os, signal, threading, time; {fake_all_reduce(tmp_path)}\n"
+        f"if os.environ['RANK'] == '0': {watchdog}; all_reduce()\n"
+        "time.sleep(600)"
+    )
+    node = await lab.run("--nproc-per-node=2", tmp_path / "train.py")
+    assert await node.exit_code() != 0
+    assert "gave up waiting for another; the suspect is RANK 1\n" in node.last_words()
+
+
+async def test_the_end_of_a_long_message_is_quoted(lab):
+    message = "Caught OSError in a worker.\\n" + "  some frame\\n" * 900 + "OSError: truncated"
+    node = await lab.run(sys.executable, "-c", f"raise OSError('{message}')")
+    assert await node.exit_code() == 1
+    assert "| OSError: Caught OSError" in node.last_words()
+    assert "| OSError: truncated\n" in node.last_words()
+
+
+async def test_an_error_that_a_stuck_cleanup_has_in_hand_is_shown(lab, tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"import os, time; {fake_all_reduce(tmp_path)}; print('up')\n"
+        "if os.environ['RANK'] == '0': all_reduce()\n"
+        "try: raise ValueError('NaN loss')\n"
+        "finally: time.sleep(600)"
+    )
+    node = await lab.run("--nproc-per-node=2", "--hang-timeout=2", tmp_path / "train.py")
+    assert await node.exit_code() == 1
+    assert "suspect is RANK 1\n" in node.last_words() and "| ValueError: NaN" in node.last_words()

@@ -52,6 +52,7 @@ def ended(exit_code=1, error=None, blame=Blame.itself, entries=None, **facts):
     error = error and Error(error, (), blame, evidence=Evidence.exception)
     return {
         "state": State.ended,
+        "returncode": exit_code,
         "exit_code": exit_code,
         "error": error,
         "entries": entries,
@@ -130,6 +131,8 @@ HANGS = {
     "it is behind, but in a recv": ([WAITS, running(NEEDS_THE_LOSS, IN_A_RECV)], []),
     "another collective": ([running(entries=IN_A_BARRIER), WAITS, WAITS], [0]),
     "another collective, and no majority": ([running(entries=IN_A_BARRIER), WAITS], []),
+    "another collective, after an error": ([WAITS, showing("OSError", entries=IN_A_BARRIER)], [1]),
+    "most have finished": ([WAITS, *[ended(0, entries=BEHIND)] * 2], []),
     "two worlds": ([WAITS, running(FETCHING, BEHIND, torch_rank=0)], []),
     "two backends count apart": (
         [WAITS, running(entries=[*IN_SIXTH, entry(1, name="gloo:barrier", age=99)])],
@@ -204,6 +207,11 @@ FAILURES = {
         [victim(entries=FAILED_SIXTH), ended(0, entries=FAILED_SIXTH), running(FETCHING)],
         [],
     ),
+    "one had a batch too many": (
+        [victim(entries=FAILED_SIXTH), *[ended(0, entries=BEHIND)] * 2],
+        [],
+    ),
+    "all agreed to stop for one's error": ([ended(age=3), ended(1, "OSError"), ended()], [1]),
     "all are victims": ([victim(), victim()], []),
     "all have timed out": ([victim(Blame.timeout)] * 2, []),
     "a lost database": ([victim(), victim(Blame.unclear), victim()], [1]),
@@ -228,11 +236,16 @@ def test_who_is_accused_of_a_failure(children, expected):
     assert (failure.evidence == Evidence.none) == (not expected)
 
 
+def test_an_exit_with_0_is_no_fault_of_a_host():
+    failure = verdict_on(victim(entries=FAILED_SIXTH), ended(0, entries=BEHIND), first=0)
+    assert (suspects(failure), failure.is_alone) == ([1], False)
+
+
 def test_an_error_that_most_share_is_the_jobs_own():
     errors = [f"FloatingPointError: loss is NaN on cuda:{rank}" for rank in range(3)]
     children = [ended(9, errors[0]), ended(9, errors[1]), victim(), showing(errors[2])]
     failure = verdict_on(*children, first=0)
-    assert failure.message.startswith("RANKs 0-1, 3 failed alike, so no host is to blame")
+    assert failure.message.startswith("RANKs 0-1, 3 failed alike, so no host is named")
     assert (failure.node, failure.rank, failure.is_alone, failure.exit_code) == (
         None,
         None,
@@ -255,15 +268,18 @@ def live(earlier, later=None):
     return survey(earlier, facts_of(later) if later else earlier, hosts_of(earlier))
 
 
-def test_in_a_live_job_only_a_rank_that_does_not_run_is_a_suspect():
-    earlier = [WAITS, running(FETCHING, BEHIND, activity=5)]
-    assert suspects(live(earlier)) == [1]
-    at_work = live(earlier, [WAITS, running(FETCHING, BEHIND, activity=6)])
-    assert (suspects(at_work), [each.rank for each in at_work.busy]) == ([], [1])
-    moved_on = live(
-        earlier, [running(entries=[entry(9, done=False)]), running(FETCHING, [entry(8)])]
-    )
-    assert (moved_on.suspects, moved_on.busy) == ((), ())
+def test_in_a_live_job_a_suspect_does_not_run_and_has_been_awaited_for_a_while():
+    def named(earlier, later=None):
+        found = live(earlier, later)
+        return suspects(found), [each.rank for each in found.behind]
+
+    waits_long = running(entries=[entry(6, age=60, done=False)])
+    at_rest = running(FETCHING, BEHIND, activity=5)
+    assert named([waits_long, at_rest]) == ([1], [])
+    assert named([WAITS, at_rest]) == ([], [1])
+    assert named([waits_long, at_rest], [waits_long, at_rest | {"activity": 6}]) == ([], [1])
+    moved_on = [running(entries=[entry(9, done=False)]), running(FETCHING, [entry(8)])]
+    assert named([waits_long, at_rest], moved_on) == ([], [])
 
 
 def steps(lateness, *, count=200, period=0.3, **fields):

@@ -40,7 +40,7 @@ def _read_account(text):
             claims.append(line)
     return Account(
         accused=accused,
-        alike=_ranks(f"^{_RANKS} failed alike, so no host is to blame", headline),
+        alike=_ranks(f"^{_RANKS} failed alike, so no host is named", headline),
         claims="\n".join(claims),
         quoted="\n".join(quoted),
         has_evidence=any(re.match(r"  evidence: \S", line) for line in body),

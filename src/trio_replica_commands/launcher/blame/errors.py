@@ -22,13 +22,13 @@ _PEER = re.compile(
     r"(?s:.*)(?i:connection (reset|closed|refused)|broken pipe|socket closed)"
     r"|op\.preamble\.length|collective mismatch|mismatch between collectives"
     r"|another task died|JAX distributed service detected fatal|Shutdown barrier"
-    r"|\bRankLost\b|, pid \d+\) (disconnected|went silent)\b"
+    r"|\bRankLost\b|, pid \d+\) disconnected\b"
 )
 _TIMEOUT = re.compile(
     r"Timed out waiting \d+ms|timeout caused pair closure|collective operation time(out|d out)"
     r"|NCCL operation timed out|due to a collective timeout|failed to pass monitoredBarrier"
     r"|seconds waiting for clients|wait timeout after|Socket Timeout|client socket has timed out"
-    r"|DEADLINE_EXCEEDED: (Barrier|Gloo|GetKeyValue)"
+    r"|DEADLINE_EXCEEDED: (Barrier|Gloo|GetKeyValue)|, pid \d+\) went silent\b"
 )
 _SOME_CONNECTION = re.compile(r"(?i)connection (closed|reset) by")  # It may be to a database.
 _AN_ERROR = re.compile(
@@ -42,6 +42,7 @@ _SAYS_LITTLE = re.compile(
 
 _LINES_BEFORE = 11  # Of a traceback, the innermost frames.
 _LINES_AFTER = 3  # An error's message may go on.
+_MOST_FRAMES, _END_OF_A_MESSAGE = 7, 6  # With those, a quote has at most 20 lines.
 _MESSAGE_LINES = 8  # NCCL gives the reason for an error on its fourth or fifth line.
 _LAST_LINES = 3  # They are always shown, in case the error that we found is an old one.
 _HEADING = "Traceback (most recent call last):"
@@ -86,16 +87,19 @@ def from_exceptions(chain: Sequence[Raised], stderr: list[str]) -> Error:
     """`chain` has the earliest first. If the child printed that error, we quote what it printed."""
     cause = chain[_first_cause(chain)]
     headline, *rest = shown_lines(cause.text) or [""]
+    rest = [line for line in rest if not line.startswith("frame #")]  # PyTorch's C++ frames
     printed = from_text(stderr)
-    if printed and printed.headline == headline:
+    if printed and printed.headline == headline and len(rest) <= _LINES_AFTER:
         lines = printed.lines
     else:
         frames = [
             f'  File "{frame.file}", line {frame.line}, in {frame.function}'
-            for frame in reversed(cause.frames[:_LINES_BEFORE])
+            for frame in reversed(cause.frames[:_MOST_FRAMES])
         ]
         traceback = shown_lines("\n".join([_HEADING, *frames])) if frames else []
-        lines = (*traceback, headline, *rest[:_LINES_AFTER])
+        # A data loader's message ends with the traceback of its worker.
+        shown = [*range(_LINES_AFTER), *range(len(rest))[-_END_OF_A_MESSAGE:]]
+        lines = (*traceback, headline, *_excerpt(rest, shown))
     return Error(headline, lines, _blame_for_chain(chain), cause.frames)
 
 

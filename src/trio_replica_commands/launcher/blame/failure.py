@@ -207,12 +207,12 @@ class Survey(msgspec.Struct, frozen=True):
 
     groups: tuple[Group, ...] = ()
     suspects: tuple[Suspect, ...] = ()
-    busy: tuple[Suspect, ...] = ()  # They would be suspects, but are at work.
+    behind: tuple[Suspect, ...] = ()  # Others wait for them, but they may be at work.
     slow: tuple[Suspect, ...] = ()
 
     def describe(self) -> str:
         lines = [f"suspect: {each.describe()}" for each in self.suspects]
-        lines += [f"at work: {each.describe()}" for each in self.busy]
+        lines += [f"behind: {each.describe()}" for each in self.behind]
         lines += [f"slow: {each.describe()}" for each in self.slow]
         for group in self.groups:
             lines.append(group.describe())

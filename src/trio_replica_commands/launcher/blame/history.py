@@ -68,7 +68,7 @@ def summarize(failure: Failure) -> str:
         return f"{name_ranks(failure.ranks)} failed"
     what = _WHAT_HAPPENED[failure.kind]
     if failure.suspects:
-        return f"{what}, for RANK {failure.suspects[0].rank}"
+        return f"{what}; the suspect is RANK {failure.suspects[0].rank}"
     return what if failure.node is not None else f"{what}, cause unknown"
 
 

@@ -6,6 +6,7 @@ them, so each is read up to a bound, and one that makes no sense is only missing
 
 import ast
 import os
+import re
 import resource
 import signal
 import sys
@@ -34,6 +35,7 @@ _QUIET_SECONDS = 0.1  # A dump that has stopped growing for this long is complet
 _POLL_SECONDS = 0.01
 _MOST_PROCESSES = 32
 _MOST_FILES = 512
+_TIMED_OUT = re.compile(r"Timeout \([\d:.]+\)!")
 _TEXT_BYTES = 256 * 1024
 _DUMPS_BYTES = 16 * 1024 * 1024
 _RECORD_BYTES = 16 * 1024 * 1024
@@ -125,6 +127,13 @@ class HookedChild:
 
     def final_records(self) -> list[bytes]:
         return [self._read(f"{pid}.final", _RECORD_BYTES) for pid in self._newest("final")]
+
+    def watchdogs_dump(self, stderr: list[str]) -> str:
+        """Its stacks, if a timer of its own has ended it. That may be `faulthandler`'s."""
+        for index, line in enumerate(stderr):
+            if _TIMED_OUT.fullmatch(line):
+                return "\n".join(stderr[index:])
+        return "".join(self._read_text(f"{pid}.left") for pid in self._newest("left")[-1:])
 
     def read_crash(self, stderr: list[str]) -> tuple[Frames, str]:
         """Where a fatal signal struck. A script may have sent that report to `stderr` instead."""

@@ -15,7 +15,7 @@ from ..children import ChildRecord, Children
 from ..processes import count_activity, stopped_pids
 from . import errors, stacks
 from .collectives import read_record
-from .facts import CRASHES, ChildFacts, Error, Frames, Record, State, is_a_signals
+from .facts import CRASHES, Blame, ChildFacts, Error, Evidence, Frames, Record, State, is_a_signals
 from .hooked import HookedChild, Process, Reported
 
 logger = logging.getLogger("trio_replica.run")
@@ -120,7 +120,10 @@ class Observer:
         reported = self._hooked(child.rank).errors()
         main = self._find_fatal_exception(child, reported, ended_at, worked_at)
         if main is None:
-            return self._error_in_text(child, stderr, ended_at), None
+            error = self._error_in_text(child, stderr, ended_at)
+            if error is None or not error.blame.is_a_victims:
+                error = self._own_timeout(child, stderr) or error
+            return error, None
         helpers = [
             each
             for each in reported
@@ -150,6 +153,18 @@ class Observer:
             elif each.uncaught or (each.exited_at and (child.exit_code or each.was_fatal())):
                 return each
         return found
+
+    def _own_timeout(self, child: ChildRecord, stderr: list[str]) -> Error | None:
+        """A script's own watchdog ends the RANKs that wait, as well as the one that is stuck."""
+        if child.exit_code == 128 + signal.SIGALRM and signal.SIGALRM not in child.signals:
+            return Error("its own alarm went off", (), Blame.timeout, evidence=Evidence.exit)
+        threads = stacks.parse_threads(self._hooked(child.rank).watchdogs_dump(stderr))
+        if not threads or child.exit_code in (0, *_SUDDEN):
+            return None
+        frames = stacks.choose_thread(threads)
+        blame = Blame.timeout if stacks.is_in_a_collective(frames) else Blame.unclear
+        headline = f"its own watchdog ended it at {stacks.describe_place(frames)}"
+        return Error(headline, (*child.stderr.last_lines(), headline), blame, frames, Evidence.exit)
 
     def _error_in_text(
         self, child: ChildRecord, stderr: list[str], ended_at: float

@@ -19,7 +19,7 @@ _WINDOW_SECONDS = 60  # Older collectives count only if there are too few withou
 _PARTS = 20  # The window is cut into so many, each with at least one collective.
 _LATE_PARTS = 15
 _LATE_SHARE = 0.2  # of a part's time
-_JITTER_SECONDS = 0.005
+_JITTER_SECONDS = 0.015  # A busy host's scheduler alone makes a difference of some milliseconds.
 
 
 class _Visit(NamedTuple):

@@ -20,6 +20,7 @@ from .stacks import group_by_place
 
 _MOST_CONSEQUENCES = 4
 _MOST_RETURNCODES = 1024
+_LONG_WAIT_SECONDS = 10
 _MOST_SILENT = 2  # nodes
 _MOST_SUSPECTS = 16
 _LONGEST_SENTENCE = 600
@@ -77,21 +78,29 @@ def judge(
 def find_causes(children: Sequence[ChildFacts]) -> list[ChildFacts]:
     """The likeliest comes first.
 
-    We may not know a victim's error for what it is. But a victim has got further than its culprit,
-    into the collective that then failed. After that, the earlier error is the likelier.
+    One that only exited may have been told to stop. We may not know a victim's error for what it
+    is, but a victim has got further than its culprit, into the collective that then failed. After
+    that, the earlier error is the likelier.
     """
     causes = [child for child in children if child.is_a_cause]
     if len(causes) < 2:
         return causes
     hindmost = min(causes, key=lambda child: sum(sum(r.entered.values()) for r in child.records))
-    return sorted(causes, key=lambda c: (is_ahead_of(c, [hindmost]), c.seen_at - c.age))
+
+    def order(child: ChildFacts) -> tuple[bool, bool, float]:
+        return is_ahead_of(child, [hindmost]), _only_exited(child), child.seen_at - child.age
+
+    return sorted(causes, key=order)
+
+
+def _only_exited(child: ChildFacts) -> bool:
+    return child.error is None and not is_a_signals(child.exit_code)
 
 
 def may_be_a_victim(child: ChildFacts, children: Sequence[ChildFacts]) -> bool:
-    """It gave no error, and some RANK has not come to its last collective."""
-    return (
-        child.error is None and not is_a_signals(child.exit_code) and is_ahead_of(child, children)
-    )
+    """It gave no error, and some RANK has shown one, or has not come to its last collective."""
+    has_shown_one = any(each.error and each.blame == Blame.itself for each in children)
+    return _only_exited(child) and (has_shown_one or is_ahead_of(child, children))
 
 
 def find_sharers(cause: ChildFacts, children: Sequence[ChildFacts]) -> list[ChildFacts]:
@@ -134,10 +143,13 @@ def _blame_causes(
     are_its_victims = cause.error is None and all(is_ahead_of(each, [cause]) for each in others)
     if len(sharers) > max(len(children) / 2, 1) and not are_its_victims:
         ranges = tuple(to_ranges(child.rank for child in sharers))
-        message = f"{name_ranks(ranges)} failed alike, so no host is to blame: {cause.description}"
+        message = f"{name_ranks(ranges)} failed alike, so no host is named: {cause.description}"
         return _of_no_node(failure, message, ranks=ranges)
     elsewhere = [child for child in causes if child.node != cause.node]
-    is_alone = all(child.error is None and is_ahead_of(child, [cause]) for child in elsewhere)
+    is_alone = all(
+        _only_exited(child) and (not _only_exited(cause) or is_ahead_of(child, [cause]))
+        for child in elsewhere
+    )
     return replace(failure, is_alone=is_alone)
 
 
@@ -180,7 +192,8 @@ def _blame_suspects(
         failure,
         message=message,
         evidence=evidence,
-        is_alone=all(child.node == failure.node for child, _ in findings),
+        # An exit with 0 is the script's own doing, and no fault of a host.
+        is_alone=all(each.node == failure.node and not each.has_finished for each, _ in findings),
         suspects=suspects,
         lines=suspect.lines or failure.lines,
         groups=groups,
@@ -210,8 +223,13 @@ def _find_suspects(children: Sequence[ChildFacts]) -> tuple[Evidence, list[tuple
             (Evidence.no_answer, _unanswered),
             (Evidence.waiting, _only_one_not_waiting),
         ]
+    # If most have finished, it is as likely that the rest had too much to do.
+    most_have_finished = sum(child.has_finished for child in children) > len(children) / 2
     for evidence, rule in rules:
-        if findings := list(rule(children)):
+        findings = [
+            each for each in rule(children) if not (most_have_finished and each[0].has_finished)
+        ]
+        if findings:
             return evidence, findings
     return Evidence.none, []
 
@@ -306,7 +324,9 @@ def _consequences(children: Sequence[ChildFacts]) -> tuple[str, ...]:
     sentences = []
     for (exit_code, _), group in list(alike.items())[:_MOST_CONSEQUENCES]:
         names = name_ranks(to_ranges(child.rank for child in group))
-        sentence = f"{names} failed with exit code {exit_code}"
+        # One that has failed may not have exited yet, or may have exited with 0.
+        has_that_code = all(child.returncode for child in group)
+        sentence = f"{names} failed" + (f" with exit code {exit_code}" if has_that_code else "")
         if group[0].error:
             whose = f"; RANK {group[0].rank} said" if len(group) > 1 else ""
             sentence += f"{whose}: {group[0].error.headline}"
@@ -326,20 +346,24 @@ def survey(
 ) -> Survey:
     """From two looks, a moment apart. In a live job, some RANK is always a little behind.
 
-    One that the others wait for in both looks is a suspect only if it has not run in between.
+    One that the others wait for in both looks may be evaluating or saving. It is a suspect only if
+    it has not run in between, and they have waited for a while.
     """
+    waits = [wait.age for child in children for each in child.records for wait in each.unfinished]
+    is_long = max(waits, default=_LONG_WAIT_SECONDS) >= _LONG_WAIT_SECONDS
     before = {child.rank: child for child, _ in _find_suspects(earlier)[1]}
     stuck = [(child, f"has failed: {child.description}") for child in find_causes(children)]
-    busy: list[tuple[ChildFacts, str]] = []
+    behind: list[tuple[ChildFacts, str]] = []
     for child, reason in [] if stuck else _find_suspects(children)[1]:
         then = before.get(child.rank)
         if then and [r.entered for r in then.records] == [r.entered for r in child.records]:
-            is_stuck = then.activity == child.activity or child.state != State.running
-            (stuck if is_stuck else busy).append((child, reason))
+            is_at_rest = then.activity == child.activity
+            is_stuck = (is_at_rest and is_long) or child.state != State.running
+            (stuck if is_stuck else behind).append((child, reason))
     slow = [(replace(child, frames=()), reason) for child, reason in find_slow(earlier)]
     return Survey(
-        groups=group_by_place(children, [child.rank for child, _ in stuck + busy]),
+        groups=group_by_place(children, [child.rank for child, _ in stuck + behind]),
         suspects=_as_suspects(stuck, hosts),
-        busy=_as_suspects(busy, hosts),
+        behind=_as_suspects(behind, hosts),
         slow=_as_suspects(slow, hosts),
     )

@@ -7,6 +7,7 @@ The launcher's `blame/hooked.py` is the other side. All the processes of one RAN
     PID.record    PyTorch's record of this process's collectives
     PID.done      it says that those two are complete
     PID.final     that record, as it was when the process exited
+    PID.left      its stacks, if a watchdog's thread has made it exit
     PID.error     the last exception that the process reported or died of, as a Python literal
     PID.mute      in place of `PID.ask`, if there is no thread to answer
     dumps         what `faulthandler` writes, after a crash or the launcher's signal
@@ -65,6 +66,8 @@ def start(folder: str) -> None:
     def on_hard_exit(status: object = 0) -> None:
         if status:
             errors.note(sys.exc_info()[1], errors.main_thread, is_exiting=True)  # in any thread
+        if status and get_ident() != errors.main_thread:
+            _write(folder, "left", _describe_threads(errors.main_thread))
         errors.save_at_exit()
         answerer.end()  # The record is left out, since this exit must not wait for a GPU.
 
@@ -201,6 +204,13 @@ class _Errors:
         return None if identity == self._caught else error
 
 
+def _exception_in_hand(thread: int) -> BaseException | None:
+    """A thread that is stuck in a `finally` has not shown its error yet. Python 3.10 can tell."""
+    in_hand: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()
+    found = in_hand.get(thread)  # Before Python 3.12, it is a tuple such as `sys.exc_info` gives.
+    return found[1] if isinstance(found, tuple) else found
+
+
 def _is_the_scripts_top(frame: FrameType) -> bool:
     return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
@@ -250,6 +260,8 @@ def _describe(error: BaseException) -> dict[str, object]:
         if _is_a_signal_handlers(failure):
             raise
         message = ""
+    if len(message) > _LONGEST_MESSAGE:  # It may end with another process's traceback.
+        message = f"{message[: _LONGEST_MESSAGE // 2]}\n{message[-_LONGEST_MESSAGE // 2 :]}"
     frames = []
     step = error.__traceback__
     while step is not None:
@@ -257,7 +269,7 @@ def _describe(error: BaseException) -> dict[str, object]:
         frames.append((code.co_filename, step.tb_lineno or 0, code.co_name))
         step = step.tb_next
     return {
-        "text": f"{name}: {message[:_LONGEST_MESSAGE]}" if message else name,
+        "text": f"{name}: {message}" if message else name,
         "frames": frames[::-1][:_MOST_FRAMES],
         "explains": error.__suppress_context__,  # `raise ... from` sets that.
     }
@@ -364,6 +376,8 @@ class _Answerer:
         errors.note(None, errors.main_thread)
         errors.save()
         if is_readable and _QUESTION in os.read(self._descriptor, 4096):
+            errors.note(_exception_in_hand(errors.main_thread), errors.main_thread)
+            errors.save()
             _write(self._folder, "stacks", _describe_threads(errors.main_thread))
             self.save_record("record")
             _write(self._folder, "done", b"")
