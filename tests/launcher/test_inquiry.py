@@ -286,3 +286,18 @@ async def test_an_error_that_a_stuck_cleanup_has_in_hand_is_shown(lab, tmp_path)
     node = await lab.run("--nproc-per-node=2", "--hang-timeout=2", tmp_path / "train.py")
     assert await node.exit_code() == 1
     assert "suspect is RANK 1\n" in node.last_words() and "| ValueError: NaN" in node.last_words()
+
+
+async def test_a_victim_that_is_aborted_is_not_blamed_for_a_subprocess_that_failed(lab):
+    code = """if True:
+        import os, resource, subprocess, sys, time
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if os.environ["RANK"] == "0":
+            subprocess.run([sys.executable, "-c", "1 / 0"], capture_output=True)
+            os.write(2, b"what(): Watchdog caught collective operation timeout\\n")
+            os.abort()
+        time.sleep(600)
+    """
+    node = await lab.run("--nproc-per-node=2", sys.executable, "-c", code)
+    assert await node.exit_code() == 128 + signal.SIGABRT
+    assert "the suspect is RANK 1\n" in node.last_words()

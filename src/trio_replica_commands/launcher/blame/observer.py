@@ -119,11 +119,12 @@ class Observer:
         stderr = child.stderr.lines(since=max(worked_at, child.stderr.last_write - _FRESH_SECONDS))
         reported = self._hooked(child.rank).errors()
         main = self._find_fatal_exception(child, reported, ended_at, worked_at)
+        written = self._error_in_text(child, stderr, ended_at)
+        is_a_victim = written is not None and written.blame.is_a_victims
         if main is None:
-            error = self._error_in_text(child, stderr, ended_at)
-            if error is None or not error.blame.is_a_victims:
-                error = self._own_timeout(child, stderr) or error
-            return error, None
+            return written if is_a_victim else self._own_timeout(child, stderr) or written, None
+        if is_a_victim and main.pid != child.pid and is_a_signals(child.exit_code):
+            return written, None  # NCCL has aborted it, whatever became of some subprocess.
         helpers = [
             each
             for each in reported
@@ -250,16 +251,12 @@ class Observer:
     def _with_error(self, facts: ChildFacts, child: ChildRecord, now: float) -> ChildFacts:
         """Only an error that it has not gone on from."""
         hooked = self._hooked(child.rank)
-        reported, living, main_pid = (
-            hooked.errors(),
-            hooked.living(),
-            hooked.main_pid(child.pid or 0),
-        )
+        living, main_pid = hooked.living(), hooked.main_pid(child.pid or 0)
         worked_at = _last_work(facts.records, now) or now - _FRESH_SECONDS
         stderr = child.stderr.lines(since=now - _FRESH_SECONDS)
         error, helpers = self._recorded.get(child.rank), []
         description, exit_code, age = child.describe(), 0, 0.0
-        for each in reported:
+        for each in hooked.errors():
             if each.pid == main_pid and (each.uncaught or each.raised_at > worked_at):
                 error, age = each.as_error(stderr), now - each.raised_at
                 if each.uncaught:
