@@ -12,7 +12,7 @@ import pytest
 import trio
 
 from tests.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
-from tests.launcher.recorders import fake_all_reduce
+from tests.launcher.recorders import entry, fake_all_reduce, written
 from trio_replica_commands.launcher.hangs import Quiet, time_left
 
 HEALTH = "--health-addr=127.0.0.1:0"
@@ -163,6 +163,22 @@ async def test_the_endpoints_show_another_nodes_progress(lab):
 
     await eventually(has_heard)
     assert re.search(r"seconds_since_progress \d", (await worker.get("/metrics"))[1])
+
+
+@pytest.mark.slow
+async def test_what_a_child_does_once_our_signal_has_woken_it_is_no_evidence(lab, tmp_path):
+    # RANK 1 holds the GIL. When woken, it enters the collective and exits, leaving its record.
+    (tmp_path / "train.py").write_text(
+        "import ctypes, os, sys, time, types\n"
+        f"record = {written([entry(6, done=False)]).splitlines()[-1]}\n"
+        "recorders = types.SimpleNamespace(_dump_fr_trace_json=lambda: record)\n"
+        "sys.modules['torch._C._distributed_c10d'] = recorders\n"
+        "print('up')\n"
+        "ctypes.PyDLL(None).sleep(600) if os.environ['RANK'] == '1' else time.sleep(600)"
+    )
+    node = await lab.run("--nproc-per-node=2", "--hang-timeout=2", tmp_path / "train.py")
+    assert await node.exit_code() == 1
+    assert "the suspect is RANK 1\n" in node.last_words()
 
 
 @pytest.mark.slow

@@ -318,6 +318,14 @@ def test_a_difference_that_may_be_the_clocks_is_no_lateness():
     )
 
 
+def test_of_two_looks_the_more_exact_one_counts():
+    records = ON_TIME, steps(lambda n: 0.2)
+    vague, exact = ([running(FETCHING, r, uncertainty=u) for r in records] for u in (0.1, 0.01))
+    assert [
+        [each.rank for each in live(*looks).slow] for looks in ((vague, exact), (exact, vague))
+    ] == [[1], [1]]
+
+
 def test_a_rank_that_is_late_only_for_having_waited_is_not_slow():
     early, late = (lambda n: 0), (lambda n: 0.2)
     children = [

@@ -262,10 +262,11 @@ class Inquirer:
         """Where the children are now. The job goes on."""
         async with self._one_at_a_time:
             arrivals = min(max(_ARRIVALS_IN_ALL // self._size, _LEAST_ARRIVALS), _MOST_ARRIVALS)
-            earlier = later = await self._look(Look(most_arrivals=arrivals), _LOOK_SECONDS)
+            look = Look(most_arrivals=arrivals)
+            earlier = later = await self._look(look, _LOOK_SECONDS)
             if verdict.needs_a_second_look(earlier):
                 await trio.sleep(_BETWEEN_LOOKS_SECONDS)
-                later = await self._look(Look(), _LOOK_SECONDS)
+                later = await self._look(look, _LOOK_SECONDS)
             # For thousands of RANKs this takes seconds, in which the heartbeats must go on.
             return await trio.to_thread.run_sync(
                 verdict.survey, earlier, later, self._hosts, abandon_on_cancel=True

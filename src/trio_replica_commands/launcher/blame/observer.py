@@ -210,6 +210,9 @@ class Observer:
 
         is_stopped, activity = bool(stopped_pids(child.pid)), count_activity(child.pid)
         hooked = self._hooked(child.rank)
+        # A process that is nearly gone can no longer answer, but has left its record. One that it
+        # leaves after a hard look is no evidence, since our signal may have let it run on.
+        final_records = hooked.final_records()
         processes = await hooked.look(child.pid, has_failed=look.has_failed)
         if child.returncode is not None and not look.has_failed:
             return await self.examine_ended(child, child.exit_code)
@@ -219,8 +222,7 @@ class Observer:
 
         now = time.time()
         facts = self._with_places(facts, processes, look, now)
-        # A process that is nearly gone can no longer answer, but has left its record.
-        facts = replace(facts, records=facts.records or _read_records(hooked.final_records(), now))
+        facts = replace(facts, records=facts.records or _read_records(final_records, now))
         if is_stopped:
             facts = replace(facts, state=State.stopped, place="stopped by a signal", frames=())
         facts = replace(facts, activity=activity, is_overdue=self._is_overdue(child))

@@ -19,7 +19,7 @@ _WINDOW_SECONDS = 60  # Older collectives count only if there are too few withou
 _PARTS = 20  # The window is cut into so many, each with at least one collective.
 _LATE_PARTS = 15
 _LATE_SHARE = 0.2  # of a part's time
-_JITTER_SECONDS = 0.015  # A busy host's scheduler alone makes a difference of some milliseconds.
+JITTER_SECONDS = 0.015  # A busy host's scheduler alone makes a difference of some milliseconds.
 
 
 class _Visit(NamedTuple):
@@ -69,7 +69,7 @@ def _compare_arrivals(group: str, members: list[Member]) -> Iterator[tuple[Membe
             times = [end - duration for duration in durations]
         usual, last = statistics.median_low(times), max(times)
         for member, own in zip(members, times, strict=True):
-            doubt = member[0].uncertainty + usual_doubt + _JITTER_SECONDS
+            doubt = member[0].uncertainty + usual_doubt + JITTER_SECONDS
             yield member, _Visit(own, usual, last, doubt)
 
 

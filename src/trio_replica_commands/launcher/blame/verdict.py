@@ -15,7 +15,7 @@ from ...plumbing import clip
 from .collectives import find_awaited, is_ahead_of
 from .facts import Blame, ChildFacts, Evidence, State, is_a_signals
 from .failure import Failure, Kind, Survey, Suspect, name_ranks
-from .slowness import find_slow
+from .slowness import JITTER_SECONDS, find_slow
 from .stacks import group_by_place
 
 _MOST_CONSEQUENCES = 4
@@ -338,7 +338,9 @@ def _consequences(children: Sequence[ChildFacts]) -> tuple[str, ...]:
 
 
 def needs_a_second_look(children: Sequence[ChildFacts]) -> bool:
-    return bool(_find_suspects(children)[1])
+    """An answer that was held up on its way says too little about when its RANK arrived."""
+    was_held_up = any(child.records and child.uncertainty > JITTER_SECONDS for child in children)
+    return was_held_up or bool(_find_suspects(children)[1])
 
 
 def survey(
@@ -360,7 +362,10 @@ def survey(
             is_at_rest = then.activity == child.activity
             is_stuck = (is_at_rest and is_long) or child.state != State.running
             (stuck if is_stuck else behind).append((child, reason))
-    slow = [(replace(child, frames=()), reason) for child, reason in find_slow(earlier)]
+    # Each RANK's most exact answer comes last, and so is the one that is kept.
+    answers = sorted([*earlier, *children], key=lambda c: (bool(c.records), -c.uncertainty))
+    most_exact = list({child.rank: child for child in answers}.values())
+    slow = [(replace(child, frames=()), reason) for child, reason in find_slow(most_exact)]
     return Survey(
         groups=group_by_place(children, [child.rank for child, _ in stuck + behind]),
         suspects=_as_suspects(stuck, hosts),
