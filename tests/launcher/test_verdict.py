@@ -1,9 +1,11 @@
 """From the facts about each child to the failure that every node gives."""
 
 import random
+from types import SimpleNamespace
 
 import msgspec
 import pytest
+import trio
 
 from tests.launcher.recorders import NOW, entry, written
 from trio_replica import RankLost, open_replica
@@ -17,6 +19,7 @@ from trio_replica_commands.launcher.blame.facts import (
     State,
 )
 from trio_replica_commands.launcher.blame.failure import Failure, Kind
+from trio_replica_commands.launcher.blame.inquiry import Inquirer, Witness
 from trio_replica_commands.launcher.blame.stacks import (
     describe_place,
     describe_tree,
@@ -375,3 +378,24 @@ async def test_the_account_of_1024_ranks_fits_a_failure(places):
         async with open_replica("") as replica:
             failure.announce(replica)
     assert Failure.from_loss(caught.value).groups == failure.groups
+
+
+async def test_the_time_that_a_node_takes_over_its_facts_is_no_lateness(autojump_clock):
+    class SlowObserver:
+        async def examine(self, child, look):
+            on_time = steps(lambda n: -trio.current_time())  # They grow older as time passes.
+            [*_, facts] = facts_of([running(FETCHING, on_time)] * (child + 1), per_node=2)
+            facts = msgspec.structs.replace(facts, seen_at=trio.current_time())
+            await trio.sleep(0.2 * child)
+            return facts
+
+    await trio.sleep(1)
+    async with open_replica("") as replica, trio.open_nursery() as nursery:
+        witness = Witness(replica, SimpleNamespace(records=[0, 1]), SlowObserver(), None)
+        inquirer = Inquirer(replica, (range(2),), ["host0"], None)
+        nursery.start_soon(witness.take_part)
+        nursery.start_soon(inquirer.wait_for_a_verdict)
+        found = await inquirer.survey()
+        nursery.cancel_scope.cancel()
+    assert [group.ranks for group in found.groups] == [((0, 1),)] and found.groups[0].frames
+    assert found.slow == ()

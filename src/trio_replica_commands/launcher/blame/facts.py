@@ -125,7 +125,8 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     is_overdue: bool = False  # It has stopped touching its progress file.
     activity: int = 0  # It changes whenever the child runs.
 
-    # The leader fills these in: when the ages were true, by its clock, and how far off that may be.
+    # When the ages were true, and how far off that may be. A node gives this by its own clock, if
+    # the child runs. The leader puts it on the leader's.
     seen_at: float = 0
     uncertainty: float = 0
 

@@ -159,7 +159,8 @@ class Witness:
 
         async def examine_one(child: ChildRecord) -> None:
             facts = await self._observer.examine(child, order.look)
-            seen = _Seen(order.number, facts, trio.current_time() - arrived)
+            # Putting the facts together takes time, which must not pass for the child's lateness.
+            seen = _Seen(order.number, facts, (facts.seen_at or trio.current_time()) - arrived)
             await _send(self._replica, _FINDINGS, seen, to=0)
 
         async with one_at_a_time, trio.open_nursery() as nursery:

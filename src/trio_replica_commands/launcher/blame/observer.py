@@ -220,8 +220,8 @@ class Observer:
             dumps = [f"Process {each.pid or each.own_pid}\n{each.dump}" for each in processes]
             child.dump = "\n".join(dumps) if any(each.dump for each in processes) else ""
 
-        now = time.time()
-        facts = self._with_places(facts, processes, look, now)
+        seen_at, now = trio.current_time(), time.time()
+        facts = self._with_places(replace(facts, seen_at=seen_at), processes, look, now)
         facts = replace(facts, records=facts.records or _read_records(final_records, now))
         if is_stopped:
             facts = replace(facts, state=State.stopped, place="stopped by a signal", frames=())

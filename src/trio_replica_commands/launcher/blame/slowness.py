@@ -56,7 +56,7 @@ def _compare_arrivals(group: str, members: list[Member]) -> Iterator[tuple[Membe
             duration = arrivals.durations[index] / 1000 if is_timed else None
             by_number[number].append((child.seen_at - arrivals.ages[index] / 1000, duration))
 
-    usual_doubt = statistics.median(child.uncertainty for child, _ in members)
+    usual_doubt = statistics.median_high(child.uncertainty for child, _ in members)
     for arrived in by_number.values():
         if len(arrived) != len(members):
             continue
