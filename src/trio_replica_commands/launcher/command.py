@@ -219,7 +219,7 @@ def script_name(command: Sequence[str]) -> str:
     """`train.py` for `python -u train.py`, and `run.sh` for `bash -e run.sh`."""
     program, *arguments = command
     interpreter = os.path.basename(program)
-    if _PYTHON.fullmatch(interpreter):
+    if is_python(program):
         return _python_script(arguments) or interpreter
     if _SHELL.fullmatch(interpreter):
         return _shell_script(arguments) or interpreter

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from ...plumbing import clip
-from .facts import Arrivals, Blame, ChildFacts, Collective, Record, State
+from .facts import Arrivals, ChildFacts, Collective, Record, State
 
 _MOST_GROUPS = 64  # of one process
 _LONGEST_NAME = 64
@@ -149,7 +149,7 @@ def _find_mismatched(
     (number, usual), count = calls.most_common(1)[0]
     if count <= len(waits) / 2:
         # With no majority, the odd one is the one that has an error, as in `finally: barrier()`.
-        healthy = {(wait.number, wait.name) for child, wait in waits if not _has_own_error(child)}
+        healthy = {(wait.number, wait.name) for child, wait in waits if not child.has_own_error}
         if len(healthy) != 1:
             return
         [(number, usual)] = healthy
@@ -157,10 +157,6 @@ def _find_mismatched(
         if wait.number == number and wait.name != usual:
             which = f"number {number} of group {wait.group}"
             yield child, f"entered {wait.name} as {which}, where others entered {usual}"
-
-
-def _has_own_error(child: ChildFacts) -> bool:
-    return child.error is not None and child.blame == Blame.itself
 
 
 def is_ahead_of(child: ChildFacts, others: Sequence[ChildFacts]) -> bool:

@@ -99,6 +99,7 @@ def is_a_signals(exit_code: int) -> bool:
     return 128 < exit_code < 128 + signal.NSIG
 
 
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # as `time.time()` gives it
 Returncode = Annotated[int, msgspec.Meta(ge=-127, le=255)]  # A negative one is a signal's.
 
 
@@ -133,6 +134,11 @@ class ChildFacts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def blame(self) -> Blame:
         return self.error.blame if self.error else Blame.itself
+
+    @property
+    def has_own_error(self) -> bool:
+        """Whether it has an error that points at no other RANK. It need not have failed."""
+        return self.error is not None and self.blame == Blame.itself
 
     @property
     def has_finished(self) -> bool:

@@ -17,6 +17,7 @@ from trio_replica import Replica, printable
 
 from ...plumbing import align, clip
 from ..placement import gather_from_all
+from .facts import Time
 from .failure import Failure, Kind, name_ranks
 
 HISTORY_QUESTION = "attempts, version 1"  # A leader answers this with a list of `PastAttempt`.
@@ -26,7 +27,6 @@ _MOST_KEPT = 100
 _MOST_SHOWN = 10
 _LONGEST_CAUSE = 70
 
-_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # as `time.time()` gives it
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 _WHAT_HAPPENED = {
@@ -44,7 +44,7 @@ _WHAT_HAPPENED = {
 
 class PastAttempt(msgspec.Struct, kw_only=True):
     attempt: int
-    started_at: _Time
+    started_at: Time
     seconds: _Seconds  # It ran for so long before its trouble began.
     # From then until the children were ready again. `None` while they are not yet.
     seconds_lost: _Seconds | None = None

@@ -15,7 +15,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import trio
@@ -25,7 +24,7 @@ from trio_replica import printable
 from ...plumbing import clip
 from ..processes import family_of, has_a_handler, is_stopped, own_pid
 from .errors import Raised, from_exceptions
-from .facts import Error, Evidence, Frame, Frames
+from .facts import Error, Evidence, Frame, Frames, Time
 from .stacks import CRASH, parse_crash, parse_threads
 
 _LIVE_SECONDS = 1.5  # for the hook's threads to answer
@@ -41,9 +40,6 @@ _DUMPS_BYTES = 16 * 1024 * 1024
 _RECORD_BYTES = 16 * 1024 * 1024
 
 
-_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # as `time.time()` gives it
-
-
 class _Raised(msgspec.Struct):
     text: str
     frames: list[tuple[str, int, str]]
@@ -55,12 +51,12 @@ class Reported(msgspec.Struct, kw_only=True):
 
     pid: int = 0  # as the process knows itself
     chain: list[_Raised]
-    started_at: _Time  # when the process did
-    raised_at: _Time
+    started_at: Time  # when the process did
+    raised_at: Time
     uncaught: bool  # It ended the main thread.
     exited_with_it: bool  # Its handler called `sys.exit`, and not with 0.
     reached_the_top: bool  # It was caught only by the process's outermost function.
-    exited_at: _Time | None = None  # `None` if it still runs, or a signal killed it.
+    exited_at: Time | None = None  # `None` if it still runs, or a signal killed it.
 
     @property
     def is_certain(self) -> bool:

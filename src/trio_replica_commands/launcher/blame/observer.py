@@ -204,7 +204,8 @@ class Observer:
         facts = ChildFacts(rank=child.rank, node=self._node, state=State.running)
         if child.pid is None and child.start_errno is None:
             return replace(facts, state=State.not_started, place="not started")
-        await self._read_error_file(child)
+        if child.returncode is None:  # `examine_ended` reads it for any other.
+            await self._read_error_file(child)
         if child.pid is None or child.returncode is not None:
             return await self.examine_ended(child, child.exit_code)
 

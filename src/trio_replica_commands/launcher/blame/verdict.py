@@ -99,7 +99,7 @@ def _only_exited(child: ChildFacts) -> bool:
 
 def may_be_a_victim(child: ChildFacts, children: Sequence[ChildFacts]) -> bool:
     """It gave no error, and some RANK has shown one, or has not come to its last collective."""
-    has_shown_one = any(each.error and each.blame == Blame.itself for each in children)
+    has_shown_one = any(each.has_own_error for each in children)
     return _only_exited(child) and (has_shown_one or is_ahead_of(child, children))
 
 
@@ -258,7 +258,7 @@ def _failing(children: Sequence[ChildFacts]) -> _Findings:
     """It has shown an error, done no work since, and is probably cleaning up."""
     if any(child.is_a_victim for child in children):
         for child in children:
-            if child.error and child.blame == Blame.itself and not child.is_waiting:
+            if child.has_own_error and not child.is_waiting:
                 yield child, "has not exited, but has shown an error"
 
 
