@@ -129,6 +129,28 @@ async def test_a_background_job_that_may_not_write_waits_for_fg(terminal):
     assert await terminal.exit_code() == 0
 
 
+async def test_a_job_that_its_own_write_stops_first_is_stopped_only_once(terminal, tmp_path):
+    # The thread that writes gets time to stop the launcher, just before that would stop itself.
+    (tmp_path / "sitecustomize.py").write_text("""
+import signal, time
+
+def set_and_linger(number, handler, real=signal.signal):
+    previous = real(number, handler)
+    if (number, handler) == (signal.SIGTTOU, signal.SIG_DFL):
+        time.sleep(0.2)
+    return previous
+
+signal.signal = set_and_linger
+""")
+    await terminal.type("stty tostop; set -b\n")
+    lingering = ["env", f"PYTHONPATH={tmp_path}"]
+    await terminal.run("sh", "-c", "echo up $$ >&2; sleep 0.5", before=lingering, after="&")
+    await terminal.shows("Stopped")
+    await terminal.type("fg\n")
+    await child_of(terminal)
+    assert await terminal.exit_code() == 0
+
+
 async def test_with_no_shell_to_resume_us_nothing_is_suspended(lab):
     command = shell("trap 'echo suspended' TSTP; trap 'echo running' WINCH")
     node = await lab.spawn(["env", "--default-signal", "setsid", *MODULE, "run", *command])

@@ -84,12 +84,8 @@ class JobControl:
             return
         self._suspending = None
         self._signal_children(signal.SIGTSTP)
-        # The same signal, and not SIGSTOP: the shell names it, and the kernel drops it where there
-        # is no shell that could resume us.
-        handler = signal.signal(number, signal.SIG_DFL)
         with self._clock.paused():
-            signal.raise_signal(number)
-        signal.signal(number, handler)
+            _stop_until_continued(number)
         self._signal_children(signal.SIGCONT)
 
     async def _prepare_to_suspend(self) -> None:
@@ -115,6 +111,20 @@ class JobControl:
             for child in node.launched():
                 if child.process:
                     child.process.send_signal(number, group=True)
+
+
+def _stop_until_continued(number: int) -> None:
+    """Stop by this signal, and not by SIGSTOP.
+
+    The shell names the signal, and the kernel drops it where no shell could resume us.
+    """
+    # Once the handler is gone, a thread that retries a write may stop us before we do. Our own
+    # signal is pending by then, so the SIGCONT discards it, and we do not stop again after `fg`.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    signal.raise_signal(number)
+    handler = signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    signal.signal(number, handler)
 
 
 def _is_in_the_foreground() -> bool:
