@@ -38,6 +38,9 @@ WAYS_OUT = {
     "exec": (lambda: os.execl("/no/such/file", "x"), "replaced the real process"),
     "exit": (lambda: os._exit(None), "ended the real process"),
     "imported kill": (lambda: kill(os.getpid(), 0), "sent a real signal"),
+    "default kill": (lambda send=os.kill: send(os.getpid(), 0), "sent a real signal"),
+    "kill in a tuple": (lambda held=(os.kill,): held[0](os.getpid(), 0), "sent a real signal"),
+    "default waitpid": (lambda wait=os.waitpid: wait(os.getpid(), 0), "waited for a real process"),
     "multiprocessing": (lambda: util.spawnv_passfds(b"/no/such/file", [], []), "started a process"),
 }
 

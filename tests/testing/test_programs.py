@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 from signal import SIGKILL, SIGTERM
 from subprocess import PIPE
@@ -46,7 +47,7 @@ async def running(async_fn, *args, **programs):
 
 async def test_a_program_sees_its_command_and_variables(autojump_clock):
     async def launcher():
-        for env in None, os.environ | {"GPU": "3"}, {"ONLY": "this"}:
+        for env in None, os.environ | {"GPU": "3"}, {"PATH": "/opt"}:
             async with open_child(["idle", "--fast"], env=env):
                 await trio.sleep(2)
 
@@ -61,8 +62,27 @@ async def test_a_program_sees_its_command_and_variables(autojump_clock):
     assert inherited.argv == ["idle", "--fast"]
     assert inherited.env["TRIO_REPLICA_RANK"] == "0"
     assert extended.env == inherited.env | {"GPU": "3"}
-    assert replaced.env == {"ONLY": "this"}
+    assert replaced.env == {"PATH": "/opt"}
     assert len({node.pid, *(process.pid for process in seen)}) == 4
+
+
+@pytest.mark.parametrize(("name", "starts"), [("engine", False), ("sh", True), ("./engine", True)])
+async def test_without_a_path_a_program_is_found_as_for_real(
+    autojump_clock, tmp_path, monkeypatch, name, starts
+):
+    async def launcher():
+        try:
+            async with open_child([name], env={"RANK": "1"}, cwd=tmp_path):
+                return True
+        except FileNotFoundError:
+            return False
+
+    (tmp_path / "engine").symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert await trio.to_thread.run_sync(trio.run, launcher) == starts
+    async with open_simulation(1) as sim:
+        sim.program(name, lambda process: trio.Event().wait())
+        assert await sim.start(0, launcher).wait() == starts
 
 
 async def test_an_unknown_program_is_missing_with_a_hint(autojump_clock):

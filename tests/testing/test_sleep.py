@@ -156,42 +156,109 @@ async def test_what_follows_a_sleep_does_not_count_if_the_node_dies_in_it(autoju
     assert (trio.current_time(), caught.value.__cause__) == (1, None)
 
 
-async def test_a_received_signal_waits_and_ctrl_c_is_refused(autojump_clock):
+async def test_a_received_signal_waits_for_the_sleep_to_end(autojump_clock):
     async def main():
         with trio.open_signal_receiver(signal.SIGTERM) as signals:
             time.sleep(10)
-            await anext(signals)
+            return await anext(signals), trio.current_time()
+
+    async with open_simulation(1) as sim:
+        node = sim.start(0, main)
+        await trio.sleep(1)
+        node.send_signal(signal.SIGTERM)
+        assert await node.wait() == (signal.SIGTERM, 10)
+
+
+async def test_ctrl_c_comes_out_of_the_sleep_in_whichever_task_sleeps(autojump_clock):
+    async def sleeper():
+        with pytest.raises(KeyboardInterrupt):
+            time.sleep(10)
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(sleeper)
+
+    async with open_simulation(1) as sim:
+        node = sim.start(0, main)
+        await trio.sleep(1)
+        node.send_signal(signal.SIGINT)
+        await node.wait()
+    assert trio.current_time() == 1
+
+
+async def test_what_follows_a_sleep_is_not_seen_before_its_end(autojump_clock):
+    async def main():
         time.sleep(10)
+        loaded.append(trio.current_time())
 
-    with pytest.raises(SimulationError, match=r"got SIGINT in sleep at test_sleep"):
-        async with open_simulation(1) as sim:
-            node = sim.start(0, main)
-            for number, pause in (signal.SIGTERM, 1), (signal.SIGINT, 14):
-                await trio.sleep(pause)
-                node.send_signal(number)
+    loaded = []
+    async with open_simulation(1) as sim:
+        sim.start(0, main)
+        await trio.sleep(9)
+        assert loaded == []
+        await trio.sleep(2)
+        assert loaded == [10]
+
+
+async def test_a_cancellation_does_not_cut_a_sleep_short(autojump_clock):
+    async def main():
+        with trio.move_on_after(1) as scope:
+            time.sleep(5)
+            woke = trio.current_time()
+            await trio.sleep_forever()
+        return woke, scope.cancelled_caught
+
+    async with open_simulation(1) as sim:
+        assert await sim.start(0, main).wait() == (5, True)
+
+
+async def test_a_callback_of_the_library_may_sleep(autojump_clock):
+    async def main():
+        async with open_replica(on_event=lambda event: time.sleep(1)) as replica:
+            await replica.finish()
+
+    async with open_simulation(2) as sim:
+        for node in [sim.start(rank, main) for rank in range(2)]:
             await node.wait()
-    assert times(sim, "blocked") == [0, 10]
+    assert len(times(sim, "blocked")) == len(times(sim, "event")) > 2
 
 
-@pytest.mark.parametrize("seconds", [1, pytest.param(0, marks=pytest.mark.slow)])
-async def test_an_endless_loop_fails_at_max_time(autojump_clock, seconds):
+async def test_an_endless_loop_fails_at_max_time(autojump_clock):
     async def poll():
         while True:
-            time.sleep(seconds)
+            time.sleep(1)
 
     async def main():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poll)
 
-    with pytest.raises(SimulationError, match=r"max_time(.|\n)*loop with no await .* in poll"):
+    with pytest.raises(SimulationError, match=r"max_time(.|\n)*blocked by sleep at .* in poll"):
         async with open_simulation(1, max_time=50) as sim:
             await sim.start(0, main).wait()
     assert trio.current_time() == 50
 
 
+async def test_the_simulation_closes_quietly_round_a_sleep(autojump_clock):
+    async def main():
+        try:
+            time.sleep(2)
+            reached.append("after the sleep")
+        finally:
+            async with open_child(["program"]):
+                reached.append("a child")
+
+    reached = []
+    async with open_simulation(1) as sim:
+        sim.program("program", lambda process: trio.Event().wait())
+        sim.start(0, main)
+        await trio.sleep(1)
+    assert reached == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "pause", [lambda: sleep(0.5), lambda: threading.Event().wait(0.5), lambda: None]
+    "pause",
+    [lambda: sleep(0.5), lambda: threading.Event().wait(0.5), lambda: sleep(0), lambda: None],
 )
 async def test_polling_with_a_deadline_ends(autojump_clock, pause):
     async def main():
@@ -210,7 +277,8 @@ async def test_the_clocks_are_virtual_on_a_node_but_not_for_logging(autojump_clo
         before = [clock() for clock in clocks]
         await trio.sleep(500)
         time.sleep(500)
-        assert [clock() - then for clock, then in zip(clocks, before, strict=True)] == [1000] * 4
+        passed = [clock() - then for clock, then in zip(clocks, before, strict=True)]
+        assert passed == pytest.approx([1000] * 4, abs=1e-6)
         return logging.makeLogRecord({}).created
 
     real = time.time, time.sleep

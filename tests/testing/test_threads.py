@@ -246,11 +246,30 @@ async def test_a_thread_that_waits_for_ever_fails_at_max_time(autojump_clock):
         await on_a_node(lambda: in_thread(WAITS["event"]))
 
 
-async def test_the_event_loop_may_not_wait_for_a_thread(autojump_clock):
+@pytest.mark.parametrize("polls", [False, True])
+async def test_the_event_loop_may_wait_for_a_thread(autojump_clock, polls):
+    def load(loaded):
+        time.sleep(4.5)
+        loaded.set()
+
+    async def main():
+        loaded = threading.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(in_thread, load, loaded)
+            await trio.sleep(1)
+            while polls and not loaded.is_set():
+                time.sleep(1)
+            loaded.wait()
+
+    await on_a_node(main)
+    assert trio.current_time() == pytest.approx(5 if polls else 4.5, abs=0.01)
+
+
+async def test_an_event_loop_that_waits_for_ever_fails_at_max_time(autojump_clock):
     async def main():
         threading.Event().wait()
 
-    with pytest.raises(SimulationError, match=r"blocked its event loop in wait at test_threads"):
+    with pytest.raises(SimulationError, match=r"loop is blocked by wait at test_threads"):
         await on_a_node(main)
 
 

@@ -4,122 +4,91 @@ import _thread
 import math
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import trio
 
-from ._kernel.debt import SPIN_SECONDS, Sleep, Unwind
-from ._rebinding import Rebinding, ThoroughRebinding
-from ._resident import Resident, resident
-from ._tasks import calling_line
+from ._patching import StandIn, Wrapping
+from ._runner import _Runner, resident
 from ._threads import Deliver, Worker, local
 from ._trio_internals import as_own_task, redirect_answer, thread_hooks
 
-# What the clocks show when trio's shows 0. They are fixed, so that one seed gives one trace.
-_UPTIME = 100_000
-_EPOCH = 1_893_456_000  # the start of 2030
+_UPTIME = 100_000  # what `time.monotonic()` shows when trio's clock shows 0
+
+# Code that reads the clock so often at one instant is waiting for it to move. From then on, each
+# reading takes some time.
+_MOST_READINGS = 100_000
+_SPIN_SECONDS = 0.01
 
 
 # Sleeping and reading the clock
 
 
-def _block(process: Resident, seconds: float) -> None:
-    where = calling_line(sys._getframe()) or "a blocking call"
-    if worker := local.worker:
-        worker.check_alive()
-        process.record("sleep", f"for {seconds:g} s in a thread: {where}")
-        worker.wait(seconds)
+def sleep(process: _Runner, seconds: float, /) -> object:
+    if not 0 <= seconds < math.inf:
+        return NotImplemented  # The real one raises the right error, at once.
+    if seconds or local.worker:
+        process._block(float(seconds))
     else:
-        process.debt.add(Sleep(seconds, where, process.handlers.received()))
+        _count_reading(process)
+    return None
 
 
-def _sleeping(function: Rebinding) -> Callable[[float], None]:
-    def sleep(seconds: float, /) -> None:
-        process = resident.get()
-        if process is None:
-            function.real(seconds)
-        elif not 0 <= seconds < math.inf:  # The real one raises the right error, at once.
-            _unwatched(function.real, seconds)
-        else:
-            _block(process, float(seconds))
-
-    return sleep
+def _count_reading(process: _Runner) -> None:
+    now = process._cluster.timers.now
+    read_at, count = process._clock_readings
+    count = count + 1 if now() == read_at else 1
+    if count > _MOST_READINGS:
+        process._block(_SPIN_SECONDS)
+    process._clock_readings = now(), count
 
 
-def _unwatched(function: Callable[[float], None], seconds: float) -> None:
-    token = resident.set(None)
-    try:
-        function(seconds)
-    finally:
-        resident.reset(token)
-
-
-def _refuse_real_sleep() -> None:
-    if process := resident.get():
-        raise process.threads.fail(
-            "called the real time.sleep, which a tuple or a local variable has held since before "
-            "the simulation opened. Write time.sleep where it is needed"
-        )
-
-
-def _clock(name: str, start: int) -> Rebinding:
-    def make(function: Rebinding) -> Callable[[], float]:
-        def read() -> Any:
-            process = resident.get()
-            # A log record is about the test run, so it keeps the real time.
-            if process is None or sys._getframe(1).f_globals.get("__name__") == "logging":
-                return function.real()
-            if process.debt.is_spinning():
-                _block(process, SPIN_SECONDS)
-            now = process.debt.now()
-            return start * 10**9 + round(now * 1e9) if name.endswith("_ns") else start + now
-
-        return read
-
-    return Rebinding(name, make)
-
-
-SLEEP = ThoroughRebinding("sleep", _sleeping, _refuse_real_sleep)
-CLOCKS = [
-    _clock(name + unit, start)
-    for name, start in (("monotonic", _UPTIME), ("perf_counter", _UPTIME), ("time", _EPOCH))
-    for unit in ("", "_ns")
-]
+def _read_clock(name: str, process: _Runner) -> object:
+    # A log record is about the test run, so it keeps the real time.
+    if sys._getframe(2).f_globals.get("__name__") == "logging":
+        return NotImplemented
+    _count_reading(process)
+    cluster = process._cluster
+    start = cluster.epoch if name.startswith("time") else _UPTIME
+    if name.endswith("_ns"):
+        return start * 10**9 + round(cluster.timers.now() * 1e9)
+    return start + cluster.timers.now()
 
 
 # Locks, of which `threading` and `queue` build everything else that waits
 
 
 class Lock:
-    """A thread that finds it taken ends its turn. It may outlive the simulation, as a real lock."""
+    """Whoever finds it taken waits in virtual time. It may outlive the simulation."""
 
     def __init__(self) -> None:
         self._real = _thread.allocate_lock()
-        self._waiters: dict[trio.Event, Worker] = {}
+        self._waiters: dict[trio.Event, _Runner] = {}
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         process = resident.get()
         if process is None or not blocking or (timeout <= 0 and timeout != -1):
             return self._real.acquire(blocking, timeout)
-        deadline = math.inf if timeout == -1 else process.debt.now() + timeout
+        now = process._cluster.timers.now
+        deadline = math.inf if timeout == -1 else now() + timeout
         while not self._real.acquire(blocking=False):
-            if (left := deadline - process.debt.now()) <= 0:
+            if now() >= deadline:
                 return False
-            if (worker := local.worker) is None:
-                _block_the_loop(process, left)
-                return False
-            self._waiters[released := trio.Event()] = worker
+            released = trio.Event()
+            self._waiters[released] = process
             try:
-                worker.wait(left, released)
+                process._block(deadline - now(), released)
             finally:
-                self._waiters.pop(released, None)
+                del self._waiters[released]
         return True
 
     def release(self) -> None:
         self._real.release()
-        for released, worker in list(self._waiters.items()):
-            worker.wake(released)
+        for released, process in list(self._waiters.items()):
+            process._token.run_sync_soon(released.set)  # We may be in any thread.
 
     def __enter__(self) -> bool:
         return self.acquire()
@@ -131,31 +100,20 @@ class Lock:
         return getattr(object.__getattribute__(self, "_real"), name)
 
 
-def _block_the_loop(process: Resident, seconds: float) -> None:
-    if process.threads.dead:
-        raise Unwind
-    if process.threads.workers or seconds == math.inf:
-        raise process.threads.fail(
-            f"blocked its event loop in {calling_line(sys._getframe())}, to wait for a thread. "
-            "That is not simulated: move the wait into trio.to_thread.run_sync()"
-        )
-    _block(process, seconds)  # Nobody can end this wait early.
+class _LockStandIn(StandIn):
+    """From Python 3.13, `threading.Lock` is a class. Annotations and `isinstance` go on working."""
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, Lock | _thread.LockType)
+
+    def __or__(self, other: Any) -> object:
+        return _thread.LockType | other
+
+    __ror__ = __or__
 
 
-def _making(own: Callable[[], object]) -> Callable[[Any], object]:
-    def wrapper(original: Any) -> object:
-        class Replacement(type):
-            """Where the original is a class, annotations and `isinstance` go on working."""
-
-            def __call__(cls) -> object:
-                return own() if resident.get() else original()
-
-            def __instancecheck__(cls, instance: object) -> bool:
-                return isinstance(instance, Lock | type(original()))
-
-        return Replacement(original.__name__, (), {})
-
-    return wrapper
+def _making(own: Callable[[], object], original: Callable[[], object]) -> object:
+    return lambda: own() if resident.get() else original()
 
 
 # Worker threads
@@ -163,13 +121,8 @@ def _making(own: Callable[[], object]) -> Callable[[Any], object]:
 
 def _starting(original: Any) -> object:
     def start_thread_soon(fn: Callable[[], object], deliver: Deliver, name: str | None) -> None:
-        def watched() -> object:
-            SLEEP.watch_this_thread()
-            return fn()
-
         if process := resident.get():
-            SLEEP.replace()  # in case `fn` is about to call the real one
-            process.threads.start(watched, deliver, name)
+            process._threads.start(fn, deliver, name)
         else:
             original(fn, deliver, name)
 
@@ -177,7 +130,7 @@ def _starting(original: Any) -> object:
 
 
 def _limiting(original: Any) -> object:
-    return lambda: process.threads.limiter if (process := resident.get()) else original()
+    return lambda: process._threads.limiter if (process := resident.get()) else original()
 
 
 class _Answer:
@@ -213,18 +166,22 @@ def _calling_back(original: Any) -> object:
     return send
 
 
-_making_locks = _making(Lock)
-_making_reentrant_locks = _making(lambda: vars(threading)["_PyRLock"]())
+STAND_INS = [
+    StandIn(time, "sleep", sleep),
+    _LockStandIn(threading, "Lock", lambda process: Lock()),
+    *(
+        StandIn(time, clock + unit, partial(_read_clock, clock + unit))
+        for clock in ("monotonic", "perf_counter", "time")
+        for unit in ("", "_ns")
+    ),
+]
 
 
-def thread_replacements() -> list[tuple[object, str, Callable[[Any], object]]]:
+def wrappings() -> Iterator[Wrapping]:
     start, limiter, call_back = thread_hooks()
-    return [
-        (*start, _starting),
-        (*limiter, _limiting),
-        (trio.to_thread, "current_default_thread_limiter", _limiting),
-        (*call_back, _calling_back),
-        (threading, "Lock", _making_locks),
-        (threading, "_allocate_lock", _making_locks),  # what a `Condition` waits on
-        (threading, "_CRLock", _making_reentrant_locks),
-    ]
+    yield *start, _starting
+    yield *limiter, _limiting
+    yield trio.to_thread, "current_default_thread_limiter", _limiting
+    yield *call_back, _calling_back
+    yield threading, "_allocate_lock", partial(_making, Lock)  # what a `Condition` waits on
+    yield threading, "_CRLock", partial(_making, vars(threading)["_PyRLock"])

@@ -19,6 +19,10 @@ class SimulationError(RuntimeError):
     """
 
 
+class Unwind(BaseException):
+    """Ends code that for real would never run again, because its process is dead."""
+
+
 def is_ordinary(error: BaseException) -> bool:
     """Whether a process may end with this, unseen, and leave the test passing.
 

@@ -20,9 +20,9 @@ def census(nodes: Sequence[_Runner], nnodes: int, test: Task | None = None) -> s
         lines.append(f"the test: {wait}")
     for node in nodes:
         if node._task is not None:
-            waits = sorted(filter(None, map(waiting_at, family(node._task))))
-            # The tasks of a blocked node have run ahead, so where they wait would mislead.
-            waits = node._blocking_calls() + ([] if node._debt.sleep else waits)
+            tasks = (task for task in family(node._task) if task is not node._freezer.blocker)
+            waits = sorted(filter(None, map(waiting_at, tasks)))
+            waits = node._blocking_calls() + waits
             state = " is frozen" if node._frozen else ""
             if not state and isinstance(node, Node) and node._is_spare and node.rank is not None:
                 state = " is a spare"  # Its seat was given away before it came.

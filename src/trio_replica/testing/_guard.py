@@ -1,10 +1,11 @@
-"""Catch a node that reaches for the real world, where the mock clock would race ahead of it.
+"""Keeping a node from the real world, where the mock clock would race ahead of it.
 
-While a simulation is open, each way out is wrapped. Only code that runs in a node is refused.
-Some things are not refused but replaced by the node's own: `os.environ`, its signal receivers,
-its worker threads and its clocks.
+Python announces most ways out as audit events, however the function was reached. The rest have
+stand-ins. Some things are not refused but replaced by the node's own: `os.environ`, its signal
+receivers, and the times of the files that it writes.
 """
 
+import _posixsubprocess
 import _thread
 import contextlib
 import functools
@@ -12,120 +13,163 @@ import os
 import select
 import selectors
 import signal
-import socket
-import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
-from ._blocking import CLOCKS, SLEEP, thread_replacements
-from ._rebinding import ImportedNames
-from ._resident import resident
-from ._trio_internals import check_trio, signal_receiver
+from ._errors import Unwind
+from ._patching import StandIn, Wrapping
+from ._runner import _Runner, resident
+from ._trio_internals import signal_receiver
 
 _DEBUGGERS = "pdb", "pytest_timeout"  # The second cancels its timer when the first starts.
-_SELECT = select.select
 _WAITED_FOR_DESCRIPTOR = "waited for a real file descriptor"
 
-# What a node would have done by calling each. Names that this platform lacks are skipped.
-_WAYS_OUT: list[tuple[str, object, list[str]]] = [
-    ("started a thread", threading.Thread, ["start"]),
+# What a node would have done by causing each audit event.
+_OFFENCES = {
+    event: offence
+    for offence, events in {
+        "started a thread": ["_thread.start_joinable_thread"],  # from Python 3.13
+        "started a process": [
+            *("subprocess.Popen", "os.system", "os.posix_spawn"),
+            *("os.fork", "os.forkpty"),
+        ],
+        "replaced the real process": ["os.exec"],
+        "opened a real socket": ["socket.__new__"],
+        "changed os.environ": ["os.putenv", "os.unsetenv"],
+        "sent a real signal": ["os.kill", "os.killpg", "signal.pthread_kill"],
+    }.items()
+    for event in events
+}
+
+# The same for the functions that cause none. Names that this platform lacks are skipped.
+_WAYS_OUT: list[tuple[str, ModuleType, list[str]]] = [
     ("started a thread", _thread, ["start_new_thread"]),
-    ("started a process", subprocess.Popen, ["__init__"]),
-    ("started a process", os, ["system", "fork", "forkpty", "posix_spawn", "posix_spawnp"]),
-    ("started a process", sys.modules.get("_posixsubprocess"), ["fork_exec"]),  # multiprocessing
+    ("started a process", _posixsubprocess, ["fork_exec"]),  # as multiprocessing does
     ("waited for a real process", os, ["wait", "wait3", "wait4", "waitid", "waitpid"]),
-    ("replaced the real process", os, ["execv", "execve"]),
     ("ended the real process", os, ["_exit", "abort"]),
-    ("opened a real socket", socket.socket, ["__init__"]),
-    (_WAITED_FOR_DESCRIPTOR, select, ["select", "poll"]),
-    (_WAITED_FOR_DESCRIPTOR, selectors.DefaultSelector, ["select"]),
-    ("changed os.environ", os, ["putenv", "unsetenv"]),
+    (_WAITED_FOR_DESCRIPTOR, select, ["poll"]),
     ("set a signal handler", signal, ["signal"]),
     ("set a real timer", signal, ["alarm", "setitimer"]),
-    ("sent a real signal", os, ["kill", "killpg"]),
-    ("sent a real signal", signal, ["raise_signal", "pthread_kill"]),
+    ("sent a real signal", signal, ["raise_signal"]),
     ("waited for a real signal", signal, ["pause", "sigwait", "sigwaitinfo", "sigtimedwait"]),
 ]
 
-_originals: list[tuple[object, str, object]] = []
-_imported_names = ImportedNames()
-_open_simulations = 0
+_FILE_CHANGES = (
+    *("open", "os.rename", "os.remove", "os.truncate", "os.utime"),
+    *("os.mkdir", "os.rmdir", "os.link", "os.symlink"),
+)
+_AUDITED = frozenset([*_OFFENCES, *_FILE_CHANGES])
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-def _guarded(original: Callable[..., Any], offence: str) -> Any:
-    @functools.wraps(original)
-    def guard(*args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def audit_nodes() -> None:
+    """An audit hook cannot be taken out, so this one stays. It does nothing outside a node."""
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _AUDITED or (process := resident.get()) is None:
+        return
+    if event in _OFFENCES:
+        process._refuse(_OFFENCES[event])
+    if event == "open" and not args[2] & _WRITING:
+        return
+    if process._died:
+        raise Unwind
+    _note_file_time(process, event, args)
+
+
+def _refusing(offence: str) -> Callable[..., object]:
+    def refuse(process: _Runner, *args: object, **kwargs: object) -> object:
+        if sys._getframe(2).f_globals.get("__name__") not in _DEBUGGERS:
+            process._refuse(offence)
+        return NotImplemented
+
+    return refuse
+
+
+def _select(process: _Runner, *args: object) -> object:
+    if args[3:] != (0,):
+        process._refuse(_WAITED_FOR_DESCRIPTOR)
+    return NotImplemented
+
+
+def _refusing_selector(original: Callable[..., object]) -> object:
+    def select(selector: object, timeout: float | None = None) -> object:
         if process := resident.get():
-            by_debugger = sys._getframe(1).f_globals.get("__name__") in _DEBUGGERS
-            cannot_wait = original is _SELECT and args[3:] == (0,)
-            if not (by_debugger or cannot_wait):
-                process.refuse(offence)
-        return original(*args, **kwargs)
+            process._refuse(_WAITED_FOR_DESCRIPTOR)
+        return original(selector, timeout)
 
-    return guard
+    return select
 
 
-def _reading_own_environ(original: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
+# The real kernel gives a file the real time, by which it would seem older than it is. So we note
+# the virtual time at which a node opens or touches it, and set that when a node looks.
+
+
+def _note_file_time(process: _Runner, event: str, args: tuple[Any, ...]) -> None:
+    if isinstance(args[0], int):  # a file descriptor
+        return
+    times = process._cluster.file_times
+    noted = times.pop(_path(args[0]), None) if event in ("os.rename", "os.utime") else None
+    if event == "os.rename" and noted:
+        times[_path(args[1])] = noted
+    elif event == "open" or (event == "os.utime" and args[1:3] == (None, None)):
+        times[_path(args[0])] = process._cluster.wall_time(), False
+
+
+def _stat(process: _Runner, path: Any, **options: object) -> object:
+    times = process._cluster.file_times
+    if not times or not isinstance(path, str | bytes | os.PathLike) or _path(path) not in times:
+        return NotImplemented
+    written, was_set = times.pop(_path(path))
+    with contextlib.suppress(OSError):  # The real call will raise it.
+        if was_set and abs(os.lstat(path).st_mtime - written) > 0.001:
+            written = process._cluster.wall_time()  # It is still open, and has been written since.
+        os.utime(path, (written, written))
+        times[_path(path)] = written, True
+    return NotImplemented
+
+
+def _path(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _reading_own_environ(original: Callable[..., Any]) -> object:
     def read(environ: object, *args: Any) -> Any:
         if (process := resident.get()) and environ is os.environ:
-            return getattr(process.environ, original.__name__)(*args)
+            return getattr(process._environ, original.__name__)(*args)
         return original(environ, *args)
 
     return read
 
 
-def _receiving_own_signals(original: Callable[..., Iterator[object]]) -> Any:
+def _receiving_own_signals(original: Callable[..., Iterator[object]]) -> object:
     def open_signal_receiver(*signals: int) -> Iterator[object]:
         if process := resident.get():
-            with process.handlers.open_receiver(signals) as receiver:
-                yield receiver
-        else:
-            yield from original(*signals)
+            return process._handlers.receive(signals)
+        return original(*signals)
 
     return open_signal_receiver
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., object], *args: object) -> None:
-    if original := getattr(owner, name, None):
-        _originals.append((owner, name, original))
-        setattr(owner, name, wrapper(original, *args))
+STAND_INS = [
+    StandIn(select, "select", _select),
+    StandIn(os, "stat", _stat),
+    *(
+        StandIn(module, name, _refusing(offence))
+        for offence, module, names in _WAYS_OUT
+        for name in names
+        if hasattr(module, name)
+    ),
+]
 
 
-def _wrap_imported_names() -> None:
-    """After `from os import kill`, a simulated pid would otherwise reach a real process."""
-    wrappers = {id(original): getattr(owner, name) for owner, name, original in _originals}
-    for module, name in _imported_names.find(wrappers.keys()):
-        if wrapper := wrappers.get(id(original := vars(module).get(name))):
-            _originals.append((module, name, original))
-            setattr(module, name, wrapper)
-
-
-@contextlib.contextmanager
-def real_world_guarded() -> Iterator[None]:
-    global _open_simulations
-    check_trio()
-    if not _open_simulations:
-        for offence, owner, names in _WAYS_OUT:
-            for name in names:
-                _wrap(owner, name, _guarded, offence)
-        for name in "__getitem__", "__iter__", "__len__":
-            _wrap(type(os.environ), name, _reading_own_environ)
-        _wrap(*signal_receiver(), _receiving_own_signals)
-        for owner, name, wrapper in thread_replacements():
-            _wrap(owner, name, wrapper)
-        _wrap_imported_names()
-        for function in SLEEP, *CLOCKS:
-            function.replace()
-    _open_simulations += 1
-    try:
-        yield
-    finally:
-        _open_simulations -= 1
-        while _originals and not _open_simulations:
-            setattr(*_originals.pop())
-        if not _open_simulations:
-            for function in SLEEP, *CLOCKS:
-                function.restore()
+def wrappings() -> Iterator[Wrapping]:
+    yield selectors.DefaultSelector, "select", _refusing_selector
+    yield *signal_receiver(), _receiving_own_signals
+    for name in "__getitem__", "__iter__", "__len__":
+        yield type(os.environ), name, _reading_own_environ

@@ -11,7 +11,6 @@ import trio
 from .._events import Assembled, Ended, Event, Joined, Listening, StandingBy
 from ._child import _Parent
 from ._errors import NodeCrashed
-from ._freezer import Freezer
 from ._kernel.process import Process
 from ._trace import NodeNews
 
@@ -31,13 +30,12 @@ class Node(_Parent, Generic[T]):
         self,
         rank: int | Literal["auto"],
         process: Process,
-        freezer: Freezer,
         *,
         on_its_host: list["Node[object]"],
         on_entry: Callable[["Node[object]", str], None],
         abort: Callable[[BaseException], None],
     ) -> None:
-        super().__init__(process, {**os.environ, **process.environ}, freezer, abort)
+        super().__init__(process, {**os.environ, **process.environ}, abort)
         self._automatic = rank == "auto"
         self._rank = None if rank == "auto" else rank
         self._offered_rank: int | None = None  # It counts only if the assembly completes.

@@ -3,6 +3,7 @@
 import contextvars
 import math
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
@@ -12,45 +13,43 @@ from .._net.seam import simulated_network
 from .._util.groups import leaves
 from .._util.seconds import check_seconds
 from .._util.signals import signal_name
-from ._errors import SimulationError, is_ordinary
-from ._freezer import Freezer
-from ._interrupter import Interrupter
-from ._kernel.debt import Sleep, Unwind
+from ._errors import SimulationError, Unwind, is_ordinary
 from ._kernel.process import Process
-from ._resident import Resident, resident
 from ._signals import Effect, Handlers, check_signal, default_effect
+from ._tasks import Freezer, Interrupter, Killer, Suspendable, calling_line
 from ._threads import Threads, local
+
+# The process that the running code belongs to. Its tasks and threads inherit this.
+resident = contextvars.ContextVar["_Runner | None"]("resident", default=None)
 
 
 class _Runner:
     """What `Node` and `ChildProcess` have in common. Its public members are theirs."""
 
     def __init__(
-        self,
-        process: Process,
-        environ: Mapping[str, str],
-        freezer: Freezer,
-        abort: Callable[[BaseException], None],
+        self, process: Process, environ: Mapping[str, str], abort: Callable[[BaseException], None]
     ) -> None:
         self._process = process
         self._cluster = process.cluster
         self._environ = environ  # what it finds in `os.environ`
-        self._freezer = freezer
         self._abort = abort
+        self._token = trio.lowlevel.current_trio_token()
+        self._freezer = Freezer(process)
         self._thaw_at = math.inf
+        self._blocked_in = ""  # the call that holds up its event loop, if one does
+        self._blocking = trio.CancelScope()  # round that call's wait
+        self._clock_readings = 0.0, 0  # the time that it last read, and how often in a row
         self._handlers = Handlers(self._default_action)
-        self._interrupter = Interrupter()
+        self._interrupter = Interrupter(lambda: self._freezer.blocker or self._task)
         self._pending: set[int] = set()  # signals that wait for it to thaw
         self._scope = trio.CancelScope(shield=True)  # the network must be cut first
         self._task: trio.lowlevel.Task | None = None
         self._done = trio.Event()  # its function has ended, which after a kill takes a moment
         self._fate: str | None = None  # how it was killed
+        self._died = False  # It was killed, and not merely stopped as the simulation ended.
         self._error: BaseException | None = None
         self._error_seen = False
         self._threads = Threads(self._cluster, self._fail)
-        self._debt = process.debt
-        self._debt.on_sleep = self._block
-        self._debt.on_paid = self._unblock
 
     @property
     def host(self) -> str:
@@ -81,9 +80,8 @@ class _Runner:
             return
         self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")
         if not self._frozen:
-            self._freezer.freeze(self._process)
+            self._freezer.set(frozen=True, blocker=self._freezer.blocker)
             self._threads.freeze(True)
-            self._debt.pause(True)
             # Say a task waits for a socket under a deadline, and both data and the deadline come
             # meanwhile. After a blocking call, trio sees the data first. After SIGSTOP it sees
             # the deadline first. Code must survive both, so the seed chooses.
@@ -101,7 +99,7 @@ class _Runner:
 
     @property
     def _frozen(self) -> bool:
-        return self._freezer.is_frozen(self._process)
+        return self._freezer.frozen
 
     def _thaw_if_due(self) -> None:
         if self._thaw_at <= self._cluster.timers.now():
@@ -109,28 +107,46 @@ class _Runner:
 
     def _unfreeze(self) -> None:
         self._process.defer_socket_news(False)
-        self._freezer.thaw(self._process)
+        self._freezer.set(frozen=False, blocker=self._freezer.blocker)
         self._threads.freeze(False)
-        self._debt.pause(False)
 
     # Blocking calls
 
-    def _block(self, sleep: Sleep) -> None:
-        length = f"for {sleep.seconds:g} s" if sleep.seconds < math.inf else "for ever"
-        self._record("blocked", f"{length}: {sleep.where}")
-        self._freezer.block(self._process)
-        self._deliver_pending()
+    def _block(self, seconds: float, event: trio.Event | None = None) -> None:
+        """Hold up the calling thread, or else the event loop, for `seconds` or until `event`."""
+        if not self.running:
+            raise Unwind
+        where = calling_line(sys._getframe()) or "a blocking call"
+        length = f"for {seconds:g} s" if event is None else "until a lock is released"
+        if worker := local.worker:
+            if event is None:
+                self._record("sleep", f"{length} in a thread: {where}")
+            return worker.wait(seconds, event)
 
-    def _unblock(self) -> None:
-        self._freezer.unblock(self._process)
-        self._deliver_pending()
+        task = trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
+        if task is None or not isinstance(task.coro, Suspendable):
+            raise self._fail(f"blocked outside its tasks, in {where}. That is not simulated")
+        self._record("blocked", f"{length}: {where}")
+        self._blocked_in = where
+        self._freezer.set(frozen=self._frozen, blocker=task)
+        try:
+            task.coro.wait(self._wait_undisturbed(seconds, event))
+        finally:
+            self._blocked_in = ""
+            self._freezer.set(frozen=self._frozen, blocker=None)
+        if not self.running:
+            raise Unwind
+
+    async def _wait_undisturbed(self, seconds: float, event: trio.Event | None) -> None:
+        """trio's cancellations do not reach a blocking call. Only a kill or Ctrl-C ends it."""
+        with trio.move_on_after(seconds, shield=True) as self._blocking:
+            await (trio.Event() if event is None else event).wait()
 
     def _blocking_calls(self) -> list[str]:
         """Where it waits, other than in its tasks."""
         calls = [f"a thread in {worker.waiting_at()}" for worker in self._threads.workers]
-        if sleep := self._debt.sleep:
-            loop = "a loop with no await round " if sleep.seconds == math.inf else ""
-            calls.insert(0, f"its event loop is blocked by {loop}{sleep.where}")
+        if self._blocked_in:
+            calls.insert(0, f"its event loop is blocked by {self._blocked_in}")
         return calls
 
     # Signals
@@ -164,15 +180,9 @@ class _Runner:
         if signal.SIGKILL in self._pending and self.running:
             self._die_of(signal.SIGKILL)
         while self._pending and self.running and not self._frozen:
-            # In `time.sleep` the code has run ahead, and may have opened or closed receivers since.
-            sleep = self._debt.sleep
-            if not (due := self._pending - sleep.receivers if sleep else self._pending):
-                return
-            self._pending.remove(number := min(due))
-            if sleep:
-                self._default_action(number)
-            else:
-                self._handlers.deliver(number)
+            number = min(self._pending)
+            self._pending.remove(number)
+            self._handlers.deliver(number)
 
     def _default_action(self, number: int) -> None:
         if not self.running:
@@ -180,13 +190,8 @@ class _Runner:
         match default_effect(number):
             case Effect.STOP:
                 self.freeze()
-            case Effect.INTERRUPT if sleep := self._debt.sleep:
-                self._fail(
-                    f"got SIGINT in {sleep.where}. That call has already returned here, so it "
-                    "cannot raise KeyboardInterrupt. Use `await trio.sleep()`, or a thread"
-                )
             case Effect.INTERRUPT if self._task is not None:
-                self._interrupter.interrupt(self._task)
+                self._interrupter.interrupt()
             case Effect.INTERRUPT | Effect.TERMINATE:
                 self._die_of(number)
 
@@ -206,15 +211,11 @@ class _Runner:
         # The task belongs to this process from birth, so it can be frozen before its first step.
         self._threads.nursery = nursery
         context.run(simulated_network.set, self._process)
+        context.run(resident.set, self)
         context.run(lambda: nursery.start_soon(self._run, main, name=str(self)))
 
     async def _run(self, main: Callable[[], Awaitable[None]]) -> None:
         self._task = trio.lowlevel.current_task()
-        resident.set(
-            Resident(
-                self._environ, self._handlers, self._refuse, self._debt, self._threads, self._record
-            )
-        )
         failure = None
         try:
             with self._scope:
@@ -225,10 +226,6 @@ class _Runner:
             ctrl_c = any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves(error))
             if ctrl_c and not self._interrupter.raised(error):
                 self._abort(error)
-        if self._debt.sleep is not None:
-            await self._debt.paid()
-            if not self.running:  # It did not live to get this far.
-                failure = None
         self._error = failure
         interrupted = failure is not None and self._interrupter.raised(failure)
         if self.running and (self._interrupter.withdraw() or interrupted):
@@ -249,17 +246,20 @@ class _Runner:
         self._error_seen = self._error is None or self._interrupter.raised(self._error)
 
     def _kill(self, fate: str) -> None:
-        self._fate = fate
+        """Its tasks unwind, as they must in trio, but none goes on from where it waits."""
+        self._fate, self._died = fate, not self._cluster.closed
         self._exit()
         self._scope.cancel(f"{self} {fate}")
+        self._blocking.cancel()
+        if self._died and self._task is not None:
+            Killer(self._task, self._scope)
 
     def _exit(self) -> None:
         self._interrupter.withdraw()
         self._pending.clear()
-        self._debt.cancel()
         self._threads.kill()
-        if self._frozen:
-            self._unfreeze()  # so that its tasks can be cancelled
+        self._unfreeze()  # so that its tasks can be cancelled
+        self._freezer.set(frozen=False, blocker=None)
         self._process.exit()
 
     def _outcome(self) -> str:

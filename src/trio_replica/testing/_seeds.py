@@ -9,7 +9,6 @@ import trio
 import trio.testing
 
 from .._util.seconds import check_seconds
-from ._arguments import check_seed
 from ._chaos import journal
 from ._chaos.shrink import find_smallest
 from ._chaos.silence import silenced
@@ -20,6 +19,11 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 ambient_seed: ContextVar[int | None] = ContextVar("ambient_seed", default=None)
+
+
+def check_seed(seed: object) -> None:
+    if not isinstance(seed, int) or isinstance(seed, bool):
+        raise TypeError(f"seed must be an integer, not {seed!r}")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Signals as a Python process on Linux gets them, and `trio.open_signal_receiver` on a node."""
 
-import contextlib
 import enum
 import errno
 import signal
@@ -50,18 +49,14 @@ class Handlers:
         self._unhandled = unhandled
         self._receivers: dict[int, _Receiver | None] = {}
 
-    def received(self) -> frozenset[int]:
-        return frozenset(number for number, receiver in self._receivers.items() if receiver)
-
     def deliver(self, number: int) -> None:
         if receiver := self._receivers.get(number):
             receiver.add(number)
         else:
             self._unhandled(number)
 
-    @contextlib.contextmanager
-    def open_receiver(self, numbers: Iterable[int]) -> Iterator[AsyncIterator[int]]:
-        """The same rules as `trio.open_signal_receiver`. A test compares the two."""
+    def receive(self, numbers: Iterable[int]) -> Iterator[AsyncIterator[int]]:
+        """The generator behind `trio.open_signal_receiver`. A test compares it with trio's."""
         earlier = {}
         for number in numbers:
             check_signal(number)

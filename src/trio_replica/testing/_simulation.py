@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import random
+import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Literal, TypeVar, TypeVarTuple
@@ -15,37 +16,40 @@ from trio.testing import MockClock
 from .._net.seam import simulated_network
 from .._util.seconds import check_seconds
 from .._util.unwinding import protected_context_manager
-from ._arguments import check_rate, check_seed, is_host_name, latency_range
+from . import _blocking, _guard, _output
 from ._chaos.arguments import Settings, check_spares, kinds_of
 from ._chaos.journal import run_chaos
 from ._chaos.plan import FaultKind, draw_plan
 from ._chaos.script import Caller
 from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
-from ._child import ChildProcess
+from ._child import ChildProcess, Programs
 from ._errors import SimulationError
 from ._failure import census, failure_of
-from ._freezer import Freezer
-from ._guard import real_world_guarded
 from ._kernel.cluster import Cluster, Host, Latency, Path
 from ._kernel.process import Process
 from ._node import Node, is_whole
-from ._output import output_recorded, when_reached
-from ._own_sockets.network_hooks import networking_simulated
-from ._programs import Programs
+from ._own_sockets import network_hooks
+from ._patching import Patches
 from ._report.story import Story
 from ._report.timeline import write_timeline
-from ._runner import _Runner
-from ._seeds import ambient_seed
+from ._runner import _Runner, resident
+from ._seeds import ambient_seed, check_seed
 from ._stream import Stream
-from ._tasks import family
+from ._tasks import MakeSuspendable, family
 from ._trace import Links, Naming, Trace, mermaid
-from ._trio_internals import break_shields, seeded_scheduling
+from ._trio_internals import break_shields, check_trio, seeded_scheduling
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _LEADER, _PORT = "node0", 29600
+_HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
+
+_patches = Patches(
+    [*_guard.STAND_INS, *_blocking.STAND_INS, *network_hooks.STAND_INS],
+    [_guard.wrappings, _blocking.wrappings, network_hooks.wrappings, _output.wrappings],
+)
 
 
 @protected_context_manager
@@ -91,15 +95,16 @@ async def open_simulation(
     if seed is None and (seed := ambient_seed.get()) is None:
         seed = random.SystemRandom().randrange(2**32)
     check_seed(seed)
-    latencies = latency_range(latency)
+    latencies = _latency_range(latency)
     _require_mock_clock()
+    check_trio()
+    _guard.audit_nodes()
 
     body_error = None
     with (
         seeded_scheduling(seed),
-        real_world_guarded(),
-        networking_simulated() as visitor,
-        output_recorded(),
+        _patches.installed(),
+        network_hooks.networking_simulated() as visitor,
     ):
         try:
             async with trio.open_nursery() as nursery:
@@ -145,7 +150,8 @@ class Simulation:
         self._max_time = max_time
         self._cluster = Cluster(seed, latency)
         self._story = Story(seed, nnodes, self._cluster.recorder, self._cluster.hosts)
-        self._freezer = Freezer()
+        self._make_suspendable = MakeSuspendable(resident)
+        trio.lowlevel.add_instrument(self._make_suspendable)
         self._programs = Programs(nursery)
         self._checks = Checks(self._abort)
         self._nodes: list[Node[object]] = []
@@ -156,12 +162,10 @@ class Simulation:
         self._body_scope = trio.CancelScope()
         self._aborted: BaseException | None = None
         self._overtime: SimulationError | None = None
-        self._stopped = False
         for rank in range(nnodes):
             self._host(rank)
         if max_time < math.inf:
-            self._cluster.timers.end = trio.current_time() + max_time
-            self._cluster.timers.call_at(self._cluster.timers.end, self._time_out)
+            self._cluster.timers.call_at(trio.current_time() + max_time, self._time_out)
         nursery.start_soon(self._cluster.timers.run, name="simulated network")
 
     @property
@@ -200,7 +204,7 @@ class Simulation:
             self._check_open()
             self._cluster.recorder.add("note", None, None, text)
         elif process.alive:  # The `finally` clauses of a killed process would not have run.
-            when_reached(process, self._cluster.recorder.add, "note", process.hostname, None, text)
+            self._cluster.recorder.add("note", process.hostname, None, text)
 
     def always(self, check: Callable[[], object]) -> None:
         """From now on, call `check()` after every step of every task.
@@ -263,7 +267,6 @@ class Simulation:
         node = Node[T](
             rank,
             process,
-            self._freezer,
             on_its_host=current,
             on_entry=self._entered,
             abort=self._abort,
@@ -345,9 +348,9 @@ class Simulation:
         self._check_open()
         if latency is None and bytes_per_second is None:
             raise TypeError("slow() needs latency=, bytes_per_second= or both")
-        latencies = None if latency is None else latency_range(latency)
+        latencies = None if latency is None else _latency_range(latency)
         if bytes_per_second is not None:
-            check_rate(bytes_per_second)
+            _check_rate(bytes_per_second)
         paths, names = self._between(a, b, "a slow link")
         words = []
         if latencies is not None:
@@ -369,7 +372,7 @@ class Simulation:
             delay: The seconds that each lookup takes.
         """
         self._check_open()
-        if not is_host_name(name):
+        if not _is_host_name(name):
             raise ValueError(f"name must be a host name such as {_LEADER!r}, not {name!r}")
         check_seconds("delay", delay, may_be_zero=True)
         machine = None if host is None else self._host(host)
@@ -445,7 +448,7 @@ class Simulation:
         return [*self._nodes, *self._programs.started]
 
     def _check_open(self) -> None:
-        if self._stopped:
+        if self._cluster.closed:
             raise trio.ClosedResourceError("the simulation has ended")
 
     def _check_rank(self, rank: object, or_else: str = "") -> None:
@@ -460,7 +463,7 @@ class Simulation:
         if not isinstance(which, str):
             self._check_rank(which)
             return self._given_ranks.get(which) or self._cluster.host(f"node{which}")
-        if not is_host_name(which):
+        if not _is_host_name(which):
             raise ValueError(f"{which!r} is no name for a simulated host: try 'spare'")
         return self._cluster.host(which)
 
@@ -506,7 +509,7 @@ class Simulation:
         self._body_scope.cancel("the simulation failed")
 
     def _time_out(self) -> None:
-        if not self._stopped:
+        if not self._cluster.closed:
             self._overtime = SimulationError(
                 f"the simulation reached max_time={self._max_time:g} s. Who waits for what:\n"
                 + self._mark_end(test_waits=True)
@@ -514,7 +517,7 @@ class Simulation:
             self._body_scope.cancel("the simulation reached max_time")
 
     async def _stop(self) -> None:
-        self._stopped = True
+        self._cluster.closed = True
         self._mark_end(test_waits=False)
         self._checks.close()
         for host in self._cluster.hosts.values():
@@ -534,7 +537,8 @@ class Simulation:
             )
             for process in self._everybody:
                 if process._task is not None:
-                    break_shields(family(process._task), self._nursery)
+                    break_shields(family(process._task), self._nursery.cancel_scope)
+        trio.lowlevel.remove_instrument(self._make_suspendable)
         self._nursery.cancel_scope.cancel()
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
@@ -543,6 +547,25 @@ class Simulation:
 
 def _reversed(paths: list[Path]) -> list[Path]:
     return [(target, source) for source, target in paths]
+
+
+def _is_host_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_HOST_NAME.fullmatch(name)) and name != "localhost"
+
+
+def _check_rate(value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(
+            f"bytes_per_second must be a finite number above 0, not {value!r}. "
+            "To let nothing through use partition(), and to lift the limit use heal()"
+        )
+
+
+def _latency_range(latency: float | tuple[float, float]) -> Latency:
+    match (latency, latency) if isinstance(latency, int | float) else latency:
+        case (int() | float() as least, int() | float() as most) if 0 <= least <= most < math.inf:
+            return least, most
+    raise ValueError(f"latency must be seconds, or (least, most) in seconds, not {latency!r}")
 
 
 def _require_mock_clock() -> None:

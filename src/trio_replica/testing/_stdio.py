@@ -9,8 +9,6 @@ from typing import Self
 
 import trio
 
-from ._resident import resident
-
 PIPE_BUFFER = 64 * 1024  # as on Linux
 _ATOMIC_WRITE = 4096  # PIPE_BUF: no other writer's bytes get into a write of up to this size.
 
@@ -118,8 +116,6 @@ class _Descriptor(trio.abc.AsyncResource):
                 self.device.release()
 
     async def aclose(self) -> None:
-        if process := resident.get():
-            await process.debt.paid()
         self.close()
         await trio.lowlevel.checkpoint()
 

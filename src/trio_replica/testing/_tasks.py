@@ -1,13 +1,174 @@
-"""Looking into the tasks of a simulation that is stuck."""
+"""What the simulation does to the tasks of a process that trio alone cannot.
+
+All processes share one event loop, so no call may really block it. Instead each task has a stack
+of its own, a greenlet. In `time.sleep` the task waits on that stack, halfway through a function
+that is not async, while a `Freezer` holds back the other tasks of its process.
+"""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from contextvars import ContextVar
 from types import FrameType
+from typing import Any, NoReturn, cast
 
+import greenlet
+import trio
 from trio.lowlevel import Task
 
+from .._net.seam import Network, simulated_network
+from .._util.groups import leaves
+from ._trio_internals import break_shields, cancel_step, interrupt_wait, postpone_step
+
 _LIBRARIES = ("contextlib", "outcome", "pytest_trio", "trio", "trio_replica")
+
+
+class Suspendable:
+    """Takes the place of a task's coroutine, and runs that on a stack of its own."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+        self._stack: greenlet.greenlet | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """trio looks at the coroutine's frames, to tell where it waits and to handle Ctrl-C."""
+        return getattr(self._coroutine, name)
+
+    def send(self, value: object) -> Any:
+        self._loop = greenlet.getcurrent()
+        if self._stack is None:
+            self._stack = greenlet.greenlet(self._run)
+        self._stack.gr_context = self._loop.gr_context  # trio may give a task another at any step.
+        return self._stack.switch(value)
+
+    def throw(self, error: BaseException) -> Any:
+        if self._stack is None:
+            return self._coroutine.throw(error)
+        return self._stack.throw(type(error), error)
+
+    def _run(self, _: None) -> NoReturn:
+        raise StopIteration(self.wait(self._coroutine))
+
+    def wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """The same as `await`, for any code that runs on this stack."""
+        step: Callable[[Any], Any] = coroutine.send
+        value = None
+        while True:
+            try:
+                request = step(value)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                step, value = coroutine.send, self._loop.switch(request)
+            except BaseException as error:
+                step, value = coroutine.throw, error
+
+
+class MakeSuspendable(trio.abc.Instrument):
+    """Gives a `Suspendable` to each new task for which `variable` is set."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    def task_spawned(self, task: Task) -> None:
+        if task.context.get(self._variable) and not isinstance(task.coro, Suspendable):
+            task.coro = cast(Any, Suspendable(task.coro))
+
+
+class Freezer(trio.abc.Instrument):
+    """Looks at each task that is about to run, and holds it if its process is stalled.
+
+    A task belongs to the process whose network it uses, which it inherits from the task that
+    spawned it. The instrument is installed only during a stall, so that other steps pay nothing.
+    """
+
+    def __init__(self, process: Network) -> None:
+        self.frozen = False
+        self.blocker: Task | None = None  # It is in `time.sleep`, and alone may go on.
+        self._process = process
+        self._postponed: list[Callable[[], None]] = []
+
+    def set(self, *, frozen: bool, blocker: Task | None) -> None:
+        if self.frozen or self.blocker:
+            trio.lowlevel.remove_instrument(self)
+            # They all become ready at once, so the scheduler shuffles them like any other batch.
+            for resume in self._postponed:
+                resume()
+            self._postponed.clear()
+        self.frozen, self.blocker = frozen, blocker
+        if frozen or blocker:
+            trio.lowlevel.add_instrument(self)
+
+    def before_task_step(self, task: Task) -> None:
+        is_ours = task.context.get(simulated_network) is self._process
+        if is_ours and (self.frozen or task is not self.blocker):
+            self._postponed.append(postpone_step(task))
+
+
+class Killer(trio.abc.Instrument):
+    """Keeps the tasks of a dead process from going on, even those whose waits were already over.
+
+    As an instrument, this is installed until each has taken its next step.
+    """
+
+    def __init__(self, main: Task, scope: trio.CancelScope) -> None:
+        """`scope` is round all that `main` does, and has been cancelled."""
+        self._tasks = set(family(main))
+        if trio.lowlevel.in_trio_task():  # A task that kills its own process is not waiting.
+            self._tasks.discard(trio.lowlevel.current_task())
+        break_shields([task for task in family(main) if task in self._tasks], scope)
+        if self._tasks:
+            trio.lowlevel.add_instrument(self)
+
+    def before_task_step(self, task: Task) -> None:
+        if task in self._tasks and cancel_step(task):
+            self.task_exited(task)
+
+    def task_exited(self, task: Task) -> None:
+        self._tasks.discard(task)
+        if not self._tasks:
+            trio.lowlevel.remove_instrument(self)
+
+
+class Interrupter(trio.abc.Instrument):
+    """Ctrl-C for one process: raises `KeyboardInterrupt` where `target()` next waits.
+
+    trio does the same to its main task when SIGINT finds it idle. As an instrument, this is
+    installed only while an interrupt has yet to be raised.
+    """
+
+    def __init__(self, target: Callable[[], Task | None]) -> None:
+        self._target = target
+        self._owed = False
+        self._raised: list[BaseException] = []
+
+    def interrupt(self) -> None:
+        self._owed = True
+        trio.lowlevel.add_instrument(self)
+        self.after_task_step(None)
+
+    def withdraw(self) -> bool:
+        """Raise no interrupt after all. Returns whether one was owed."""
+        owed, self._owed = self._owed, False
+        if owed:
+            trio.lowlevel.remove_instrument(self)
+        return owed
+
+    def raised(self, error: BaseException) -> bool:
+        """Whether `error` holds an interrupt from here, as opposed to a real Ctrl-C."""
+        return any(leaf in self._raised for leaf in leaves(error))
+
+    def after_task_step(self, task: Task | None) -> None:
+        if target := self._target():
+            interrupt_wait(target, self._raise)
+
+    def _raise(self) -> NoReturn:
+        self.withdraw()
+        self._raised.append(KeyboardInterrupt())
+        raise self._raised[-1]
+
+
+# Where tasks and threads wait
 
 
 def family(task: Task) -> Iterator[Task]:

@@ -18,8 +18,8 @@ from typing import Any
 import outcome
 import trio
 
+from ._errors import Unwind
 from ._kernel.cluster import Cluster
-from ._kernel.debt import Unwind
 from ._tasks import calling_line
 
 Deliver = Callable[[outcome.Outcome[object]], object]
@@ -92,7 +92,6 @@ class Worker:
         self._fn = fn
         self._deliver = deliver
         self._result: outcome.Outcome[object] = outcome.Error(Unwind())
-        self._token = trio.lowlevel.current_trio_token()
         self._thread = threading.Thread(target=self._main, name=name, daemon=True)
         self._go, self._back = _thread.allocate_lock(), _thread.allocate_lock()
         self._go.acquire()
@@ -107,7 +106,7 @@ class Worker:
     # In the thread
 
     def wait(self, seconds: float, event: trio.Event | None = None) -> None:
-        """Block for so many virtual seconds, or until `wake(event)`."""
+        """Block for so many virtual seconds, or until `event` is set."""
 
         async def wait() -> None:
             with self.interruptible, trio.move_on_after(max(seconds, _SHORTEST_WAIT)):
@@ -155,12 +154,6 @@ class Worker:
         self._request = request
         self._back.release()
         self._go.acquire()
-
-    # In any thread
-
-    def wake(self, event: trio.Event) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(event.set)
 
     # In trio's thread
 

@@ -8,7 +8,9 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
+import outcome
 import trio
+from outcome import Outcome
 from trio.lowlevel import Abort, Task
 
 from ._errors import SimulationError
@@ -17,8 +19,11 @@ NEWEST_TESTED = "0.35"
 
 # `task` stands for the current task.
 NEEDED = (
+    "trio.Cancelled._create",
+    "trio.Nursery._nested_child_finished",
     "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING",
     "trio._core._run._r",
+    "trio._core._traps",
     "trio._threads.PARENT_TASK_DATA",
     "trio._threads.Run.run_system",
     "trio._threads.RunSync.run_sync",
@@ -110,13 +115,34 @@ def seeded_scheduling(seed: int) -> Iterator[None]:
         scheduler._r.setstate(state)
 
 
-def break_shields(tasks: Iterable[Task], nursery: trio.Nursery) -> None:
-    """Let a cancellation of `nursery` reach these tasks, however they are shielded."""
+def break_shields(tasks: Iterable[Task], scope: trio.CancelScope) -> None:
+    """Let a cancellation of `scope` reach these tasks, however they are shielded."""
     for task in tasks:
         status: Any = task._cancel_status
-        while status is not None and status._scope is not nursery.cancel_scope:
+        while status is not None and status._scope is not scope:
             status._scope.shield = False
             status = status.parent
+
+
+def cancel_step(task: Task) -> bool:
+    """If the wait of a task that is about to run has ended well, make it raise `Cancelled`.
+
+    Call this from `Instrument.before_task_step`, for a task in a cancelled scope. Returns `False`
+    if the step is only a part of a longer wait, and was left alone.
+    """
+    cancelled, result = trio.Cancelled._create(source="explicit"), task._next_send
+    if result is None:  # It has yet to begin.
+        task._next_send_fn, task._next_send = task.coro.throw, cancelled
+    elif isinstance(result, outcome.Value):
+        frames = [frame for frame, _ in task.iter_await_frames()]
+        waiter = [frame for frame in frames if frame.f_globals is not vars(trio._core._traps)][-1]
+        if waiter.f_code is trio.Nursery._nested_child_finished.__code__:
+            task.child_nurseries[-1]._pending_excs.append(cancelled)  # It must close in good order.
+        elif waiter.f_globals is vars(trio._threads) and not isinstance(result.value, Outcome):
+            return False  # It is serving a call from its thread, which cannot unwind unanswered.
+        else:
+            task._next_send = outcome.Error(cancelled)
+    return True
 
 
 def interrupt_wait(task: Task, raise_error: Callable[[], NoReturn]) -> None:

@@ -2,8 +2,10 @@
 
 import ipaddress
 import itertools
+import math
 import random
 import socket
+import time
 from collections.abc import Callable, Iterable
 
 import trio
@@ -47,6 +49,12 @@ class Cluster:
         self.random = random.Random(f"network {seed}")
         self.timers = Timers()
         self.recorder = Recorder()
+        self.closed = False
+        # What `time.time()` shows when trio's clock shows 0. It is whole seconds, so that a time
+        # has as many digits in every run, and a message that holds one is as long.
+        self.epoch = math.ceil(time.time() - self.timers.now())
+        # When nodes wrote files, by path, and whether the file itself has been given that time.
+        self.file_times: dict[str, tuple[float, bool]] = {}
         self.pids = itertools.count(1000)
         self.hosts: dict[str, Host] = {}
         self.bottlenecks: dict[Path, Bottleneck] = {}
@@ -60,6 +68,9 @@ class Cluster:
         self._cuts: set[Path] = set()
         self._usual_latency = latency
         self._latencies: dict[Path, Latency] = {}
+
+    def wall_time(self) -> float:
+        return self.epoch + self.timers.now()
 
     # Machines and names
 

@@ -30,7 +30,7 @@ class Dial:
         self.settled = Readiness()
 
     async def run(self) -> Socket:
-        self._owner.debt.then(self._send_syn)
+        self._send_syn()
         try:
             await self.settled.wait(ready=False)
         except BaseException:

@@ -45,7 +45,6 @@ class Process(Owner):
         return Listener(self, host, binding, max(connections, _LEAST_BACKLOG))
 
     async def dial(self, host: str, port: int) -> Socket:
-        await self.debt.paid()
         # trio's hooks give out the sockets of whoever is running, and the test may dial for us.
         caller = simulated_network.set(self)
         try:
@@ -55,7 +54,6 @@ class Process(Owner):
         return cast(_HookedSocket, sock).take_connection()
 
     async def is_own(self, host: str) -> bool:
-        await self.debt.paid()
         return await resolves_to(host, lambda _, address: self._has_address(address[0]))
 
     def _has_address(self, ip: str) -> bool:
@@ -65,9 +63,6 @@ class Process(Owner):
         return self.cluster.random.randbytes(nbytes).hex()
 
     def observe(self, event: Event) -> None:
-        self.debt.then(lambda: self._observe(event))
-
-    def _observe(self, event: Event) -> None:
         if self.alive:
             self.cluster.recorder.add("event", self.hostname, None, event)
             self.on_event(event)

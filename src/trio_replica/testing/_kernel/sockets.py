@@ -6,7 +6,6 @@ from collections import deque
 from typing import Protocol, Self
 
 from .cluster import Cluster, Host
-from .debt import Debt
 from .pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Pipe, Segment, Signal, split
 from .ports import Binding, os_error
 from .waiting import Readiness
@@ -33,7 +32,6 @@ class Owner:
         self.cluster = cluster
         self.host = host
         self.alive = True
-        self.debt = Debt(cluster.timers)
         self.open_files: dict[OpenFile, None] = {}
 
 
@@ -49,7 +47,7 @@ class Listener:
         self._acceptable = Readiness()
         self.waits = (self._acceptable,)
         owner.open_files[self] = None
-        owner.debt.then(lambda: setattr(binding, "listener", self))
+        binding.listener = self
 
     @property
     def full(self) -> bool:
@@ -78,7 +76,7 @@ class Listener:
 
     def close(self) -> None:
         self._acceptable.close()
-        self.owner.debt.then(self.release)
+        self.release()
 
     def release(self) -> None:
         """What the kernel does when this listener is closed, or its process is gone."""
@@ -110,7 +108,6 @@ class Socket:
         self.waits = self._readable, self._writable
 
         self._inbox = bytearray()  # the receive buffer
-        self._early = 0  # bytes that were sent after a `time.sleep` which has yet to pass
         self._sent_end = False
         self._got_end = False
         self._closed_first = False
@@ -138,22 +135,11 @@ class Socket:
         if self._gone or self._sent_end:
             code, self._error = self._error, 0
             raise os_error(code or errno.EPIPE)
-        if self._owner.debt.sleep is not None:
-            room = self._pipe.capacity - len(self._pipe.unsent) - self._early
-            early = bytes(data[: max(room, 0)])
-            self._early += len(early)
-            self._owner.debt.then(lambda: self._send_late(early))
-            return len(early)
         if taken := self._pipe.write(data):
             self.record_send(self._host.name, self._peer._host.name, taken)
             if self._patience is not None and self._pipe.unsent:
                 self._keep_alive()
         return len(taken)
-
-    def _send_late(self, data: bytes) -> None:
-        self._early -= len(data)
-        if not (self._gone or self._sent_end):
-            self.send_nowait(data)
 
     def receive_nowait(self, most: int = _LARGEST_READ, *, peek: bool = False) -> bytes | None:
         if self._inbox:
@@ -218,9 +204,6 @@ class Socket:
             self._keep_alive()
 
     def send_eof(self) -> None:
-        self._owner.debt.then(self._send_end)
-
-    def _send_end(self) -> None:
         if not (self._sent_end or self._gone):
             self._sent_end, self._closed_first = True, not self._got_end
             self._record("close")
@@ -229,7 +212,7 @@ class Socket:
     def close(self, *, reset: bool = False) -> None:
         self._readable.close()
         self._writable.close()
-        self._owner.debt.then(lambda: self.release(reset=reset))
+        self.release(reset=reset)
 
     # What the kernel does
 
@@ -266,7 +249,7 @@ class Socket:
         elif (reset or self._inbox) and not self._gone:
             self._reset_peer()
         else:
-            self._send_end()
+            self.send_eof()
         self._inbox.clear()
         self._fail(errno.ECONNABORTED)
 

@@ -19,7 +19,6 @@ class Timers(trio.abc.Instrument):
 
     def __init__(self) -> None:
         self.now = trio.lowlevel.current_clock().current_time
-        self.end = math.inf  # when the simulation reaches its max_time
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._alarm = trio.CancelScope()

@@ -8,7 +8,6 @@ import errno
 import ipaddress
 import operator
 import socket
-from functools import partial
 from typing import Any, NoReturn
 
 from ..._util.address import MAX_PORT, is_loopback
@@ -18,7 +17,7 @@ from .._kernel.ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6, Bi
 from .._kernel.process import Process
 from .._kernel.sockets import WINDOW, Endpoint, Listener, Socket
 from .._kernel.waiting import Readiness
-from .._resident import resident
+from .._runner import resident
 from .._trace import TLS_RECORD
 from .socket_options import Options, option_name
 from .watchdog import Watchdog
@@ -36,7 +35,7 @@ _IDLE_FLAGS = sum(  # These make no difference to a socket that never blocks.
 def refuse(what: str) -> NoReturn:
     """On a node, this fails the simulation even if the error is caught."""
     if process := resident.get():
-        process.refuse(what)
+        process._refuse(what)
     raise SimulationError(f"the test {what}. That is not simulated")
 
 
@@ -206,7 +205,7 @@ class Descriptor:
         if not (sent := connection.send_nowait(bytes(data[:WINDOW]))) and data:
             raise os_error(errno.EAGAIN)
         assert self._watchdog is not None
-        self.process.debt.then(partial(self._watchdog.wrote, sent))
+        self._watchdog.wrote(sent)
         return sent
 
     def recv(self, most: int, flags: int) -> bytes:
@@ -307,10 +306,7 @@ class Descriptor:
                 readiness.close()
         if self._dial:
             self._dial.settled.close()
-        if self.is_in_use:
-            self.process.debt.then(self.release)
-        else:  # Nobody can tell when, and the port may be wanted again at once.
-            self.release()
+        self.release()
 
     @property
     def waits(self) -> tuple[Readiness, ...]:
@@ -333,7 +329,7 @@ class Descriptor:
     def _stop_listening(self) -> None:
         if listener := self._listener:
             self._listener = None
-            self.process.debt.then(listener.release)
+            listener.release()
             for readiness in listener.waits:
                 readiness.wake()
 

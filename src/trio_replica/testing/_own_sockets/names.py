@@ -50,7 +50,6 @@ def _resolve_blocking(process: Process, name: str) -> list[str]:
 async def resolve(process: Process, name: str) -> list[str]:
     if is_numeric(name):
         return [name]
-    await process.debt.paid()
     target = await process.cluster.look_up(name, process.host)
     return _ips(process, name, target.ip)
 

@@ -1,22 +1,26 @@
 """Leading users' own sockets and lookups to the simulated network, while a simulation is open.
 
 trio has public hooks for this, which last for one run. Each asks whose code is running, and
-outside a node it does what would have been done without it.
+outside a node it does what would have been done without it. The standard library has no hooks,
+so its functions are replaced.
 """
 
+import _socket
 import contextlib
 import functools
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import trio
 
 from ..._net.seam import simulated_route
 from .._kernel.process import Process, current_process
+from .._patching import StandIn, Wrapping
+from .._runner import _Runner
 from . import names
 from .descriptor import Descriptor, is_tcp
-from .stdlib_hooks import stdlib_replaced
+from .stdlib_socket import StdlibSocket, share, simulate
 from .trio_socket import TrioSocket
 from .visitor import UndecidedSocket, Visitor
 
@@ -28,8 +32,7 @@ def networking_simulated() -> Iterator[Visitor]:
         _hooks.set(hooks := _TrioHooks())
     hooks.visitors.append(visitor := Visitor())
     try:
-        with stdlib_replaced():
-            yield visitor
+        yield visitor
     finally:
         visitor.leave()
         hooks.visitors.remove(visitor)
@@ -104,3 +107,39 @@ class _TrioHooks(trio.abc.HostnameResolver, trio.abc.SocketFactory):
 
 
 _hooks = trio.lowlevel.RunVar[_TrioHooks | None]("network hooks", default=None)
+
+
+def _looking_up(name: str, runner: _Runner, *args: Any, **kwargs: Any) -> object:
+    return getattr(names, name)(runner._process, *args, **kwargs)
+
+
+def _from_stdlib_socket(runner: _Runner, sock: socket.socket) -> object:
+    return TrioSocket(share(sock)) if isinstance(sock, StdlibSocket) else NotImplemented
+
+
+def _simulating_new_sockets(original: Callable[..., None]) -> object:
+    def __init__(
+        self: socket.socket, family: int = -1, type: int = -1, proto: int = -1, fileno: Any = None
+    ) -> None:
+        if (process := current_process()) and fileno is None and self.__class__ is socket.socket:
+            family = socket.AF_INET if family == -1 else family
+            type = socket.SOCK_STREAM if type == -1 else type
+            simulate(self, Descriptor(process, family, type, max(proto, 0)))
+        else:
+            original(self, family, type, proto, fileno)  # On a node, the guard refuses this.
+
+    return __init__
+
+
+_LOOKUPS = (
+    *("getaddrinfo", "getnameinfo", "gethostname"),
+    *("gethostbyaddr", "gethostbyname", "gethostbyname_ex"),
+)
+STAND_INS = [
+    StandIn(trio.socket, "from_stdlib_socket", _from_stdlib_socket),
+    *(StandIn(_socket, name, functools.partial(_looking_up, name)) for name in _LOOKUPS),
+]
+
+
+def wrappings() -> Iterator[Wrapping]:
+    yield socket.socket, "__init__", _simulating_new_sockets
