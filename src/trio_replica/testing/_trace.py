@@ -139,6 +139,8 @@ class Recorder:
         self._landmarks: deque[_Fields] = deque(maxlen=_MOST_LANDMARKS)
         self._output: deque[_Fields] = deque(maxlen=_MOST_OUTPUT_LINES)
         self._unfinished: dict[int | None, _Fields] = {}  # printed lines, by process
+        # The numbers of the records from the wire that a partition or a power cut held up.
+        self.held: set[int] = set()
 
     def elapsed(self) -> float:
         return self._now() - self._start
@@ -151,6 +153,10 @@ class Recorder:
         what = data[:_LONGEST_SEND], len(data)
         now = self._now() - self._start
         self._wire.append((self.next_number(), now, "send", host, peer, what, None))
+
+    def last_on_wire(self) -> int:
+        """The number of the latest record from the wire."""
+        return self._wire[-1][0]
 
     def said(self, kind: str, host: str, line: str) -> None:
         self._output.append(self._fields(kind, host, None, line[:_LONGEST_OUTPUT_LINE]))

@@ -19,6 +19,7 @@ SEND_BUFFER = 128 * 1024
 RECEIVE_BUFFER = 128 * 1024
 LARGEST_SEND_BUFFER = 2 * 212_992  # Linux grants twice net.core.wmem_max, and this is its usual
 _SPLIT_CHANCE = 0.1
+_MOST_TRACKED_WRITES = 10_000
 
 
 class Signal(enum.Enum):
@@ -53,6 +54,8 @@ class Pipe:
         self.capacity = SEND_BUFFER
         self.window = RECEIVE_BUFFER  # the room at the receiver, as far as the sender knows
         self.unacknowledged = 0
+        self.last_signal: int | None = None  # the number of the record of its close or reset
+        self._writes: deque[tuple[int, int]] = deque(maxlen=_MOST_TRACKED_WRITES)
         self._cluster = cluster
         self._now = cluster.timers.now
         self._source = source
@@ -83,6 +86,27 @@ class Pipe:
             self._transmit_data(taken)
         self.unacknowledged += len(taken)
         return taken
+
+    def track(self, record: int, size: int) -> None:
+        """Remember the number of the record of the latest write, in case its bytes are held."""
+        if self.unacknowledged == size:
+            self._writes.clear()  # All the earlier ones have arrived.
+        self._writes.append((record, size))
+        if self.unsent and not self._cluster.reaches(self._path):
+            self._report_held()  # If the window is full, these bytes never get to the wire.
+
+    def _report_held(self) -> None:
+        """Tell the recorder what has been sent, and cannot arrive while the path is closed."""
+        held = self._cluster.recorder.held
+        undelivered = self.unacknowledged
+        while self._writes and undelivered > 0:
+            record, size = self._writes.pop()
+            held.add(record)
+            undelivered -= size
+        self._writes.clear()
+        closing = self._wire and self._wire[-1][1] in (Signal.END, Signal.RESET)
+        if self.last_signal is not None and (closing or self._end_is_unsent):
+            held.add(self.last_signal)
 
     def write_end(self) -> None:
         self._end_is_unsent = True
@@ -149,6 +173,7 @@ class Pipe:
         now = self._now()
         while self._wire and self._wire[0][0] <= now:
             if not self._cluster.reaches(self._path):
+                self._report_held()
                 self._cluster.retransmitters[self._retransmit] = None
                 if self.lost_power:
                     self.discard()

@@ -137,6 +137,7 @@ class Socket:
             raise os_error(code or errno.EPIPE)
         if taken := self._pipe.write(data):
             self.record_send(self._host.name, self._peer._host.name, taken)
+            self._pipe.track(self._cluster.recorder.last_on_wire(), len(taken))
             if self._patience is not None and self._pipe.unsent:
                 self._keep_alive()
         return len(taken)
@@ -321,3 +322,5 @@ class Socket:
 
     def _record(self, kind: str) -> None:
         self._cluster.recorder.add(kind, self._host.name, self._peer._host.name)
+        if kind != "timeout":
+            self._pipe.last_signal = self._cluster.recorder.last_on_wire()
