@@ -18,9 +18,9 @@ from .._util.text import printable
 _MOST_RECORDS = 1_000_000
 _MOST_LANDMARKS = 200_000
 _MOST_OUTPUT_LINES = 100_000
-_LONGEST_OUTPUT_LINE = 1000
+LONGEST_TEXT = 10_000
+_LONGEST_OUTPUT_LINE = LONGEST_TEXT + 1  # One more, so that the timeline can tell that it was cut.
 _LONGEST_SEND = 4096
-_LONGEST_LINE = 160
 WIRE_KINDS = frozenset({"send", "connect", "refuse", "close", "reset", "timeout"})
 TLS_RECORD = re.compile(rb"[\x14-\x17]\x03")
 _MERMAID_SYNTAX = re.compile(r"""[^\w .,:=/'"(){}\[\]+*?!@-]""")
@@ -171,6 +171,10 @@ class Recorder:
             fields = self._fields("print", host, None, rest[:_LONGEST_OUTPUT_LINE])
             self._unfinished[_actor()] = fields
 
+    def is_full(self) -> bool:
+        """Whether new records of some kind push out the oldest."""
+        return any(len(kept) == kept.maxlen for kept in (self._wire, self._landmarks, self._output))
+
     def landmarks(self) -> list[Record]:
         return list(map(Record._make, self._landmarks))
 
@@ -232,8 +236,8 @@ def _summary(entry: TraceEntry) -> str:
     return entry.text if entry.kind in ("send", "event") else f"{entry.kind} {entry.text}".strip()
 
 
-def shorten(text: str) -> str:
-    return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 3] + "..."
+def shorten(text: str, longest: int = 160) -> str:
+    return text if len(text) <= longest else text[: longest - 3] + "..."
 
 
 def fold(trace: Iterable[TraceEntry]) -> Iterator[TraceEntry]:

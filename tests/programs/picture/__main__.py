@@ -3,6 +3,7 @@
 The example launcher runs on four nodes. One of them freezes, and all restart.
 """
 
+import io
 import runpy
 import signal
 import tempfile
@@ -13,7 +14,7 @@ from PIL import Image
 
 from trio_replica.testing import open_simulation, run
 
-from .browser import chromium
+from .browser import open_browser
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -36,9 +37,11 @@ async def story(page):
     sim.timeline(page)
 
 
-with tempfile.TemporaryDirectory() as directory:
+with tempfile.TemporaryDirectory() as directory, open_browser() as browser:
     page = Path(directory, "timeline.html")
     run(story, page, seed=7)
-    shot = Path(directory, "shot.png")
-    chromium(page.as_uri(), f"--screenshot={shot}", "--window-size=1100,1235", "--disable-lcd-text")
-    Image.open(shot).convert("RGB").quantize(256).save(DOCS / "timeline.png", optimize=True)
+    browser.show(page, 1100, 1235)
+    shot = Image.open(io.BytesIO(browser.screenshot()))
+    shot.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
+        DOCS / "timeline.png", optimize=True
+    )

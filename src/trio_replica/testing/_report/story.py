@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import shlex
 import sys
 from collections import deque
@@ -10,9 +9,9 @@ from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
 from ..._events import Arrived, Joined, Listening, Waiting
-from .._trace import Record, Recorder, entries, fold, shorten
-from .cause import first_cause, is_symptom
-from .words import sentence
+from ..._util.text import printable
+from .._trace import Record, Recorder, TraceEntry, entries, fold, shorten
+from .meaning import first_cause, headline, is_symptom
 
 _HEAD_LINES, _TAIL_LINES, _CENSUS_LINES = 10, 15, 40
 _TAIL_RECORDS = 50_000
@@ -73,8 +72,7 @@ class Story:
             f"Replay it with seed={self.seed}, or: {self.replay}",
         ]
         if cause := self.cause():
-            words = " ".join(filter(None, [cause.host, sentence(cause)]))
-            lines.append(f"First cause, at {cause.time:.3f} s: {words}")
+            lines.append(f"First cause, at {cause.time:.3f} s: {printable(headline(cause))}")
         else:
             lines.append("First cause: no fault, verdict or exception of a node came before")
         if self.end and census:
@@ -99,7 +97,6 @@ class Story:
         records = self.before_end(self.recorder.latest(_TAIL_RECORDS))
         tail = deque(fold(entries(records)), maxlen=_TAIL_LINES)
         marked = next(entries([cause])) if cause else None
-        show = functools.partial(_line, marked=marked)
         if cause and marked not in tail:
             since = [
                 record
@@ -108,10 +105,11 @@ class Story:
                 and not isinstance(record.what, Arrived | Joined | Listening | Waiting)
             ]
             yield "The trace from the first cause on, without messages:"
-            yield from (show(entry) for entry in entries(since[:_HEAD_LINES]) if entry not in tail)
+            head = entries(since[:_HEAD_LINES])
+            yield from (_line(entry, marked) for entry in head if entry not in tail)
         if tail:
             yield "The trace ends:"
-            yield from map(show, tail)
+            yield from (_line(entry, marked) for entry in tail)
 
 
 @contextlib.contextmanager
@@ -130,7 +128,7 @@ def reporting() -> Iterator[None]:
         _latest.reset(token)
 
 
-def _line(entry: object, marked: object) -> str:
+def _line(entry: TraceEntry, marked: TraceEntry | None) -> str:
     return shorten(f"{'>' if entry == marked else ' '}{entry}")
 
 
