@@ -227,7 +227,8 @@ async def test_a_stop_between_attempts_leaves_room_for_a_replacement(autojump_cl
 
 
 @pytest.mark.replica_seeds(2)  # For more, pass --replica-seeds 200.
-async def test_chaos(autojump_clock):
+@pytest.mark.parametrize("spares", [0, 1])
+async def test_chaos(autojump_clock, spares):
     async with open_simulation(NNODES) as sim:
         cluster, engines = Cluster(sim, ranks=[], drain_seconds=5), []
 
@@ -241,7 +242,11 @@ async def test_chaos(autojump_clock):
 
         sim.program("engine", engine)
         sim.always(one_engine_on_each_host)
-        result = await sim.chaos(launcher.main, "engine", faults=FAULTS)
+        result = await sim.chaos(launcher.main, "engine", faults=FAULTS, spares=spares)
 
-        await trio.sleep(5)
-        assert [len(node.children) for node in result.nodes] == [1] * NNODES
+        await trio.sleep(30)  # An engine that was cut off takes a while to go.
+        running = [(node, child) for node in result.nodes for child in node.children]
+        ranks = sorted(int(child.env["NODE_RANK"]) for _, child in running)
+        assert ranks == list(range(NNODES)), f"the engines that run have the ranks {ranks}"
+        for node, child in running:
+            assert child.env["NODE_RANK"] == str(node.rank), f"{node.host} runs the wrong engine"

@@ -12,7 +12,6 @@ import textwrap
 
 import pytest
 import test_launcher
-import trio
 
 from tests.docs import pages
 from trio_replica import testing
@@ -73,35 +72,12 @@ def run_pytest(directory, *options):
 @pytest.mark.parametrize("first", range(0, SEEDS, 50))
 def test_the_example_survives(first):
     for seed in range(first, first + 50):
-        testing.run(test_launcher.test_chaos, None, seed=seed)
-
-
-async def chaos_with_spares():
-    async with testing.open_simulation(test_launcher.NNODES) as sim:
-        cluster, engines = test_launcher.Cluster(sim, ranks=[], drain_seconds=5), []
-
-        async def engine(process):
-            engines.append(process)
-            return await cluster.engine(process)
-
-        def one_engine_on_each_host():
-            hosts = [process.host for process in engines if process.running]
-            assert len(hosts) == len(set(hosts))
-
-        sim.program("engine", engine)
-        sim.always(one_engine_on_each_host)
-        main, faults = test_launcher.launcher.main, test_launcher.FAULTS
-        result = await sim.chaos(main, "engine", faults=faults, spares=2, seconds=300)
-
-        await trio.sleep(30)  # An engine that was cut off takes a while to go.
-        ranks = {n.rank: child.env["NODE_RANK"] for n in result.nodes for child in n.children}
-        assert ranks == {0: "0", 1: "1", 2: "2"}
-        assert sum(len(node.children) for node in result.nodes) == test_launcher.NNODES
+        testing.run(test_launcher.test_chaos, None, 0, seed=seed)
 
 
 def test_the_example_survives_with_spares():
     for seed in range(30):
-        testing.run(chaos_with_spares, seed=seed)
+        testing.run(test_launcher.test_chaos, None, 2, seed=seed)
 
 
 @pytest.mark.parametrize(
