@@ -6,7 +6,7 @@ it only for a test that needs it, so that everybody's other tests stay as they w
 
 import pytest
 
-from . import failures, seeds, shrinking
+from . import exercised, failures, seeds, shrinking
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,3 +20,4 @@ def pytest_configure(config: pytest.Config) -> None:
     for module in seeds, failures:
         config.pluginmanager.register(module)
     config.pluginmanager.register(shrinking.Shrinker(config))
+    config.pluginmanager.register(exercised.Tally())

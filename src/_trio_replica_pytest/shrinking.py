@@ -18,7 +18,7 @@ import pytest
 
 from . import failures
 
-_JOURNAL = "trio_replica.testing._chaos.journal"
+_SHRINK = "trio_replica.testing._chaos.shrink"
 _RESULT = "replica_shrunk"  # An attribute of a report, since those travel under xdist.
 
 
@@ -67,7 +67,7 @@ class Shrinker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         if not self._rerunning:
-            self._progress = _Progress(getattr(sys.modules.get(_JOURNAL), "calls", 0))
+            self._progress = _Progress(getattr(sys.modules.get(_SHRINK), "calls", 0))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
@@ -84,15 +84,13 @@ class Shrinker:
             progress.error = call.excinfo.value
         elif call.when == "teardown" and (error := progress.error):
             progress.error = None
-            entry = getattr(sys.modules.get(_JOURNAL), "latest", None)
+            entry = getattr(sys.modules.get(_SHRINK), "latest", None)
             used_chaos = entry is not None and entry.number >= progress.calls_before
             if used_chaos and type(item) is pytest.Function and not item.config.getoption("usepdb"):
                 setattr(report, _RESULT, self._shrink(item, entry, error))
 
     def _shrink(self, item: pytest.Function, entry: Any, error: BaseException) -> object:
-        from trio_replica.testing._chaos.likeness import likeness
-        from trio_replica.testing._chaos.shrink import find_smallest
-        from trio_replica.testing._chaos.silence import silenced
+        from trio_replica.testing._chaos.shrink import Search, likeness, silenced
         from trio_replica.testing._seeds import seeded
 
         function = item.nodeid.removesuffix(item.name) + item.originalname
@@ -117,7 +115,7 @@ class Shrinker:
         self._rerunning = True
         try:
             with silenced():
-                shrunk = find_smallest(entry, earlier_calls, error, rerun, allowance.seconds)
+                shrunk = Search(entry, earlier_calls, error, rerun, allowance.seconds).run()
                 # The reruns have set up again what the next test does not share with this one.
                 with contextlib.suppress(Exception):
                     item.session._setupstate.teardown_exact(self._progress.nextitem)

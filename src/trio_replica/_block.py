@@ -42,7 +42,7 @@ from ._core import effects
 from ._core.effects import Effect, Topic
 from ._core.link import Link
 from ._errors import rank_lost
-from ._events import EndingKind, Event, Listening
+from ._events import BlockLeft, EndingKind, Event, Listening
 from ._log import Log
 from ._net.seam import Connection, Listener
 from ._net.transport import Transport
@@ -485,3 +485,4 @@ class Block:
             for scope in self._tasks:
                 scope.cancel()
             self._wake()
+            self.settings.network.observe(BlockLeft())

@@ -265,3 +265,9 @@ class Restarting(Event):
     max_restarts: int
     delay: float
     error: Exception
+
+
+class BlockLeft(Event):
+    """A block has closed. Only the simulation hears of this, and never `on_event`."""
+
+    __slots__ = ()

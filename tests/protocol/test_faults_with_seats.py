@@ -143,7 +143,7 @@ BUGS = [
     (Link, "send_last", tell_the_workers_only, 4, "a spare hears that it was not needed"),
     (call_off, "tell_the_workers", tell_nobody, 4254, "a spare raises the failure"),
     (SeatingWorker, "_hear_verdict_as_spare", take_any_end_for_good, 4, "no failure passes"),
-    (UnseatedPeers, "has_room_for", room_for_one, 4, "once faults stop"),
+    (UnseatedPeers, "has_room_for", room_for_one, 9, "once faults stop"),
 ]
 
 

@@ -85,6 +85,17 @@ async def test_without_a_path_a_program_is_found_as_for_real(
         assert await sim.start(0, launcher).wait() == starts
 
 
+async def test_a_node_does_not_see_its_child_die_as_the_simulation_closes(autojump_clock):
+    async def launcher():
+        async with open_child(["idle"]) as child:
+            seen.append(await child.wait())
+
+    seen = []
+    async with running(launcher):
+        await trio.sleep(1)
+    assert seen == []
+
+
 async def test_an_unknown_program_is_missing_with_a_hint(autojump_clock):
     async with running(supervise, "vllm") as (_, node):
         with pytest.raises(FileNotFoundError, match=r"sim.program\('vllm', async_fn\)"):

@@ -8,7 +8,7 @@ from typing import Generic, Literal, TypeVar
 
 import trio
 
-from .._events import Assembled, Ended, Event, Joined, Listening, StandingBy
+from .._events import Assembled, BlockLeft, Ended, Event, Joined, Listening, StandingBy
 from ._child import _Parent
 from ._errors import NodeCrashed
 from ._kernel.process import Process
@@ -45,6 +45,7 @@ class Node(_Parent, Generic[T]):
         process.on_event = self._observe
         self._replaced = False  # since its end, a later node has started on its machine
         self._inside: str | None = None  # the id of the assembly whose block is running
+        self._unwinding = False
         self._watcher: Callable[[Event | None], None] = lambda _: None  # `None` is the exit.
 
     @property
@@ -54,6 +55,11 @@ class Node(_Parent, Generic[T]):
         With `"auto"`, its rank in its latest assembly: `None` before the first, and as a spare.
         """
         return self._rank
+
+    @property
+    def unwinding(self) -> bool:
+        """Whether it knows that its replica has ended, and has yet to leave that block."""
+        return self._unwinding
 
     def __repr__(self) -> str:
         return f"<Node: {self}>"
@@ -112,7 +118,7 @@ class Node(_Parent, Generic[T]):
         self._start(nursery, context, main)
 
     def _exit(self) -> None:
-        self._inside = None
+        self._inside, self._unwinding = None, False
         super()._exit()
         self._watcher(None)
 
@@ -130,8 +136,10 @@ class Node(_Parent, Generic[T]):
                 self._inside, self._is_spare = event.id, False
                 self._take_rank(self._offered_rank or 0)  # A single node does not even listen.
                 self._on_entry(self, event.id)
-            case Ended():
-                self._inside = None
+            case Ended() if self._inside:
+                self._inside, self._unwinding = None, True
+            case BlockLeft():
+                self._inside, self._unwinding = None, False
         self._watcher(event)
 
     def _take_rank(self, rank: int) -> None:

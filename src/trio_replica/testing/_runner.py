@@ -35,7 +35,7 @@ class _Runner:
         self._abort = abort
         self._token = trio.lowlevel.current_trio_token()
         self._freezer = Freezer(process)
-        self._thaw_at = math.inf
+        self._thaw_at = -math.inf  # when its latest freeze ends, or ended
         self._blocked_in = ""  # the call that holds up its event loop, if one does
         self._blocking = trio.CancelScope()  # round that call's wait
         self._clock_readings = 0.0, 0  # the time that it last read, and how often in a row
@@ -49,6 +49,7 @@ class _Runner:
         self._died = False  # It was killed, and not merely stopped as the simulation ended.
         self._error: BaseException | None = None
         self._error_seen = False
+        self._tolerated = False  # Chaos has let it end with an error that would fail a plain test.
         self._threads = Threads(self._cluster, self._fail)
 
     @property
@@ -94,6 +95,7 @@ class _Runner:
         """Let its tasks run again, as SIGCONT does. Does nothing if it is not frozen."""
         if self._frozen:
             self._record("thaw")
+            self._thaw_at = self._cluster.timers.now()
             self._unfreeze()
             self._deliver_pending()
 
@@ -251,8 +253,9 @@ class _Runner:
         self._exit()
         self._scope.cancel(f"{self} {fate}")
         self._blocking.cancel()
-        if self._died and self._task is not None:
-            Killer(self._task, self._scope)
+        if self._task is not None:
+            # At the end of the simulation, a shield that never ends is a bug to be reported.
+            Killer(self._task, self._scope, keep_shields=not self._died)
 
     def _exit(self) -> None:
         self._interrupter.withdraw()
@@ -269,7 +272,7 @@ class _Runner:
 
     def _unseen_error(self) -> BaseException | None:
         error = self._error
-        if error is None or self._error_seen:
+        if error is None or self._error_seen or self._tolerated:
             return None
         if isinstance(error, SystemExit) and not error.code:
             return None

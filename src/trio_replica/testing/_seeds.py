@@ -9,9 +9,7 @@ import trio
 import trio.testing
 
 from .._util.seconds import check_seconds
-from ._chaos import journal
-from ._chaos.shrink import find_smallest
-from ._chaos.silence import silenced
+from ._chaos import shrink as shrinking
 from ._report.story import reporting
 from ._trio_internals import seeded_scheduling
 
@@ -60,21 +58,20 @@ def run(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int, shri
 
     def again() -> Exception | None:
         try:
-            with silenced():
+            with shrinking.silenced():
                 once()
         except Exception as error:
             return error
         return None
 
-    calls_before = journal.calls
+    calls_before = shrinking.calls
     try:
         return once()
     except Exception as error:
-        if not shrink or (failed := journal.latest) is None or failed.number < calls_before:
+        if not shrink or (failed := shrinking.latest) is None or failed.number < calls_before:
             raise
         failure = error
     # Outside the handler, or each rerun's exceptions would have this one as their context.
-    failure.add_note(
-        find_smallest(failed, failed.number - calls_before, failure, again, shrink).text
-    )
+    search = shrinking.Search(failed, failed.number - calls_before, failure, again, shrink)
+    failure.add_note(search.run().text)
     raise failure

@@ -17,10 +17,9 @@ from .._net.seam import simulated_network
 from .._util.seconds import check_seconds
 from .._util.unwinding import protected_context_manager
 from . import _blocking, _guard, _output
-from ._chaos.arguments import Settings, check_spares, kinds_of
-from ._chaos.journal import run_chaos
-from ._chaos.plan import FaultKind, draw_plan
-from ._chaos.script import Caller
+from ._chaos.driver import USUAL_RECOVERY, Settings
+from ._chaos.plan import LONGEST_OVERRUN, Dice, FaultKind, kinds_of
+from ._chaos.shrink import run_chaos
 from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
 from ._child import ChildProcess, Programs
@@ -156,7 +155,7 @@ class Simulation:
         self._checks = Checks(self._abort)
         self._nodes: list[Node[object]] = []
         self._current: dict[Host, list[Node[object]]] = {}  # all but those that were replaced
-        self._given_ranks: dict[int | None, Host] = {}  # where the automatic ranks are
+        self._given_ranks: dict[int | None, str] = {}  # where the automatic ranks are
         self._entrants: dict[str, list[Node[object]]] = {}
         self._next_assembly = trio.Event()
         self._body_scope = trio.CancelScope()
@@ -164,8 +163,9 @@ class Simulation:
         self._overtime: SimulationError | None = None
         for rank in range(nnodes):
             self._host(rank)
+        self._deadline = trio.current_time() + max_time
         if max_time < math.inf:
-            self._cluster.timers.call_at(trio.current_time() + max_time, self._time_out)
+            self._cluster.timers.call_at(self._deadline, self._time_out)
         nursery.start_soon(self._cluster.timers.run, name="simulated network")
 
     @property
@@ -394,7 +394,9 @@ class Simulation:
         faults: Iterable[FaultKind] | None = None,
         spares: int = 0,
         timescale: float = 10,
-        recovery: float | None = 600,
+        recovery: float | None = USUAL_RECOVERY,
+        leave_within: float | None = 300,
+        tolerate: type[BaseException] | Iterable[type[BaseException]] = (),
         on_step: Callable[[ChaosStep], object] | None = None,
     ) -> ChaosResult:
         """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal them.
@@ -406,26 +408,51 @@ class Simulation:
             assert all(node.running for node in result.nodes)
 
         Args:
-            seconds: The virtual time in which faults happen.
+            seconds: The virtual time in which faults begin.
             faults: Which kinds may happen. By default, all but `"sigterm"`.
             spares: How many nodes to run beyond `nnodes`. With any, all start as `"auto"`.
             timescale: The launcher's `silence_timeout`. Faults last from far less to far more.
             recovery: Seconds after the healing within which the replica must be whole, and each
-                node that got SIGTERM must have ended. With `None`, return at the healing.
+                node that got SIGTERM must have ended. With `None`, return at the healing, or at
+                the first assembly if that is yet to come.
+            leave_within: Seconds after a replica's end within which each node must have left its
+                block. Some seeds hold a fault for longer, even past `seconds`. `None` turns both
+                off.
+            tolerate: Exception types, bare or in groups, with which a node may end. It is then
+                started again.
             on_step: Called with each `ChaosStep` just after it was taken.
 
         Raises:
-            AssertionError: The launcher did not recover in time, or a rank went silent with no
-                fault to explain it.
-            Exception: Whatever a node raised, at once, unless it is a `RankLost`, an
-                `AssemblyTimeout` or `NotNeeded`.
+            AssertionError: The launcher opened no replica, did not recover or leave its block in
+                time, or went silent with no fault to explain it.
+            Exception: Whatever a node raised, at once, unless it is in `tolerate`, or is
+                `RankLost`, `AssemblyTimeout`, `NotNeeded` or a `JoinRefused` for a job that has
+                stopped.
         """
         self._check_open()
-        check_spares(spares, self._nnodes)
-        settings = Settings(async_fn, args, seconds, timescale, recovery, on_step)
-        kinds, latency = kinds_of(faults, self._nnodes), self._cluster._usual_latency[1]
-        plan = draw_plan(self._seed, self._nnodes + spares, kinds, seconds, timescale, latency)
-        return await run_chaos(self, settings, plan, Caller.of(sys._getframe(1)))
+        settings = Settings(
+            async_fn=async_fn,
+            args=args,
+            seconds=seconds,
+            spares=spares,
+            timescale=timescale,
+            recovery=recovery,
+            leave_within=leave_within,
+            tolerate=tuple(tolerate) if isinstance(tolerate, Iterable) else (tolerate,),
+            on_step=on_step,
+        )
+        if spares and self._nnodes == 1:
+            raise ValueError(
+                "spares need a replica of two nodes or more. A single node is its own leader, and "
+                "a spare cannot replace the leader"
+            )
+        # A fault that outlasts `leave_within` is left out if it might run into `max_time`.
+        longest = seconds + (leave_within or 0) + LONGEST_OVERRUN * timescale + (recovery or 0)
+        outlast = leave_within if trio.current_time() + longest < self._deadline else None
+        dice = Dice(self._seed, self._nnodes, spares, timescale, self._cluster._usual_latency[1])
+        plan = dice.plan(kinds_of(faults, self._nnodes), seconds, outlast)
+        caller = sys._getframe(1)
+        return await run_chaos(self, settings, plan, (caller.f_code.co_filename, caller.f_lineno))
 
     async def connect(
         self, *, host: str = "stranger", port: int = _PORT
@@ -462,7 +489,7 @@ class Simulation:
     def _host(self, which: int | str) -> Host:
         if not isinstance(which, str):
             self._check_rank(which)
-            return self._given_ranks.get(which) or self._cluster.host(f"node{which}")
+            return self._cluster.host(self._given_ranks.get(which, f"node{which}"))
         if not _is_host_name(which):
             raise ValueError(f"{which!r} is no name for a simulated host: try 'spare'")
         return self._cluster.host(which)
@@ -488,7 +515,7 @@ class Simulation:
         entrants.append(node)
         if id == next(reversed(self._entrants)):  # A node that was frozen may enter an old one.
             if node._automatic:
-                self._given_ranks[node.rank] = node._process.host
+                self._given_ranks[node.rank] = node.host
             else:
                 self._given_ranks.pop(node.rank, None)
         if len(entrants) == self._nnodes and not any(node._fate for node in entrants):

@@ -111,12 +111,14 @@ class Killer(trio.abc.Instrument):
     As an instrument, this is installed until each has taken its next step.
     """
 
-    def __init__(self, main: Task, scope: trio.CancelScope) -> None:
+    def __init__(self, main: Task, scope: trio.CancelScope, *, keep_shields: bool) -> None:
         """`scope` is round all that `main` does, and has been cancelled."""
-        self._tasks = set(family(main))
-        if trio.lowlevel.in_trio_task():  # A task that kills its own process is not waiting.
-            self._tasks.discard(trio.lowlevel.current_task())
-        break_shields([task for task in family(main) if task in self._tasks], scope)
+        # A task that kills its own process is not waiting.
+        running = trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
+        waiting = [task for task in family(main) if task is not running]
+        self._tasks = set(waiting)
+        if not keep_shields:
+            break_shields(waiting, scope)
         if self._tasks:
             trio.lowlevel.add_instrument(self)
 

@@ -108,6 +108,7 @@ class World:
             seconds=seconds,
             timescale=min(self.silence_timeouts),
             recovery=None,
+            leave_within=None,
             on_step=self._after_step,
         )
 

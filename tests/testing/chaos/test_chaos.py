@@ -3,20 +3,26 @@ import dataclasses
 import itertools
 import signal
 import sys
+from functools import partial
 
 import pytest
 import trio
 
 from trio_replica import RankLost, Restarting, open_child, open_replica, run_replica, testing
 from trio_replica.testing import open_simulation
-from trio_replica.testing._chaos import journal
-from trio_replica.testing._chaos.plan import KINDS, USUAL_KINDS, draw_plan
+from trio_replica.testing._chaos import shrink
+from trio_replica.testing._chaos.plan import KINDS, USUAL_KINDS, Dice, Fault
 
-BRIEF = {"seconds": 60, "recovery": 60}
+BRIEF = {"seconds": 60, "recovery": 60, "leave_within": None}
 
 
 async def idle(_=None):
     await trio.sleep_forever()
+
+
+async def assembles_alone():
+    async with open_replica("", rank=0, nnodes=1):
+        await trio.sleep_forever()
 
 
 async def serve(replica):
@@ -54,10 +60,14 @@ def run_chaos(seed, async_fn=launcher, nnodes=3, **options):
     return testing.run(story, seed=seed)
 
 
+def draw_plan(seed, kinds, seconds, *, spares=0, outlast=None):
+    return Dice(seed, 3, spares, 10, 0.001).plan(kinds, seconds, outlast)
+
+
 def seed_with(kind):
     """A seed whose only fault is of this kind, and finds the replica at rest."""
     for seed in itertools.count():
-        first, *others = draw_plan(seed, 3, [kind], 60, 10, 0.001).faults
+        first, *others = draw_plan(seed, [kind], 60).faults
         if first.at > 5 and not others:
             return seed
 
@@ -84,7 +94,8 @@ async def test_each_kind_lands_and_the_replica_is_whole_afterwards(autojump_cloc
 @pytest.mark.parametrize("kind", ["freeze", "partition", "dns", "power_off"])
 async def test_a_fault_that_outlasts_the_chaos_is_healed(autojump_clock, kind):
     async with open_simulation(2, seed=1) as sim:
-        result = await sim.chaos(idle, faults=[kind], seconds=1, timescale=1e5, recovery=None)
+        options = {"seconds": 1, "timescale": 1e5, "recovery": None, "leave_within": None}
+        result = await sim.chaos(assembles_alone, faults=[kind], **options)
         assert result.faults and trio.current_time() == pytest.approx(1)
         assert all(node.running and not node._frozen for node in result.nodes)
         assert not sim._cluster._cuts
@@ -93,7 +104,7 @@ async def test_a_fault_that_outlasts_the_chaos_is_healed(autojump_clock, kind):
 
 
 def test_the_seeds_differ_in_their_kinds_and_aim_their_faults():
-    plans = [draw_plan(seed, 3, USUAL_KINDS, 600, 10, 0.001) for seed in range(100)]
+    plans = [draw_plan(seed, USUAL_KINDS, 600) for seed in range(100)]
     assert len({frozenset(fault.kind for fault in plan.faults) for plan in plans}) > 30
     faults = [fault for plan in plans for fault in plan.faults]
     cues = collections.Counter(fault.cue.__name__ for fault in faults if fault.cue)
@@ -108,10 +119,10 @@ def test_the_seeds_differ_in_their_kinds_and_aim_their_faults():
 
 def test_a_fault_follows_its_cue():
     run_chaos(0)
-    fault = dataclasses.replace(journal.latest.plan.faults[0], kind="crash", rank=1, seconds=1)
+    fault = dataclasses.replace(shrink.latest.plan.faults[0], kind="crash", rank=1, seconds=1)
     first = dataclasses.replace(fault, at=20, cue=None, delay=0)
     second = dataclasses.replace(first, rank=2, cue=Restarting, delay=0.05)
-    with journal.substituting(0, dataclasses.replace(journal.latest.plan, faults=(first, second))):
+    with shrink.substituting(0, dataclasses.replace(shrink.latest.plan, faults=(first, second))):
         result, trace = run_chaos(0)
     backing_off = next(entry.time for entry in trace if entry.text.startswith("Restarting"))
     assert [fault.time for fault in result.faults] == pytest.approx([20, backing_off + 0.05])
@@ -120,7 +131,7 @@ def test_a_fault_follows_its_cue():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_lines_of_a_run_give_the_very_same_trace(seed):
     _, trace = run_chaos(seed, faults=KINDS)
-    with journal.substituting(0, journal.latest.story):
+    with shrink.substituting(0, shrink.latest.script):
         assert run_chaos(seed, faults=KINDS)[1] == trace
     assert run_chaos(seed, faults=set(KINDS))[1] == trace
 
@@ -128,7 +139,7 @@ def test_the_lines_of_a_run_give_the_very_same_trace(seed):
 def test_no_sigterm_unless_it_is_named():
     async def story():
         async with open_simulation(2) as sim:
-            return (await sim.chaos(idle)).faults
+            return (await sim.chaos(assembles_alone, recovery=None)).faults
 
     kinds = {fault.kind for seed in range(20) for fault in testing.run(story, seed=seed)}
     assert kinds == set(USUAL_KINDS) - {"kill_child"}  # These nodes have no children.
@@ -166,7 +177,175 @@ def test_a_job_that_has_finished_is_not_run_again():
     assert [step.kind for step in result.steps] == ["start", "start", "start", "heal"]
 
 
+def starts_of(result):
+    return collections.Counter(step.host for step in result.steps if step.kind == "start")
+
+
+@pytest.mark.parametrize("code", [1, 0, None])
+def test_a_node_that_returns_before_the_job_has_finished_is_started_again(code):
+    async def once():
+        try:
+            await run_replica(idle, max_restarts=0)
+        except RankLost:
+            return code
+
+    result, _ = run_chaos(seed_with("crash"), once, faults=["crash"])
+    assert set(starts_of(result).values()) == {2} and "2 assemblies" in str(result)
+
+
+def test_a_job_that_was_evicted_runs_again_and_then_finishes_for_good():
+    async def work(replica):
+        with trio.open_signal_receiver(signal.SIGTERM) as signals, trio.move_on_after(100):
+            await anext(signals)
+            replica.shutdown("evicted")
+
+    options = {"faults": ["sigterm"], "recovery": 600}
+    result, trace = run_chaos(seed_with("sigterm"), partial(run_replica, work), **options)
+    assert "kind=shutdown" in str(trace) and set(starts_of(result).values()) == {2}
+
+    async def story():
+        async with open_simulation(3) as sim:
+            result = await sim.chaos(run_replica, work, seconds=600, faults=["sigterm"])
+            return result.faults, [entry.text for entry in sim.trace if entry.host == "node0"]
+
+    for seed in range(10):
+        assert sum("kind=finished" in text for text in testing.run(story, seed=seed)[1]) <= 1
+
+
+class EngineDied(Exception):
+    pass
+
+
+async def raises_when_its_engine_dies(grouped):
+    async def serve(replica):
+        async with open_child(["engine"]) as engine:
+            await engine.wait()
+        raise ExceptionGroup("", [EngineDied()]) if grouped else EngineDied()
+
+    await run_replica(serve, max_restarts=0)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("tolerate", [EngineDied, (EngineDied,), [KeyError, EngineDied]])
+def test_a_tolerated_exception_starts_the_node_again(grouped, tolerate):
+    launcher, seed = partial(raises_when_its_engine_dies, grouped), seed_with("kill_child")
+    with pytest.raises(ExceptionGroup if grouped else EngineDied):
+        run_chaos(seed, launcher, faults=["kill_child"], tolerate=KeyError)
+
+    result, trace = run_chaos(seed, launcher, faults=["kill_child"], tolerate=tolerate)
+    assert set(starts_of(result).values()) == {2} and "2 assemblies" in str(result)
+    with shrink.substituting(0, shrink.latest.script):  # Its lines tolerate that too.
+        assert run_chaos(seed, launcher)[1] == trace
+
+
 # Checking
+
+
+async def returns_at_once():
+    pass
+
+
+@pytest.mark.parametrize("async_fn", [idle, returns_at_once])
+@pytest.mark.parametrize("recovery", [60, None])
+def test_a_launcher_that_opens_no_replica_fails(async_fn, recovery):
+    with pytest.raises(AssertionError, match="no replica assembled"):
+        run_chaos(0, async_fn, recovery=recovery)
+    assert shrink.latest is None
+
+
+@pytest.mark.parametrize("recovery", [60, None])
+def test_a_replica_that_cannot_assemble_fails(recovery):
+    async def one_too_many():
+        await run_replica(idle, nnodes=4, timeout=30)
+
+    with pytest.raises(AssertionError, match="the replica has not formed"):
+        run_chaos(0, one_too_many, faults=[], recovery=recovery)
+
+
+def test_with_no_recovery_chaos_still_waits_for_the_first_assembly():
+    async def late():
+        await trio.sleep(100)
+        await run_replica(idle)
+
+    result, trace = run_chaos(0, late, faults=[], recovery=None)
+    assert "1 assembly" in str(result) and 100 < trace[-1].time < 105
+
+
+def test_the_result_says_what_was_exercised():
+    run_chaos(0, spares=1)
+    crash = Fault("crash", 1, at=20, seconds=5, by_seat=True)
+    with shrink.substituting(0, dataclasses.replace(shrink.latest.plan, faults=(crash,))):
+        result, _ = run_chaos(0, spares=1)
+    assert str(result) == (
+        "1 fault (1 crash), 2 assemblies, 2 restarts in place, 1 node started again, "
+        "1 change of seat"
+    )
+
+
+def slow_to_leave(seconds):
+    async def body(replica):
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(seconds if replica.rank == 1 and replica.attempt == 0 else 0)
+
+    return partial(run_replica, body, seat_timeout=5, timeout=600)
+
+
+def run_plan(faults, async_fn, **options):
+    run_chaos(0, spares=options.get("spares", 0))
+    with shrink.substituting(0, dataclasses.replace(shrink.latest.plan, faults=faults)):
+        return run_chaos(0, async_fn, **options)
+
+
+@pytest.mark.parametrize("spares", [0, 2])  # With spares, the replica is whole long before.
+def test_a_block_that_is_not_left_in_time_is_found(spares):
+    faults = (Fault("crash", 2, at=20, seconds=1, by_seat=True),)
+    options = {"spares": spares, "recovery": 600}
+    run_plan(faults, slow_to_leave(99), leave_within=100, **options)
+    run_plan(faults, slow_to_leave(101), leave_within=None, **options)
+    with pytest.raises(AssertionError, match="still in its block long after the replica ended"):
+        run_plan(faults, slow_to_leave(101), leave_within=100, **options)
+    with shrink.substituting(0, shrink.latest.script), pytest.raises(AssertionError, match="still"):
+        run_chaos(0, slow_to_leave(101))
+
+
+def test_time_spent_frozen_is_not_time_to_leave():
+    faults = Fault("crash", 2, at=20, seconds=1), Fault("freeze", 1, at=21, seconds=35)
+    run_plan(faults, slow_to_leave(5), leave_within=10)
+
+
+def test_some_seeds_hold_a_fault_for_longer_than_any_cleanup_may_take():
+    def lengths(**options):
+        async def story():
+            async with open_simulation(2, **options) as sim:
+                await sim.chaos(assembles_alone, faults=["partition"], seconds=60, recovery=None)
+            cut = [entry.time for entry in sim.trace if entry.kind in ("partition", "heal")]
+            return cut[-1] - cut[0] if len(cut) > 1 else 0
+
+        return [testing.run(story, seed=seed) for seed in range(15)]
+
+    assert min(lengths()) < 60 and max(lengths()) > 320
+    assert max(lengths(max_time=200)) < 60
+
+
+def test_some_seeds_bring_a_node_back_under_another_rank():
+    async def remembering():
+        async def body(replica):
+            ranks.add(replica.rank)
+            moved.append(len(ranks) > 1)
+            await trio.sleep_forever()
+
+        ranks = set()
+        await run_replica(body)
+
+    seeds = 0
+    for seed in range(20):
+        moved = []
+        run_chaos(seed, remembering, spares=1, seconds=100)
+        seeds += any(moved)
+    assert seeds >= 3
 
 
 @pytest.mark.parametrize("error", [KeyError("bug"), SystemExit(3)])
@@ -241,6 +420,9 @@ async def test_silence_that_the_test_itself_causes_is_no_finding(autojump_clock)
         ({"seconds": float("inf")}, ValueError, "seconds must be a finite number"),
         ({"timescale": "1"}, TypeError, "timescale must be"),
         ({"recovery": -1}, ValueError, "recovery must be"),
+        ({"leave_within": 0}, ValueError, "leave_within must be"),
+        ({"tolerate": [OSError()]}, TypeError, "tolerate takes exception types"),
+        ({"tolerate": "OSError"}, TypeError, "tolerate takes exception types"),
         ({"on_step": 1}, TypeError, "on_step must be a function"),
     ],
 )

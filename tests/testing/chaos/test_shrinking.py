@@ -9,11 +9,16 @@ import textwrap
 import pytest
 import trio
 
-from trio_replica import testing
+from trio_replica import open_replica, testing
 from trio_replica.testing._chaos import shrink
-from trio_replica.testing._chaos.likeness import likeness
+from trio_replica.testing._chaos.shrink import likeness
 
 SHRUNK = re.compile(r"Seed (\d+) fails with (\d+) fault.*\n.*\n\n((?:    .*\n?)+)")
+
+
+async def alone():
+    async with open_replica("", rank=0, nnodes=1):
+        await trio.sleep_forever()
 
 
 async def fragile(starts, limit):
@@ -21,13 +26,15 @@ async def fragile(starts, limit):
     starts.append(None)
     if len(starts) > limit:
         raise OverflowError(f"{len(starts)} starts")
-    await trio.sleep_forever()
+    await alone()
 
 
 async def story(limit):
     starts = []
     async with testing.open_simulation(2) as cluster:
-        await cluster.chaos(fragile, starts, limit, faults=["power_off", "freeze", "slow"])
+        await cluster.chaos(
+            fragile, starts, limit, faults=["power_off", "freeze", "slow"], recovery=None
+        )
 
 
 def shrunk(async_fn, *args, error=OverflowError, seed=3):
@@ -56,7 +63,7 @@ def test_the_fewest_and_plainest_faults_are_printed_as_lines_that_fail_alike():
 def test_another_failure_does_not_count():
     async def either_way():
         async with testing.open_simulation(2) as sim:
-            result = await sim.chaos(trio.sleep_forever, faults=["crash"])
+            result = await sim.chaos(alone, faults=["crash"], recovery=None)
             assert len(result.faults) >= 2
             assert len(result.faults) < 2
 
@@ -114,12 +121,13 @@ def test_run_shrinks_only_when_asked():
 
 TESTS = """
 import logging, pytest, trio
-from trio_replica import testing
+from trio_replica import open_replica, testing
 
 async def fragile(starts, limit):
     starts.append(None)
     assert len(starts) <= limit
-    await trio.sleep_forever()
+    async with open_replica("", rank=0, nnodes=1):
+        await trio.sleep_forever()
 
 @pytest.fixture(scope="module")
 def wide():
@@ -141,7 +149,7 @@ class TestInAClass:
         with open("runs", "a") as file:
             file.write(f"{replica_seed}\\n" * (limit == 3))
         async with testing.open_simulation(2) as sim:
-            await sim.chaos(fragile, starts, limit, faults=["crash"], seconds=2000)
+            await sim.chaos(fragile, starts, limit, faults=["crash"], seconds=2000, recovery=None)
 
 def test_with_run():
     async def story():
@@ -178,6 +186,9 @@ def test_pytest_shrinks_each_failure_once_and_changes_nothing_else(run_pytest, t
     assert re.search(r"7 failed, 4 passed in", output), output
     assert sorted(found[1] for found in SHRUNK.findall(output)) == ["0", "1", "2"], output
     assert "did not fail" not in output
+    exercised = output.partition("what chaos exercised")[2].partition("shrunk chaos")[0]
+    assert re.findall(r"(\w+), (\d+) passed:", exercised) == [("test_marked", "4")], output
+    assert re.search(r"(\d+) faults \(\1 crash\), \d+ assemblies", exercised), output
     assert (tmp_path / "wide").exists()
     runs = (tmp_path / "runs").read_text().split()
     assert len({seed for seed in runs if runs.count(seed) > 1}) <= (2 if "xdist" in how else 1)

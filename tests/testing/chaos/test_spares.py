@@ -6,14 +6,14 @@ import trio
 from tests.testing.chaos.test_chaos import idle, launcher, run_chaos
 from trio_replica import open_replica, run_replica, testing
 from trio_replica.testing import open_simulation
-from trio_replica.testing._chaos import journal
+from trio_replica.testing._chaos import shrink
 from trio_replica.testing._chaos.plan import KINDS
 
 
 @pytest.mark.slow
 def test_faults_hit_spares_too_and_the_lines_give_the_same_run():
     hit_a_spare, kinds, moved = set(), set(), False
-    for seed in range(26):
+    for seed in range(40):
         result, trace = run_chaos(seed, launcher, spares=2, faults=KINDS)
         assert [node.host for node in result.nodes] == [f"node{n}" for n in range(5)]
         inside = [node for node in result.nodes if node.rank is not None]
@@ -21,7 +21,7 @@ def test_faults_hit_spares_too_and_the_lines_give_the_same_run():
         moved |= any(node.host != f"node{node.rank}" for node in inside)
         kinds |= {step.kind for step in result.faults}
         hit_a_spare |= {step.kind for step in result.faults if step.node and step.rank is None}
-        with journal.substituting(0, journal.latest.story):
+        with shrink.substituting(0, shrink.latest.script):
             assert run_chaos(seed, launcher, spares=2, faults=KINDS)[1] == trace
     assert moved and kinds == set(KINDS)
     assert hit_a_spare >= {"crash", "power_off", "freeze", "sigterm"}

@@ -1,4 +1,4 @@
-"""Carrying out a plan: injecting its faults, and replacing dead nodes as a scheduler would.
+"""Carrying out a plan: injecting its faults, replacing dead nodes, and judging the launcher.
 
 All is done by the caller's own task, which only sleeps and calls public verbs. When a node does
 something that calls for an answer, the answer is put on the agenda for a later microsecond. So a
@@ -8,24 +8,41 @@ The plan names its victims by rank. With spares, ranks move about, so there rank
 machine `nodeN`, and the verbs are given the machine's name.
 """
 
-import collections
+import dataclasses
 import heapq
 import itertools
 import signal
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Literal, Protocol
 
 import trio
 
-from ..._events import Arrived, Assembled, Ended, EndingKind, Event, Joined
-from .._kernel.cluster import Host
+from ..._errors import AssemblyTimeout, JoinRefused, NotNeeded, RankLost
+from ..._events import (
+    Arrived,
+    Assembled,
+    BlockLeft,
+    Ended,
+    EndingKind,
+    Event,
+    Joined,
+    RefusalReason,
+    Restarting,
+)
+from ..._util.groups import leaves
+from ..._util.seconds import check_seconds
 from .._node import Node, is_whole
 from .._trace import Trace
-from . import checks
-from .arguments import Settings
+from . import steps
 from .plan import Fault, Plan
-from .steps import ChaosResult, ChaosStep, StepKind
+from .steps import ChaosResult, ChaosStep, Finding, StepKind
+
+USUAL_RECOVERY = 600
+
+# The kinds of trace entries after which a healthy rank may be taken for silent.
+_EXCUSES_FOR_SILENCE = frozenset({"freeze", "partition", "slow", "power off"})
 
 # In timescales.
 _CUE_PATIENCE = 3  # A fault whose cue has not come by then lands anyway.
@@ -36,10 +53,42 @@ _PROOF_OF_HEALTH = 1.5  # A replica that outlives the healing by this much was n
 _ODD_MOMENT = 0.000037
 
 
+@dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """The arguments of `Simulation.chaos`, checked before anything starts."""
+
+    async_fn: Callable[..., Awaitable[object]]
+    args: tuple[object, ...]
+    seconds: float
+    spares: int
+    timescale: float
+    recovery: float | None
+    leave_within: float | None
+    tolerate: tuple[type[BaseException], ...]
+    on_step: Callable[[ChaosStep], object] | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.async_fn):
+            raise TypeError("pass an async function and its arguments: sim.chaos(fn, *args)")
+        if not (self.on_step is None or callable(self.on_step)):
+            raise TypeError(f"on_step must be a function of one argument, not {self.on_step!r}")
+        if type(self.spares) is not int or self.spares < 0:
+            raise ValueError(f"spares must be a whole number from 0 up, not {self.spares!r}")
+        for kind in self.tolerate:
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise TypeError(f"tolerate takes exception types, such as [OSError], not {kind!r}")
+        check_seconds("seconds", self.seconds)
+        check_seconds("timescale", self.timescale)
+        for name, seconds in ("recovery", self.recovery), ("leave_within", self.leave_within):
+            if seconds is not None:
+                check_seconds(name, seconds)
+
+
 class Verbs(Protocol):
     """What chaos uses of a `Simulation`."""
 
-    _given_ranks: dict[int | None, Host]
+    _given_ranks: dict[int | None, str]
+    _entrants: dict[str, list[Node[object]]]
 
     @property
     def nnodes(self) -> int: ...
@@ -73,12 +122,11 @@ class Driver:
     def __init__(self, sim: Verbs, settings: Settings, plan: Plan) -> None:
         self.steps: list[ChaosStep] = []
         self.landed: dict[int, float] = {}  # by index in the plan, in seconds from the beginning
-        self.finding: checks.Finding | None = None
+        self.finding: Finding | None = None
         self._sim = sim
         self._settings = settings
         self._plan = plan
         self._ranks = range(len(plan.starts))
-        self._has_spares = len(self._ranks) > sim.nnodes
         self._began = trio.current_time()
         self._agenda: list[tuple[float, int, partial[None]]] = []
         self._order = itertools.count()
@@ -90,12 +138,15 @@ class Driver:
         self._delays = [itertools.cycle(plan.replacement_delays) for _ in plan.starts]
         self._outages: dict[Node[object], float] = {}  # how long a victim stays away
         self._terminated: list[Node[object]] = []  # They were sent SIGTERM.
-        self._finished: set[int] = set()
         self._bad_links = 0
-        self._bad_names = collections.Counter[int]()
-
+        self._bad_names = Counter[int]()
         self._calm = False
-        self._uses_replicas = False
+
+        self._exercised = Counter[str]()
+        self._seats: dict[int | None, str] = {}  # the host that last had each rank
+        self._assembly_of: dict[Node[object], str] = {}  # the one that each entered last
+        self._job_is_done = False  # The latest replica ended well, and not for an eviction.
+        self._finished: set[int] = set()  # These returned after that, and stay away.
         self._silence_is_excused = False
         self._entrants: dict[str, set[Node[object]]] = {}  # by assembly, since the healing
         self._formed = False
@@ -112,7 +163,8 @@ class Driver:
                 self._after(fault.at + patience + _ODD_MOMENT, self._cue, index)
             else:
                 self._after(fault.at + fault.delay, self._inject, index)
-        self._after(self._settings.seconds, self._heal_all)
+        ends = (fault.at + fault.seconds for fault in self._plan.faults if fault.outlasts)
+        self._after(max([self._settings.seconds, *ends]), self._heal_all)
         try:
             while not self._done:
                 with trio.CancelScope(deadline=self._agenda[0][0]) as self._alarm:
@@ -124,7 +176,10 @@ class Driver:
             self._done = True
         if self.finding:
             raise self.finding.error
-        return ChaosResult(tuple(node for _, node in sorted(self._nodes.items())), (*self.steps,))
+        nodes = tuple(node for _, node in sorted(self._nodes.items()))
+        self._exercised.update(step.kind for step in self.steps)
+        self._exercised["node started again"] = self._exercised["start"] - len(nodes)
+        return ChaosResult(nodes, tuple(self.steps), self._exercised)
 
     def _after(self, seconds: float, action: Callable[..., None], *args: object) -> None:
         now = trio.current_time()
@@ -136,7 +191,7 @@ class Driver:
 
     def _machine(self, rank: int) -> int | str:
         # Even without spares, the test itself may have started nodes with no rank.
-        return f"node{rank}" if self._has_spares or self._sim._given_ranks else rank
+        return f"node{rank}" if self._settings.spares or self._sim._given_ranks else rank
 
     def _did_to(self, node: Node[object], kind: StepKind, **details: Any) -> None:
         self._did(kind, rank=node.rank, host=node.host, node=node, **details)
@@ -151,7 +206,7 @@ class Driver:
         if self._settings.on_step is not None:
             self._settings.on_step(step)
 
-    def _fail(self, finding: checks.Finding) -> None:
+    def _fail(self, finding: Finding) -> None:
         if not self._done:
             self.finding, self._done = finding, True
             self._alarm.cancel()
@@ -162,7 +217,9 @@ class Driver:
         if rank in self._finished or (rank in self._nodes and self._nodes[rank].running):
             return
         async_fn, args, host = self._settings.async_fn, self._settings.args, f"node{rank}"
-        node = self._sim.start("auto" if self._has_spares else rank, async_fn, *args, host=host)
+        node = self._sim.start(
+            "auto" if self._settings.spares else rank, async_fn, *args, host=host
+        )
         node._watcher = partial(self._watch, rank, node)
         self._nodes[rank] = node
         self._did_to(node, "start")
@@ -177,46 +234,103 @@ class Driver:
 
     def _exited(self, rank: int, node: Node[object]) -> None:
         error = node._error if node._fate is None else None
-        if error is not None and checks.is_a_good_end(error):
-            error = None
-        if error is not None and not checks.is_loss_or_timeout(error):
-            return self._fail(checks.raised(node, error))
-        if error is not None:
-            node._error_seen = True
-        # A job that returns has finished, unless it only made way because it was told to.
-        if error is None and node._fate is None and not self._terminated:
+        if error is not None and not self._is_expected(error):
+            return self._fail(steps.raised(node, error))
+        node._tolerated = node._unseen_error() is not None
+        returned = node._fate is None and (error is None or _is_a_good_end(error))
+        if returned and self._job_is_done:
             self._finished.add(rank)
         else:
             delay = self._outages.get(node) or next(self._delays[rank])
             if self._calm:
                 delay = min(delay, 0.1 * self._settings.timescale)
-            self._after(delay, self._replace, rank, node)
+            self._after(delay, self._replace, rank, node, returned)
         if self._calm:
             self._after(0, self._end_if_recovered)
 
-    def _replace(self, rank: int, node: Node[object]) -> None:
-        if self._nodes[rank] is node:
-            self._start(rank)
+    def _is_expected(self, error: BaseException) -> bool:
+        """Whether a correct launcher may end so. `sys.exit(1)` counts as what it answers."""
+        expected = RankLost, AssemblyTimeout, *self._settings.tolerate
+        if isinstance(error, expected) or _is_a_good_end(error):
+            return True
+        match error:
+            case BaseExceptionGroup():
+                return all(map(self._is_expected, error.exceptions))
+            case JoinRefused():
+                return error.reason is RefusalReason.STOPPED
+            case SystemExit() if error.__context__:
+                return self._is_expected(error.__context__)
+        return False
+
+    def _replace(self, rank: int, node: Node[object], returned: bool) -> None:
+        if self._nodes[rank] is not node:
+            return
+        if returned and self._job_is_done:  # It left just before the others learnt of that.
+            self._finished.add(rank)
+        self._start(rank)
+
+    # Watching the nodes
 
     def _observe(self, node: Node[object], event: Event) -> None:
-        self._uses_replicas = True
+        self._exercised["event"] += 1
         elapsed = trio.current_time() - self._began
         cue = Joined if isinstance(event, Arrived) else type(event)  # as one with no rank joins
         for index in sorted(self._awaiting_cue):
             fault = self._plan.faults[index]
             if fault.cue is cue and fault.at <= elapsed:
                 self._cue(index)
-        if isinstance(event, Ended) and event.ending.kind is EndingKind.SILENT:
-            # The trace also has what the test itself did to the nodes.
-            if not (self._silence_is_excused or checks.excuses_silence(self._sim.trace)):
-                self._fail(checks.went_silent(event.ending.rank))
-            self._silence_is_excused = True
-        elif isinstance(event, Assembled) and self._calm and not self._stopping():
-            entrants = self._entrants.setdefault(event.id, set())
+        match event:
+            case Assembled():
+                self._entered(node, event.id)
+            case Ended() if node.unwinding:
+                self._ended(node, event.ending.kind, event.ending.rank)
+            case Restarting():
+                self._exercised["restart in place"] += 1
+            case BlockLeft() if self._calm and (self._formed or self._finished):
+                self._after(0, self._end_if_recovered)
+
+    def _entered(self, node: Node[object], id: str) -> None:
+        if self._sim._entrants[id][0] is node:
+            self._job_is_done = False
+            self._exercised["assembly"] += 1
+        self._assembly_of[node] = id
+        self._exercised["change of seat"] += self._seats.get(node.rank, node.host) != node.host
+        self._seats[node.rank] = node.host
+        if not self._calm:
+            return
+        if self._settings.recovery is None:
+            self._after(0, self._end_if_recovered)
+        elif not self._stopping():
+            entrants = self._entrants.setdefault(id, set())
             entrants.add(node)
             if len(entrants.intersection(self._nodes.values())) == self._sim.nnodes:
                 self._formed = True
                 self._after(0, self._end_if_recovered)
+
+    def _ended(self, node: Node[object], kind: EndingKind, rank: int) -> None:
+        if self._settings.leave_within is not None:
+            check = partial(self._check_that_it_left, node, self._assembly_of[node])
+            self._after(self._settings.leave_within + _ODD_MOMENT, check)
+        if kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
+            # A replica that only made way because it was told to is brought back.
+            members = self._sim._entrants[self._assembly_of[node]]
+            self._job_is_done |= set(members).isdisjoint(self._terminated)
+        elif kind is EndingKind.SILENT and not self._silence_is_excused:
+            self._silence_is_excused = True
+            # The trace also has what the test itself did to the nodes.
+            if not any(entry.kind in _EXCUSES_FOR_SILENCE for entry in self._sim.trace):
+                self._fail(steps.went_silent(rank))
+
+    def _check_that_it_left(self, node: Node[object], id: str) -> None:
+        if not node.unwinding or self._assembly_of[node] != id:
+            return
+        # A frozen node cannot leave, so its time counts from the thaw.
+        limit = self._settings.leave_within or 0
+        time_left = min(node._thaw_at - trio.current_time(), 0) + limit
+        if time_left > 0:
+            self._after(time_left + _ODD_MOMENT, self._check_that_it_left, node, id)
+        else:
+            self._fail(steps.never_left(node))
 
     # Breaking things
 
@@ -229,6 +343,10 @@ class Driver:
         if self._calm:
             return
         fault, before = self._plan.faults[index], len(self.steps)
+        if fault.by_seat:
+            host = self._seats.get(fault.rank, f"node{fault.rank}")
+            rank = int(host.removeprefix("node"))
+            fault = dataclasses.replace(fault, rank=rank, side=(rank,))
         if fault.kind in ("partition", "slow"):
             self._break_links(fault)
         elif fault.kind == "dns":
@@ -237,7 +355,6 @@ class Driver:
             self._hit(node, fault)
         if len(self.steps) > before:
             self.landed[index] = trio.current_time() - self._began
-            self._silence_is_excused |= fault.kind in ("freeze", "partition", "slow", "power_off")
 
     def _hit(self, node: Node[object], fault: Fault) -> None:
         did = partial(self._did_to, node, fault.kind)
@@ -309,9 +426,7 @@ class Driver:
                 node.thaw()
                 self._did_to(node, "thaw")
             self._start(rank)
-        if (recovery := self._settings.recovery) is None:
-            self._done = True
-            return
+        recovery = self._settings.recovery or USUAL_RECOVERY
         proof = min(_PROOF_OF_HEALTH * self._settings.timescale, recovery)
         self._after(proof - _ODD_MOMENT, self._accept_survivors)
         self._after(recovery, self._give_up)
@@ -326,13 +441,26 @@ class Driver:
         self._end_if_recovered()
 
     def _end_if_recovered(self) -> None:
-        if (self._formed or self._finished) and not self._stopping():
-            self._done = True
+        if self._settings.recovery is None:
+            self._done |= bool(self._sim._entrants)
+        elif (self._formed or self._finished) and not self._stopping():
+            # A node that a spare has replaced may still be stuck in its old block.
+            checks_leaving = self._settings.leave_within is not None
+            self._done |= not (checks_leaving and any(n.unwinding for n in self._nodes.values()))
 
     def _give_up(self) -> None:
         self._accept_survivors()  # An assembly that straddled the healing may have been slow.
         if stopping := self._stopping():
-            self._fail(checks.ignored_sigterm(stopping[0]))
-        elif self._uses_replicas:
-            self._fail(checks.never_formed(self._settings.timescale))
+            self._fail(steps.ignored_sigterm(stopping[0]))
+        elif not self._exercised["event"]:
+            self._fail(steps.never_opened())
+        elif not (self._formed or self._finished):
+            self._fail(steps.never_formed(self._settings.timescale))
         self._done = True
+
+
+def _is_a_good_end(error: BaseException) -> bool:
+    return all(
+        isinstance(leaf, NotNeeded) or (isinstance(leaf, SystemExit) and not leaf.code)
+        for leaf in leaves(error)
+    )

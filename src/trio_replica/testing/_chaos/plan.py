@@ -5,13 +5,17 @@ where a second fault lands while the first is being dealt with. So faults come i
 of a burst comes at a time, and each of the others either crosses an earlier one within a few
 latencies, or waits for a cue, such as the verdict or the next assembly.
 
+Chance alone seldom draws three stories that launchers often get wrong, so some bursts tell those:
+a second fault during a restart, a node that returns under another rank, and a fault that outlasts
+any cleanup.
+
 No fault refers to another, and nothing is drawn during the run. So a plan with one fault removed
 has all the others as they were, which is what shrinking needs.
 """
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from ..._events import Assembled, Ended, Event, Joined, Listening, Restarting
@@ -21,13 +25,18 @@ FaultKind = Literal[
 ]
 KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 USUAL_KINDS = tuple(kind for kind in KINDS if kind != "sigterm")
-NEED_TWO_NODES = "partition", "slow"
+_NEED_TWO_NODES = "partition", "slow"
+# These lose a rank, if they last. The first two leave its process alive, with all that it knows.
+_LOSING: list[FaultKind] = ["freeze", "freeze", "partition", "power_off", "crash"]
 
 _ASSEMBLY_CUES: list[type[Event]] = [Listening, Joined, Joined, Assembled]
 _CUES: list[type[Event]] = [Ended, Ended, Ended, Restarting, *_ASSEMBLY_CUES]
+_RESTART_CUES: list[type[Event]] = [Ended, Restarting, Joined, Assembled, Assembled]
 # In timescales: a blip, less than a silence timeout, about one, and clearly more.
 _LENGTHS = (0.001, 0.1), (0.25, 0.6), (0.25, 0.6), (0.6, 1.1), (1.1, 2.2), (1.1, 2.2), (2.2, 6)
 _LONG_OUTAGE = 30, 40  # By default, longer than an assembly waits.
+_ROOM_FOR_A_STORY = 6  # A loss and the restart after it need this much time.
+LONGEST_OVERRUN = 6  # of a fault that is to outlast a cleanup
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -46,6 +55,8 @@ class Fault:
     bytes_per_second: float | None = None
     answers: bool = False  # The name server is only slow.
     child: int = 0  # Counted round and round the node's children.
+    by_seat: bool = False  # `rank` and `side` mean whichever machines have those ranks by then.
+    outlasts: bool = False  # The healing waits for it to end.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -55,39 +66,96 @@ class Plan:
     replacement_delays: tuple[float, ...]  # Used in turn for each rank's nodes that end unharmed.
 
 
-def draw_plan(
-    seed: int,
-    nnodes: int,
-    kinds: Sequence[FaultKind],
-    seconds: float,
-    timescale: float,
-    latency: float,
-) -> Plan:
-    return _Dice(seed, nnodes, timescale, latency).plan(kinds, seconds)
+def kinds_of(faults: Iterable[str] | None, nnodes: int) -> list[FaultKind]:
+    """Check the user's list. The order is fixed, so that a set gives one plan in every process."""
+    if isinstance(faults, str):
+        raise TypeError(f"faults is a list of kinds, such as [{faults!r}]")
+    named = list(USUAL_KINDS if faults is None else faults)
+    for kind in named:
+        if kind not in KINDS:
+            raise ValueError(f"there is no fault {kind!r}: choose among {', '.join(KINDS)}")
+    impossible = _NEED_TWO_NODES if nnodes == 1 else ()
+    kinds = [kind for kind in KINDS if kind in named and kind not in impossible]
+    if named and not kinds:
+        raise ValueError(f"{named[0]} needs two nodes or more, and this simulation has one")
+    return kinds
 
 
-class _Dice:
-    def __init__(self, seed: int, nnodes: int, timescale: float, latency: float) -> None:
+class Dice:
+    """Draws the plan of one seed. `latency` is the most that a message usually takes."""
+
+    def __init__(
+        self, seed: int, nnodes: int, spares: int, timescale: float, latency: float
+    ) -> None:
         self._random = random.Random(f"chaos {seed}")
-        self._nnodes = nnodes
+        self._seats = nnodes
+        self._machines = nnodes + spares
         self._timescale = timescale
         self._latency = latency
 
-    def plan(self, kinds: Sequence[FaultKind], seconds: float) -> Plan:
+    def plan(self, kinds: Sequence[FaultKind], seconds: float, outlast: float | None) -> Plan:
+        """With `outlast`, some plans end with a fault that holds for longer than that."""
         chance, timescale = self._random, self._timescale
         spread = min(chance.choice((0, 3 * self._latency, 0.1 * timescale)), seconds / 2)
-        starts = tuple(chance.uniform(0, spread) for _ in range(self._nnodes))
+        starts = tuple(chance.uniform(0, spread) for _ in range(self._machines))
         delays = tuple(max(self._length(), 0.01 * timescale) for _ in range(5))
         if not kinds:
             return Plan(starts, (), delays)
+        losing = [kind for kind in _LOSING if kind in kinds]
+        faults: list[Fault] = []
+        most_bursts = max(2, round(seconds / timescale / 10))
+        has_room = bool(losing) and seconds >= _ROOM_FOR_A_STORY * timescale
+        if losing and outlast is not None and chance.random() < 0.3:
+            faults.append(self._outlasting(losing, seconds, outlast))
+            seconds = faults[0].at  # The rest come first, while there is a replica to hit.
+        if has_room and self._machines > self._seats > 2 and chance.random() < 0.4:
+            faults += self._change_of_rank(losing, chance.uniform(0.01, 0.2) * seconds)
+
         # Some faults hide the effects of others, so each seed leaves some kinds out altogether.
         kinds = chance.sample(kinds, chance.randint(1, len(kinds)))
-        most_bursts = max(2, round(seconds / timescale / 10))
         times = [chance.uniform(0, 0.9 * seconds) for _ in range(chance.randint(1, most_bursts))]
         if chance.random() < 0.4:
             times[0] = 0
-        faults = [fault for at in sorted(times) for fault in self._burst(kinds, at)]
+        for at in sorted(times):
+            if has_room and at and chance.random() < 0.3:
+                faults += self._during_a_restart(losing, kinds, at)
+            else:
+                faults += self._burst(kinds, at)
         return Plan(starts, tuple(faults), delays)
+
+    def _outlasting(self, losing: list[FaultKind], seconds: float, outlast: float) -> Fault:
+        """Cleanup that waits for a lost peer is still waiting when its time is up.
+
+        Every worker knows the leader, so that is the peer most often waited for.
+        """
+        chance = self._random
+        length = round(outlast + self._timescale * chance.uniform(3, LONGEST_OVERRUN), 3)
+        rank = 0 if chance.random() < 0.6 else chance.randrange(self._seats)
+        at = max(seconds - length, 0.3 * seconds)
+        return dataclasses.replace(self._loss(losing, rank, at), seconds=length, outlasts=True)
+
+    def _change_of_rank(self, losing: list[FaultKind], at: float) -> list[Fault]:
+        """One worker loses its seat to a spare, returns as a spare, and takes another's seat."""
+        first, second = self._random.sample(range(1, self._seats), 2)
+        later = at + self._timescale * self._random.uniform(4, 6)
+        return [self._loss(losing, first, at), self._loss(losing, second, later)]
+
+    def _during_a_restart(
+        self, losing: list[FaultKind], kinds: Sequence[FaultKind], at: float
+    ) -> list[Fault]:
+        chance = self._random
+        first = self._loss(losing, chance.randrange(self._seats), at)
+        cue, delay = chance.choice(_RESTART_CUES), self._moment()
+        if chance.random() < 0.3:
+            return [first, self._fault(kinds, at, cue, delay)]
+        second = self._loss(losing, chance.randrange(self._seats), at)
+        return [first, dataclasses.replace(second, cue=cue, delay=delay)]
+
+    def _loss(self, losing: list[FaultKind], rank: int, at: float) -> Fault:
+        """A fault that is sure to lose this rank."""
+        kind = self._random.choice(losing)
+        seconds = _tidy(self._timescale * self._random.uniform(1.5, 2.5))
+        return Fault(kind, rank, at, seconds=seconds, side=(rank,), by_seat=True)
 
     def _burst(self, kinds: Sequence[FaultKind], at: float) -> list[Fault]:
         chance = self._random
@@ -106,7 +174,7 @@ class _Dice:
         self, kinds: Sequence[FaultKind], at: float, cue: type[Event] | None, delay: float
     ) -> Fault:
         chance, timescale = self._random, self._timescale
-        rank = 0 if chance.random() < 0.2 else chance.randrange(self._nnodes)
+        rank = 0 if chance.random() < 0.2 else chance.randrange(self._machines)
         fault = Fault(chance.choice(kinds), rank, at, cue, delay, self._length())
         match fault.kind:
             case "partition":
@@ -134,7 +202,7 @@ class _Dice:
     def _side(self, rank: int) -> tuple[int, ...]:
         """Mostly `rank` alone, on either side. Sometimes it has company."""
         chance = self._random
-        others = [other for other in range(self._nnodes) if other != rank]
+        others = [other for other in range(self._machines) if other != rank]
         company = chance.sample(others, chance.choice((0, 0, chance.randrange(len(others)))))
         side = {rank, *company}
         return tuple(sorted(side if chance.random() < 0.5 else set(others) - side))

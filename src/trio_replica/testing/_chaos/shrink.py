@@ -2,41 +2,174 @@
 
 Each candidate is a plan, and is judged by running the whole test again with it. At the end the
 lines that are to be printed are themselves run in place of chaos, to see that they fail alike.
+
+The call of `chaos` is deep inside the test, so global state links it with whoever reruns the test.
+That also spares the pytest plugin any import before a test has used chaos. Simulations seed trio's
+global scheduler, so no two can run in different threads anyway.
 """
 
+import contextlib
 import dataclasses
 import itertools
+import logging
+import os
+import re
+import signal
+import sys
 import textwrap
+import traceback
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from time import monotonic
+from typing import Any, NamedTuple
 
-from . import journal
-from .journal import Entry
-from .likeness import likeness
+import trio
+
+from ..._util.groups import leaves
+from .driver import Driver, Settings, Verbs
 from .plan import Fault, Plan
-from .script import Story
+from .steps import FILENAME, ChaosResult, Script, names_at
 
 Rerun = Callable[[], BaseException | None]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Shrunk:
+# Recording the calls
+
+
+class Entry(NamedTuple):
+    """One call of `chaos`, as plain data."""
+
+    number: int  # It counts the calls in this process.
+    seed: int
+    plan: Plan
+    timescale: float
+    landed: dict[int, float]  # when each fault of the plan hit something, by index
+    script: Script
+    caller: tuple[str, int]  # the file and the line
+
+
+calls = 0
+latest: Entry | None = None
+exercised = Counter[str]()  # by all the calls that passed
+_substitutes: dict[int, Plan | Script] = {}
+
+
+@contextlib.contextmanager
+def substituting(later_calls: int, substitute: Plan | Script) -> Iterator[int]:
+    """Let `later_calls` calls of `chaos` pass, and give the next one this. Yields its number."""
+    number = calls + later_calls
+    _substitutes[number] = substitute
+    try:
+        yield number
+    finally:
+        del _substitutes[number]
+
+
+async def run_chaos(
+    sim: Verbs, settings: Settings, plan: Plan, caller: tuple[str, int]
+) -> ChaosResult:
+    global calls, latest
+    number, calls = calls, calls + 1
+    substitute = _substitutes.get(number, plan)
+    if isinstance(substitute, Script):
+        namespace: dict[str, Any] = {"sim": sim, "trio": trio, "signal": signal}
+        namespace |= {"async_fn": settings.async_fn, "args": settings.args}
+        await substitute.perform(namespace)
+        nodes = tuple(node for _, node in sorted(namespace["nodes"].items()))
+        return ChaosResult(nodes, tuple(substitute.steps))
+
+    driver, began, result = Driver(sim, settings, substitute), trio.current_time(), None
+    try:
+        result = await driver.run()
+        exercised.update(result._exercised)
+        return result
+    finally:
+        finding, latest = driver.finding, None
+        if finding is None or finding.lines:
+            script = Script(began, trio.current_time(), driver.steps, finding, cut_short=not result)
+            timescale = settings.timescale
+            latest = Entry(number, sim.seed, substitute, timescale, driver.landed, script, caller)
+
+
+# Judging a rerun
+
+# These are between a test and its failure in one run, and not in the next.
+_MACHINERY = re.compile(
+    r"(trio_replica\.testing|_trio_replica_pytest|_pytest|pluggy|pytest_trio|trio|outcome)(\.|$)"
+)
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_DETAILS = re.compile(r"""[:\n'"(\[{<].*""", re.DOTALL)
+
+
+def likeness(error: BaseException) -> frozenset[object]:
+    """Equal for errors of one type, raised by the same lines, whose messages begin alike.
+
+    A smaller plan may well fail for another reason, and showing that would send the reader after
+    the wrong bug. But ranks, pids, times and values change from run to run, and must not count.
+    """
+    return frozenset(
+        (type(leaf), _lines(leaf), _opening_words(leaf), str(getattr(leaf, "reason", "")))
+        for leaf in leaves(error)
+    )
+
+
+def _lines(error: BaseException) -> tuple[tuple[str, int], ...]:
+    return tuple(
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename != FILENAME
+        and not _MACHINERY.match(frame.f_globals.get("__name__", ""))
+    )
+
+
+def _opening_words(error: BaseException) -> str:
+    return _NUMBER.sub("#", _DETAILS.sub("", str(error)))
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Keep a rerun from repeating what the first run has printed, logged and warned of.
+
+    Log handlers that are added inside the block, as `caplog`'s is, work as usual.
+    """
+
+    def nothing(_: logging.LogRecord) -> bool:
+        return False
+
+    with contextlib.ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "w"))
+        for stream, number in (sys.stdout, 1), (sys.stderr, 2):
+            stream.flush()
+            saved = os.dup(number)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, number)
+            stack.callback(stream.flush)
+            os.dup2(nowhere.fileno(), number)
+        stack.enter_context(contextlib.redirect_stdout(nowhere))
+        stack.enter_context(contextlib.redirect_stderr(nowhere))
+        for handler in logging.root.handlers:
+            handler.addFilter(nothing)
+            stack.callback(handler.removeFilter, nothing)
+        stack.enter_context(warnings.catch_warnings(record=True))
+        yield
+
+
+# Searching
+
+
+class Shrunk(NamedTuple):
     text: str
     faults: int | None  # `None` if the failure did not come back
-
-
-def find_smallest(
-    failed: Entry, earlier_calls: int, error: BaseException, rerun: Rerun, seconds: float
-) -> Shrunk:
-    """`rerun` runs the test and returns its error. It calls chaos `earlier_calls` times first."""
-    return _Search(failed, earlier_calls, error, rerun, seconds).run()
 
 
 class _OutOfTime(Exception):
     pass
 
 
-class _Search:
+class Search:
+    """`rerun` runs the test and returns its error. It calls chaos `earlier_calls` times first."""
+
     def __init__(
         self, failed: Entry, earlier_calls: int, error: BaseException, rerun: Rerun, seconds: float
     ) -> None:
@@ -68,7 +201,7 @@ class _Search:
         except _OutOfTime:
             finished = False
         for entry in itertools.islice(reversed(self._failures), 3):
-            if self._fails(entry.story):
+            if self._fails(entry.script):
                 return _describe(entry, first, finished, confirmed=True)
         return _describe(self._best, first, finished, confirmed=False)
 
@@ -80,17 +213,17 @@ class _Search:
             if monotonic() + 2 * self._longest_run > self._deadline:
                 raise _OutOfTime
             self._tried.add(plan)
-            if self._fails(plan) and (entry := journal.latest) and entry.plan is plan:
-                self._failures.append(entry)
+            if self._fails(plan) and latest and latest.plan is plan:
+                self._failures.append(latest)
                 return True
         return False
 
-    def _fails(self, substitute: Plan | Story) -> bool:
+    def _fails(self, substitute: Plan | Script) -> bool:
         began = monotonic()
-        with journal.substituting(self._earlier_calls, substitute) as number:
+        with substituting(self._earlier_calls, substitute) as number:
             error = self._rerun()
         self._longest_run = max(self._longest_run, monotonic() - began)
-        return error is not None and journal.calls > number and likeness(error) == self._likeness
+        return error is not None and calls > number and likeness(error) == self._likeness
 
 
 def _fewer(entry: Entry) -> Iterator[Plan]:
@@ -159,7 +292,7 @@ def _plainer_faults(fault: Fault, timescale: float) -> Iterator[Fault]:
     if fault.kind not in ("kill_child", "sigterm"):
         for seconds in timescale / 10, timescale / 2, 2 * timescale:
             if seconds < fault.seconds:
-                yield dataclasses.replace(fault, seconds=seconds)
+                yield dataclasses.replace(fault, seconds=seconds, outlasts=False)
         yield dataclasses.replace(fault, seconds=round(fault.seconds) or fault.seconds)
 
 
@@ -170,7 +303,7 @@ def _describe(entry: Entry, first: Entry, finished: bool, *, confirmed: bool) ->
     if not finished:
         words += " Time ran out, so there may be a smaller case."
     words += f"\nOpen the simulation with seed={entry.seed}, and put this in place of chaos:"
-    lines = "\n".join(entry.story.lines(first.caller.names()))
+    lines = "\n".join(entry.script.lines(names_at(*first.caller)))
     text = f"{words}\n\n{textwrap.indent(lines, '    ')}"
     if not confirmed:
         text += (

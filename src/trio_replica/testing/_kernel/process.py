@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
-from ..._events import Event
+from ..._events import BlockLeft, Event
 from ..._net.seam import simulated_network
 from ..._net.tcp import connect_by_name
 from ..._util.address import is_loopback
@@ -64,7 +64,8 @@ class Process(Owner):
 
     def observe(self, event: Event) -> None:
         if self.alive:
-            self.cluster.recorder.add("event", self.hostname, None, event)
+            if not isinstance(event, BlockLeft):
+                self.cluster.recorder.add("event", self.hostname, None, event)
             self.on_event(event)
 
     def defer_socket_news(self, defer: bool) -> None:

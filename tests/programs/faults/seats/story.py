@@ -97,6 +97,7 @@ class SeatingStory:
                     spares=self.spares,
                     timescale=history.silence_timeout,
                     recovery=None,
+                    leave_within=None,
                     on_step=self._after_step,
                 )
                 self.calm.set()
