@@ -3,6 +3,7 @@
 The planted copies run under a pytest of their own, with the example's own test, as a user's would.
 """
 
+import itertools
 import os
 import re
 import shutil
@@ -69,13 +70,15 @@ def run_pytest(directory, *options):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, 50))
-def test_the_example_survives(first):
-    for seed in range(first, first + 50):
-        testing.run(test_launcher.test_chaos, None, 0, seed=seed)
+@pytest.mark.parametrize("spares", [0, 1])
+@pytest.mark.parametrize("size", range(1, len(test_launcher.FAULTS) + 1))
+def test_the_example_survives_every_combination_of_faults(monkeypatch, size, spares):
+    for seed, kinds in enumerate(itertools.combinations(test_launcher.FAULTS, size), 100 * size):
+        monkeypatch.setattr(test_launcher, "FAULTS", kinds)
+        testing.run(test_launcher.test_chaos, None, spares, seed=seed)
 
 
-def test_the_example_survives_with_spares():
+def test_the_example_survives_with_two_spares():
     for seed in range(30):
         testing.run(test_launcher.test_chaos, None, 2, seed=seed)
 

@@ -4,6 +4,7 @@ import logging
 import math
 
 import pytest
+import trio
 from msgspec.structs import replace
 
 from tests.programs.faults.__main__ import run_seed, story_of
@@ -110,7 +111,8 @@ async def tell_nobody(*_, **__):
 
 
 def room_for_one(self, join, seated):
-    return not self.joins
+    """It lets the first assembly through, or else chaos itself would fail the run."""
+    return not self.joins or trio.current_time() < 0.5
 
 
 def always_try_to_lead(self, dial=Dialler._dial):
@@ -143,7 +145,7 @@ BUGS = [
     (Link, "send_last", tell_the_workers_only, 4, "a spare hears that it was not needed"),
     (call_off, "tell_the_workers", tell_nobody, 4254, "a spare raises the failure"),
     (SeatingWorker, "_hear_verdict_as_spare", take_any_end_for_good, 4, "no failure passes"),
-    (UnseatedPeers, "has_room_for", room_for_one, 9, "once faults stop"),
+    (UnseatedPeers, "has_room_for", room_for_one, 4, "once faults stop"),
 ]
 
 

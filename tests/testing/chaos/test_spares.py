@@ -1,5 +1,7 @@
 """Chaos with spares: nodes have no rank, and faults are aimed at machines."""
 
+import dataclasses
+
 import pytest
 import trio
 
@@ -7,7 +9,7 @@ from tests.testing.chaos.test_chaos import idle, launcher, run_chaos
 from trio_replica import open_replica, run_replica, testing
 from trio_replica.testing import open_simulation
 from trio_replica.testing._chaos import shrink
-from trio_replica.testing._chaos.plan import KINDS
+from trio_replica.testing._chaos.plan import KINDS, Fault
 
 
 @pytest.mark.slow
@@ -25,6 +27,19 @@ def test_faults_hit_spares_too_and_the_lines_give_the_same_run():
             assert run_chaos(seed, launcher, spares=2, faults=KINDS)[1] == trace
     assert moved and kinds == set(KINDS)
     assert hit_a_spare >= {"crash", "power_off", "freeze", "sigterm"}
+
+
+def test_a_spare_that_missed_the_last_failure_is_refused_and_started_again():
+    async def once():
+        await run_replica(idle, max_restarts=0)
+
+    run_chaos(0, once, spares=1, faults=[])
+    plan = dataclasses.replace(shrink.latest.plan, starts=(0, 0, 0, 1))
+    away = Fault("freeze", 3, at=10, seconds=20.5)
+    failure = Fault("crash", 1, at=30, seconds=30)
+    with shrink.substituting(0, dataclasses.replace(plan, faults=(away, failure))):
+        result, trace = run_chaos(0, once, spares=1)
+    assert "raised JoinRefused" in str(trace) and "2 assemblies" in str(result)
 
 
 async def test_a_spare_that_was_not_needed_is_not_replaced(autojump_clock):

@@ -63,7 +63,7 @@ def substituting(later_calls: int, substitute: Plan | Script) -> Iterator[int]:
     try:
         yield number
     finally:
-        del _substitutes[number]
+        _substitutes.pop(number, None)  # The test that is rerun may have used this too.
 
 
 async def run_chaos(
