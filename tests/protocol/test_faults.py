@@ -11,8 +11,8 @@ from trio_replica._core.leader import Leader
 from trio_replica._services.pacing import Pacer
 from trio_replica._wire import messages as wire
 from trio_replica.testing import Node
-from trio_replica.testing._kernel.process import Process
-from trio_replica.testing._kernel.sockets import Socket
+from trio_replica.testing._network.connection import Connection
+from trio_replica.testing._network.kernel import Process
 
 pytestmark = pytest.mark.slow
 
@@ -73,8 +73,8 @@ def _oversleep(node, seconds, freeze=Node.freeze):
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "start", "invariant"),
     [
-        (Socket, "unacknowledged", _ever_more, 147, "a slow link changes no verdict"),
-        (Socket, "enlarge_send_buffer", lambda *_: None, 351, "a stall changes no verdict"),
+        (Connection, "unacknowledged", _ever_more, 147, "a slow link changes no verdict"),
+        (Connection, "enlarge_send_buffer", lambda *_: None, 351, "a stall changes no verdict"),
         (Node, "freeze", _oversleep, 146, "slowness ends no replica"),
         (Process, "dial", _impatient_dial, 41, "slowness only ever slows an assembly"),
     ],

@@ -24,7 +24,7 @@ from trio_replica._seats.worker import SeatingWorker
 from trio_replica._services.notices import Notices
 from trio_replica._services.silence import Silence
 from trio_replica._wire import messages as wire
-from trio_replica.testing._kernel.process import Process
+from trio_replica.testing._network.kernel import Process
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from tests.testing.test_simulation import serve
 from trio_replica import RankLost
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run
-from trio_replica.testing._kernel.pipe import RECEIVE_BUFFER, SEND_BUFFER
+from trio_replica.testing._network.connection import RECEIVE_BUFFER, SEND_BUFFER
 
 
 async def tick(times):

@@ -9,7 +9,7 @@ import trio
 
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import open_simulation
-from trio_replica.testing._kernel.sockets import WINDOW
+from trio_replica.testing._network.connection import WINDOW
 
 
 async def start_idle(sim, rank):

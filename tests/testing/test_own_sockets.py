@@ -178,6 +178,26 @@ async def test_a_machine_that_has_rebooted_resets_old_connections(autojump_clock
             await stream.receive_some()
 
 
+@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="this is Linux's option")
+@pytest.mark.parametrize(("off_for", "seconds"), [(4, 10), (30, 30)])
+async def test_keepalive_finds_a_reboot_counting_from_the_power_cut(
+    autojump_clock, off_for, seconds
+):
+    async with open_simulation(1, latency=0) as sim:
+        server = await start_server(sim)
+        stream = await trio.open_tcp_stream("node0", 8000)
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+        await say(stream)
+        server.power_off()
+        began = trio.current_time()
+        await trio.sleep(off_for)
+        sim.start(0, trio.sleep_forever)
+        with pytest.raises(trio.BrokenResourceError, match="reset"):
+            await stream.receive_some()
+        assert trio.current_time() - began == pytest.approx(seconds)
+
+
 async def test_a_frozen_server_still_takes_connections(autojump_clock):
     async with open_simulation(1) as sim:
         (await start_server(sim)).freeze(30)

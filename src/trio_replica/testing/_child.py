@@ -22,7 +22,7 @@ import trio
 from .._process.output import Output
 from .._process.seam import Command, simulated_start
 from ._errors import SimulationError, Unwind
-from ._kernel.process import Process
+from ._network.kernel import Process
 from ._runner import _Runner
 from ._stdio import PIPE_BUFFER, Console, Device, File, Pipe, Reader, Writer
 from ._trace import ChildNews

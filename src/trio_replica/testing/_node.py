@@ -11,7 +11,7 @@ import trio
 from .._events import Assembled, BlockLeft, Ended, Event, Joined, Listening, StandingBy
 from ._child import _Parent
 from ._errors import NodeCrashed
-from ._kernel.process import Process
+from ._network.kernel import Process
 from ._trace import NodeNews
 
 T = TypeVar("T", covariant=True)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from .._net.seam import simulated_network
 from .._util.text import describe_exception
-from ._kernel.process import Process
+from ._network.kernel import Process
 from ._patching import Wrapping
 
 _in_handler = ContextVar("in_handler", default=False)  # What a handler writes is no print.

@@ -14,7 +14,7 @@ from .._util.groups import leaves
 from .._util.seconds import check_seconds
 from .._util.signals import signal_name
 from ._errors import SimulationError, Unwind, is_ordinary
-from ._kernel.process import Process
+from ._network.kernel import Process
 from ._signals import Effect, Handlers, check_signal, default_effect
 from ._tasks import Freezer, Interrupter, Killer, Suspendable, calling_line
 from ._threads import Threads, local
@@ -30,6 +30,7 @@ class _Runner:
         self, process: Process, environ: Mapping[str, str], abort: Callable[[BaseException], None]
     ) -> None:
         self._process = process
+        process.on_refusal = self._refuse
         self._cluster = process.cluster
         self._environ = environ  # what it finds in `os.environ`
         self._abort = abort

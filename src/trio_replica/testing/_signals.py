@@ -9,7 +9,7 @@ from typing import Self
 import trio
 
 from .._util.signals import signal_name
-from ._kernel.ports import os_error
+from ._network.cluster import os_error
 
 
 class Effect(enum.Enum):

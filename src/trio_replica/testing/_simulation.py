@@ -25,16 +25,15 @@ from ._checks import Checks
 from ._child import ChildProcess, Programs
 from ._errors import SimulationError
 from ._failure import census, failure_of
-from ._kernel.cluster import Cluster, Host, Latency, Path
-from ._kernel.process import Process
+from ._network import hooks as network_hooks
+from ._network.cluster import Cluster, Host, Latency, Path
+from ._network.kernel import Process
 from ._node import Node, is_whole
-from ._own_sockets import network_hooks
-from ._patching import Patches
+from ._patching import Patches, StandIn
 from ._report.story import Story
 from ._report.timeline import write_timeline
 from ._runner import _Runner, resident
 from ._seeds import ambient_seed, check_seed
-from ._stream import Stream
 from ._tasks import MakeSuspendable, family
 from ._trace import Links, Naming, Trace, mermaid
 from ._trio_internals import break_shields, check_trio, seeded_scheduling
@@ -46,7 +45,7 @@ _LEADER, _PORT = "node0", 29600
 _HOST_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._-]*")
 
 _patches = Patches(
-    [*_guard.STAND_INS, *_blocking.STAND_INS, *network_hooks.STAND_INS],
+    [*_guard.STAND_INS, *_blocking.STAND_INS, *itertools.starmap(StandIn, network_hooks.STAND_INS)],
     [_guard.wrappings, _blocking.wrappings, network_hooks.wrappings, _output.wrappings],
 )
 
@@ -99,16 +98,16 @@ async def open_simulation(
     check_trio()
     _guard.audit_nodes()
 
+    cluster = Cluster(seed, latencies)
     body_error = None
     with (
         seeded_scheduling(seed),
         _patches.installed(),
-        network_hooks.networking_simulated() as visitor,
+        network_hooks.networking_simulated(cluster),
     ):
         try:
             async with trio.open_nursery() as nursery:
-                simulation = Simulation(nursery, nnodes, seed, latencies, max_time)
-                visitor.enter(simulation._cluster)
+                simulation = Simulation(nursery, nnodes, seed, cluster, max_time)
                 try:
                     with simulation._body_scope:
                         yield simulation
@@ -140,14 +139,14 @@ class Simulation:
         nursery: trio.Nursery,
         nnodes: int,
         seed: int,
-        latency: Latency,
+        cluster: Cluster,
         max_time: float,
     ) -> None:
         self._nursery = nursery
         self._nnodes = nnodes
         self._seed = seed
         self._max_time = max_time
-        self._cluster = Cluster(seed, latency)
+        self._cluster = cluster
         self._story = Story(seed, nnodes, self._cluster.recorder, self._cluster.hosts)
         self._make_suspendable = MakeSuspendable(resident)
         trio.lowlevel.add_instrument(self._make_suspendable)
@@ -468,7 +467,7 @@ class Simulation:
         """
         self._check_open()
         process = Process(self._cluster, self._host(host), {})
-        return Stream(await process.dial(_LEADER, port))
+        return await process.open_stream(_LEADER, port)
 
     @property
     def _everybody(self) -> list[_Runner]:

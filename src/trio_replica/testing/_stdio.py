@@ -1,5 +1,6 @@
 """What the standard streams of a simulated child lead to: a pipe, a file, or nothing."""
 
+import abc
 import codecs
 import contextlib
 import os
@@ -101,8 +102,9 @@ class _Descriptor(trio.abc.AsyncResource):
         self._busy = False
         self._count(+1)
 
+    @abc.abstractmethod
     def _count(self, change: int) -> None:
-        raise NotImplementedError
+        """Add to the device's count of readers, or of writers."""
 
     def duplicate(self) -> Self:
         return type(self)(Device() if self._closed else self.device)
@@ -162,8 +164,11 @@ class Writer(_Descriptor, trio.abc.SendStream):
         rest = bytes(memoryview(data))
         with self._in_use():
             await self._wait(ready=True)
-            while rest := rest and rest[self.device.write(rest) :]:
-                await self._wait(ready=False)
+            while rest:
+                written = self.device.write(rest)
+                rest = rest[written:]
+                if rest:
+                    await self._wait(ready=False)
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._in_use():

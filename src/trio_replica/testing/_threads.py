@@ -19,7 +19,7 @@ import outcome
 import trio
 
 from ._errors import Unwind
-from ._kernel.cluster import Cluster
+from ._network.cluster import Cluster
 from ._tasks import calling_line
 
 Deliver = Callable[[outcome.Outcome[object]], object]

@@ -1,11 +1,12 @@
 """`setsockopt` and `getsockopt` for simulated sockets, with Linux's defaults and limits."""
 
 import errno
+import math
 import socket
 import struct
 
-from .._kernel.pipe import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER
-from .._kernel.ports import os_error
+from .cluster import os_error
+from .connection import LARGEST_SEND_BUFFER, RECEIVE_BUFFER, SEND_BUFFER, Timeouts
 
 _DEFAULTS = {
     socket.SOL_SOCKET: {
@@ -32,13 +33,14 @@ _DEFAULTS = {
     socket.IPPROTO_IP: {"IP_BIND_ADDRESS_NO_PORT": 0, "IP_TOS": 0},
     socket.IPPROTO_IPV6: {"IPV6_V6ONLY": 0},
 }
-_NAMES = {
+# The options that are simulated, by level and number.
+OPTION_NAMES = {
     (level, getattr(socket, name)): name
     for level, options in _DEFAULTS.items()
     for name in options
     if hasattr(socket, name)
 }
-_VALUES = {name: value for options in _DEFAULTS.values() for name, value in options.items()}
+DEFAULT_OPTIONS = {name: value for options in _DEFAULTS.values() for name, value in options.items()}
 _READ_ONLY = ("SO_ACCEPTCONN", "SO_ERROR", "SO_TYPE")
 _SWITCHES = ("SO_KEEPALIVE", "SO_REUSEADDR", "SO_REUSEPORT", "TCP_NODELAY", "IPV6_V6ONLY")
 _RANGES = {
@@ -49,24 +51,26 @@ _RANGES = {
 }
 _SMALLEST_BUFFERS = {"SO_RCVBUF": 2304, "SO_SNDBUF": 4608}
 _INT, _LINGER = struct.Struct("i"), struct.Struct("ii")
+_RETRANSMISSION_SECONDS = 924.6  # what Linux's default net.ipv4.tcp_retries2 comes to
 
 
-def option_name(level: int, number: int) -> str | None:
-    """`None` for an option that is not simulated."""
-    return _NAMES.get((level, number))
-
-
-class Options:
-    def __init__(self, inherited: "Options | None" = None) -> None:
-        self._values: dict[str, int] = dict(inherited._values if inherited else _VALUES)
-        self._linger_seconds: int = inherited._linger_seconds if inherited else 0
-
-    def __getitem__(self, name: str) -> int:
-        return self._values[name]
+class Options(dict[str, int]):
+    """The options of one socket, by name. SO_LINGER's second number is under "linger seconds"."""
 
     @property
     def resets_on_close(self) -> bool:
-        return bool(self["SO_LINGER"]) and not self._linger_seconds
+        return bool(self["SO_LINGER"]) and not self["linger seconds"]
+
+    @property
+    def timeouts(self) -> Timeouts:
+        user_timeout = self["TCP_USER_TIMEOUT"] / 1000
+        idle = self["TCP_KEEPIDLE"] if self["SO_KEEPALIVE"] else math.inf
+        interval = self["TCP_KEEPINTVL"]
+        if user_timeout:  # It takes the place of the count of probes, but one is always sent.
+            silent = max(user_timeout, idle + interval)
+            return Timeouts(user_timeout, silent, unread=user_timeout, probe=idle)
+        silent = idle + interval * self["TCP_KEEPCNT"]
+        return Timeouts(_RETRANSMISSION_SECONDS, silent, unread=math.inf, probe=idle)
 
     def set(self, name: str, given: int | bytes) -> None:
         if name in _READ_ONLY:
@@ -74,7 +78,7 @@ class Options:
         try:
             raw = _INT.pack(given) if isinstance(given, int) else given
             if name == "SO_LINGER":
-                self._linger_seconds = _LINGER.unpack_from(raw)[1]
+                self["linger seconds"] = _LINGER.unpack_from(raw)[1]
             (value,) = _INT.unpack_from(raw)
         except struct.error:
             raise os_error(errno.EINVAL) from None
@@ -82,9 +86,9 @@ class Options:
             raise os_error(errno.EINVAL)
         if name in _SMALLEST_BUFFERS:
             value = max(min(2 * value, LARGEST_SEND_BUFFER), _SMALLEST_BUFFERS[name])
-        self._values[name] = int(bool(value)) if name in _SWITCHES else value
+        self[name] = int(bool(value)) if name in _SWITCHES else value
 
     def pack(self, name: str, value: int) -> bytes:
         if name == "SO_LINGER":
-            return _LINGER.pack(value, self._linger_seconds)
+            return _LINGER.pack(value, self.get("linger seconds", 0))
         return _INT.pack(value)

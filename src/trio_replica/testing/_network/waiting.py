@@ -29,9 +29,12 @@ class Timers(trio.abc.Instrument):
         if when < self._next:
             self._alarm.deadline = self._next = when
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self.call_at(self.now() + seconds, callback)
+
     async def sleep(self, seconds: float) -> None:
         sleeper = Readiness()
-        self.call_at(self.now() + seconds, sleeper.wake)
+        self.call_later(seconds, sleeper.wake)
         await sleeper.wait(ready=False)
 
     async def run(self) -> NoReturn:
@@ -46,7 +49,8 @@ class Timers(trio.abc.Instrument):
             trio.lowlevel.remove_instrument(self)
 
     def after_io_wait(self, timeout: float) -> None:
-        if (now := self.now()) >= self._next:
+        now = self.now()
+        if now >= self._next:
             heap = self._heap
             while heap and heap[0][0] <= now:
                 heapq.heappop(heap)[2]()
@@ -77,12 +81,12 @@ class Readiness:
             raise trio.ClosedResourceError("this socket was closed")
 
     def wake(self) -> None:
-        if (task := self._task) is None:
+        if self._task is None:
             return
         if self._deferring:
             self._missed = True
         else:
-            self._task = None
+            task, self._task = self._task, None
             trio.lowlevel.reschedule(task, outcome.Value(self.closed))
 
     def defer(self, deferring: bool) -> None:

@@ -1,32 +1,83 @@
-"""The simulated machines, their names, and the wires between them."""
+"""The simulated machines, their names and ports, and the wires between them."""
 
+import dataclasses
 import ipaddress
 import itertools
 import math
+import os
 import random
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Protocol
 
 import trio
 
 from ..._util.address import is_loopback
 from .._trace import Recorder
-from .bottleneck import Bottleneck
-from .ports import Ports, ephemeral_ports
 from .waiting import Timers
 
+ANY_IPV4, ANY_IPV6 = "0.0.0.0", "::"
+LOOPBACK_IPV4, LOOPBACK_IPV6 = "127.0.0.1", "::1"
+EPHEMERAL_PORTS = range(32768, 61000)
 _FIRST_IP = ipaddress.IPv4Address("10.0.0.1")
 
+# A turn is one Ethernet packet on a very thin link. On a faster one it is several, since
+# simulating each packet of a megabyte would be slow and would show nothing more.
+_SMALLEST_TURN = 1448
+_LARGEST_TURN = 16 * 1024
+_TURN_SECONDS = 0.01
 
+
+def os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+@dataclasses.dataclass(eq=False)
+class Binding:
+    """A socket's claim on a port. The connections that the socket accepts share the claim."""
+
+    ip: str
+    port: int
+    options: Mapping[str, int]
+    listener: Any = None  # the `Socket`, while it listens
+    users: int = 1
+    held_until: float = 0.0  # the end of TIME_WAIT
+
+    def covers(self, ip: str) -> bool:
+        if self.ip == ANY_IPV6:
+            return ":" in ip or not self.options["IPV6_V6ONLY"]
+        return self.ip == ip or (self.ip == ANY_IPV4 and ":" not in ip)
+
+    def conflicts_with(self, holder: "Binding") -> bool:
+        if holder is self or not (self.covers(holder.ip) or holder.covers(self.ip)):
+            return False
+        if self.options["SO_REUSEPORT"] and holder.options["SO_REUSEPORT"]:
+            return False
+        both_reuse = self.options["SO_REUSEADDR"] and holder.options["SO_REUSEADDR"]
+        return holder.listener is not None or not both_reuse
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Host:
-    def __init__(self, name: str, ip: str, ports: Ports) -> None:
-        self.name = name
-        self.ip = ip
-        self.ports = ports
-        self.powered = True
-        self.power_cuts = 0
-        self.on_power_cut: dict[Callable[[], None], None] = {}
+    """One machine."""
+
+    cluster: "Cluster"
+    name: str
+    ip: str
+    powered: bool = True
+    power_cuts: int = 0
+    on_power_cut: dict[Callable[[], None], None] = dataclasses.field(default_factory=dict)
+    bindings: dict[int, list[Binding]] = dataclasses.field(default_factory=dict)  # by port
+
+    def holders(self, port: int) -> list[Binding]:
+        """The claims on this port. Those that have lapsed are forgotten here."""
+        now = self.cluster.timers.now()
+        held = [each for each in self.bindings.pop(port, ()) if each.users or now < each.held_until]
+        if held:
+            self.bindings[port] = held
+        return held
 
     def end_processes(self) -> None:
         """Call each of `on_power_cut`, latest first, so that children go before parents."""
@@ -38,12 +89,68 @@ Path = tuple[Host, Host]  # from, to
 Latency = tuple[float, float]  # the least, the most
 
 
+class Sender(Protocol):
+    """What a bottleneck needs of a `Pipe`."""
+
+    def sendable(self) -> int:
+        """How many bytes it would put on the wire now."""
+
+    def put_on_wire(self, most: int) -> None:
+        """Send up to so many bytes."""
+
+    def pump(self) -> None:
+        """Send the rest, or queue for whichever bottleneck is now in the way."""
+
+
+class Bottleneck:
+    """One direction of a thin link, which the connections that cross it take turns to use."""
+
+    def __init__(self, timers: Timers, bytes_per_second: float) -> None:
+        self._timers = timers
+        self._rate = bytes_per_second
+        self._turn = int(min(max(self._rate * _TURN_SECONDS, _SMALLEST_TURN), _LARGEST_TURN))
+        self._queue: dict[Sender, None] = {}
+        self._busy = False
+
+    def join(self, sender: Sender) -> None:
+        self._queue[sender] = None
+        if not self._busy:
+            self._begin_turn()
+
+    def reroute(self) -> None:
+        """The links have changed, so each sender must look again at what is in its way."""
+        waiting, self._queue = self._queue, {}
+        for sender in waiting:
+            sender.pump()
+
+    def _begin_turn(self) -> None:
+        while self._queue:
+            sender = next(iter(self._queue))
+            size = min(sender.sendable(), self._turn)
+            if size:
+                self._busy = True
+                self._timers.call_later(size / self._rate, partial(self._end_turn, sender, size))
+                return
+            del self._queue[sender]
+        self._busy = False
+
+    def _end_turn(self, sender: Sender, size: int) -> None:
+        if sender in self._queue:
+            del self._queue[sender]
+            sender.put_on_wire(size)
+            sender.pump()
+        self._begin_turn()
+
+
 def _key(name: str) -> str:
     return name.lower().removesuffix(".")
 
 
 class Cluster:
-    """Dicts stand in for sets wherever they are iterated, since order must follow the seed."""
+    """All the machines of one simulation.
+
+    Dicts stand in for sets wherever they are iterated, since order must follow the seed.
+    """
 
     def __init__(self, seed: int, latency: Latency) -> None:
         self.random = random.Random(f"network {seed}")
@@ -61,7 +168,8 @@ class Cluster:
         # Called whenever a path opens or closes: for held bytes, and then for keepalives.
         self.retransmitters: dict[Callable[[], None], None] = {}
         self.keepalives: dict[Callable[[], None], None] = {}
-        self._ephemeral_ports = ephemeral_ports()
+        # The machines share these, so that two do not agree on a port by luck.
+        self.ephemeral_ports = itertools.cycle(EPHEMERAL_PORTS)
         self._by_ip: dict[str, Host] = {}
         self._answers: dict[str, Host | None] = {}
         self._lookup_delays: dict[str, float] = {}
@@ -78,18 +186,12 @@ class Cluster:
         """Return the machine of this name, which exists from its first mention."""
         if name not in self.hosts:
             ip = str(_FIRST_IP + len(self.hosts))
-            self.hosts[name] = self._by_ip[ip] = self._new_host(name, ip)
+            self.hosts[name] = self._by_ip[ip] = Host(self, name, ip)
         return self.hosts[name]
 
     def host_at(self, ip: str) -> Host:
         """An address that nobody has is like a machine that is off: nothing answers there."""
-        if (host := self._by_ip.get(ip)) is None:
-            host = self._new_host(ip, ip)
-            host.powered = False
-        return host
-
-    def _new_host(self, name: str, ip: str) -> Host:
-        return Host(name, ip, Ports(self.timers.now, self._ephemeral_ports))
+        return self._by_ip.get(ip) or Host(self, ip, ip, powered=False)
 
     def set_power(self, host: Host, powered: bool) -> None:
         if host.powered != powered:
@@ -98,7 +200,7 @@ class Cluster:
             self._paths_changed()
             if not powered:
                 host.end_processes()
-                host.ports.forget()
+                host.bindings.clear()
 
     def set_name(self, name: str, host: Host | None, delay: float) -> None:
         self._answers[_key(name)] = host
@@ -113,7 +215,8 @@ class Cluster:
 
     def answer(self, name: str, asker: Host) -> Host:
         """What a lookup that ends now finds."""
-        if (key := _key(name)) in self._answers:
+        key = _key(name)
+        if key in self._answers:
             host = self._answers[key]
             error = socket.EAI_AGAIN, "Temporary failure in name resolution"
         else:
@@ -125,7 +228,8 @@ class Cluster:
 
     async def look_up(self, name: str, asker: Host) -> Host:
         # Our own timers stop with the simulation, which a task of the test may outlive.
-        if delay := self.lookup_delay(name):
+        delay = self.lookup_delay(name)
+        if delay:
             await trio.sleep(delay)
         try:
             return self.answer(name, asker)
@@ -140,9 +244,7 @@ class Cluster:
     # Wires
 
     def latency(self, path: Path) -> float:
-        least, most = self._usual_latency
-        if self._latencies:
-            least, most = self._latencies.get(path, self._usual_latency)
+        least, most = self._latencies.get(path, self._usual_latency)
         return least + (most - least) * self.random.random()
 
     def round_trip(self, one: Host, other: Host) -> float:

@@ -5,15 +5,13 @@ numeric addresses, with the flag that keeps them from asking anybody.
 """
 
 import _socket
-import ipaddress
 import socket
 import time
 from typing import Any
 
 from ..._util.address import is_loopback
-from .._kernel.ports import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
-from .._kernel.process import Process
-from .descriptor import Address, plain_ip
+from .cluster import ANY_IPV4, ANY_IPV6, LOOPBACK_IPV4, LOOPBACK_IPV6
+from .kernel import Address, Process, plain_ip
 
 _system_getaddrinfo = _socket.getaddrinfo
 _system_getnameinfo = _socket.getnameinfo
@@ -27,7 +25,7 @@ def as_text(name: Name) -> str:
 
 def is_numeric(name: str) -> bool:
     try:
-        ipaddress.ip_address(name)
+        plain_ip(name)
     except ValueError:
         return False
     return True
@@ -42,7 +40,8 @@ def _ips(process: Process, name: str, target_ip: str) -> list[str]:
 def _resolve_blocking(process: Process, name: str) -> list[str]:
     if is_numeric(name):
         return [name]
-    if delay := process.cluster.lookup_delay(name):
+    delay = process.cluster.lookup_delay(name)
+    if delay:
         time.sleep(delay)  # On a node, this takes virtual time.
     return _ips(process, name, process.cluster.answer(name, process.host).ip)
 
@@ -103,14 +102,16 @@ def gethostbyname_ex(process: Process, name: Name) -> tuple[str, list[str], list
 
 
 def _name_of(process: Process, ip: str) -> str | None:
-    if is_loopback(ip := plain_ip(ip)):
+    ip = plain_ip(ip)
+    if is_loopback(ip):
         return "localhost"
     return process.cluster.host_at(ip).name if process.cluster.knows(ip) else None
 
 
 def gethostbyaddr(process: Process, address: Name) -> tuple[str, list[str], list[str]]:
     ip = _resolve_blocking(process, as_text(address))[-1]
-    if (name := _name_of(process, ip)) is None:
+    name = _name_of(process, ip)
+    if name is None:
         raise socket.herror(1, "Unknown host")
     return name, [], [ip]
 

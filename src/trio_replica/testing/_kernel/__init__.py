@@ -1,1 +1,0 @@
-"""The simulated machines and their network: hosts, ports, connections and time."""

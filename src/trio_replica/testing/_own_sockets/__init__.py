@@ -1,1 +1,0 @@
-"""Users' own sockets and lookups, on that kernel. Start at `network_hooks.py`."""
