@@ -35,9 +35,8 @@ def test_a_spare_that_missed_the_last_failure_is_refused_and_started_again():
 
     run_chaos(0, once, spares=1, faults=[])
     plan = dataclasses.replace(shrink.latest.plan, starts=(0, 0, 0, 1))
-    away = Fault("freeze", 3, at=10, seconds=20.5)
-    failure = Fault("crash", 1, at=30, seconds=30)
-    with shrink.substituting(0, dataclasses.replace(plan, faults=(away, failure))):
+    freeze = Fault("freeze", 0, at=10, seconds=15)  # So the spare hears no verdict.
+    with shrink.substituting(0, dataclasses.replace(plan, faults=(freeze,))):
         result, trace = run_chaos(0, once, spares=1)
     assert "raised JoinRefused" in str(trace) and "2 assemblies" in str(result)
 
