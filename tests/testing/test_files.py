@@ -3,6 +3,7 @@
 # ruff: noqa: ASYNC230, ASYNC251
 
 import os
+import shutil
 import signal
 import time
 
@@ -145,6 +146,43 @@ async def test_a_killed_node_never_gets_past_its_await(autojump_clock, wait, ste
     assert False not in went_on
 
 
+@pytest.mark.parametrize(
+    "make", [trio.Lock, trio.Condition, lambda: trio.Semaphore(1), lambda: trio.CapacityLimiter(1)]
+)
+async def test_a_lock_that_a_killed_node_had_just_been_handed_is_free(autojump_clock, make):
+    async def main():
+        async with lock:
+            entered.append(trio.current_time())
+            await trio.sleep(2)
+
+    lock, entered = make(), []
+    async with open_simulation(2) as sim:
+        sim.start(0, main)
+        await trio.sleep(0.5)
+        node = sim.start(1, main)
+        await trio.sleep(0.5)
+        node.freeze()
+        await trio.sleep(3)
+        await kill(node)
+        await sim.start(1, main).wait()
+    assert entered == [0, 4]
+
+
+async def test_a_wait_that_had_ended_with_an_error_does_not_go_on_either(autojump_clock):
+    async def main():
+        async for _ in receive:
+            pass
+        went_on.append(True)
+
+    (send, receive), went_on = trio.open_memory_channel(0), []
+    async with open_simulation(1) as sim:
+        node = sim.start(0, main)
+        await trio.sleep(1)
+        send.close()
+        await kill(node)
+    assert went_on == []
+
+
 async def test_a_task_that_had_yet_to_begin_never_does(autojump_clock):
     async def task():
         began.append(True)
@@ -189,3 +227,24 @@ async def test_files_are_as_old_as_they_would_be(autojump_clock, tmp_path):
         ages, of_the_old_one = await sim.start(1, watcher).wait()
     assert ages == pytest.approx([50.5, 50.5, 0], abs=0.001)
     assert 3600 <= of_the_old_one - 150.5 <= most
+
+
+async def test_a_renamed_directory_keeps_its_age_and_its_files_theirs(autojump_clock, tmp_path):
+    async def main():
+        await trio.sleep(1000)
+        (tmp_path / "partial").mkdir()
+        (tmp_path / "partial/weights").write_text("")
+        (tmp_path / "partial").rename(tmp_path / "step-1")
+        await trio.sleep(30)
+        paths = tmp_path / "step-1", tmp_path / "step-1/weights"
+        return [time.time() - look(path).st_mtime for path in paths for look in (os.lstat, os.stat)]
+
+    async with open_simulation(1) as sim:
+        assert await sim.start(0, main).wait() == pytest.approx([30] * 4, abs=0.001)
+
+
+async def test_shutil_still_copies_a_link(autojump_clock, tmp_path):
+    (tmp_path / "link").symlink_to("nowhere")
+    async with open_simulation(1):
+        shutil.copy2(tmp_path / "link", tmp_path / "copy", follow_symlinks=False)
+    assert os.readlink(tmp_path / "copy") == "nowhere"

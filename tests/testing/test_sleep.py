@@ -2,6 +2,7 @@
 
 # ruff: noqa: ASYNC251
 
+import contextvars
 import dataclasses
 import logging
 import signal
@@ -210,6 +211,16 @@ async def test_a_cancellation_does_not_cut_a_sleep_short(autojump_clock):
 
     async with open_simulation(1) as sim:
         assert await sim.start(0, main).wait() == (5, True)
+
+
+async def test_a_sleep_may_be_inside_another_context(autojump_clock):
+    async def main():
+        contextvars.copy_context().run(time.sleep, 1)
+        await trio.to_thread.run_sync(trio.from_thread.run_sync, time.sleep, 1)
+
+    async with open_simulation(1) as sim:
+        await sim.start(0, main).wait()
+    assert times(sim, "blocked") == [0, 1]
 
 
 async def test_a_callback_of_the_library_may_sleep(autojump_clock):

@@ -31,11 +31,14 @@ class Tree(Protocol):
     """A child and all of its descendants. No method raises because a process is already gone."""
 
     pid: int
-    returncode: int | None  # the child's; negative for a signal
     lost_guardian: bool  # whether the tree was killed because its guardian process was
     stdin: trio.abc.SendStream | None
     stdout: trio.abc.ReceiveStream | None
     stderr: trio.abc.ReceiveStream | None
+
+    @property
+    def returncode(self) -> int | None:
+        """The child's, which is negative for a signal."""
 
     async def wait_exited(self) -> None:
         """A checkpoint. Returns once `returncode` is set. Several tasks may wait at once."""

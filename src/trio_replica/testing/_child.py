@@ -13,7 +13,7 @@ import shutil
 import signal
 import stat
 import subprocess
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import cast
 
@@ -36,15 +36,6 @@ _START_SECONDS = 0.001, 0.01
 
 class _Parent(_Runner):
     """A process that may have children. They are killed when it ends, as by their guardian."""
-
-    def __init__(
-        self,
-        process: Process,
-        environ: Mapping[str, str],
-        abort: Callable[[BaseException], None],
-    ) -> None:
-        super().__init__(process, environ, abort)
-        self._children: list[ChildProcess] = []  # until all of a child's descendants are gone
 
     @property
     def children(self) -> tuple["ChildProcess", ...]:
@@ -97,7 +88,6 @@ class ChildProcess(_Parent):
         self._command = command
         self._code = 1  # Python's, after an exception
         self._unkillable = False
-        self._on_exit: Callable[[int], None] = lambda returncode: None
         self._exited = trio.Event()
         self._gone = trio.Event()  # Its descendants have exited too.
         parent._children.append(self)
@@ -182,7 +172,6 @@ class ChildProcess(_Parent):
         for stream in self._streams:
             stream.close()
         super()._exit()
-        self._on_exit(self._code)
         self._exited.set()
         self._note_if_gone()
 
@@ -312,13 +301,15 @@ class _Tree:
         self._nursery = nursery
         self.pid = child.pid
         self.lost_guardian = False
-        self.returncode: int | None = None
-        child._on_exit = partial(setattr, self, "returncode")
         stdin, stdout, stderr = (stream.device for stream in child._streams)
         self.stdin = Writer(stdin) if command.stdin == subprocess.PIPE else None
         self.stdout = _Output(stdout) if command.stdout == subprocess.PIPE else None
         self.stderr = _Output(stderr) if command.stderr == subprocess.PIPE else None
         self._outputs = [each for each in (self.stdout, self.stderr) if isinstance(each, _Output)]
+
+    @property
+    def returncode(self) -> int | None:
+        return self._child.returncode
 
     async def wait_exited(self) -> None:
         await self._child._exited.wait()

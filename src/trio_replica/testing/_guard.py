@@ -7,14 +7,15 @@ receivers, and the times of the files that it writes.
 
 import _posixsubprocess
 import _thread
-import contextlib
 import functools
 import os
 import select
 import selectors
 import signal
+import stat
 import sys
 from collections.abc import Callable, Iterator
+from time import time as _real_time
 from types import ModuleType
 from typing import Any
 
@@ -61,6 +62,7 @@ _FILE_CHANGES = (
     *("os.mkdir", "os.rmdir", "os.link", "os.symlink"),
 )
 _AUDITED = frozenset([*_OFFENCES, *_FILE_CHANGES])
+_CLOCK_TICK = 0.01
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
@@ -107,31 +109,35 @@ def _refusing_selector(original: Callable[..., object]) -> object:
 
 
 # The real kernel gives a file the real time, by which it would seem older than it is. So we note
-# the virtual time at which a node opens or touches it, and set that when a node looks.
+# the virtual time at which a node opens or touches it, and show that when a node looks.
 
 
 def _note_file_time(process: _Runner, event: str, args: tuple[Any, ...]) -> None:
+    noted = process._cluster.write_times
     if isinstance(args[0], int):  # a file descriptor
         return
-    times = process._cluster.file_times
-    noted = times.pop(_path(args[0]), None) if event in ("os.rename", "os.utime") else None
-    if event == "os.rename" and noted:
-        times[_path(args[1])] = noted
-    elif event == "open" or (event == "os.utime" and args[1:3] == (None, None)):
-        times[_path(args[0])] = process._cluster.wall_time(), False
+    if event == "os.rename":
+        old, new = _path(args[0]), _path(args[1])
+        for path in [path for path in noted if f"{path}/".startswith(f"{old}/")]:
+            noted[new + path.removeprefix(old)] = noted.pop(path)
+    elif event in ("open", "os.mkdir") or (event == "os.utime" and args[1:3] == (None, None)):
+        noted[_path(args[0])] = process._cluster.wall_time()
 
 
-def _stat(process: _Runner, path: Any, **options: object) -> object:
-    times = process._cluster.file_times
-    if not times or not isinstance(path, str | bytes | os.PathLike) or _path(path) not in times:
-        return NotImplemented
-    written, was_set = times.pop(_path(path))
-    with contextlib.suppress(OSError):  # The real call will raise it.
-        if was_set and abs(os.lstat(path).st_mtime - written) > 0.001:
-            written = process._cluster.wall_time()  # It is still open, and has been written since.
-        os.utime(path, (written, written))
-        times[_path(path)] = written, True
-    return NotImplemented
+def _stat(real: Any, process: _Runner, path: Any, **options: object) -> object:
+    status, cluster = real(path, **options), process._cluster
+    # The kernel's clock lags a little. A time outside these bounds is old, or was set on purpose.
+    if not cluster.opened_at - _CLOCK_TICK <= status.st_mtime <= _real_time():
+        return status
+    version = status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size
+    if not isinstance(path, int) and _path(path) in cluster.write_times:
+        cluster.file_times[version] = cluster.write_times.pop(_path(path))
+    elif status.st_mtime < cluster.opened_at and version not in cluster.file_times:
+        return status
+    written = cluster.file_times.setdefault(version, cluster.wall_time())  # We saw no `open`.
+    kind, (fields, extra) = status.__reduce__()
+    extra |= {"st_mtime": written, "st_mtime_ns": round(written * 1e9)}
+    return kind((*fields[: stat.ST_MTIME], int(written), *fields[stat.ST_MTIME + 1 :]), extra)
 
 
 def _path(path: Any) -> str:
@@ -158,7 +164,10 @@ def _receiving_own_signals(original: Callable[..., Iterator[object]]) -> object:
 
 STAND_INS = [
     StandIn(select, "select", _select),
-    StandIn(os, "stat", _stat),
+    *(
+        StandIn(os, name, functools.partial(_stat, getattr(os, name)))
+        for name in ("stat", "lstat", "fstat")
+    ),
     *(
         StandIn(module, name, _refusing(offence))
         for offence, module, names in _WAYS_OUT

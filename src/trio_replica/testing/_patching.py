@@ -44,6 +44,14 @@ class StandIn:
                 return result
         return self.real(*args, **kwargs)
 
+    # `shutil` looks for the real function in sets, such as `os.supports_follow_symlinks`.
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.real
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
 
 class _Place(NamedTuple):
     """Somewhere that holds a function, or a tuple of default arguments."""

@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import trio
 
@@ -51,6 +51,7 @@ class _Runner:
         self._error: BaseException | None = None
         self._error_seen = False
         self._tolerated = False  # Chaos has let it end with an error that would fail a plain test.
+        self._children: list[Any] = []  # of `ChildProcess`, until its descendants are gone too
         self._threads = Threads(self._cluster, self._fail)
 
     @property
@@ -115,6 +116,7 @@ class _Runner:
 
     # Blocking calls
 
+    @trio.lowlevel.enable_ki_protection
     def _block(self, seconds: float, event: trio.Event | None = None) -> None:
         """Hold up the calling thread, or else the event loop, for `seconds` or until `event`."""
         if not self.running:
@@ -251,12 +253,11 @@ class _Runner:
     def _kill(self, fate: str) -> None:
         """Its tasks unwind, as they must in trio, but none goes on from where it waits."""
         self._fate, self._died = fate, not self._cluster.closed
-        self._exit()
         self._scope.cancel(f"{self} {fate}")
         self._blocking.cancel()
-        if self._task is not None:
-            # At the end of the simulation, a shield that never ends is a bug to be reported.
-            Killer(self._task, self._scope, keep_shields=not self._died)
+        self._exit()
+        if self._died and self._task is not None:
+            Killer(self._task, self._scope)
 
     def _exit(self) -> None:
         self._interrupter.withdraw()
@@ -290,8 +291,8 @@ class _Runner:
     def _fail(self, story: str) -> SimulationError:
         """Fail the simulation, even if the node catches the error."""
         error = SimulationError(f"{self} {story}")
-        if worker := local.worker:
-            worker.on_loop(lambda: self._abort(error))
+        if local.worker:
+            self._token.run_sync_soon(self._abort, error)
         else:
             self._abort(error)
         return error

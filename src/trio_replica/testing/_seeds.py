@@ -56,18 +56,18 @@ def run(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int, shri
         with seeded(seed), reporting():
             return trio.run(async_fn, *args, clock=trio.testing.MockClock(autojump_threshold=0))
 
-    def again() -> Exception | None:
+    def again() -> BaseException | None:
         try:
             with shrinking.silenced():
                 once()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return error
         return None
 
     calls_before = shrinking.calls
     try:
         return once()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not shrink or (failed := shrinking.latest) is None or failed.number < calls_before:
             raise
         failure = error

@@ -546,6 +546,8 @@ class Simulation:
         self._cluster.closed = True
         self._mark_end(test_waits=False)
         self._checks.close()
+        for process in self._everybody:  # First, so that none lives to see another's end.
+            process._scope.cancel("the simulation has ended")
         for host in self._cluster.hosts.values():
             host.powered = False
             host.end_processes()

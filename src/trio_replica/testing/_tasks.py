@@ -7,7 +7,8 @@ that is not async, while a `Freezer` holds back the other tasks of its process.
 
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+import traceback
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NoReturn, cast
@@ -26,7 +27,9 @@ _LIBRARIES = ("contextlib", "outcome", "pytest_trio", "trio", "trio_replica")
 class Suspendable:
     """Takes the place of a task's coroutine, and runs that on a stack of its own."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+    _loop: greenlet.greenlet  # the stack on which trio's scheduler runs
+
+    def __init__(self, coroutine: Any) -> None:
         self._coroutine = coroutine
         self._stack: greenlet.greenlet | None = None
 
@@ -38,7 +41,8 @@ class Suspendable:
         self._loop = greenlet.getcurrent()
         if self._stack is None:
             self._stack = greenlet.greenlet(self._run)
-        self._stack.gr_context = self._loop.gr_context  # trio may give a task another at any step.
+        if not self._coroutine.cr_running:  # In a blocking call, it may be inside `Context.run`.
+            self._stack.gr_context = self._loop.gr_context  # trio may change a task's context.
         return self._stack.switch(value)
 
     def throw(self, error: BaseException) -> Any:
@@ -47,6 +51,7 @@ class Suspendable:
         return self._stack.throw(type(error), error)
 
     def _run(self, _: None) -> NoReturn:
+        """An exception that ends a stack comes out of `send`, just as a coroutine's result does."""
         raise StopIteration(self.wait(self._coroutine))
 
     def wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -111,14 +116,13 @@ class Killer(trio.abc.Instrument):
     As an instrument, this is installed until each has taken its next step.
     """
 
-    def __init__(self, main: Task, scope: trio.CancelScope, *, keep_shields: bool) -> None:
+    def __init__(self, main: Task, scope: trio.CancelScope) -> None:
         """`scope` is round all that `main` does, and has been cancelled."""
         # A task that kills its own process is not waiting.
         running = trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
         waiting = [task for task in family(main) if task is not running]
         self._tasks = set(waiting)
-        if not keep_shields:
-            break_shields(waiting, scope)
+        break_shields(waiting, scope)
         if self._tasks:
             trio.lowlevel.add_instrument(self)
 
@@ -182,32 +186,24 @@ def family(task: Task) -> Iterator[Task]:
 
 def waiting_at(task: Task) -> str | None:
     """The innermost line of the user's own code, and what it has called."""
-    frames = list(task.iter_await_frames())
-    for depth in reversed(range(len(frames))):
-        frame, line = frames[depth]
-        if not _is_library(frame):
-            called = [inner.f_code.co_name for inner, _ in frames[depth + 1 :]]
-            name = next((name for name in called if not name.startswith("_")), "a call")
-            if called[:1] == ["__aexit__"]:
-                name = "the end of an `async with`"
-            file = os.path.basename(frame.f_code.co_filename)
-            return f"{name} at {file}:{line} in {frame.f_code.co_name}"
-    return None
+    return _own_line(reversed(list(task.iter_await_frames())))
 
 
 def calling_line(frame: FrameType | None) -> str | None:
     """The same for code that is not async: `frame` is its innermost."""
+    return _own_line(traceback.walk_stack(frame)) if frame else None
+
+
+def _own_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """`frames` go from the innermost outwards."""
     called = "a call"
-    while frame is not None:
+    for frame, line in frames:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
+        name = frame.f_code.co_name
         if package not in _LIBRARIES and package not in sys.stdlib_module_names:
-            file = os.path.basename(frame.f_code.co_filename)
-            return f"{called} at {file}:{frame.f_lineno} in {frame.f_code.co_name}"
-        if not frame.f_code.co_name.startswith("_"):
-            called = frame.f_code.co_name
-        frame = frame.f_back
+            return f"{called} at {os.path.basename(frame.f_code.co_filename)}:{line} in {name}"
+        if name == "__aexit__":
+            called = "the end of an `async with`"
+        elif not name.startswith("_"):
+            called = name
     return None
-
-
-def _is_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES

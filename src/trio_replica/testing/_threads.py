@@ -97,7 +97,6 @@ class Worker:
         self._go.acquire()
         self._back.acquire()
         self._request: Callable[[], Awaitable[object]] | None = None
-        self._errands: list[Callable[[], object]] = []
         self._lost = False  # It overran its turn, and nobody will give it another.
 
     def waiting_at(self) -> str | None:
@@ -132,10 +131,6 @@ class Worker:
             self.interruptible = trio.CancelScope()
 
         self._end_turn(run)
-
-    def on_loop(self, errand: Callable[[], object]) -> None:
-        """Have this called in trio's thread, as soon as this turn ends."""
-        self._errands.append(errand)
 
     def check_alive(self) -> None:
         if self._threads.dead or self._lost:
@@ -181,8 +176,6 @@ class Worker:
             if not self._in_debugger():
                 self._give_up()
                 break
-        while self._errands:
-            self._errands.pop(0)()
         if self._request is None and not self._lost:
             self._thread.join()
         return self._request

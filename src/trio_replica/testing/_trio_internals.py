@@ -5,7 +5,7 @@ None is touched on import. A trio that lacks one fails only as a simulation open
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import outcome
@@ -13,9 +13,10 @@ import trio
 from outcome import Outcome
 from trio.lowlevel import Abort, Task
 
-from ._errors import SimulationError
+from ._errors import SimulationError, Unwind
 
 NEWEST_TESTED = "0.35"
+_WAITING = "trio._core._traps", "trio._core._parking_lot"  # Every wait ends in these modules.
 
 # `task` stands for the current task.
 NEEDED = (
@@ -23,7 +24,7 @@ NEEDED = (
     "trio.Nursery._nested_child_finished",
     "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING",
     "trio._core._run._r",
-    "trio._core._traps",
+    "trio._sync",
     "trio._threads.PARENT_TASK_DATA",
     "trio._threads.Run.run_system",
     "trio._threads.RunSync.run_sync",
@@ -125,24 +126,40 @@ def break_shields(tasks: Iterable[Task], scope: trio.CancelScope) -> None:
 
 
 def cancel_step(task: Task) -> bool:
-    """If the wait of a task that is about to run has ended well, make it raise `Cancelled`.
+    """Make the wait of a task that is about to run raise `Cancelled`, however it has ended.
 
     Call this from `Instrument.before_task_step`, for a task in a cancelled scope. Returns `False`
     if the step is only a part of a longer wait, and was left alone.
     """
-    cancelled, result = trio.Cancelled._create(source="explicit"), task._next_send
+    error: BaseException = trio.Cancelled._create(source="explicit")
+    result = task._next_send
     if result is None:  # It has yet to begin.
-        task._next_send_fn, task._next_send = task.coro.throw, cancelled
-    elif isinstance(result, outcome.Value):
+        task._next_send_fn, task._next_send = task.coro.throw, error
+        return True
+    # Some of trio's own waits count on not being cancelled once they have succeeded.
+    if isinstance(result, outcome.Value):
         frames = [frame for frame, _ in task.iter_await_frames()]
-        waiter = [frame for frame in frames if frame.f_globals is not vars(trio._core._traps)][-1]
+        waiter = [frame for frame in frames if frame.f_globals.get("__name__") not in _WAITING][-1]
         if waiter.f_code is trio.Nursery._nested_child_finished.__code__:
-            task.child_nurseries[-1]._pending_excs.append(cancelled)  # It must close in good order.
-        elif waiter.f_globals is vars(trio._threads) and not isinstance(result.value, Outcome):
+            task.child_nurseries[-1]._pending_excs.append(error)  # It must close in good order.
+            return True
+        if waiter.f_globals is vars(trio._threads) and not isinstance(result.value, Outcome):
             return False  # It is serving a call from its thread, which cannot unwind unanswered.
-        else:
-            task._next_send = outcome.Error(cancelled)
+        if waiter.f_globals is vars(trio._sync):
+            error = _give_back(waiter.f_locals) or error
+    task._next_send = outcome.Error(error)
     return True
+
+
+def _give_back(variables: Mapping[str, Any]) -> Unwind | None:
+    """Release what a call has acquired, since its caller will never learn that it has."""
+    match variables["self"]:
+        case trio.CapacityLimiter() as limiter:
+            limiter.release_on_behalf_of(variables["borrower"])
+            return Unwind()  # A limiter would take `Cancelled` to mean that it had given nothing.
+        case trio.Lock() | trio.StrictFIFOLock() | trio.Semaphore() | trio.Condition() as lock:
+            lock.release()
+    return None
 
 
 def interrupt_wait(task: Task, raise_error: Callable[[], NoReturn]) -> None:

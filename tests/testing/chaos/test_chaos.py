@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import dataclasses
 import itertools
 import signal
@@ -212,6 +213,38 @@ def test_a_job_that_was_evicted_runs_again_and_then_finishes_for_good():
         assert sum("kind=finished" in text for text in testing.run(story, seed=seed)[1]) <= 1
 
 
+def test_a_job_that_finishes_in_spite_of_sigterm_may_decline_to_run_again():
+    async def job():
+        with trio.open_signal_receiver(signal.SIGTERM):
+            if not done:
+                await run_replica(work)
+                done.append(True)
+
+    async def work(replica):
+        await trio.sleep(58)
+
+    done = []
+    result, _ = run_chaos(seed_with("sigterm"), job, faults=["sigterm"])
+    assert "(1 sigterm), 1 assembly" in str(result)
+
+
+def test_an_exit_code_may_answer_a_fault():
+    async def main():
+        with contextlib.suppress(RankLost):
+            await run_replica(idle, max_restarts=0)
+        sys.exit(1)
+
+    assert "2 assemblies" in str(run_chaos(seed_with("crash"), main, faults=["crash"])[0])
+
+
+def test_no_fault_is_counted_once_the_job_is_over():
+    async def work(replica):
+        pass
+
+    result, _ = run_chaos(seed_with("partition"), partial(run_replica, work), faults=["partition"])
+    assert str(result).startswith("0 faults, 1 assembly")
+
+
 class EngineDied(Exception):
     pass
 
@@ -260,6 +293,32 @@ def test_a_replica_that_cannot_assemble_fails(recovery):
 
     with pytest.raises(AssertionError, match="the replica has not formed"):
         run_chaos(0, one_too_many, faults=[], recovery=recovery)
+
+
+@pytest.mark.parametrize("max_restarts", [0, 1000])
+def test_a_replica_that_forms_but_never_lasts_fails(max_restarts):
+    async def broken(replica):
+        replica.fail("the engine does not start")
+
+    async def main():
+        with contextlib.suppress(RankLost):
+            await run_replica(broken, max_restarts=max_restarts)
+        return 1
+
+    with pytest.raises(AssertionError, match="does not last"):
+        run_chaos(0, main, faults=[])
+    with shrink.substituting(0, shrink.latest.script), pytest.raises(AssertionError, match="last"):
+        run_chaos(0, main)
+
+
+def test_a_job_of_many_short_replicas_has_recovered():
+    async def main():
+        while True:
+            async with open_replica() as replica:
+                await trio.sleep(5)
+                await replica.finish()
+
+    assert run_chaos(0, main, faults=[])[1][-1].time < 75
 
 
 def test_with_no_recovery_chaos_still_waits_for_the_first_assembly():

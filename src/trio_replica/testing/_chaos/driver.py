@@ -11,6 +11,7 @@ machine `nodeN`, and the verbs are given the machine's name.
 import dataclasses
 import heapq
 import itertools
+import math
 import signal
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
@@ -46,7 +47,7 @@ _EXCUSES_FOR_SILENCE = frozenset({"freeze", "partition", "slow", "power off"})
 
 # In timescales.
 _CUE_PATIENCE = 3  # A fault whose cue has not come by then lands anyway.
-_PROOF_OF_HEALTH = 1.5  # A replica that outlives the healing by this much was not doomed.
+_PROOF_OF_HEALTH = 1.5  # A replica that lasts this long without a fault was not doomed.
 
 # Waking only to look round must not coincide with a node's timers, which like round numbers. One
 # more ready task changes how trio shuffles the rest, and a plain test would not wake then.
@@ -127,6 +128,7 @@ class Driver:
         self._settings = settings
         self._plan = plan
         self._ranks = range(len(plan.starts))
+        self._proof = min(_PROOF_OF_HEALTH * settings.timescale, settings.recovery or math.inf)
         self._began = trio.current_time()
         self._agenda: list[tuple[float, int, partial[None]]] = []
         self._order = itertools.count()
@@ -145,11 +147,12 @@ class Driver:
         self._exercised = Counter[str]()
         self._seats: dict[int | None, str] = {}  # the host that last had each rank
         self._assembly_of: dict[Node[object], str] = {}  # the one that each entered last
-        self._job_is_done = False  # The latest replica ended well, and not for an eviction.
-        self._finished: set[int] = set()  # These returned after that, and stay away.
+        self._opened: set[Node[object]] = set()  # These have begun to open a replica.
+        # How the latest replica ended. After a SIGTERM, a good ending only made way.
+        self._job: Literal["unfinished", "evicted", "done"] = "unfinished"
+        self._finished: set[int] = set()  # These returned with the job done, and stay away.
         self._silence_is_excused = False
-        self._entrants: dict[str, set[Node[object]]] = {}  # by assembly, since the healing
-        self._formed = False
+        self._has_recovered = False  # Since the healing, a replica has formed and lasted.
 
     async def run(self) -> ChaosResult:
         for rank, seconds in enumerate(self._plan.starts):
@@ -217,20 +220,11 @@ class Driver:
         if rank in self._finished or (rank in self._nodes and self._nodes[rank].running):
             return
         async_fn, args, host = self._settings.async_fn, self._settings.args, f"node{rank}"
-        node = self._sim.start(
-            "auto" if self._settings.spares else rank, async_fn, *args, host=host
-        )
-        node._watcher = partial(self._watch, rank, node)
+        claim: int | Literal["auto"] = "auto" if self._settings.spares else rank
+        node = self._sim.start(claim, async_fn, *args, host=host)
+        node._watcher = partial(self._observe, rank, node)
         self._nodes[rank] = node
         self._did_to(node, "start")
-
-    def _watch(self, rank: int, node: Node[object], event: Event | None) -> None:
-        if self._done:
-            return
-        if event is None:
-            self._exited(rank, node)
-        else:
-            self._observe(node, event)
 
     def _exited(self, rank: int, node: Node[object]) -> None:
         error = node._error if node._fate is None else None
@@ -238,7 +232,7 @@ class Driver:
             return self._fail(steps.raised(node, error))
         node._tolerated = node._unseen_error() is not None
         returned = node._fate is None and (error is None or _is_a_good_end(error))
-        if returned and self._job_is_done:
+        if returned and self._is_finished(node):
             self._finished.add(rank)
         else:
             delay = self._outages.get(node) or next(self._delays[rank])
@@ -247,6 +241,12 @@ class Driver:
             self._after(delay, self._replace, rank, node, returned)
         if self._calm:
             self._after(0, self._end_if_recovered)
+
+    def _is_finished(self, node: Node[object]) -> bool:
+        """Whether a node that has returned did so because there is no more to do."""
+        if self._job == "evicted":  # It was brought back, and found that the work was complete.
+            return node not in self._opened and node not in self._terminated
+        return self._job == "done"
 
     def _is_expected(self, error: BaseException) -> bool:
         """Whether a correct launcher may end so. `sys.exit(1)` counts as what it answers."""
@@ -260,19 +260,25 @@ class Driver:
                 return error.reason is RefusalReason.STOPPED
             case SystemExit() if error.__context__:
                 return self._is_expected(error.__context__)
+            case SystemExit():  # As in `sys.exit(await main())`. With no fault, it is a bug.
+                return bool(self.landed)
         return False
 
     def _replace(self, rank: int, node: Node[object], returned: bool) -> None:
         if self._nodes[rank] is not node:
             return
-        if returned and self._job_is_done:  # It left just before the others learnt of that.
+        if returned and self._is_finished(node):  # The others learnt that only after it left.
             self._finished.add(rank)
         self._start(rank)
 
     # Watching the nodes
 
-    def _observe(self, node: Node[object], event: Event) -> None:
-        self._exercised["event"] += 1
+    def _observe(self, rank: int, node: Node[object], event: Event | None) -> None:
+        if self._done:
+            return
+        if event is None:
+            return self._exited(rank, node)
+        self._opened.add(node)
         elapsed = trio.current_time() - self._began
         cue = Joined if isinstance(event, Arrived) else type(event)  # as one with no rank joins
         for index in sorted(self._awaiting_cue):
@@ -286,35 +292,29 @@ class Driver:
                 self._ended(node, event.ending.kind, event.ending.rank)
             case Restarting():
                 self._exercised["restart in place"] += 1
-            case BlockLeft() if self._calm and (self._formed or self._finished):
+            case BlockLeft() if self._calm and (self._has_recovered or self._finished):
                 self._after(0, self._end_if_recovered)
 
     def _entered(self, node: Node[object], id: str) -> None:
         if self._sim._entrants[id][0] is node:
-            self._job_is_done = False
+            self._has_recovered |= self._calm and self._job == "done"  # a job of many replicas
+            self._job = "unfinished"
             self._exercised["assembly"] += 1
         self._assembly_of[node] = id
         self._exercised["change of seat"] += self._seats.get(node.rank, node.host) != node.host
         self._seats[node.rank] = node.host
-        if not self._calm:
-            return
-        if self._settings.recovery is None:
-            self._after(0, self._end_if_recovered)
-        elif not self._stopping():
-            entrants = self._entrants.setdefault(id, set())
-            entrants.add(node)
-            if len(entrants.intersection(self._nodes.values())) == self._sim.nnodes:
-                self._formed = True
-                self._after(0, self._end_if_recovered)
+        if self._calm:
+            wait = 0 if self._settings.recovery is None else self._proof + _ODD_MOMENT
+            self._after(wait, self._accept_if_it_lasted, id)
 
     def _ended(self, node: Node[object], kind: EndingKind, rank: int) -> None:
         if self._settings.leave_within is not None:
             check = partial(self._check_that_it_left, node, self._assembly_of[node])
             self._after(self._settings.leave_within + _ODD_MOMENT, check)
         if kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
-            # A replica that only made way because it was told to is brought back.
             members = self._sim._entrants[self._assembly_of[node]]
-            self._job_is_done |= set(members).isdisjoint(self._terminated)
+            if self._job == "unfinished":
+                self._job = "done" if set(members).isdisjoint(self._terminated) else "evicted"
         elif kind is EndingKind.SILENT and not self._silence_is_excused:
             self._silence_is_excused = True
             # The trace also has what the test itself did to the nodes.
@@ -340,7 +340,7 @@ class Driver:
             self._after(self._plan.faults[index].delay, self._inject, index)
 
     def _inject(self, index: int) -> None:
-        if self._calm:
+        if self._calm or len(self._finished) == len(self._ranks):
             return
         fault, before = self._plan.faults[index], len(self.steps)
         if fault.by_seat:
@@ -426,36 +426,36 @@ class Driver:
                 node.thaw()
                 self._did_to(node, "thaw")
             self._start(rank)
-        recovery = self._settings.recovery or USUAL_RECOVERY
-        proof = min(_PROOF_OF_HEALTH * self._settings.timescale, recovery)
-        self._after(proof - _ODD_MOMENT, self._accept_survivors)
-        self._after(recovery, self._give_up)
+        for id in dict.fromkeys(node._inside for node in self._nodes.values()):
+            self._after(self._proof - _ODD_MOMENT, self._accept_if_it_lasted, id)
+        self._after(self._settings.recovery or USUAL_RECOVERY, self._give_up)
         self._end_if_recovered()
 
     def _stopping(self) -> list[Node[object]]:
         return [node for node in self._terminated if node.running]
 
-    def _accept_survivors(self) -> None:
-        if is_whole(self._nodes.values(), self._sim.nnodes) and not self._stopping():
-            self._formed = True
+    def _accept_if_it_lasted(self, id: str | None) -> None:
+        members = [node for node in self._nodes.values() if node._inside == id]
+        self._has_recovered |= is_whole(members, self._sim.nnodes) and not self._stopping()
         self._end_if_recovered()
 
     def _end_if_recovered(self) -> None:
         if self._settings.recovery is None:
             self._done |= bool(self._sim._entrants)
-        elif (self._formed or self._finished) and not self._stopping():
+        elif (self._has_recovered or self._finished) and not self._stopping():
             # A node that a spare has replaced may still be stuck in its old block.
             checks_leaving = self._settings.leave_within is not None
             self._done |= not (checks_leaving and any(n.unwinding for n in self._nodes.values()))
 
     def _give_up(self) -> None:
-        self._accept_survivors()  # An assembly that straddled the healing may have been slow.
+        # A replica that has formed only just in time is given the benefit of the doubt.
+        is_well = self._has_recovered or is_whole(self._nodes.values(), self._sim.nnodes)
         if stopping := self._stopping():
             self._fail(steps.ignored_sigterm(stopping[0]))
-        elif not self._exercised["event"]:
+        elif not self._opened:
             self._fail(steps.never_opened())
-        elif not (self._formed or self._finished):
-            self._fail(steps.never_formed(self._settings.timescale))
+        elif not (is_well or self._finished):
+            self._fail(steps.never_formed(self._proof))
         self._done = True
 
 

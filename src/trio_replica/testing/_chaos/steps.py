@@ -133,10 +133,12 @@ def never_left(node: Node[object]) -> Finding:
 
 def never_formed(patience: float) -> Finding:
     return _assertion(
-        "not waiting.cancelled_caught",
-        "the replica has not formed, long after the last fault was healed",
+        'not waiting.cancelled_caught and "Ended" not in str({sim}.trace[seen:])',
+        "the replica has not formed, or does not last, long after the last fault was healed",
         f"with trio.move_on_after({patience:g}) as waiting:",
         "    await {sim}.assembled()",
+        "seen = len({sim}.trace)",
+        f"await trio.sleep({patience:g})",
     )
 
 

@@ -157,11 +157,13 @@ class Cluster:
         self.timers = Timers()
         self.recorder = Recorder()
         self.closed = False
+        self.opened_at = time.time()
         # What `time.time()` shows when trio's clock shows 0. It is whole seconds, so that a time
         # has as many digits in every run, and a message that holds one is as long.
-        self.epoch = math.ceil(time.time() - self.timers.now())
-        # When nodes wrote files, by path, and whether the file itself has been given that time.
-        self.file_times: dict[str, tuple[float, bool]] = {}
+        self.epoch = math.ceil(self.opened_at - self.timers.now())
+        # The virtual times at which files were written.
+        self.write_times: dict[str, float] = {}  # by path, until a node has looked at the file
+        self.file_times: dict[object, float] = {}  # from then on, by version of the file
         self.pids = itertools.count(1000)
         self.hosts: dict[str, Host] = {}
         self.bottlenecks: dict[Path, Bottleneck] = {}

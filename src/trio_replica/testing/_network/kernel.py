@@ -244,7 +244,6 @@ class Socket:
 
     async def wait_acceptable(self) -> None:
         await self._ready.wait(bool(self._queue))
-        await self._stop_if_killed()
 
     def accept_nowait(self) -> Connection | None:
         self._check_open()
@@ -412,11 +411,6 @@ class Socket:
             self.connection.release(reset=self.options.resets_on_close)
         if self._binding:
             self._binding.users -= 1
-
-    async def _stop_if_killed(self) -> None:
-        """A real process does not live to see its own sockets break."""
-        if not self.process.alive:
-            await trio.lowlevel.checkpoint_if_cancelled()
 
     def _check_open(self) -> None:
         if self.closed:

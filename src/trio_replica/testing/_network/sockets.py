@@ -131,7 +131,6 @@ class TrioSocket(Socket, trio.socket.SocketType):
             await trio.lowlevel.checkpoint()
             self._start_dial(ip, port)
             await self._ready.wait(ready=False)
-            await self._stop_if_killed()
         except (trio.Cancelled, KeyboardInterrupt):
             self.close()  # As in trio, since the kernel cannot take a connect back.
             raise
@@ -226,7 +225,6 @@ class TrioSocket(Socket, trio.socket.SocketType):
 
     async def wait_writable(self) -> None:
         await self._require_connection(errno.ENOTCONN).wait_writable()
-        await self._stop_if_killed()
 
     async def _wait_readable(self) -> None:
         await self._require_connection(errno.ENOTCONN).wait_readable()
@@ -248,7 +246,6 @@ class TrioSocket(Socket, trio.socket.SocketType):
             await trio.lowlevel.cancel_shielded_checkpoint()
         while result is None:
             await wait()
-            await self._stop_if_killed()
             result = attempt()
         return result
 
