@@ -265,4 +265,79 @@ BUGS = [
             ),
         ],
     ),
+    # These four were planted later, without sight of how chaos picks its faults.
+    Bug(
+        "blocking-lookup",
+        "launcher",
+        "A worker resolves the leader's name for its engine on the event loop, so slow DNS stops "
+        "its heartbeats, and one failure uses up every restart.",
+        [
+            ("import sys\n", "import socket\nimport sys\n"),
+            ("import open_child,", "import Rendezvous, open_child,"),
+            (
+                "    env = os.environ | ",
+                "    master = replica.address\n"
+                "    if not replica.is_leader:\n"
+                "        master = socket.gethostbyname(Rendezvous.from_env().host)\n"
+                "    env = os.environ | ",
+            ),
+            ('"MASTER_ADDR": replica.leader_host', '"MASTER_ADDR": master'),
+        ],
+    ),
+    Bug(
+        "skipped-broadcast",
+        "launcher",
+        "Each process agrees on the engines' port only once, so a replacement waits in a "
+        "broadcast that the survivors skip, and never starts its engine.",
+        [
+            ("partial(serve, command,", "partial(serve, {}, command,"),
+            ("def serve(command,", "def serve(settings, command,"),
+            (
+                "    env = os.environ | ",
+                '    if "MASTER_PORT" not in settings:\n'
+                '        port = os.environ.get("MASTER_PORT", "29500")\n'
+                "        port = await replica.broadcast(port if replica.is_leader else None)\n"
+                '        settings["MASTER_PORT"] = port\n'
+                "    env = os.environ | settings | ",
+            ),
+        ],
+    ),
+    Bug(
+        "partial-sum",
+        "http_launcher",
+        "The shards have five seconds to answer and nothing checks that all did, so a slow one "
+        "is left out of a count that is given as complete.",
+        [
+            (
+                "        try:\n"
+                '            parts = await replica.channel("count")'
+                ".ask(word, to=range(replica.nnodes))\n"
+                "        except (RankLost, trio.ClosedResourceError):\n",
+                "        parts, lost = {}, False\n"
+                "        async def ask(rank):\n"
+                '            parts.update(await replica.channel("count").ask(word, to=rank))\n'
+                "        try:\n"
+                "            with trio.move_on_after(5):\n"
+                "                async with trio.open_nursery() as nursery:\n"
+                "                    for rank in range(replica.nnodes):\n"
+                "                        nursery.start_soon(ask, rank)\n"
+                "        except* (RankLost, trio.ClosedResourceError):\n"
+                "            lost = True\n"
+                "        if lost:\n",
+            )
+        ],
+    ),
+    Bug(
+        "workers-stop-first",
+        "http_launcher",
+        "A worker stops serving its shard as soon as a stop is requested, so the requests in "
+        "flight hang until the drain times out, and then fail.",
+        [
+            (
+                '                replica.shutdown("drained")\n',
+                '                replica.shutdown("drained")\n'
+                "            nursery.cancel_scope.cancel()\n",
+            )
+        ],
+    ),
 ]
