@@ -51,9 +51,6 @@ class _Parent(_Runner):
         for child in self.children:
             child.kill()
 
-    def _forget(self, child: "ChildProcess") -> None:
-        self._children.remove(child)
-
 
 class ChildProcess(_Parent):
     """A simulated process that `open_child` has started. See `Simulation.program`.
@@ -76,7 +73,7 @@ class ChildProcess(_Parent):
         environ: dict[str, str],
         streams: Streams,
     ) -> None:
-        super().__init__(process, environ, parent._abort)
+        super().__init__(process, environ, parent._nursery, parent._abort)
         self.argv = list(command.argv)
         self.env = environ
         self.cwd = command.cwd
@@ -164,7 +161,7 @@ class ChildProcess(_Parent):
 
     def _lose_power(self) -> None:
         self._code = -int(signal.SIGKILL)
-        self._error_seen = True
+        self._error_excused = True  # even if this is only the end of the simulation
         self._kill("lost power")
 
     def _exit(self) -> None:
@@ -175,14 +172,12 @@ class ChildProcess(_Parent):
         self._exited.set()
         self._note_if_gone()
 
-    def _forget(self, child: "ChildProcess") -> None:
-        super()._forget(child)
-        self._note_if_gone()
-
     def _note_if_gone(self) -> None:
         if not self.running and not self._children and not self._gone.is_set():
             self._gone.set()
-            self._parent._forget(self)
+            self._parent._children.remove(self)
+            if isinstance(self._parent, ChildProcess):
+                self._parent._note_if_gone()
 
     def _outcome(self) -> str:
         outcome = super()._outcome()
@@ -194,9 +189,8 @@ class ChildProcess(_Parent):
 
 
 class Programs:
-    def __init__(self, nursery: trio.Nursery) -> None:
+    def __init__(self) -> None:
         self.started: list[ChildProcess] = []
-        self._nursery = nursery
         self._programs: dict[str, tuple[Program, contextvars.Context]] = {}
         self._outside = dict(os.environ)
 
@@ -228,10 +222,10 @@ class Programs:
         streams = _connect(parent, command)
         process = Process(machine.cluster, machine.host, placement)
         child = ChildProcess(parent, command, process, environ, streams)
-        tree = _Tree(child, command, self._nursery)
+        tree = _Tree(child)
         self.started.append(child)
         child._record("start", shlex.join(command.argv))
-        child._start(self._nursery, self.context_for(child, context), partial(child._main, program))
+        child._start(self.context_for(child, context), partial(child._main, program))
         await trio.lowlevel.cancel_shielded_checkpoint()
         return tree
 
@@ -296,11 +290,11 @@ class _Tree:
     stdout: trio.abc.ReceiveStream | None
     stderr: trio.abc.ReceiveStream | None
 
-    def __init__(self, child: ChildProcess, command: Command, nursery: trio.Nursery) -> None:
+    def __init__(self, child: ChildProcess) -> None:
         self._child = child
-        self._nursery = nursery
         self.pid = child.pid
         self.lost_guardian = False
+        command = child._command
         stdin, stdout, stderr = (stream.device for stream in child._streams)
         self.stdin = Writer(stdin) if command.stdin == subprocess.PIPE else None
         self.stdout = _Output(stdout) if command.stdout == subprocess.PIPE else None
@@ -328,7 +322,7 @@ class _Tree:
         if self._child._frozen:
             self._child.send_signal(signal.SIGCONT)
         for output in self._outputs:
-            self._nursery.start_soon(output.collect)
+            self._child._nursery.start_soon(output.collect)
 
     def kill(self) -> None:
         for each in list(self._child._family()):

@@ -30,12 +30,13 @@ class Node(_Parent, Generic[T]):
         self,
         rank: int | Literal["auto"],
         process: Process,
+        nursery: trio.Nursery,
         *,
         on_its_host: list["Node[object]"],
         on_entry: Callable[["Node[object]", str], None],
         abort: Callable[[BaseException], None],
     ) -> None:
-        super().__init__(process, {**os.environ, **process.environ}, abort)
+        super().__init__(process, {**os.environ, **process.environ}, nursery, abort)
         self._automatic = rank == "auto"
         self._rank = None if rank == "auto" else rank
         self._offered_rank: int | None = None  # It counts only if the assembly completes.
@@ -43,9 +44,8 @@ class Node(_Parent, Generic[T]):
         self._on_its_host = on_its_host  # itself included, until it is replaced
         self._on_entry = on_entry
         process.on_event = self._observe
-        self._replaced = False  # since its end, a later node has started on its machine
-        self._inside: str | None = None  # the id of the assembly whose block is running
-        self._unwinding = False
+        self._assembly = ""  # the id of the one that it entered last, if any
+        self._place: Literal["outside", "inside", "unwinding"] = "outside"  # as to that block
         self._watcher: Callable[[Event | None], None] = lambda _: None  # `None` is the exit.
 
     @property
@@ -59,7 +59,7 @@ class Node(_Parent, Generic[T]):
     @property
     def unwinding(self) -> bool:
         """Whether it knows that its replica has ended, and has yet to leave that block."""
-        return self._unwinding
+        return self._place == "unwinding"
 
     def __repr__(self) -> str:
         return f"<Node: {self}>"
@@ -81,7 +81,7 @@ class Node(_Parent, Generic[T]):
         await self._done.wait()
         if self._fate is not None:
             raise NodeCrashed(f"{self} {self._fate}") from self._error
-        self._error_seen = True
+        self._error_excused = True
         if self._error is not None:
             raise self._error
         return self._result
@@ -90,7 +90,6 @@ class Node(_Parent, Generic[T]):
         """Kill the process: peers see its connections end. Does nothing if it has ended."""
         if self.running:
             self._record("crash")
-            self._error_seen = True  # a real process would not have lived to raise
             self._kill("crashed")
 
     def power_off(self) -> None:
@@ -99,26 +98,29 @@ class Node(_Parent, Generic[T]):
         The next `Simulation.start` there boots the machine, which resets the old connections.
         Does nothing if this node has ended and a later one has started there.
         """
-        host = self._process.host
-        if host.powered and not self._replaced:
+        if self._replaced:
+            return
+        if self._process.host.powered:
             self._record("power off")
-            self._cluster.set_power(host, False)
-        for node in self._on_its_host if not self._replaced else ():
+            self._cluster.set_power(self._process.host, False)
+        for node in self._on_its_host:
             if node.running:
-                node._error_seen = True
                 node._kill("lost power")
 
-    def _launch(
-        self, nursery: trio.Nursery, context: contextvars.Context, run: Callable[[], Awaitable[T]]
-    ) -> None:
+    @property
+    def _replaced(self) -> bool:
+        """Whether a later node has started on its machine since it ended."""
+        return self not in self._on_its_host
+
+    def _launch(self, context: contextvars.Context, run: Callable[[], Awaitable[T]]) -> None:
         async def main() -> None:
             self._result = await run()
 
         self._record("start", f"rank {'auto' if self._automatic else self.rank}, pid {self.pid}")
-        self._start(nursery, context, main)
+        self._start(context, main)
 
     def _exit(self) -> None:
-        self._inside, self._unwinding = None, False
+        self._place = "outside"
         super()._exit()
         self._watcher(None)
 
@@ -133,13 +135,14 @@ class Node(_Parent, Generic[T]):
                 if self._automatic:
                     self._rank = None
             case Assembled():
-                self._inside, self._is_spare = event.id, False
+                self._assembly, self._place = event.id, "inside"
+                self._is_spare = False
                 self._take_rank(self._offered_rank or 0)  # A single node does not even listen.
                 self._on_entry(self, event.id)
-            case Ended() if self._inside:
-                self._inside, self._unwinding = None, True
+            case Ended() if self._place == "inside":
+                self._place = "unwinding"
             case BlockLeft():
-                self._inside, self._unwinding = None, False
+                self._place = "outside"
         self._watcher(event)
 
     def _take_rank(self, rank: int) -> None:
@@ -156,5 +159,5 @@ class Node(_Parent, Generic[T]):
 
 def is_whole(nodes: Iterable[Node[object]], nnodes: int) -> bool:
     """Whether `nnodes` of these are inside their blocks, in one and the same assembly."""
-    inside = Counter(node._inside for node in nodes if node._inside is not None)
+    inside = Counter(node._assembly for node in nodes if node._place == "inside")
     return max(inside.values(), default=0) >= nnodes

@@ -1,11 +1,15 @@
-"""The life of one simulated process, be it a node or a child: it runs, stops, and dies."""
+"""The life of one simulated process, be it a node or a child: it runs, stops, and dies.
+
+It gets signals as a Python process does on Linux.
+"""
 
 import contextvars
+import errno
 import math
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
 
 import trio
 
@@ -14,25 +18,43 @@ from .._util.groups import leaves
 from .._util.seconds import check_seconds
 from .._util.signals import signal_name
 from ._errors import SimulationError, Unwind, is_ordinary
+from ._network.cluster import os_error
 from ._network.kernel import Process
-from ._signals import Effect, Handlers, check_signal, default_effect
 from ._tasks import Freezer, Interrupter, Killer, Suspendable, calling_line
 from ._threads import Threads, local
 
 # The process that the running code belongs to. Its tasks and threads inherit this.
 resident = contextvars.ContextVar["_Runner | None"]("resident", default=None)
 
+# What signals do to a process that has no receiver for them. The rest end it. Python itself ignores
+# SIGPIPE and SIGXFSZ. SIGCONT wakes a process as it is sent, whether or not there is a receiver,
+# and does nothing more.
+_IGNORED = {
+    signal.SIGCHLD,
+    signal.SIGCONT,
+    signal.SIGURG,
+    signal.SIGWINCH,
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+}
+_STOPPING = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+
 
 class _Runner:
     """What `Node` and `ChildProcess` have in common. Its public members are theirs."""
 
     def __init__(
-        self, process: Process, environ: Mapping[str, str], abort: Callable[[BaseException], None]
+        self,
+        process: Process,
+        environ: Mapping[str, str],
+        nursery: trio.Nursery,
+        abort: Callable[[BaseException], None],
     ) -> None:
         self._process = process
         process.on_refusal = self._refuse
         self._cluster = process.cluster
         self._environ = environ  # what it finds in `os.environ`
+        self._nursery = nursery  # the simulation's
         self._abort = abort
         self._token = trio.lowlevel.current_trio_token()
         self._freezer = Freezer(process)
@@ -40,7 +62,7 @@ class _Runner:
         self._blocked_in = ""  # the call that holds up its event loop, if one does
         self._blocking = trio.CancelScope()  # round that call's wait
         self._clock_readings = 0.0, 0  # the time that it last read, and how often in a row
-        self._handlers = Handlers(self._default_action)
+        self._handlers = _Handlers(self._default_action)
         self._interrupter = Interrupter(lambda: self._freezer.blocker or self._task)
         self._pending: set[int] = set()  # signals that wait for it to thaw
         self._scope = trio.CancelScope(shield=True)  # the network must be cut first
@@ -49,10 +71,9 @@ class _Runner:
         self._fate: str | None = None  # how it was killed
         self._died = False  # It was killed, and not merely stopped as the simulation ended.
         self._error: BaseException | None = None
-        self._error_seen = False
-        self._tolerated = False  # Chaos has let it end with an error that would fail a plain test.
+        self._error_excused = False  # The simulation need not raise it.
         self._children: list[Any] = []  # of `ChildProcess`, until its descendants are gone too
-        self._threads = Threads(self._cluster, self._fail)
+        self._threads = Threads(process, self._freezer, nursery, self._fail)
 
     @property
     def host(self) -> str:
@@ -83,8 +104,7 @@ class _Runner:
             return
         self._record("freeze", f"for {seconds:g} s" if seconds < math.inf else "")
         if not self._frozen:
-            self._freezer.set(frozen=True, blocker=self._freezer.blocker)
-            self._threads.freeze(True)
+            self._freezer.set_frozen(True)
             # Say a task waits for a socket under a deadline, and both data and the deadline come
             # meanwhile. After a blocking call, trio sees the data first. After SIGSTOP it sees
             # the deadline first. Code must survive both, so the seed chooses.
@@ -111,8 +131,8 @@ class _Runner:
 
     def _unfreeze(self) -> None:
         self._process.defer_socket_news(False)
-        self._freezer.set(frozen=False, blocker=self._freezer.blocker)
-        self._threads.freeze(False)
+        self._freezer.set_frozen(False)
+        self._threads.changed.unpark_all()
 
     # Blocking calls
 
@@ -133,12 +153,12 @@ class _Runner:
             raise self._fail(f"blocked outside its tasks, in {where}. That is not simulated")
         self._record("blocked", f"{length}: {where}")
         self._blocked_in = where
-        self._freezer.set(frozen=self._frozen, blocker=task)
+        self._freezer.set_blocker(task)
         try:
             task.coro.wait(self._wait_undisturbed(seconds, event))
         finally:
             self._blocked_in = ""
-            self._freezer.set(frozen=self._frozen, blocker=None)
+            self._freezer.set_blocker(None)
         if not self.running:
             raise Unwind
 
@@ -162,13 +182,13 @@ class _Runner:
         The signal goes to its `trio.open_signal_receiver`, or else has its default effect.
         While it is frozen, all but SIGKILL and SIGCONT wait for it to thaw.
         """
-        check_signal(number)
+        _check_signal(number)
         if not self.running:
             return
         self._record("signal", signal_name(number))
         if number == signal.SIGCONT:
-            self._pending = {n for n in self._pending if default_effect(n) is not Effect.STOP}
-        elif default_effect(number) is Effect.STOP:
+            self._pending -= _STOPPING
+        elif number in _STOPPING:
             self._pending.discard(signal.SIGCONT)
         self._pending.add(int(number))
         self._notice_signal(number)
@@ -190,34 +210,26 @@ class _Runner:
             self._handlers.deliver(number)
 
     def _default_action(self, number: int) -> None:
-        if not self.running:
+        if not self.running or number in _IGNORED:
             return
-        match default_effect(number):
-            case Effect.STOP:
-                self.freeze()
-            case Effect.INTERRUPT if self._task is not None:
-                self._interrupter.interrupt()
-            case Effect.INTERRUPT | Effect.TERMINATE:
-                self._die_of(number)
+        if number in _STOPPING:
+            self.freeze()
+        elif number == signal.SIGINT and self._task is not None:
+            self._interrupter.interrupt()
+        else:
+            self._die_of(number)
 
     def _die_of(self, number: int) -> None:
         self._record("exit", f"was killed by {signal_name(number)}")
-        self._error_seen = True  # a real process would not have lived to raise
         self._kill(f"was killed by {signal_name(number)}")
 
     # Starting and ending
 
-    def _start(
-        self,
-        nursery: trio.Nursery,
-        context: contextvars.Context,
-        main: Callable[[], Awaitable[None]],
-    ) -> None:
+    def _start(self, context: contextvars.Context, main: Callable[[], Awaitable[None]]) -> None:
         # The task belongs to this process from birth, so it can be frozen before its first step.
-        self._threads.nursery = nursery
         context.run(simulated_network.set, self._process)
         context.run(resident.set, self)
-        context.run(lambda: nursery.start_soon(self._run, main, name=str(self)))
+        context.run(lambda: self._nursery.start_soon(self._run, main, name=str(self)))
 
     async def _run(self, main: Callable[[], Awaitable[None]]) -> None:
         self._task = trio.lowlevel.current_task()
@@ -248,11 +260,12 @@ class _Runner:
         if isinstance(self._error, BaseExceptionGroup):
             self._error = self._error.split(KeyboardInterrupt)[1] or self._error
         # The process did live to raise, so a bug in its cleanup must show.
-        self._error_seen = self._error is None or self._interrupter.raised(self._error)
+        self._error_excused = self._error is None or self._interrupter.raised(self._error)
 
     def _kill(self, fate: str) -> None:
         """Its tasks unwind, as they must in trio, but none goes on from where it waits."""
         self._fate, self._died = fate, not self._cluster.closed
+        self._error_excused |= self._died  # A real process would not have lived to raise.
         self._scope.cancel(f"{self} {fate}")
         self._blocking.cancel()
         self._exit()
@@ -264,7 +277,7 @@ class _Runner:
         self._pending.clear()
         self._threads.kill()
         self._unfreeze()  # so that its tasks can be cancelled
-        self._freezer.set(frozen=False, blocker=None)
+        self._freezer.set_blocker(None)
         self._process.exit()
 
     def _outcome(self) -> str:
@@ -274,7 +287,7 @@ class _Runner:
 
     def _unseen_error(self) -> BaseException | None:
         error = self._error
-        if error is None or self._error_seen or self._tolerated:
+        if error is None or self._error_excused:
             return None
         if isinstance(error, SystemExit) and not error.code:
             return None
@@ -305,3 +318,83 @@ def _without_unwinding(error: BaseException) -> BaseException | None:
     if isinstance(error, BaseExceptionGroup) and error.subgroup(Unwind):
         return error.split(Unwind)[1]
     return None if isinstance(error, Unwind) else error
+
+
+# Receiving signals
+
+
+def _check_signal(number: object) -> None:
+    if not isinstance(number, int) or isinstance(number, bool):
+        raise TypeError(f"a signal is a number such as signal.SIGTERM, not {number!r}")
+    if not 0 < number < signal.NSIG:
+        raise ValueError(f"there is no signal number {number}: try signal.SIGTERM")
+
+
+class _Handlers:
+    """Which receiver gets each signal in one process. The one that was opened last wins."""
+
+    def __init__(self, unhandled: Callable[[int], None]) -> None:
+        self._unhandled = unhandled
+        self._receivers: dict[int, _Receiver | None] = {}
+
+    def deliver(self, number: int) -> None:
+        if receiver := self._receivers.get(number):
+            receiver.add(number)
+        else:
+            self._unhandled(number)
+
+    def receive(self, numbers: Iterable[int]) -> Iterator[AsyncIterator[int]]:
+        """The generator behind `trio.open_signal_receiver`. A test compares it with trio's."""
+        earlier = {}
+        for number in numbers:
+            _check_signal(number)
+            if number in (signal.SIGKILL, signal.SIGSTOP):
+                raise os_error(errno.EINVAL)
+            earlier[int(number)] = self._receivers.get(number)
+        if not earlier:
+            raise TypeError("No signals were provided")
+        receiver = _Receiver()
+        self._receivers.update(dict.fromkeys(earlier, receiver))
+        try:
+            yield receiver
+        finally:
+            self._receivers.update(earlier)
+            for number in receiver.close():
+                self.deliver(number)
+
+
+class _Receiver:
+    def __init__(self) -> None:
+        self._unread: dict[int, None] = {}  # A signal that comes twice unread counts once.
+        self._reader = trio.lowlevel.ParkingLot()
+        self._busy = False
+        self._closed = False
+
+    def add(self, number: int) -> None:
+        self._unread[number] = None
+        self._reader.unpark()
+
+    def close(self) -> list[int]:
+        """Return the signals that nobody has read."""
+        self._closed = True
+        return list(self._unread)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        if self._closed:
+            raise RuntimeError("open_signal_receiver block already exited")
+        if self._busy:
+            raise trio.BusyResourceError("only one task can iterate on a signal receiver at a time")
+        self._busy = True
+        try:
+            if self._unread:
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._reader.park()
+        finally:
+            self._busy = False
+        number = next(iter(self._unread))
+        del self._unread[number]
+        return number

@@ -150,7 +150,7 @@ class Simulation:
         self._story = Story(seed, nnodes, self._cluster.recorder, self._cluster.hosts)
         self._make_suspendable = MakeSuspendable(resident)
         trio.lowlevel.add_instrument(self._make_suspendable)
-        self._programs = Programs(nursery)
+        self._programs = Programs()
         self._checks = Checks(self._abort)
         self._nodes: list[Node[object]] = []
         self._current: dict[Host, list[Node[object]]] = {}  # all but those that were replaced
@@ -260,12 +260,11 @@ class Simulation:
             "TRIO_REPLICA_RANK": str(rank),
             "TRIO_REPLICA_NNODES": str(self._nnodes),
         }
-        for earlier in current:
-            earlier._replaced = not earlier.running
         process = Process(self._cluster, machine, environ)
         node = Node[T](
             rank,
             process,
+            self._nursery,
             on_its_host=current,
             on_entry=self._entered,
             abort=self._abort,
@@ -273,7 +272,7 @@ class Simulation:
         current[:] = [*(other for other in current if other.running), node]
         self._nodes.append(node)
         context = self._programs.context_for(node, contextvars.copy_context())
-        node._launch(self._nursery, context, lambda: async_fn(*args))
+        node._launch(context, lambda: async_fn(*args))
         return node
 
     def program(self, name: str, async_fn: Callable[[ChildProcess], Awaitable[int | None]]) -> None:

@@ -1,10 +1,10 @@
 """What the standard streams of a simulated child lead to: a pipe, a file, or nothing."""
 
-import abc
 import codecs
 import contextlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Self
 
@@ -19,7 +19,7 @@ class Device:
 
     def __init__(self) -> None:
         self.changed = trio.lowlevel.ParkingLot()
-        self.readers = self.writers = 0  # how many descriptors are open, in all processes
+        self.open = Counter[type]()  # how many readers and writers it has, in all processes
 
     def read(self, size: int) -> bytes | None:
         """Bytes, `None` if there are none yet, or `b""` at the end."""
@@ -43,14 +43,14 @@ class Pipe(Device):
 
     def read(self, size: int) -> bytes | None:
         if not self._buffer:
-            return None if self.writers else b""
+            return None if self.open[Writer] else b""
         data = bytes(self._buffer[:size])
         del self._buffer[:size]
         self.changed.unpark_all()
         return data
 
     def write(self, data: bytes) -> int:
-        if not self.readers:
+        if not self.open[Reader]:
             raise BrokenPipeError("Broken pipe")
         room = PIPE_BUFFER - len(self._buffer)
         if not room or room < len(data) <= _ATOMIC_WRITE:
@@ -60,7 +60,7 @@ class Pipe(Device):
         return min(room, len(data))
 
     def has_room(self) -> bool:
-        return not self.readers or len(self._buffer) < PIPE_BUFFER
+        return not self.open[Reader] or len(self._buffer) < PIPE_BUFFER
 
 
 class Console(Device):
@@ -100,11 +100,7 @@ class _Descriptor(trio.abc.AsyncResource):
         self.device = device
         self._closed = False
         self._busy = False
-        self._count(+1)
-
-    @abc.abstractmethod
-    def _count(self, change: int) -> None:
-        """Add to the device's count of readers, or of writers."""
+        device.open[type(self)] += 1
 
     def duplicate(self) -> Self:
         return type(self)(Device() if self._closed else self.device)
@@ -112,9 +108,9 @@ class _Descriptor(trio.abc.AsyncResource):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._count(-1)
+            self.device.open[type(self)] -= 1
             self.device.changed.unpark_all()
-            if not self.device.readers and not self.device.writers:
+            if not self.device.open.total():
                 self.device.release()
 
     async def aclose(self) -> None:
@@ -143,9 +139,6 @@ class _Descriptor(trio.abc.AsyncResource):
 
 
 class Reader(_Descriptor, trio.abc.ReceiveStream):
-    def _count(self, change: int) -> None:
-        self.device.readers += change
-
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and max_bytes < 1:
             raise ValueError("max_bytes must be integer >= 1")
@@ -157,9 +150,6 @@ class Reader(_Descriptor, trio.abc.ReceiveStream):
 
 
 class Writer(_Descriptor, trio.abc.SendStream):
-    def _count(self, change: int) -> None:
-        self.device.writers += change
-
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         rest = bytes(memoryview(data))
         with self._in_use():

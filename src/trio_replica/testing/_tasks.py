@@ -93,7 +93,13 @@ class Freezer(trio.abc.Instrument):
         self._process = process
         self._postponed: list[Callable[[], None]] = []
 
-    def set(self, *, frozen: bool, blocker: Task | None) -> None:
+    def set_frozen(self, frozen: bool) -> None:
+        self._change(frozen, self.blocker)
+
+    def set_blocker(self, task: Task | None) -> None:
+        self._change(self.frozen, task)
+
+    def _change(self, frozen: bool, blocker: Task | None) -> None:
         if self.frozen or self.blocker:
             trio.lowlevel.remove_instrument(self)
             # They all become ready at once, so the scheduler shuffles them like any other batch.

@@ -19,8 +19,8 @@ import outcome
 import trio
 
 from ._errors import Unwind
-from ._network.cluster import Cluster
-from ._tasks import calling_line
+from ._network.kernel import Process
+from ._tasks import Freezer, calling_line
 
 Deliver = Callable[[outcome.Outcome[object]], object]
 
@@ -38,41 +38,40 @@ local = _Local()
 
 
 class Threads:
-    nursery: trio.Nursery  # the simulation's
-
-    def __init__(self, cluster: Cluster, fail: Callable[[str], Exception]) -> None:
-        self.cluster = cluster
+    def __init__(
+        self,
+        process: Process,
+        freezer: Freezer,
+        nursery: trio.Nursery,
+        fail: Callable[[str], Exception],
+    ) -> None:
+        self.process = process
         self.fail = fail
         self.workers: dict[Worker, None] = {}
         self.limiter = trio.CapacityLimiter(_DEFAULT_LIMIT)
-        self.dead = False
-        self._frozen = False
-        self._changed = trio.lowlevel.ParkingLot()
+        self.changed = trio.lowlevel.ParkingLot()  # The process has thawed, or a thread has ended.
+        self._freezer = freezer
+        self._nursery = nursery
 
     def start(self, fn: Callable[[], object], deliver: Deliver, name: str | None = None) -> None:
         """The same as `trio.lowlevel.start_thread_soon`."""
         worker = Worker(self, fn, deliver, name)
         self.workers[worker] = None
         # With no context the task belongs to no process, so it goes on while the loop is blocked.
-        contextvars.Context().run(self.nursery.start_soon, self._drive, worker)
-
-    def freeze(self, frozen: bool) -> None:
-        self._frozen = frozen
-        self._changed.unpark_all()
+        contextvars.Context().run(self._nursery.start_soon, self._drive, worker)
 
     def kill(self) -> None:
-        self.dead = True
         for worker in self.workers:
             worker.interruptible.cancel()
 
     async def thawed(self) -> None:
-        while self._frozen:
-            await self._changed.park()
+        while self._freezer.frozen:
+            await self.changed.park()
 
     async def ended(self) -> None:
         with trio.CancelScope(shield=True):
             while self.workers:
-                await self._changed.park()
+                await self.changed.park()
 
     async def _drive(self, worker: "Worker") -> None:
         try:
@@ -80,7 +79,7 @@ class Threads:
                 await worker.drive()
         finally:
             del self.workers[worker]
-            self._changed.unpark_all()
+            self.changed.unpark_all()
 
 
 class Worker:
@@ -133,7 +132,7 @@ class Worker:
         self._end_turn(run)
 
     def check_alive(self) -> None:
-        if self._threads.dead or self._lost:
+        if self._lost or not self._threads.process.alive:
             raise Unwind
 
     def _main(self) -> None:
@@ -154,7 +153,7 @@ class Worker:
 
     async def drive(self) -> None:
         threads = self._threads
-        await trio.sleep(threads.cluster.random.uniform(*_START_SECONDS))
+        await trio.sleep(threads.process.cluster.random.uniform(*_START_SECONDS))
         await threads.thawed()
         # Only the `finally` clauses of a dead process may still use a thread, as to close a file.
         if self.interruptible.cancel_called:
@@ -162,7 +161,7 @@ class Worker:
             return
         self._thread.start()
         while request := self._give_turn():
-            if threads.dead:
+            if not threads.process.alive:
                 self.interruptible.cancel()
             await request()
             await threads.thawed()

@@ -38,7 +38,7 @@ from .._node import Node, is_whole
 from .._trace import Trace
 from . import steps
 from .plan import Fault, Plan
-from .steps import ChaosResult, ChaosStep, Finding, StepKind
+from .steps import ChaosResult, ChaosStep, Finding, Script, StepKind
 
 USUAL_RECOVERY = 600
 
@@ -52,6 +52,9 @@ _PROOF_OF_HEALTH = 1.5  # A replica that lasts this long without a fault was not
 # Waking only to look round must not coincide with a node's timers, which like round numbers. One
 # more ready task changes how trio shuffles the rest, and a plain test would not wake then.
 _ODD_MOMENT = 0.000037
+
+# What faults overlap on: the name of a rank's machine, or the links, which `heal()` mends as one.
+_Breakable = int | Literal["links"]
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,9 +124,7 @@ class Verbs(Protocol):
 
 class Driver:
     def __init__(self, sim: Verbs, settings: Settings, plan: Plan) -> None:
-        self.steps: list[ChaosStep] = []
         self.landed: dict[int, float] = {}  # by index in the plan, in seconds from the beginning
-        self.finding: Finding | None = None
         self._sim = sim
         self._settings = settings
         self._plan = plan
@@ -135,18 +136,19 @@ class Driver:
         self._alarm = trio.CancelScope()
         self._awaiting_cue = {index for index, fault in enumerate(plan.faults) if fault.cue}
         self._done = False
+        self._steps: list[ChaosStep] = []
+        self._finding: Finding | None = None
 
         self._nodes: dict[int, Node[object]] = {}
         self._delays = [itertools.cycle(plan.replacement_delays) for _ in plan.starts]
         self._outages: dict[Node[object], float] = {}  # how long a victim stays away
         self._terminated: list[Node[object]] = []  # They were sent SIGTERM.
-        self._bad_links = 0
-        self._bad_names = Counter[int]()
+        self._tolerated: set[Node[object]] = set()  # Their errors would fail a plain test.
+        self._unmended = Counter[_Breakable]()  # how many faults still hold on each
         self._calm = False
 
         self._exercised = Counter[str]()
         self._seats: dict[int | None, str] = {}  # the host that last had each rank
-        self._assembly_of: dict[Node[object], str] = {}  # the one that each entered last
         self._opened: set[Node[object]] = set()  # These have begun to open a replica.
         # How the latest replica ended. After a SIGTERM, a good ending only made way.
         self._job: Literal["unfinished", "evicted", "done"] = "unfinished"
@@ -177,12 +179,22 @@ class Driver:
                     heapq.heappop(self._agenda)[2]()
         finally:
             self._done = True
-        if self.finding:
-            raise self.finding.error
+        if self._finding:
+            raise self._finding.error
         nodes = tuple(node for _, node in sorted(self._nodes.items()))
-        self._exercised.update(step.kind for step in self.steps)
+        self._exercised.update(step.kind for step in self._steps)
         self._exercised["node started again"] = self._exercised["start"] - len(nodes)
-        return ChaosResult(nodes, tuple(self.steps), self._exercised)
+        return ChaosResult(nodes, tuple(self._steps), self._exercised)
+
+    def script(self, *, returned: bool) -> Script | None:
+        """The run as lines of a plain test, if there are any. Call this as `run` ends."""
+        if self._finding and not self._finding.lines:
+            return None
+        if self._finding:
+            until, ending = self._finding.time, self._finding.lines
+        else:
+            until, ending = trio.current_time() if returned else steps.after_this_moment(), ()
+        return Script(self._began, self._steps, self._tolerated, until, ending)
 
     def _after(self, seconds: float, action: Callable[..., None], *args: object) -> None:
         now = trio.current_time()
@@ -205,13 +217,13 @@ class Driver:
 
     def _did(self, kind: StepKind, **details: Any) -> None:
         step = ChaosStep(time=trio.current_time(), kind=kind, **details)
-        self.steps.append(step)
+        self._steps.append(step)
         if self._settings.on_step is not None:
             self._settings.on_step(step)
 
     def _fail(self, finding: Finding) -> None:
         if not self._done:
-            self.finding, self._done = finding, True
+            self._finding, self._done = finding, True
             self._alarm.cancel()
 
     # Being the scheduler
@@ -230,7 +242,9 @@ class Driver:
         error = node._error if node._fate is None else None
         if error is not None and not self._is_expected(error):
             return self._fail(steps.raised(node, error))
-        node._tolerated = node._unseen_error() is not None
+        if node._unseen_error() is not None:
+            node._error_excused = True
+            self._tolerated.add(node)
         returned = node._fate is None and (error is None or _is_a_good_end(error))
         if returned and self._is_finished(node):
             self._finished.add(rank)
@@ -300,7 +314,6 @@ class Driver:
             self._has_recovered |= self._calm and self._job == "done"  # a job of many replicas
             self._job = "unfinished"
             self._exercised["assembly"] += 1
-        self._assembly_of[node] = id
         self._exercised["change of seat"] += self._seats.get(node.rank, node.host) != node.host
         self._seats[node.rank] = node.host
         if self._calm:
@@ -309,10 +322,10 @@ class Driver:
 
     def _ended(self, node: Node[object], kind: EndingKind, rank: int) -> None:
         if self._settings.leave_within is not None:
-            check = partial(self._check_that_it_left, node, self._assembly_of[node])
-            self._after(self._settings.leave_within + _ODD_MOMENT, check)
+            wait = self._settings.leave_within + _ODD_MOMENT
+            self._after(wait, self._check_that_it_left, node, node._assembly)
         if kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
-            members = self._sim._entrants[self._assembly_of[node]]
+            members = self._sim._entrants[node._assembly]
             if self._job == "unfinished":
                 self._job = "done" if set(members).isdisjoint(self._terminated) else "evicted"
         elif kind is EndingKind.SILENT and not self._silence_is_excused:
@@ -322,7 +335,7 @@ class Driver:
                 self._fail(steps.went_silent(rank))
 
     def _check_that_it_left(self, node: Node[object], id: str) -> None:
-        if not node.unwinding or self._assembly_of[node] != id:
+        if not node.unwinding or node._assembly != id:
             return
         # A frozen node cannot leave, so its time counts from the thaw.
         limit = self._settings.leave_within or 0
@@ -342,7 +355,7 @@ class Driver:
     def _inject(self, index: int) -> None:
         if self._calm or len(self._finished) == len(self._ranks):
             return
-        fault, before = self._plan.faults[index], len(self.steps)
+        fault, before = self._plan.faults[index], len(self._steps)
         if fault.by_seat:
             host = self._seats.get(fault.rank, f"node{fault.rank}")
             rank = int(host.removeprefix("node"))
@@ -353,7 +366,7 @@ class Driver:
             self._break_name(fault)
         elif (node := self._nodes.get(fault.rank)) and node.running:
             self._hit(node, fault)
-        if len(self.steps) > before:
+        if len(self._steps) > before:
             self.landed[index] = trio.current_time() - self._began
 
     def _hit(self, node: Node[object], fault: Fault) -> None:
@@ -385,48 +398,44 @@ class Driver:
             latency, rate = fault.latency, fault.bytes_per_second
             self._sim.slow(*sides, latency=latency, bytes_per_second=rate)
             self._did("slow", sides=sides, latency=latency, bytes_per_second=rate)
-        self._bad_links += 1
-        self._after(fault.seconds, self._mend_links)
-
-    def _mend_links(self) -> None:
-        """`heal()` mends all links at once, so faults that overlap end with the last of them."""
-        self._bad_links -= 1
-        if not self._bad_links and not self._calm:
-            self._heal()
-
-    def _heal(self) -> None:
-        self._sim.heal()
-        self._did("heal")
+        self._unmended["links"] += 1
+        self._after(fault.seconds, self._end_fault, "links")
 
     def _break_name(self, fault: Fault) -> None:
         rank, delay = fault.rank, fault.latency or 0
         self._sim.dns(f"node{rank}", self._machine(rank) if fault.answers else None, delay=delay)
         self._did_to_name(rank, "dns", latency=delay, answers=fault.answers)
-        self._bad_names[rank] += 1
-        self._after(fault.seconds, self._mend_name, rank)
+        self._unmended[rank] += 1
+        self._after(fault.seconds, self._end_fault, rank)
 
-    def _mend_name(self, rank: int) -> None:
-        self._bad_names[rank] -= 1
-        if not self._bad_names[rank] and not self._calm:
-            self._restore_name(rank)
+    def _end_fault(self, broken: _Breakable) -> None:
+        """Faults that overlap end with the last of them."""
+        self._unmended[broken] -= 1
+        if not self._unmended[broken] and not self._calm:
+            self._mend(broken)
 
-    def _restore_name(self, rank: int) -> None:
-        self._sim.dns(f"node{rank}", self._machine(rank))
-        self._did_to_name(rank, "restore_dns")
+    def _mend(self, broken: _Breakable) -> None:
+        if broken == "links":
+            self._sim.heal()
+            self._did("heal")
+        else:
+            self._sim.dns(f"node{broken}", self._machine(broken))
+            self._did_to_name(broken, "restore_dns")
 
     # Recovering
 
     def _heal_all(self) -> None:
         self._calm = True
-        self._heal()
-        for rank in sorted(+self._bad_names):
-            self._restore_name(rank)
+        self._mend("links")
+        for rank in self._ranks:
+            if self._unmended[rank]:
+                self._mend(rank)
         for rank in self._ranks:
             if (node := self._nodes.get(rank)) and node._frozen:
                 node.thaw()
                 self._did_to(node, "thaw")
             self._start(rank)
-        for id in dict.fromkeys(node._inside for node in self._nodes.values()):
+        for id in dict.fromkeys(node._assembly for node in self._nodes.values()):
             self._after(self._proof - _ODD_MOMENT, self._accept_if_it_lasted, id)
         self._after(self._settings.recovery or USUAL_RECOVERY, self._give_up)
         self._end_if_recovered()
@@ -434,8 +443,8 @@ class Driver:
     def _stopping(self) -> list[Node[object]]:
         return [node for node in self._terminated if node.running]
 
-    def _accept_if_it_lasted(self, id: str | None) -> None:
-        members = [node for node in self._nodes.values() if node._inside == id]
+    def _accept_if_it_lasted(self, id: str) -> None:
+        members = [node for node in self._nodes.values() if node._assembly == id]
         self._has_recovered |= is_whole(members, self._sim.nnodes) and not self._stopping()
         self._end_if_recovered()
 

@@ -79,15 +79,14 @@ async def run_chaos(
         nodes = tuple(node for _, node in sorted(namespace["nodes"].items()))
         return ChaosResult(nodes, tuple(substitute.steps))
 
-    driver, began, result = Driver(sim, settings, substitute), trio.current_time(), None
+    driver, result = Driver(sim, settings, substitute), None
     try:
         result = await driver.run()
         exercised.update(result._exercised)
         return result
     finally:
-        finding, latest = driver.finding, None
-        if finding is None or finding.lines:
-            script = Script(began, trio.current_time(), driver.steps, finding, cut_short=not result)
+        latest = None
+        if script := driver.script(returned=result is not None):
             timescale = settings.timescale
             latest = Entry(number, sim.seed, substitute, timescale, driver.landed, script, caller)
 
@@ -163,10 +162,6 @@ class Shrunk(NamedTuple):
     faults: int | None  # `None` if the failure did not come back
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 class Search:
     """`rerun` runs the test and returns its error. It calls chaos `earlier_calls` times first."""
 
@@ -179,7 +174,6 @@ class Search:
         self._deadline = monotonic() + seconds
         self._longest_run = 0.0
         self._failures = [failed]  # Each is smaller or plainer than the one before.
-        self._tried: set[Plan] = set()
 
     @property
     def _best(self) -> Entry:
@@ -194,29 +188,28 @@ class Search:
                 "an earlier run leaves behind?",
                 None,
             )
-        finished = True
-        try:
-            while self._try_any(_fewer(self._best)) or self._try_any(_plainer(self._best)):
-                pass
-        except _OutOfTime:
-            finished = False
+        finished = self._shrink()
         for entry in itertools.islice(reversed(self._failures), 3):
             if self._fails(entry.script):
                 return _describe(entry, first, finished, confirmed=True)
         return _describe(self._best, first, finished, confirmed=False)
 
-    def _try_any(self, plans: Iterator[Plan]) -> bool:
-        for plan in plans:
-            if plan == self._best.plan or plan in self._tried:
-                continue
-            # Leave time for this run, and for confirming the result.
-            if monotonic() + 2 * self._longest_run > self._deadline:
-                raise _OutOfTime
-            self._tried.add(plan)
-            if self._fails(plan) and latest and latest.plan is plan:
-                self._failures.append(latest)
+    def _shrink(self) -> bool:
+        """Start afresh from each smaller plan that fails. Returns `False` if time ran out."""
+        tried: set[Plan] = set()
+        while True:
+            for plan in itertools.chain(_fewer(self._best), _plainer(self._best)):
+                if plan == self._best.plan or plan in tried:
+                    continue
+                # Leave time for this run, and for confirming the result.
+                if monotonic() + 2 * self._longest_run > self._deadline:
+                    return False
+                tried.add(plan)
+                if self._fails(plan) and latest and latest.plan is plan:
+                    self._failures.append(latest)
+                    break
+            else:
                 return True
-        return False
 
     def _fails(self, substitute: Plan | Script) -> bool:
         began = monotonic()

@@ -11,8 +11,10 @@ import json
 import linecache
 import math
 from collections import Counter
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+
+import trio
 
 from .._node import Node
 from .plan import KINDS, FaultKind
@@ -105,12 +107,16 @@ def in_words(counts: Mapping[str, int]) -> str:
 class Finding(NamedTuple):
     error: BaseException
     lines: tuple[str, ...]  # `{sim}` stands for the simulation.
-    waits: bool = False  # The lines need no sleep before them.
-    at_a_deadline: bool = True  # As opposed to the instant of something that a node did.
+    time: float  # A plain test sleeps until then, before those lines.
+
+
+def after_this_moment() -> float:
+    """A time to sleep until, for lines that must outlast what a node is doing now."""
+    return math.floor(trio.current_time()) + 1
 
 
 def raised(node: Node[object], error: BaseException) -> Finding:
-    return Finding(error, (f"await {_in_a_script(node.host)}.wait()",), waits=True)
+    return Finding(error, (f"await {_in_a_script(node.host)}.wait()",), -math.inf)
 
 
 def went_silent(rank: int) -> Finding:
@@ -118,7 +124,7 @@ def went_silent(rank: int) -> Finding:
         '"kind=silent" not in str({sim}.trace)',
         f"rank {rank} went silent with no fault to explain it: does it block its event loop?",
     )
-    return finding._replace(at_a_deadline=False)
+    return finding._replace(time=after_this_moment())
 
 
 def ignored_sigterm(node: Node[object]) -> Finding:
@@ -145,7 +151,7 @@ def never_formed(patience: float) -> Finding:
 def never_opened() -> Finding:
     """It has no lines, since no fault is to blame and there is nothing to shrink."""
     message = "no replica assembled, so chaos tested nothing: does the launcher open one?"
-    return Finding(AssertionError(message), ())
+    return Finding(AssertionError(message), (), trio.current_time())
 
 
 def _who(node: Node[object]) -> str:
@@ -153,7 +159,8 @@ def _who(node: Node[object]) -> str:
 
 
 def _assertion(condition: str, message: str, *before: str) -> Finding:
-    return Finding(AssertionError(message), (*before, f'assert {condition}, "{message}"'))
+    lines = *before, f'assert {condition}, "{message}"'
+    return Finding(AssertionError(message), lines, trio.current_time())
 
 
 # Lines of a plain test
@@ -196,20 +203,16 @@ class Script:
     def __init__(
         self,
         began: float,
-        ended: float,
         steps: Sequence[ChaosStep],
-        finding: Finding | None,
-        *,
-        cut_short: bool,
+        tolerated: Collection[Node[object]],
+        ended: float,
+        ending: Sequence[str],
     ) -> None:
+        """After the steps, the lines sleep until `ended`, and go on with `ending`."""
         self.steps = [dataclasses.replace(step, node=None) for step in steps]  # Let the nodes go.
-        self._tolerated = [step.node is not None and step.node._tolerated for step in steps]
+        self._tolerated = [step.node in tolerated for step in steps]
         self._began, self._ended = began, ended
-        self._ending = finding.lines if finding else ()
-        if finding and finding.waits:
-            self._ended = began
-        elif cut_short and not (finding and finding.at_a_deadline):
-            self._ended = math.floor(ended) + 1  # The lines must outlast that moment.
+        self._ending = ending
 
     def lines(self, names: Names) -> list[str]:
         excusing = _EXCUSING if any(self._tolerated) else ()
