@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from ._patching import StandIn, Wrapping
+from ._patching import StandIn, Wrapping, on_nodes
 from ._runner import _Runner, resident
 from ._threads import Deliver, Worker, local
 from ._trio_internals import as_own_task, redirect_answer, thread_hooks
@@ -112,25 +112,25 @@ class _LockStandIn(StandIn):
     __ror__ = __or__
 
 
-def _making(own: Callable[[], object], original: Callable[[], object]) -> object:
-    return lambda: own() if resident.get() else original()
+def _make_lock(process: _Runner) -> Lock:
+    return Lock()
+
+
+def _make_rlock(process: _Runner) -> object:
+    return vars(threading)["_PyRLock"]()  # It is built on `threading._allocate_lock`.
 
 
 # Worker threads
 
 
-def _starting(original: Any) -> object:
-    def start_thread_soon(fn: Callable[[], object], deliver: Deliver, name: str | None) -> None:
-        if process := resident.get():
-            process._threads.start(fn, deliver, name)
-        else:
-            original(fn, deliver, name)
-
-    return start_thread_soon
+def _start_thread(
+    process: _Runner, fn: Callable[[], object], deliver: Deliver, name: str | None
+) -> None:
+    process._threads.start(fn, deliver, name)
 
 
-def _limiting(original: Any) -> object:
-    return lambda: process._threads.limiter if (process := resident.get()) else original()
+def _default_limiter(process: _Runner) -> trio.CapacityLimiter:
+    return process._threads.limiter
 
 
 class _Answer:
@@ -168,7 +168,7 @@ def _calling_back(original: Any) -> object:
 
 STAND_INS = [
     StandIn(time, "sleep", sleep),
-    _LockStandIn(threading, "Lock", lambda process: Lock()),
+    _LockStandIn(threading, "Lock", _make_lock),
     *(
         StandIn(time, clock + unit, partial(_read_clock, clock + unit))
         for clock in ("monotonic", "perf_counter", "time")
@@ -179,9 +179,9 @@ STAND_INS = [
 
 def wrappings() -> Iterator[Wrapping]:
     start, limiter, call_back = thread_hooks()
-    yield *start, _starting
-    yield *limiter, _limiting
-    yield trio.to_thread, "current_default_thread_limiter", _limiting
+    yield *start, on_nodes(_start_thread)
+    yield *limiter, on_nodes(_default_limiter)
+    yield trio.to_thread, "current_default_thread_limiter", on_nodes(_default_limiter)
     yield *call_back, _calling_back
-    yield threading, "_allocate_lock", partial(_making, Lock)  # what a `Condition` waits on
-    yield threading, "_CRLock", partial(_making, vars(threading)["_PyRLock"])
+    yield threading, "_allocate_lock", on_nodes(_make_lock)  # what a `Condition` waits on
+    yield threading, "_CRLock", on_nodes(_make_rlock)

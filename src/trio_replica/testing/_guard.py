@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from ._errors import Unwind
-from ._patching import StandIn, Wrapping
+from ._patching import StandIn, Wrapping, on_nodes
 from ._runner import _Runner, resident
 from ._trio_internals import signal_receiver
 
@@ -29,19 +29,19 @@ _WAITED_FOR_DESCRIPTOR = "waited for a real file descriptor"
 
 # What a node would have done by causing each audit event.
 _OFFENCES = {
-    event: offence
-    for offence, events in {
-        "started a thread": ["_thread.start_joinable_thread"],  # from Python 3.13
-        "started a process": [
-            *("subprocess.Popen", "os.system", "os.posix_spawn"),
-            *("os.fork", "os.forkpty"),
-        ],
-        "replaced the real process": ["os.exec"],
-        "opened a real socket": ["socket.__new__"],
-        "changed os.environ": ["os.putenv", "os.unsetenv"],
-        "sent a real signal": ["os.kill", "os.killpg", "signal.pthread_kill"],
-    }.items()
-    for event in events
+    "_thread.start_joinable_thread": "started a thread",  # from Python 3.13
+    "subprocess.Popen": "started a process",
+    "os.system": "started a process",
+    "os.posix_spawn": "started a process",
+    "os.fork": "started a process",
+    "os.forkpty": "started a process",
+    "os.exec": "replaced the real process",
+    "socket.__new__": "opened a real socket",
+    "os.putenv": "changed os.environ",
+    "os.unsetenv": "changed os.environ",
+    "os.kill": "sent a real signal",
+    "os.killpg": "sent a real signal",
+    "signal.pthread_kill": "sent a real signal",
 }
 
 # The same for the functions that cause none. Names that this platform lacks are skipped.
@@ -99,13 +99,8 @@ def _select(process: _Runner, *args: object) -> object:
     return NotImplemented
 
 
-def _refusing_selector(original: Callable[..., object]) -> object:
-    def select(selector: object, timeout: float | None = None) -> object:
-        if process := resident.get():
-            process._refuse(_WAITED_FOR_DESCRIPTOR)
-        return original(selector, timeout)
-
-    return select
+def _use_selector(process: _Runner, selector: object, timeout: float | None = None) -> None:
+    process._refuse(_WAITED_FOR_DESCRIPTOR)
 
 
 # The real kernel gives a file the real time, by which it would seem older than it is. So we note
@@ -153,13 +148,8 @@ def _reading_own_environ(original: Callable[..., Any]) -> object:
     return read
 
 
-def _receiving_own_signals(original: Callable[..., Iterator[object]]) -> object:
-    def open_signal_receiver(*signals: int) -> Iterator[object]:
-        if process := resident.get():
-            return process._handlers.receive(signals)
-        return original(*signals)
-
-    return open_signal_receiver
+def _open_signal_receiver(process: _Runner, *signals: int) -> Iterator[object]:
+    return process._handlers.receive(signals)
 
 
 STAND_INS = [
@@ -178,7 +168,7 @@ STAND_INS = [
 
 
 def wrappings() -> Iterator[Wrapping]:
-    yield selectors.DefaultSelector, "select", _refusing_selector
-    yield *signal_receiver(), _receiving_own_signals
+    yield selectors.DefaultSelector, "select", on_nodes(_use_selector)
+    yield *signal_receiver(), on_nodes(_open_signal_receiver)
     for name in "__getitem__", "__iter__", "__len__":
         yield type(os.environ), name, _reading_own_environ

@@ -9,9 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-from .._net.seam import simulated_network
 from .._util.text import describe_exception
-from ._network.kernel import Process
+from ._network.kernel import Process, current_process
 from ._patching import Wrapping
 
 _in_handler = ContextVar("in_handler", default=False)  # What a handler writes is no print.
@@ -26,8 +25,8 @@ def wrappings() -> Iterator[Wrapping]:
 
 
 def _speaker() -> Process | None:
-    process = simulated_network.get()
-    return process if isinstance(process, Process) and process.alive else None
+    process = current_process()
+    return process if process and process.alive else None
 
 
 def _recording_logs(call_handlers: Callable[..., None]) -> Callable[..., None]:

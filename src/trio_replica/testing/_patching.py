@@ -53,6 +53,20 @@ class StandIn:
         return hash(self.real)
 
 
+def on_nodes(simulate: Callable[..., object]) -> Callable[[Any], object]:
+    """For a `Wrapping`: on a node, `simulate(process, ...)` is called in the original's place."""
+
+    def wrap(original: Callable[..., object]) -> object:
+        def call(*args: Any, **kwargs: Any) -> object:
+            if process := resident.get():
+                return simulate(process, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    return wrap
+
+
 class _Place(NamedTuple):
     """Somewhere that holds a function, or a tuple of default arguments."""
 

@@ -13,7 +13,6 @@ from typing import Literal, TypeVar, TypeVarTuple
 import trio
 from trio.testing import MockClock
 
-from .._net.seam import simulated_network
 from .._util.seconds import check_seconds
 from .._util.unwinding import protected_context_manager
 from . import _blocking, _guard, _output
@@ -27,7 +26,7 @@ from ._errors import SimulationError
 from ._failure import census, failure_of
 from ._network import hooks as network_hooks
 from ._network.cluster import Cluster, Host, Latency, Path
-from ._network.kernel import Process
+from ._network.kernel import Process, current_process
 from ._node import Node, is_whole
 from ._patching import Patches, StandIn
 from ._report.story import Story
@@ -198,8 +197,8 @@ class Simulation:
         """Add a line to the trace. When a node calls this, the line belongs to its host."""
         if not isinstance(text, str):
             raise TypeError(f"a note is text, not {text!r}")
-        process = simulated_network.get()
-        if not isinstance(process, Process) or process.cluster is not self._cluster:
+        process = current_process()
+        if process is None or process.cluster is not self._cluster:
             self._check_open()
             self._cluster.recorder.add("note", None, None, text)
         elif process.alive:  # The `finally` clauses of a killed process would not have run.
