@@ -184,7 +184,7 @@ class ChildProcess(_Parent):
         return f"returned {self._code}" if outcome == "returned" else outcome
 
     def _record(self, kind: str, text: str = "") -> None:
-        news = ChildNews(self._command.argv[0], self.pid, kind, text)
+        news = ChildNews(self.pid, kind, text, self._command.argv[0])
         self._cluster.recorder.add("child", self.host, None, news)
 
 

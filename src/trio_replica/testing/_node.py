@@ -151,10 +151,9 @@ class Node(_Parent, Generic[T]):
             self._record("seated", f"as rank {rank}")
 
     def _record(self, kind: str, text: str = "") -> None:
-        news = NodeNews(text)
-        news.pid = self.pid
-        news.shares_its_host = len(self._on_its_host) > 1 and kind != "power off"
-        super()._record(kind, news)
+        shares_its_host = len(self._on_its_host) > 1 and kind != "power off"
+        news = NodeNews(self.pid, kind, text, shares_its_host)
+        self._cluster.recorder.add(kind, self.host, None, news)
 
 
 def is_whole(nodes: Iterable[Node[object]], nnodes: int) -> bool:

@@ -311,7 +311,8 @@ class _Runner:
         return error
 
     def _record(self, kind: str, text: str = "") -> None:
-        self._cluster.recorder.add(kind, self.host, None, text)
+        """Add to the trace what has happened to it."""
+        raise NotImplementedError
 
 
 def _without_unwinding(error: BaseException) -> BaseException | None:

@@ -23,13 +23,12 @@ from ._chaos.steps import ChaosResult, ChaosStep
 from ._checks import Checks
 from ._child import ChildProcess, Programs
 from ._errors import SimulationError
-from ._failure import census, failure_of
 from ._network import hooks as network_hooks
 from ._network.cluster import Cluster, Host, Latency, Path
 from ._network.kernel import Process, current_process
 from ._node import Node, is_whole
 from ._patching import Patches, StandIn
-from ._report.story import Story
+from ._report.story import Story, census
 from ._report.timeline import write_timeline
 from ._runner import _Runner, resident
 from ._seeds import ambient_seed, check_seed
@@ -519,30 +518,23 @@ class Simulation:
             self._next_assembly.set()
             self._next_assembly = trio.Event()
 
-    def _mark_end(self, *, test_waits: bool) -> str:
-        """Note who waits for what, before the teardown changes it. The first call counts."""
-        if self._story.end is None:
-            test = self._nursery.parent_task if test_waits else None
-            self._story.mark_end(census(self._everybody, self._nnodes, test))
-        assert self._story.end is not None
-        return self._story.end.census
-
     def _abort(self, error: BaseException) -> None:
-        self._mark_end(test_waits=True)
+        self._story.mark_end(self._everybody, self._nursery.parent_task)
         self._aborted = self._aborted or error
         self._body_scope.cancel("the simulation failed")
 
     def _time_out(self) -> None:
         if not self._cluster.closed:
+            end = self._story.mark_end(self._everybody, self._nursery.parent_task)
             self._overtime = SimulationError(
                 f"the simulation reached max_time={self._max_time:g} s. Who waits for what:\n"
-                + self._mark_end(test_waits=True)
+                + end.census
             )
             self._body_scope.cancel("the simulation reached max_time")
 
     async def _stop(self) -> None:
         self._cluster.closed = True
-        self._mark_end(test_waits=False)
+        self._story.mark_end(self._everybody)
         self._checks.close()
         for process in self._everybody:  # First, so that none lives to see another's end.
             process._scope.cancel("the simulation has ended")
@@ -568,7 +560,7 @@ class Simulation:
         self._nursery.cancel_scope.cancel()
 
     def _failure(self, body_error: BaseException | None) -> BaseException | None:
-        return failure_of(self._story, self._aborted or body_error, self._everybody, self._overtime)
+        return self._story.conclude(self._aborted or body_error, self._everybody, self._overtime)
 
 
 def _reversed(paths: list[Path]) -> list[Path]:

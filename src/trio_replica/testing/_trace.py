@@ -102,19 +102,28 @@ class Naming:
         return f"{self.name} {answer}" + (f", after {self.delay:g} s" if self.delay else "")
 
 
-class NodeNews(str):
-    """The text of what happened to a node. It says which node, since a machine may have several."""
-
-    pid: int
-    shares_its_host: bool
-
-
 @dataclasses.dataclass(frozen=True, slots=True)
-class ChildNews:
-    name: str
+class News:
+    """What happened to a process. It says which, since a machine may have several."""
+
     pid: int
     kind: str
     text: str
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class NodeNews(News):
+    shares_its_host: bool
+
+    def __str__(self) -> str:
+        if self.shares_its_host and not self.text.endswith(f"pid {self.pid}"):
+            return f"{self.text} (pid {self.pid})".lstrip()
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ChildNews(News):
+    name: str
 
     def __str__(self) -> str:
         return f"{self.name} (pid {self.pid}): {self.kind} {self.text}".rstrip()
@@ -217,8 +226,6 @@ def texts(what: object) -> list[str]:
             return lines
         case Event():
             return [_describe(what)]
-        case NodeNews(shares_its_host=True) if not what.endswith(f"pid {what.pid}"):
-            return [f"{what} (pid {what.pid})".lstrip()]
         case _:
             return [str(what)]
 

@@ -24,7 +24,7 @@ from ..._events import (
     Waiting,
 )
 from ..._util.text import describe_exception, name_ranks
-from .._trace import ChildNews, Links, Naming, NodeNews, Record, shorten, texts
+from .._trace import ChildNews, Links, Naming, News, NodeNews, Record, shorten, texts
 
 _LONGEST_HEADLINE = 300
 _MOST_NAMES = 8  # on the larger side of a partition or a slow link
@@ -83,9 +83,9 @@ def sentence(record: Record) -> str:
                 f"restart {event.restart} of {event.max_restarts}, in {event.delay:.1f} s, "
                 f"after {describe_exception(event.error).partition(':')[0]}"
             )
-        case ChildNews(name, pid, "start", command):
+        case ChildNews(pid, "start", command):
             return f"started child {command} (pid {pid})"
-        case ChildNews(name, pid, kind, text):
+        case ChildNews(pid, kind, text, name):
             return _join(f"child {name} (pid {pid})", _VERBS.get(kind, kind), text)
         case Links() as links:
             return _say_links(links)
@@ -167,7 +167,7 @@ def find_spans(landmarks: Iterable[Record]) -> list[Span]:
                 begin("power off")
             case "freeze", _:
                 begin("freeze", node)
-            case "blocked", str(text):  # A blocking call says how long it will take.
+            case "blocked", NodeNews(text=text):  # A blocking call says how long it will take.
                 if length := re.match(r"for (\d\S*) s", text):
                     until = record._replace(time=record.time + float(length[1]))
                     spans.append(Span("freeze", record, until))
@@ -227,7 +227,7 @@ def first_cause(landmarks: Sequence[Record], nnodes: int) -> Record | None:
                 hosts[rank] = host
             case Listening() if record.host:
                 hosts[0] = record.host
-            case NodeNews(pid=pid) as text if pid in spares and not text.startswith("raised"):
+            case NodeNews(pid=pid, text=text) if pid in spares and not text.startswith("raised"):
                 lesser = record if is_fault(record) else lesser
                 continue
             case Assembled(id=id):
@@ -239,7 +239,7 @@ def first_cause(landmarks: Sequence[Record], nnodes: int) -> Record | None:
                 continue
             case ChildNews(kind="exit", pid=pid) if pid in stopping:
                 continue
-            case str(text) if whole and record.kind == "exit" and text.startswith(_TURNED_AWAY):
+            case NodeNews(kind="exit", text=text) if whole and text.startswith(_TURNED_AWAY):
                 continue  # A replica that is running loses nothing by a misfit.
         if _is_blow(record) or is_symptom(record):
             if began is None or whole:
@@ -264,18 +264,18 @@ def is_fault(record: Record) -> bool:
 
 def is_symptom(record: Record) -> bool:
     """Whether this is a verdict, or a process that came to a bad end."""
-    match record.kind, record.what:
-        case "event", Ended(ending):
+    match record.what:
+        case Ended(ending):
             return ending.kind not in (EndingKind.FINISHED, EndingKind.SHUTDOWN)
-        case ("exit", str(text)) | ("child", ChildNews(kind="exit", text=text)):
+        case News(kind="exit", text=text):
             return text not in _GOOD_ENDS and not text.startswith("raised NotNeeded")
     return False
 
 
 def _is_blow(record: Record) -> bool:
     """Whether this is a fault that is meant to end something."""
-    match record.kind, record.what:
-        case ("signal", str(name)) | ("child", ChildNews(kind="signal", text=name)):
+    match record.what:
+        case News(kind="signal", text=name):
             return name in ("SIGKILL", "SIGTERM", "SIGINT")
     return record.kind in ("crash", "power off")
 

@@ -1,15 +1,26 @@
-"""What is kept of a simulation to tell about it, and the report that a failure carries."""
+"""What is kept of a simulation to tell about it, and what it says if it fails.
+
+That is which exception comes out, and the report that it carries.
+"""
 
 import contextlib
 import dataclasses
 import shlex
 import sys
+import traceback
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 
+from trio.lowlevel import Task
+
 from ..._events import Arrived, Joined, Listening, Waiting
-from ..._util.text import printable
+from ..._util.groups import leaves
+from ..._util.text import describe_exception, printable
+from .._errors import SimulationError
+from .._node import Node
+from .._runner import _Runner
+from .._tasks import family, waiting_at
 from .._trace import Record, Recorder, TraceEntry, entries, fold, shorten
 from .meaning import first_cause, headline, is_symptom
 
@@ -38,7 +49,7 @@ class Story:
         self.test: str | None = None  # pytest's name for it
         self.end: End | None = None
         self.failure: str | None = None
-        self.culprits: Collection[int] = ()  # the pids of the processes whose exceptions failed it
+        self._culprits: Collection[int] = ()  # the pids of those whose exceptions failed it
         self._note: str | None = None
         if (latest := _latest.get()) is not None:
             latest.append(self)
@@ -46,8 +57,33 @@ class Story:
         if plugin := sys.modules.get("_trio_replica_pytest.failures"):
             plugin.simulation_opened(self)
 
-    def mark_end(self, census: str) -> None:
-        self.end = End(self.recorder.next_number(), self.recorder.elapsed(), census)
+    def mark_end(self, nodes: Sequence[_Runner], test: Task | None = None) -> End:
+        """Note who waits for what, before the teardown changes it. The first call counts."""
+        if self.end is None:
+            waits = census(nodes, self.nnodes, test)
+            self.end = End(self.recorder.next_number(), self.recorder.elapsed(), waits)
+        return self.end
+
+    def conclude(
+        self,
+        error: BaseException | None,
+        nodes: Sequence[_Runner],
+        overtime: SimulationError | None,
+    ) -> BaseException | None:
+        """What the simulation raises, if anything, with the report as its first note."""
+        failure = _choose(error, nodes, overtime)
+        if failure is not None:
+            raised = set(map(id, leaves(failure)))
+            self.failure = describe_exception(failure)
+            self._culprits = {
+                node.pid
+                for node in nodes
+                if node._error and (node._unseen_error() or id(leaves(node._error)[0]) in raised)
+            }
+            # The error for `max_time` says who waits for what in its own message.
+            assert self.end is not None
+            self.attach(failure, census=overtime is None or self.end.census not in str(overtime))
+        return failure
 
     def before_end(self, records: list[Record]) -> list[Record]:
         end = self.end
@@ -56,7 +92,7 @@ class Story:
     def cause(self) -> Record | None:
         landmarks = self.before_end(self.recorder.landmarks())
         for index, record in enumerate(landmarks):
-            if record.actor in self.culprits and is_symptom(record) and _is_own_exit(record):
+            if record.actor in self._culprits and is_symptom(record) and _is_own_exit(record):
                 del landmarks[index + 1 :]  # What came after the exception cannot explain it.
                 break
         return first_cause(landmarks, self.nnodes)
@@ -126,6 +162,62 @@ def reporting() -> Iterator[None]:
         raise
     finally:
         _latest.reset(token)
+
+
+def census(nodes: Sequence[_Runner], nnodes: int, test: Task | None = None) -> str:
+    lines = []
+    if test is not None and (wait := waiting_at(test)):
+        lines.append(f"the test: {wait}")
+    for node in nodes:
+        if node._task is not None:
+            tasks = (task for task in family(node._task) if task is not node._freezer.blocker)
+            waits = sorted(filter(None, map(waiting_at, tasks)))
+            waits = node._blocking_calls() + waits
+            state = " is frozen" if node._frozen else ""
+            if not state and isinstance(node, Node) and node._is_spare and node.rank is not None:
+                state = " is a spare"  # Its seat was given away before it came.
+            lines.append(f"{node}{state}: {'; '.join(dict.fromkeys(waits)) or 'in library code'}")
+        elif node._frozen:
+            lines.append(f"{node} is frozen, and has yet to run")
+        elif isinstance(node, Node) and not node._replaced:
+            lines.append(f"{node} {printable(node._outcome())}")
+    lines += _never_started([node for node in nodes if isinstance(node, Node)], nnodes)
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _never_started(nodes: Sequence[Node[object]], nnodes: int) -> list[str]:
+    fixed = {node.rank for node in nodes if not node._automatic}
+    if not (automatic := sum(node._automatic for node in nodes)):
+        return [f"rank {rank} was never started" for rank in range(nnodes) if rank not in fixed]
+    started = len(fixed) + automatic
+    return [f"only {started} of {nnodes} nodes were started"] if started < nnodes else []
+
+
+def _choose(
+    failure: BaseException | None, nodes: Sequence[_Runner], overtime: SimulationError | None
+) -> BaseException | None:
+    """Choose the exception nearest to the cause, and note the others on it.
+
+    That is `failure` if there is one, then the nodes' own exceptions, and last `overtime`.
+    """
+    unseen = {error: node for node in nodes if (error := node._unseen_error())}
+    if failure is None and len(unseen) > 1:
+        failure = BaseExceptionGroup("exceptions in nodes that nobody waited for", list(unseen))
+        for error, node in unseen.items():
+            error.add_note(f"Raised in {node}.")
+        unseen = {}
+    failure = failure or next(iter(unseen), overtime)
+    if failure is None:
+        return None
+    for error, node in unseen.items():
+        if error is failure:
+            failure.add_note(f"Raised in {node}.")
+        else:
+            story = "".join(traceback.format_exception(error))
+            failure.add_note(f"Nobody waited for {node}, which raised:\n{story}")
+    if overtime not in (None, failure):
+        failure.add_note(f"Also, {overtime}")
+    return failure
 
 
 def _line(entry: TraceEntry, marked: TraceEntry | None) -> str:
