@@ -192,8 +192,10 @@ class Driver:
             return None
         if self._finding:
             until, ending = self._finding.time, self._finding.lines
-        else:
-            until, ending = trio.current_time() if returned else steps.after_this_moment(), ()
+        elif returned:
+            until, ending = trio.current_time(), ()
+        else:  # Something else failed the test, and the lines must get that far too.
+            until, ending = steps.after_this_moment(), ()
         return Script(self._began, self._steps, self._tolerated, until, ending)
 
     def _after(self, seconds: float, action: Callable[..., None], *args: object) -> None:
