@@ -20,8 +20,8 @@ T = TypeVar("T", covariant=True)
 class Node(_Parent, Generic[T]):
     """A simulated process, from `Simulation.start`. A restart is a new node.
 
-    A node that is killed is cut off from the network and then cancelled. So its `finally` clauses
-    run, but nothing that they send reaches a peer. Its children are killed whenever it ends.
+    A node that is killed never gets past the `await` or sleep where it was. Its `finally` clauses
+    run, but they can reach no peer and change no file. Its children are killed whenever it ends.
     """
 
     _result: T

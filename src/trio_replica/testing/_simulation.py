@@ -470,6 +470,10 @@ class Simulation:
     def _everybody(self) -> list[_Runner]:
         return [*self._nodes, *self._programs.started]
 
+    def _disturbed_until(self) -> float:
+        """When the last fault ended that can make a healthy rank seem silent."""
+        return max(self._cluster.broken_until(), *(each._thaw_at for each in self._everybody))
+
     def _check_open(self) -> None:
         if self._cluster.closed:
             raise trio.ClosedResourceError("the simulation has ended")

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import signal
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -449,6 +450,34 @@ def test_an_assembly_that_straddles_the_healing_is_no_finding():
 
     leader, worker = testing.run(story, 20, seed=0)
     assert len(testing.run(story, (leader + worker) / 2, seed=0)) == 2
+
+
+@pytest.mark.parametrize("kind", ["freeze", "partition", "power_off"])
+def test_a_fault_that_is_long_over_explains_no_silence(kind):
+    async def blocks_late(replica):
+        if replica.rank == 1 and trio.current_time() > 100:
+            time.sleep(20)  # noqa: ASYNC251
+        await trio.sleep_forever()
+
+    main = partial(run_replica, blocks_late)
+    faults = Fault(kind, 2, at=10, seconds=20, side=(2,)), Fault("crash", 2, at=120, seconds=1)
+    with pytest.raises(AssertionError, match="rank 1 went silent with no fault"):
+        run_plan(faults, main, seconds=200)
+    with shrink.substituting(0, shrink.latest.script), pytest.raises(AssertionError, match="sil"):
+        run_chaos(0, main)
+
+
+async def test_a_straggler_may_end_as_expected_after_chaos_has_returned(autojump_clock):
+    async def main():
+        async with open_replica():
+            await trio.sleep(70)
+            raise EngineDied
+
+    async with open_simulation(1) as sim:
+        result = await sim.chaos(main, faults=[], seconds=10, tolerate=EngineDied)
+        assert result.nodes[0].running
+        await trio.sleep(100)
+        assert not result.nodes[0].running
 
 
 async def test_silence_that_the_test_itself_causes_is_no_finding(autojump_clock):

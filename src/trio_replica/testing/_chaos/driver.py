@@ -42,11 +42,9 @@ from .steps import ChaosResult, ChaosStep, Finding, Script, StepKind
 
 USUAL_RECOVERY = 600
 
-# The kinds of trace entries after which a healthy rank may be taken for silent.
-_EXCUSES_FOR_SILENCE = frozenset({"freeze", "partition", "slow", "power off"})
-
 # In timescales.
 _CUE_PATIENCE = 3  # A fault whose cue has not come by then lands anyway.
+_AFTERMATH = 6  # A replica that assembles this soon after a fault may hold a rank that is gone.
 _PROOF_OF_HEALTH = 1.5  # A replica that lasts this long without a fault was not doomed.
 
 # Waking only to look round must not coincide with a node's timers, which like round numbers. One
@@ -120,6 +118,7 @@ class Verbs(Protocol):
     ) -> None: ...
     def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None: ...
     def heal(self) -> None: ...
+    def _disturbed_until(self) -> float: ...
 
 
 class Driver:
@@ -153,7 +152,7 @@ class Driver:
         # How the latest replica ended. After a SIGTERM, a good ending only made way.
         self._job: Literal["unfinished", "evicted", "done"] = "unfinished"
         self._finished: set[int] = set()  # These returned with the job done, and stay away.
-        self._silence_is_excused = False
+        self._assembled_at: dict[str, float] = {}
         self._has_recovered = False  # Since the healing, a replica has formed and lasted.
 
     async def run(self) -> ChaosResult:
@@ -183,6 +182,7 @@ class Driver:
             raise self._finding.error
         nodes = tuple(node for _, node in sorted(self._nodes.items()))
         self._exercised.update(step.kind for step in self._steps)
+        self._exercised["assembly"] = len(self._assembled_at)
         self._exercised["node started again"] = self._exercised["start"] - len(nodes)
         return ChaosResult(nodes, tuple(self._steps), self._exercised)
 
@@ -247,6 +247,8 @@ class Driver:
         if node._unseen_error() is not None:
             node._error_excused = True
             self._tolerated.add(node)
+        if self._done:
+            return
         returned = node._fate is None and (error is None or _is_a_good_end(error))
         if returned and self._is_finished(node):
             self._finished.add(rank)
@@ -290,10 +292,10 @@ class Driver:
     # Watching the nodes
 
     def _observe(self, rank: int, node: Node[object], event: Event | None) -> None:
+        if event is None:  # Even once chaos has returned, a straggler may end as expected.
+            return self._exited(rank, node)
         if self._done:
             return
-        if event is None:
-            return self._exited(rank, node)
         self._opened.add(node)
         elapsed = trio.current_time() - self._began
         cue = Joined if isinstance(event, Arrived) else type(event)  # as one with no rank joins
@@ -312,12 +314,13 @@ class Driver:
                 self._after(0, self._end_if_recovered)
 
     def _entered(self, node: Node[object], id: str) -> None:
-        if self._sim._entrants[id][0] is node:
+        if id not in self._assembled_at:
+            self._assembled_at[id] = trio.current_time()
             self._has_recovered |= self._calm and self._job == "done"  # a job of many replicas
             self._job = "unfinished"
-            self._exercised["assembly"] += 1
-        self._exercised["change of seat"] += self._seats.get(node.rank, node.host) != node.host
-        self._seats[node.rank] = node.host
+        if id == next(reversed(self._assembled_at)):  # A node that was frozen may enter an old one.
+            self._exercised["change of seat"] += self._seats.get(node.rank, node.host) != node.host
+            self._seats[node.rank] = node.host
         if self._calm:
             wait = 0 if self._settings.recovery is None else self._proof + _ODD_MOMENT
             self._after(wait, self._accept_if_it_lasted, id)
@@ -330,11 +333,11 @@ class Driver:
             members = self._sim._entrants[node._assembly]
             if self._job == "unfinished":
                 self._job = "done" if set(members).isdisjoint(self._terminated) else "evicted"
-        elif kind is EndingKind.SILENT and not self._silence_is_excused:
-            self._silence_is_excused = True
-            # The trace also has what the test itself did to the nodes.
-            if not any(entry.kind in _EXCUSES_FOR_SILENCE for entry in self._sim.trace):
-                self._fail(steps.went_silent(rank))
+        elif kind is EndingKind.SILENT:
+            # The simulation also knows what the test itself has done to the nodes.
+            excused_until = self._sim._disturbed_until() + _AFTERMATH * self._settings.timescale
+            if self._assembled_at[node._assembly] > excused_until:
+                self._fail(steps.went_silent(rank, len(self._sim.trace) - 1))
 
     def _check_that_it_left(self, node: Node[object], id: str) -> None:
         if not node.unwinding or node._assembly != id:

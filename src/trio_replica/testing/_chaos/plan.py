@@ -28,6 +28,8 @@ USUAL_KINDS = tuple(kind for kind in KINDS if kind != "sigterm")
 _NEED_TWO_NODES = "partition", "slow"
 # These lose a rank, if they last. The first two leave its process alive, with all that it knows.
 _LOSING: list[FaultKind] = ["freeze", "freeze", "partition", "power_off", "crash"]
+# These do not, but a launcher may be ready for them only while its replica runs.
+_DISTURBING: list[FaultKind] = ["sigterm", "sigterm", "kill_child", "dns", "slow"]
 
 _ASSEMBLY_CUES: list[type[Event]] = [Listening, Joined, Joined, Assembled]
 _CUES: list[type[Event]] = [Ended, Ended, Ended, Restarting, *_ASSEMBLY_CUES]
@@ -112,15 +114,16 @@ class Dice:
             faults += self._change_of_rank(losing, chance.uniform(0.01, 0.2) * seconds)
 
         # Some faults hide the effects of others, so each seed leaves some kinds out altogether.
-        kinds = chance.sample(kinds, chance.randint(1, len(kinds)))
+        some_kinds = chance.sample(kinds, chance.randint(1, len(kinds)))
         times = [chance.uniform(0, 0.9 * seconds) for _ in range(chance.randint(1, most_bursts))]
         if chance.random() < 0.4:
             times[0] = 0
         for at in sorted(times):
-            if has_room and at and chance.random() < 0.3:
+            # Later faults may wipe out the harm, so the last burst is the one that counts most.
+            if has_room and at and chance.random() < (0.7 if at == max(times) else 0.3):
                 faults += self._during_a_restart(losing, kinds, at)
             else:
-                faults += self._burst(kinds, at)
+                faults += self._burst(some_kinds, at)
         return Plan(starts, tuple(faults), delays)
 
     def _outlasting(self, losing: list[FaultKind], seconds: float, outlast: float) -> Fault:
@@ -146,8 +149,9 @@ class Dice:
         chance = self._random
         first = self._loss(losing, chance.randrange(self._seats), at)
         cue, delay = chance.choice(_RESTART_CUES), self._moment()
-        if chance.random() < 0.3:
-            return [first, self._fault(kinds, at, cue, delay)]
+        others = [kind for kind in _DISTURBING if kind in kinds]
+        if others and chance.random() < 0.6:
+            return [first, self._fault(others, at, cue, delay)]
         second = self._loss(losing, chance.randrange(self._seats), at)
         return [first, dataclasses.replace(second, cue=cue, delay=delay)]
 

@@ -119,9 +119,10 @@ def raised(node: Node[object], error: BaseException) -> Finding:
     return Finding(error, (f"await {_in_a_script(node.host)}.wait()",), -math.inf)
 
 
-def went_silent(rank: int) -> Finding:
+def went_silent(rank: int, index: int) -> Finding:
+    """`index` is the verdict's place in the trace. A silence before it may have had a reason."""
     finding = _assertion(
-        '"kind=silent" not in str({sim}.trace)',
+        f'"kind=silent" not in str({{sim}}.trace[{index}:])',
         f"rank {rank} went silent with no fault to explain it: does it block its event loop?",
     )
     return finding._replace(time=after_this_moment())

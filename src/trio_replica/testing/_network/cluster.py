@@ -157,6 +157,7 @@ class Cluster:
         self.timers = Timers()
         self.recorder = Recorder()
         self.closed = False
+        self._mended_at = -math.inf
         self.opened_at = time.time()
         # What `time.time()` shows when trio's clock shows 0. It is whole seconds, so that a time
         # has as many digits in every run, and a message that holds one is as long.
@@ -199,6 +200,7 @@ class Cluster:
         if host.powered != powered:
             host.powered = powered
             host.power_cuts += not powered
+            self._mended_at = self.timers.now()
             self._paths_changed()
             if not powered:
                 host.end_processes()
@@ -270,7 +272,18 @@ class Cluster:
         bottleneck = Bottleneck(self.timers, bytes_per_second)
         self._set_bottlenecks(self.bottlenecks | dict.fromkeys(paths, bottleneck))
 
+    def broken_until(self) -> float:
+        """When the last bad link or power cut ended. Infinity while one lasts."""
+        if self._has_bad_links() or not all(host.powered for host in self.hosts.values()):
+            return math.inf
+        return self._mended_at
+
+    def _has_bad_links(self) -> bool:
+        return bool(self._cuts or self._latencies or self.bottlenecks)
+
     def heal(self) -> None:
+        if self._has_bad_links():
+            self._mended_at = self.timers.now()
         self._cuts.clear()
         self._latencies.clear()
         self._paths_changed()
