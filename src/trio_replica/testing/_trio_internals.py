@@ -5,6 +5,7 @@ None is touched on import. A trio that lacks one fails only as a simulation open
 
 import contextlib
 import functools
+import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -24,6 +25,10 @@ NEEDED = (
     "trio.Nursery._nested_child_finished",
     "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING",
     "trio._core._run._r",
+    "trio._core._run.GLOBAL_RUN_CONTEXT.runner.clock_autojump_threshold",
+    "trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines.next_deadline",
+    "trio._core._run.GLOBAL_RUN_CONTEXT.runner.runq",
+    "trio._core._run.GLOBAL_RUN_CONTEXT.runner.waiting_for_idle",
     "trio._sync",
     "trio._threads.PARENT_TASK_DATA",
     "trio._threads.Run.run_system",
@@ -114,6 +119,24 @@ def seeded_scheduling(seed: int) -> Iterator[None]:
     finally:
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING, state = _saved_schedulers.pop()
         scheduler._r.setstate(state)
+
+
+def early_autojump() -> Callable[[], None]:
+    """Return a function for `Instrument.after_io_wait`, which moves the clock if all tasks wait.
+
+    trio would make the same jump a moment later, and then need another turn of its loop to see what
+    has come due. In a simulation, those turns would take a fifth of the time.
+    """
+    runner: Any = trio._core._run.GLOBAL_RUN_CONTEXT.runner
+
+    def jump_if_idle() -> None:
+        if runner.runq or runner.waiting_for_idle or runner.clock_autojump_threshold:
+            return
+        seconds = runner.deadlines.next_deadline() - runner.clock.current_time()
+        if 0 < seconds < math.inf:
+            runner.clock.jump(seconds)
+
+    return jump_if_idle
 
 
 def break_shields(tasks: Iterable[Task], scope: trio.CancelScope) -> None:

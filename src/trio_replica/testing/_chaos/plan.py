@@ -29,11 +29,11 @@ _NEED_TWO_NODES = "partition", "slow"
 # These lose a rank, if they last. The first two leave its process alive, with all that it knows.
 _LOSING: list[FaultKind] = ["freeze", "freeze", "partition", "power_off", "crash"]
 # These do not, but a launcher may be ready for them only while its replica runs.
-_DISTURBING: list[FaultKind] = ["sigterm", "sigterm", "kill_child", "dns", "slow"]
+_DISTURBING: list[FaultKind] = ["sigterm", "sigterm", "dns", "slow"]
 
 _ASSEMBLY_CUES: list[type[Event]] = [Listening, Joined, Joined, Assembled]
 _CUES: list[type[Event]] = [Ended, Ended, Ended, Restarting, *_ASSEMBLY_CUES]
-_RESTART_CUES: list[type[Event]] = [Ended, Restarting, Joined, Assembled, Assembled]
+_RESTART_CUES: list[type[Event]] = [Restarting, Joined, Assembled, Assembled]
 # In timescales: a blip, less than a silence timeout, about one, and clearly more.
 _LENGTHS = (0.001, 0.1), (0.25, 0.6), (0.25, 0.6), (0.6, 1.1), (1.1, 2.2), (1.1, 2.2), (2.2, 6)
 _LONG_OUTAGE = 30, 40  # By default, longer than an assembly waits.
@@ -148,12 +148,15 @@ class Dice:
     ) -> list[Fault]:
         chance = self._random
         first = self._loss(losing, chance.randrange(self._seats), at)
-        cue, delay = chance.choice(_RESTART_CUES), self._moment()
-        others = [kind for kind in _DISTURBING if kind in kinds]
-        if others and chance.random() < 0.6:
-            return [first, self._fault(others, at, cue, delay)]
-        second = self._loss(losing, chance.randrange(self._seats), at)
-        return [first, dataclasses.replace(second, cue=cue, delay=delay)]
+        rank = chance.choice([rank for rank in range(self._seats) if rank != first.rank] or [0])
+        disturbing = [kind for kind in _DISTURBING if kind in kinds]
+        if disturbing and chance.random() < 0.5:  # between the attempts
+            second = self._fault(disturbing, at, chance.choice((Ended, Restarting)), self._moment())
+            if second.kind == "sigterm":  # It matters only to a survivor.
+                second = dataclasses.replace(second, rank=rank, by_seat=True)
+            return [first, second]
+        second, cue = self._loss(losing, rank, at), chance.choice(_RESTART_CUES)
+        return [first, dataclasses.replace(second, cue=cue, delay=self._moment())]
 
     def _loss(self, losing: list[FaultKind], rank: int, at: float) -> Fault:
         """A fault that is sure to lose this rank."""

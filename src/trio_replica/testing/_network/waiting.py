@@ -9,6 +9,8 @@ from typing import NoReturn
 import outcome
 import trio
 
+from .._trio_internals import early_autojump
+
 
 class Timers(trio.abc.Instrument):
     """Callbacks at virtual times, in order.
@@ -19,6 +21,7 @@ class Timers(trio.abc.Instrument):
 
     def __init__(self) -> None:
         self.now = trio.lowlevel.current_clock().current_time
+        self._jump_if_idle = early_autojump()
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._alarm = trio.CancelScope()
@@ -44,11 +47,15 @@ class Timers(trio.abc.Instrument):
                 with self._alarm:
                     await trio.sleep_forever()
                 self._alarm = trio.CancelScope(deadline=self._next)
-                self.after_io_wait(0)
+                self._run_what_is_due()
         finally:
             trio.lowlevel.remove_instrument(self)
 
     def after_io_wait(self, timeout: float) -> None:
+        self._jump_if_idle()
+        self._run_what_is_due()
+
+    def _run_what_is_due(self) -> None:
         now = self.now()
         if now >= self._next:
             heap = self._heap
