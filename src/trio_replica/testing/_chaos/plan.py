@@ -107,8 +107,9 @@ class Dice:
         faults: list[Fault] = []
         most_bursts = max(2, round(seconds / timescale / 10))
         has_room = bool(losing) and seconds >= _ROOM_FOR_A_STORY * timescale
-        if losing and outlast is not None and chance.random() < 0.3:
-            faults.append(self._outlasting(losing, seconds, outlast))
+        silent = [kind for kind in losing if kind != "crash"]  # Nobody waits for a refusal.
+        if silent and outlast is not None and chance.random() < 0.3:
+            faults.append(self._outlasting(silent, seconds, outlast))
             seconds = faults[0].at  # The rest come first, while there is a replica to hit.
         if has_room and self._machines > self._seats > 2 and chance.random() < 0.4:
             faults += self._change_of_rank(losing, chance.uniform(0.01, 0.2) * seconds)
