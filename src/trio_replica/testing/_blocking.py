@@ -14,7 +14,7 @@ import trio
 from ._patching import StandIn, Wrapping, on_nodes
 from ._runner import _Runner, resident
 from ._threads import Deliver, Worker, local
-from ._trio_internals import as_own_task, redirect_answer, thread_hooks
+from ._trio_internals import as_own_task, quick_reading, redirect_answer, thread_hooks
 
 _UPTIME = 100_000  # what `time.monotonic()` shows when trio's clock shows 0
 
@@ -178,6 +178,8 @@ STAND_INS = [
 
 
 def wrappings() -> Iterator[Wrapping]:
+    clock = trio.lowlevel.current_clock()
+    yield clock, "current_time", lambda _: quick_reading(clock)
     start, limiter, call_back = thread_hooks()
     yield *start, on_nodes(_start_thread)
     yield *limiter, on_nodes(_default_limiter)

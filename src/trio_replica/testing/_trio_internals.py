@@ -6,7 +6,7 @@ None is touched on import. A trio that lacks one fails only as a simulation open
 import contextlib
 import functools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NoReturn
 
 import outcome
@@ -25,6 +25,7 @@ NEEDED = (
     "trio.Nursery._nested_child_finished",
     "trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING",
     "trio._core._run._r",
+    "trio._core._run.GLOBAL_RUN_CONTEXT.runner.clock._virtual_base",
     "trio._core._run.GLOBAL_RUN_CONTEXT.runner.clock_autojump_threshold",
     "trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines.next_deadline",
     "trio._core._run.GLOBAL_RUN_CONTEXT.runner.runq",
@@ -121,22 +122,26 @@ def seeded_scheduling(seed: int) -> Iterator[None]:
         scheduler._r.setstate(state)
 
 
-def early_autojump() -> Callable[[], None]:
-    """Return a function for `Instrument.after_io_wait`, which moves the clock if all tasks wait.
+class RunLoop:
+    """trio's scheduler, as it stands during `Instrument.after_io_wait`."""
 
-    trio would make the same jump a moment later, and then need another turn of its loop to see what
-    has come due. In a simulation, those turns would take a fifth of the time.
-    """
-    runner: Any = trio._core._run.GLOBAL_RUN_CONTEXT.runner
+    def __init__(self) -> None:
+        self._runner: Any = trio._core._run.GLOBAL_RUN_CONTEXT.runner
+        self.ready_tasks: Sized = self._runner.runq
 
-    def jump_if_idle() -> None:
+    def jump_if_idle(self, at_most_to: float) -> None:
+        """Move the clock to the next deadline, if trio is about to do so itself."""
+        runner = self._runner
         if runner.runq or runner.waiting_for_idle or runner.clock_autojump_threshold:
             return
-        seconds = runner.deadlines.next_deadline() - runner.clock.current_time()
+        seconds = min(at_most_to, runner.deadlines.next_deadline()) - runner.clock.current_time()
         if 0 < seconds < math.inf:
             runner.clock.jump(seconds)
 
-    return jump_if_idle
+
+def quick_reading(clock: trio.abc.Clock) -> Callable[[], float]:
+    """`current_time` for a mock clock that only jumps, without its arithmetic on the real time."""
+    return functools.partial(getattr, clock, "_virtual_base")
 
 
 def break_shields(tasks: Iterable[Task], scope: trio.CancelScope) -> None:

@@ -107,7 +107,8 @@ class Dice:
         faults: list[Fault] = []
         most_bursts = max(2, round(seconds / timescale / 10))
         has_room = bool(losing) and seconds >= _ROOM_FOR_A_STORY * timescale
-        silent = [kind for kind in losing if kind != "crash"]  # Nobody waits for a refusal.
+        # A crashed peer refuses at once, so no cleanup waits for it.
+        silent: list[FaultKind] = [kind for kind in losing if kind != "crash"]
         if silent and outlast is not None and chance.random() < 0.3:
             faults.append(self._outlasting(silent, seconds, outlast))
             seconds = faults[0].at  # The rest come first, while there is a replica to hit.

@@ -9,28 +9,29 @@ from typing import NoReturn
 import outcome
 import trio
 
-from .._trio_internals import early_autojump
+from .._trio_internals import RunLoop, quick_reading
 
 
 class Timers(trio.abc.Instrument):
     """Callbacks at virtual times, in order.
 
-    The deadline of one task makes the clock jump to each. As an instrument, this runs the
-    callbacks just before that deadline would expire, which saves waking the task every time.
+    As an instrument, this moves the clock on when every task waits, and runs what has come due.
+    trio would make the same jump a moment later, but would need a deadline for each callback and
+    another turn of its loop, which together take a fifth of a simulation's time.
+
+    The deadline of one task, the alarm, keeps trio's own jumps from passing a callback by.
     """
 
     def __init__(self) -> None:
-        self.now = trio.lowlevel.current_clock().current_time
-        self._jump_if_idle = early_autojump()
+        self.now = quick_reading(trio.lowlevel.current_clock())
+        self._loop = RunLoop()
         self._heap: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._alarm = trio.CancelScope()
-        self._next = math.inf
+        self._alarm_at = math.inf
 
     def call_at(self, when: float, callback: Callable[[], None]) -> None:
         heapq.heappush(self._heap, (when, next(self._order), callback))
-        if when < self._next:
-            self._alarm.deadline = self._next = when
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         self.call_at(self.now() + seconds, callback)
@@ -42,26 +43,30 @@ class Timers(trio.abc.Instrument):
 
     async def run(self) -> NoReturn:
         trio.lowlevel.add_instrument(self)
+        _running.append(self)
         try:
             while True:
                 with self._alarm:
                     await trio.sleep_forever()
-                self._alarm = trio.CancelScope(deadline=self._next)
-                self._run_what_is_due()
+                self._alarm, self._alarm_at = trio.CancelScope(), math.inf
         finally:
+            _running.remove(self)
             trio.lowlevel.remove_instrument(self)
 
     def after_io_wait(self, timeout: float) -> None:
-        self._jump_if_idle()
-        self._run_what_is_due()
-
-    def _run_what_is_due(self) -> None:
+        # Simulations that overlap share the clock, so there the alarms decide how far it moves.
+        is_alone = len(_running) == 1
+        heap = self._heap
+        if is_alone and heap:
+            self._loop.jump_if_idle(heap[0][0])
         now = self.now()
-        if now >= self._next:
-            heap = self._heap
-            while heap and heap[0][0] <= now:
-                heapq.heappop(heap)[2]()
-            self._alarm.deadline = self._next = heap[0][0] if heap else math.inf
+        while heap and heap[0][0] <= now:
+            heapq.heappop(heap)[2]()
+        if self._alarm_at <= now or not (is_alone and self._loop.ready_tasks):
+            self._alarm.deadline = self._alarm_at = heap[0][0] if heap else math.inf
+
+
+_running: list[Timers] = []
 
 
 class Readiness:
