@@ -29,9 +29,11 @@ class Suspendable:
 
     _loop: greenlet.greenlet  # the stack on which trio's scheduler runs
 
-    def __init__(self, coroutine: Any) -> None:
+    def __init__(self, coroutine: Any, idle_stacks: list[greenlet.greenlet]) -> None:
         self._coroutine = coroutine
+        self._idle_stacks = idle_stacks  # A new stack is costly, and each dial has several tasks.
         self._stack: greenlet.greenlet | None = None
+        self._end: list[BaseException] = []  # its exception, or its result in a `StopIteration`
 
     def __getattr__(self, name: str) -> Any:
         """trio looks at the coroutine's frames, to tell where it waits and to handle Ctrl-C."""
@@ -40,33 +42,49 @@ class Suspendable:
     def send(self, value: object) -> Any:
         self._loop = greenlet.getcurrent()
         if self._stack is None:
-            self._stack = greenlet.greenlet(self._run)
+            self._stack = (
+                self._idle_stacks.pop() if self._idle_stacks else greenlet.greenlet(_serve)
+            )
+            value = self
         if not self._coroutine.cr_running:  # In a blocking call, it may be inside `Context.run`.
             self._stack.gr_context = self._loop.gr_context  # trio may change a task's context.
-        return self._stack.switch(value)
+        request = self._stack.switch(value)
+        if self._end:
+            self._idle_stacks.append(self._stack)
+            raise self._end.pop()
+        return request
 
     def throw(self, error: BaseException) -> Any:
         if self._stack is None:
             return self._coroutine.throw(error)
-        return self._stack.throw(type(error), error)
+        return self.send(error)
 
-    def _run(self, _: None) -> NoReturn:
-        """An exception that ends a stack comes out of `send`, just as a coroutine's result does."""
-        raise StopIteration(self.wait(self._coroutine))
+    def run(self) -> greenlet.greenlet:
+        """Run the task to its end, on the current stack. Returns the stack to go back to."""
+        try:
+            self._end.append(StopIteration(self.wait(self._coroutine)))
+        except BaseException as error:
+            self._end.append(error)
+        return self._loop
 
     def wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """The same as `await`, for any code that runs on this stack."""
-        step: Callable[[Any], Any] = coroutine.send
-        value = None
-        while True:
-            try:
-                request = step(value)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                step, value = coroutine.send, self._loop.switch(request)
-            except BaseException as error:
-                step, value = coroutine.throw, error
+        value: Any = None
+        try:
+            while True:
+                is_an_error = isinstance(value, BaseException)  # Otherwise it is an `Outcome`.
+                request = coroutine.throw(value) if is_an_error else coroutine.send(value)
+                value = self._loop.switch(request)
+        except StopIteration as stop:
+            return stop.value
+
+
+def _serve(task: Suspendable) -> NoReturn:
+    """The life of a stack: it runs one task after another."""
+    while True:
+        loop = task.run()
+        del task  # An idle stack should keep nothing alive.
+        task = loop.switch()
 
 
 class MakeSuspendable(trio.abc.Instrument):
@@ -74,10 +92,11 @@ class MakeSuspendable(trio.abc.Instrument):
 
     def __init__(self, variable: ContextVar[Any]) -> None:
         self._variable = variable
+        self._idle_stacks: list[greenlet.greenlet] = []
 
     def task_spawned(self, task: Task) -> None:
         if task.context.get(self._variable) and not isinstance(task.coro, Suspendable):
-            task.coro = cast(Any, Suspendable(task.coro))
+            task.coro = cast(Any, Suspendable(task.coro, self._idle_stacks))
 
 
 class Freezer(trio.abc.Instrument):
