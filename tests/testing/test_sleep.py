@@ -4,17 +4,21 @@
 
 import contextvars
 import dataclasses
+import gc
 import logging
 import signal
 import subprocess
 import threading
 import time
+import weakref
 from functools import partial
 from time import monotonic, sleep
 
+import greenlet
 import pytest
 import trio
 
+from _trio_replica_pytest import failures
 from trio_replica import RankLost, open_child, open_replica
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run
 
@@ -380,3 +384,25 @@ async def test_what_is_said_after_a_sleep_is_recorded_at_its_end(autojump_clock)
     records = sim._cluster.recorder.everything()
     said = [(each.kind, each.time) for each in records if each.kind in ("note", "print", "log")]
     assert said == [("note", 5), ("print", 5), ("log", 5)]
+
+
+def test_no_stack_outlives_its_simulation():
+    """The garbage collector cannot free a cycle that runs through a waiting greenlet."""
+
+    async def main():
+        stacks.add(greenlet.getcurrent())
+        time.sleep(1)
+
+    async def story():
+        async with open_simulation(2) as sim:
+            await sim.start(0, main).wait()
+            sim.start(1, main)
+            await trio.sleep(0.5)
+            assert len(stacks) == 1  # The second task has reused it.
+
+    stacks = weakref.WeakSet()
+    with failures.collecting(None) as kept_for_the_report:
+        run(story, seed=0)
+    kept_for_the_report.clear()
+    gc.collect()
+    assert not stacks

@@ -42,14 +42,13 @@ class Suspendable:
     def send(self, value: object) -> Any:
         self._loop = greenlet.getcurrent()
         if self._stack is None:
-            self._stack = (
-                self._idle_stacks.pop() if self._idle_stacks else greenlet.greenlet(_serve)
-            )
+            self._stack = self._idle_stacks.pop() if self._idle_stacks else _new_stack()
             value = self
         if not self._coroutine.cr_running:  # In a blocking call, it may be inside `Context.run`.
             self._stack.gr_context = self._loop.gr_context  # trio may change a task's context.
         request = self._stack.switch(value)
         if self._end:
+            self._stack.gr_context = None  # No cycle through a waiting stack is ever collected.
             self._idle_stacks.append(self._stack)
             raise self._end.pop()
         return request
@@ -79,12 +78,16 @@ class Suspendable:
             return stop.value
 
 
-def _serve(task: Suspendable) -> NoReturn:
-    """The life of a stack: it runs one task after another."""
-    while True:
-        loop = task.run()
-        del task  # An idle stack should keep nothing alive.
-        task = loop.switch()
+def _new_stack() -> greenlet.greenlet:
+    """It runs each `Suspendable` that it is sent, and between them keeps nothing alive."""
+
+    def serve(loop: greenlet.greenlet) -> NoReturn:
+        while True:
+            loop = loop.switch().run()
+
+    stack = greenlet.greenlet(serve)
+    stack.switch(greenlet.getcurrent())
+    return stack
 
 
 class MakeSuspendable(trio.abc.Instrument):

@@ -94,10 +94,12 @@ class Dice:
         self._machines = nnodes + spares
         self._timescale = timescale
         self._latency = latency
+        self._long_outage_chance = 0.0
 
     def plan(self, kinds: Sequence[FaultKind], seconds: float, outlast: float | None) -> Plan:
         """With `outlast`, some plans end with a fault that holds for longer than that."""
         chance, timescale = self._random, self._timescale
+        self._long_outage_chance = 0.03 if outlast is None else 0  # Or the last fault may be one.
         spread = min(chance.choice((0, 3 * self._latency, 0.1 * timescale)), seconds / 2)
         starts = tuple(chance.uniform(0, spread) for _ in range(self._machines))
         delays = tuple(max(self._length(), 0.01 * timescale) for _ in range(5))
@@ -227,7 +229,8 @@ class Dice:
 
     def _length(self) -> float:
         chance = self._random
-        least, most = _LONG_OUTAGE if chance.random() < 0.03 else chance.choice(_LENGTHS)
+        is_long = chance.random() < self._long_outage_chance
+        least, most = _LONG_OUTAGE if is_long else chance.choice(_LENGTHS)
         return _tidy(self._timescale * chance.uniform(least, most))
 
 
