@@ -107,7 +107,6 @@ class Dice:
             return Plan(starts, (), delays)
         losing = [kind for kind in _LOSING if kind in kinds]
         faults: list[Fault] = []
-        most_bursts = max(2, round(seconds / timescale / 10))
         has_room = bool(losing) and seconds >= _ROOM_FOR_A_STORY * timescale
         # A crashed peer refuses at once, so no cleanup waits for it.
         silent: list[FaultKind] = [kind for kind in losing if kind != "crash"]
@@ -119,6 +118,7 @@ class Dice:
 
         # Some faults hide the effects of others, so each seed leaves some kinds out altogether.
         some_kinds = chance.sample(kinds, chance.randint(1, len(kinds)))
+        most_bursts = max(2, round(seconds / timescale / 10))
         times = [chance.uniform(0, 0.9 * seconds) for _ in range(chance.randint(1, most_bursts))]
         if chance.random() < 0.4:
             times[0] = 0
