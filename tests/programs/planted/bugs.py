@@ -265,7 +265,6 @@ BUGS = [
             ),
         ],
     ),
-    # These four were planted later, without sight of how chaos picks its faults.
     Bug(
         "blocking-lookup",
         "launcher",
@@ -338,6 +337,103 @@ BUGS = [
                 '                replica.shutdown("drained")\n'
                 "            nursery.cancel_scope.cancel()\n",
             )
+        ],
+    ),
+    # These four were planted later, without sight of how chaos picks its faults.
+    Bug(
+        "unwatched-load",
+        "launcher",
+        "The launcher waits for the engine to be ready before it watches for an exit, so one "
+        "that dies while loading is never noticed.",
+        [
+            (
+                "        code = await engine.wait()\n",
+                "        await ready.wait()\n"
+                '        await progress.send(f"serving as pid {engine.pid}", to=0)\n'
+                "        code = await engine.wait()\n",
+            )
+        ],
+    ),
+    Bug(
+        "impatient-restart",
+        "launcher",
+        "The time to re-form allows for the engines' cleanup but not for replacing a node, so "
+        "an outage of a minute on one node ends the launchers on all.",
+        [("max_restarts=3, stop=stop)", "max_restarts=3, restart_timeout=30, stop=stop)")],
+    ),
+    Bug(
+        "late-reply",
+        "http_launcher",
+        "Replies do not say which request they answer, so one that comes after its request "
+        "timed out is added to the next request's count.",
+        [
+            (
+                "        self.in_flight = 0\n",
+                "        self.in_flight = 0\n        self.one_at_a_time = trio.Lock()\n",
+            ),
+            ('shard, replica.channel("count"), nursery)', "shard, replica, nursery)"),
+            ("def serve_shard(shard, channel,", "def serve_shard(shard, replica,"),
+            ("async for message in channel:", 'async for message in replica.channel("count"):'),
+            (
+                "await message.reply(shard[message.value])",
+                'await replica.channel("parts").send(shard[message.value], to=0)',
+            ),
+            (
+                '            parts = await replica.channel("count")'
+                ".ask(word, to=range(replica.nnodes))\n"
+                "        except (RankLost, trio.ClosedResourceError):\n",
+                "            parts = {}\n"
+                "            async with self.one_at_a_time:\n"
+                "                with trio.fail_after(3):\n"
+                "                    ranks = range(replica.nnodes)\n"
+                '                    await replica.channel("count").send(word, to=ranks)\n'
+                "                    while len(parts) < replica.nnodes:\n"
+                '                        part = await replica.channel("parts").receive()\n'
+                "                        parts[part.sender] = part.value\n"
+                "        except (\n"
+                "            RankLost, trio.ClosedResourceError,\n"
+                "            trio.EndOfChannel, trio.TooSlowError,\n"
+                "        ):\n",
+            ),
+        ],
+    ),
+    Bug(
+        "saved-on-exit",
+        "http_launcher",
+        "The serial number is kept in memory and saved as the attempt ends, so a leader that is "
+        "killed saves nothing, and its replacement gives out the same numbers again.",
+        [
+            (
+                "            self.replica = replica\n",
+                "            if replica.is_leader:\n"
+                "                self.serial = load_serial(self.state_file)\n"
+                "            self.replica = replica\n",
+            ),
+            ("run_replica(service.attempt,", "run_replica(service.saving_attempt,"),
+            (
+                "        self.in_flight = 0\n",
+                "        self.in_flight = 0\n"
+                "        self.serial = None\n"
+                "    async def saving_attempt(self, replica):\n"
+                "        try:\n"
+                "            await self.attempt(replica)\n"
+                "        finally:\n"
+                "            if self.serial is not None:\n"
+                "                save_serial(self.state_file, self.serial)\n",
+            ),
+            (
+                "        async with self.state_lock:\n"
+                "            serial = await trio.to_thread.run_sync("
+                "next_serial, self.state_file)\n",
+                "        serial = self.serial = self.serial + 1\n",
+            ),
+            ("def next_serial(", "def load_serial("),
+            ("    serial = 1\n", "    serial = 0\n"),
+            (
+                '["serial"] + 1\n',
+                '["serial"]\n    return serial\ndef save_serial(state_file, serial):\n',
+            ),
+            ("        os.close(directory)\n    return serial\n", "        os.close(directory)\n"),
         ],
     ),
 ]
