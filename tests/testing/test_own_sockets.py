@@ -1,14 +1,18 @@
 """Users' own sockets and lookups: between machines, under faults, and from the test's body."""
 
+import contextlib
 import errno
+import gc
 import select
 import socket
 import time
+import weakref
 from socket import gethostname
 
 import pytest
 import trio
 
+from _trio_replica_pytest import failures
 from trio_replica import BindError, LeaderUnreachable, open_child, open_replica, query_status
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run
 
@@ -232,6 +236,26 @@ async def test_a_name_can_move_or_fail(autojump_clock):
             with pytest.raises(socket.gaierror) as caught:
                 await sim.start(1, call, name).wait()
             assert caught.value.errno == code
+
+
+def test_a_socket_in_a_nodes_traceback_does_not_keep_the_simulation_alive():
+    async def main():
+        sock = socket.socket()
+        sockets.add(sock)
+        raise KeyError
+
+    async def story():
+        async with open_simulation(1) as sim:
+            with contextlib.suppress(KeyError):
+                await sim.start(0, main).wait()
+            assert sockets
+
+    sockets = weakref.WeakSet()
+    with failures.collecting(None) as kept_for_the_report:
+        run(story, seed=0)
+    kept_for_the_report.clear()
+    gc.collect()
+    assert not sockets
 
 
 async def test_a_node_knows_its_own_name_and_its_neighbours(autojump_clock):

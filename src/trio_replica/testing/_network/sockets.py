@@ -13,9 +13,8 @@ import operator
 import os
 import socket
 import sys
-import weakref
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 import trio
 
@@ -259,35 +258,33 @@ class _State:
     is_shared: bool = False  # Whether `inner` has been given out.
 
 
-# An object that starts as a `socket.socket` can change its class, but cannot gain attributes.
-_states: "weakref.WeakKeyDictionary[socket.socket, _State]" = weakref.WeakKeyDictionary()
-
-
 def simulate(sock: socket.socket, inner: TrioSocket) -> None:
     """Make a `StdlibSocket` of a socket that has been created but not initialised."""
     sock.__class__ = StdlibSocket
-    _states[sock] = _State(inner, socket.getdefaulttimeout())
-    weakref.finalize(sock, _dropped, _states[sock]).atexit = False
-
-
-def _dropped(state: _State) -> None:
-    """Many who look for a free port leave it to Python to close the socket."""
-    if not (state.is_shared or state.inner.is_in_use):
-        state.inner.close()
+    cast(StdlibSocket, sock)._state = _State(inner, socket.getdefaulttimeout())
 
 
 def share(sock: socket.socket) -> TrioSocket:
     """Return the trio socket behind a `StdlibSocket`. It may now outlive `sock`."""
-    _states[sock].is_shared = True
-    return _states[sock].inner
+    state = cast(StdlibSocket, sock)._state
+    state.is_shared = True
+    return state.inner
 
 
 class StdlibSocket(socket.socket):
+    # An object that starts as a `socket.socket` can change its class, but cannot gain attributes.
+    # So the state takes over the slot that counts `makefile()` calls, which are refused.
     __slots__ = ()
+    _state: _State = vars(socket.socket)["_io_refs"]
+
+    def __del__(self) -> None:
+        """Many who look for a free port leave it to Python to close the socket."""
+        if not (self._state.is_shared or self._inner.is_in_use):
+            self._inner.close()
 
     @property
     def _inner(self) -> TrioSocket:
-        return _states[self].inner
+        return self._state.inner
 
     def __repr__(self) -> str:
         return f"<simulated socket.socket on {self._inner.process.hostname}>"
@@ -303,10 +300,10 @@ class StdlibSocket(socket.socket):
         inner.bind_nowait(found[0][4][0], address[1])
 
     def settimeout(self, value: float | None, /) -> None:
-        _states[self].timeout = value
+        self._state.timeout = value
 
     def gettimeout(self) -> float | None:
-        return _states[self].timeout
+        return self._state.timeout
 
     def setblocking(self, flag: bool, /) -> None:
         self.settimeout(None if flag else 0.0)
