@@ -25,6 +25,7 @@ from trio_replica import (
     open_replica,
     query_status,
 )
+from trio_replica._core import effects
 from trio_replica._util.hosts import is_this_host
 from trio_replica._wire.limits import MAX_SPARES
 from trio_replica.testing import open_simulation
@@ -377,3 +378,14 @@ async def test_a_leader_gives_way_while_others_on_its_host_are_dialling(autojump
         turns = random.Random(sim.seed)
         nodes = [sim.start("auto", launch, wish, host="node0") for wish in range(8)]
         assert sorted([await node.wait() for node in nodes]) == list(range(8))
+
+
+def test_a_send_that_was_never_performed_does_not_keep_its_connection_alive():
+    class Peer:
+        """A real one leads back to the list of effects too, by way of its block's nursery."""
+
+    peer = Peer()
+    peer.effects = [effects.Send(peer, b"beat")]
+    peer = weakref.ref(peer)
+    gc.collect()
+    assert peer() is None

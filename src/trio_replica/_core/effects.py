@@ -24,7 +24,7 @@ Topic = str | int | None
 # On a connection
 
 
-class Send(Struct, gc=False):  # Made by the thousand, and never part of a cycle.
+class Send(Struct):
     peer: Peer
     line: bytes
 

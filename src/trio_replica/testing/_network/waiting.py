@@ -17,7 +17,7 @@ class Timers(trio.abc.Instrument):
 
     As an instrument, this moves the clock on when every task waits, and runs what has come due.
     trio would make the same jump a moment later, but would need a deadline for each callback and
-    another turn of its loop, which together take a fifth of a simulation's time.
+    another turn of its loop, which are a good part of what a simulation costs.
 
     The deadline of one task, the alarm, keeps trio's own jumps from passing a callback by.
     """
