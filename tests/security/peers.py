@@ -41,12 +41,14 @@ class RawPeer:
     def __init__(self, stream):
         self.stream = stream
         self._unread = b""
+        self._sending = trio.Lock()  # One task may be beating while another speaks.
 
     async def send(self, *messages):
         """Each is a mapping, or else the very bytes. The other side may hang up meanwhile."""
         lines = [m if isinstance(m, bytes) else json.dumps(m).encode() + b"\n" for m in messages]
         with suppress(trio.BrokenResourceError):
-            await self.stream.send_all(b"".join(lines))
+            async with self._sending:
+                await self.stream.send_all(b"".join(lines))
 
     async def receive(self):
         """The next message but for beats, or `None` once the other side has hung up."""
