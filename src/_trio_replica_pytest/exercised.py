@@ -1,18 +1,18 @@
 """Saying what the chaos tests that passed have exercised, so that no pass is an empty one."""
 
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-_SHRINK = "trio_replica.testing._chaos.shrink"
+from .shrinking import chaos_record
+
 _RESULT = "replica_exercised"  # An attribute of a report, since those travel under xdist.
 
 
 def _so_far() -> Counter[str]:
-    return Counter(getattr(sys.modules.get(_SHRINK), "exercised", {}))
+    return Counter(chaos_record("exercised", {}))
 
 
 class Tally:

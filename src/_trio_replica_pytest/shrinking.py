@@ -22,6 +22,11 @@ _SHRINK = "trio_replica.testing._chaos.shrink"
 _RESULT = "replica_shrunk"  # An attribute of a report, since those travel under xdist.
 
 
+def chaos_record(name: str, default: Any) -> Any:
+    """What chaos has recorded under this name. Nothing is imported if no test has used it."""
+    return getattr(sys.modules.get(_SHRINK), name, default)
+
+
 def add_options(parser: pytest.Parser) -> None:
     parser.getgroup("trio-replica").addoption(
         "--replica-shrink",
@@ -67,7 +72,7 @@ class Shrinker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         if not self._rerunning:
-            self._progress = _Progress(getattr(sys.modules.get(_SHRINK), "calls", 0))
+            self._progress = _Progress(chaos_record("calls", 0))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
@@ -84,7 +89,7 @@ class Shrinker:
             progress.error = call.excinfo.value
         elif call.when == "teardown" and (error := progress.error):
             progress.error = None
-            entry = getattr(sys.modules.get(_SHRINK), "latest", None)
+            entry = chaos_record("latest", None)
             used_chaos = entry is not None and entry.number >= progress.calls_before
             if used_chaos and type(item) is pytest.Function and not item.config.getoption("usepdb"):
                 setattr(report, _RESULT, self._shrink(item, entry, error))

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import outcome
 import trio
-from outcome import Outcome
 from trio.lowlevel import Abort, Task
 
 from ._errors import SimulationError, Unwind
@@ -171,7 +170,8 @@ def cancel_step(task: Task) -> bool:
         if waiter.f_code is trio.Nursery._nested_child_finished.__code__:
             task.child_nurseries[-1]._pending_excs.append(error)  # It must close in good order.
             return True
-        if waiter.f_globals is vars(trio._threads) and not isinstance(result.value, Outcome):
+        is_the_threads_result = isinstance(result.value, outcome.Outcome)
+        if waiter.f_globals is vars(trio._threads) and not is_the_threads_result:
             return False  # It is serving a call from its thread, which cannot unwind unanswered.
         if waiter.f_globals is vars(trio._sync):
             error = _give_back(waiter.f_locals) or error
