@@ -80,3 +80,9 @@ def run_and_exit(
     for number in numbers:
         signal.signal(number, signal.SIG_IGN)  # Python drops its own handlers as it exits.
     sys.exit(exit_code)
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode < 0:
+        return f"was killed by {signal_name(-returncode)}"
+    return f"exited with code {returncode}"

@@ -64,6 +64,8 @@ async def test_children_get_torchruns_variables_on_nodes_of_unequal_size(lab, tm
         "LOCAL_WORLD_SIZE": "2",
         "GROUP_WORLD_SIZE": "2",
         "ROLE_WORLD_SIZE": "3",
+        "CROSS_RANK": "1",
+        "CROSS_SIZE": "2",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": env0["MASTER_PORT"],
         "TORCHELASTIC_RESTART_COUNT": "0",

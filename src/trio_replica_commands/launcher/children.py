@@ -15,7 +15,7 @@ import trio
 
 from trio_replica import Child, ChildStuck
 
-from ..signals import signal_name
+from ..signals import describe_exit, signal_name
 from .output.lines import Tail
 from .output.routing import ChildOutput, Router
 from .placement import Placement
@@ -83,12 +83,7 @@ class ChildRecord:
         if self.start_errno is not None:
             cause = explain_start_error(self.program, self.start_errno)
             return f"{self.program} could not be started: {cause}"
-        if self.returncode is None:
-            how = "is still running"
-        elif self.returncode < 0:
-            how = f"was killed by {signal_name(-self.returncode)}"
-        else:
-            how = f"exited with code {self.returncode}"
+        how = "is still running" if self.returncode is None else describe_exit(self.returncode)
         if self.signals and self.returncode != -self.signals[0]:
             how += f" after we sent {signal_name(self.signals[0])}"
         elif self.signals:

@@ -24,6 +24,7 @@ from .restarts import RestartOptions
 from .server_policy import ServingOptions
 from .status import StatusOptions
 from .stopping import SERVERS_GRACE, StoppingOptions
+from .store import choose_python
 from .warm import WarmOptions
 
 # Launchers that would misunderstand each other refuse to meet. The value is the release that last
@@ -61,6 +62,7 @@ class Job:
     leader_tls: ssl.SSLContext | None  # `None` also on a node that cannot lead.
     worker_tls: ssl.SSLContext | None
     command: Command
+    store_python: str | None  # It hosts the store for the launcher, if it has PyTorch.
     output: OutputOptions
     stopping: StoppingOptions
     restarts: RestartOptions
@@ -90,8 +92,9 @@ class Job:
             self.output, console, local=self.meeting.local, watches_progress=watches_progress
         )
 
-    def needs(self) -> Needs:
+    def needs(self, *, hosts_the_store: bool) -> Needs:
         return Needs(
+            hosts_the_store=hosts_the_store,
             has_a_check=self.restarts.before_attempt is not None,
             has_tls_alone=self.has_tls_alone,
             makes_a_secret=self.security.has_tls and self.security.secret is None,
@@ -168,17 +171,20 @@ def read_job(given: Given, words: Sequence[str]) -> Job:
     may_lead = rank == 0 or (rank == "auto" and security.tls_cert is not None)
     environ = dict(os.environ) | {
         "GROUP_WORLD_SIZE": str(meeting.rendezvous.nnodes),
+        "CROSS_SIZE": str(meeting.rendezvous.nnodes),  # DeepSpeed's name for that
         "TORCHELASTIC_MAX_RESTARTS": str(restarts.max_restarts),
     }
     if security.secret is not None:  # Otherwise the children find the user's own file, as we do.
         environ = with_secret(environ, os.fsdecode(security.secret) if security.secret else None)
+    command = read_command(given, words, environ, serve=serving.serve)
     return Job(
         meeting=meeting,
         config=given.read(ConfigOptions).config or {},
         security=security,
         leader_tls=security.tls(is_leader=True) if may_lead else None,
         worker_tls=security.tls(is_leader=False),
-        command=read_command(given, words, environ, serve=serving.serve),
+        command=command,
+        store_python=choose_python(given, command, serve=serving.serve),
         output=given.read(OutputOptions),
         stopping=given.read(StoppingOptions),
         restarts=restarts,

@@ -19,11 +19,13 @@ did, that node steps down, and comes back to step 1 as a spare.
 """
 
 import logging
+import os
 import socket
 import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,6 +38,7 @@ from trio_replica import (
     Ended,
     EndingKind,
     Event,
+    Listening,
     Member,
     RankLost,
     Replica,
@@ -73,6 +76,7 @@ from .scratch import open_scratch
 from .server_policy import ServerPolicy
 from .starting import open_starter
 from .status import Began, Failed, NodeStatus, State
+from .store import Store
 
 if TYPE_CHECKING:
     from .restarts.before_attempt import BeforeAttempt
@@ -88,7 +92,13 @@ class Node:
     """What a node keeps from one attempt to the next."""
 
     def __init__(
-        self, job: Job, console: Console, own_log: OwnLog, rank: Rank, leftovers: Leftovers
+        self,
+        job: Job,
+        console: Console,
+        own_log: OwnLog,
+        rank: Rank,
+        leftovers: Leftovers,
+        store: Store,
     ) -> None:
         self.job = job
         self.console = console
@@ -97,6 +107,7 @@ class Node:
         self.logs_for_all = rank == "auto" or job.meeting.logs_for_all(rank)
         self.status = NodeStatus(None if rank == "auto" else rank, job.meeting.rendezvous.nnodes)
         self.leftovers = leftovers
+        self.store = store
         self.handover = Handover(job.meeting, job.stopping.grace)
         self.before_attempt: BeforeAttempt | None = None
         self.run_started: int | None = None  # All attempts share it.
@@ -174,6 +185,8 @@ async def run_node(node: Node, addr: str) -> Success | Failure | None:
 
 def _on_event(node: Node, event: Event) -> None:
     match event:
+        case Listening():
+            node.store.start_early()
         case StandingBy():
             _warn_of_idle_spares(node)
         case Ended(ending=ending):
@@ -274,11 +287,12 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
     replica = attempt.replica
     not_before = await node.handover.agree(replica)
     await node.status.history.begin(replica)
+    hosts_the_store = replica.is_leader and await node.store.prepare()
     placement = await agree_on_placement(
         replica,
         job.meeting,
         job.command,
-        job.needs(),
+        job.needs(hosts_the_store=hosts_the_store),
         listens_everywhere=listening is not None and not listening.host,
         run_started=node.run_started,
     )
@@ -292,7 +306,8 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(policy.during_before_attempt)
             await trio.sleep_until(not_before)  # A command may clean up after the old children.
-            await _before_attempt(node).run(replica, placement)
+            # The store is not open yet, so a check may use MASTER_PORT as it likes.
+            await _before_attempt(node).run(replica, replace(placement, has_a_store=False))
             nursery.cancel_scope.cancel()
         attempt.announce(Step.before_attempt_passed)
     node.leftovers.begin(replica.attempt)
@@ -323,7 +338,7 @@ async def run_attempt(node: Node, policy: Policy, placement: Placement, not_befo
     members = await replica.members() if replica.is_leader else ()
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_start_children, job, attempt, placement, not_before)
+            nursery.start_soon(_start_children, node, attempt, placement, not_before)
             nursery.start_soon(_watch_children, node, policy)
             nursery.start_soon(_watch_for_trouble, node, attempt, placement, members, not_before)
             nursery.start_soon(_watch_readiness, job, attempt)
@@ -338,10 +353,10 @@ async def run_attempt(node: Node, policy: Policy, placement: Placement, not_befo
 
 
 async def _start_children(
-    job: Job, attempt: Attempt, placement: Placement, not_before: float
+    node: Node, attempt: Attempt, placement: Placement, not_before: float
 ) -> None:
     """Start them when it is our turn, and then probe them for as long as they run."""
-    children, progress, checks = attempt.children, attempt.progress, None
+    job, children, progress, checks = node.job, attempt.children, attempt.progress, None
     if job.readiness.has_checks:
         from .readiness.probe import NodeChecks  # A plain job need not load this.
 
@@ -352,6 +367,8 @@ async def _start_children(
     try:
         with attempt.waiting_to_start:
             await trio.sleep_until(not_before)
+            if placement.has_a_store:
+                await _wait_for_the_store(node.store, attempt, placement.master_port)
             if checks:
                 await checks.before_the_start()  # With --worker-port, the leader starts last.
         if attempt.waiting_to_start.cancel_called or not attempt.is_live:
@@ -372,6 +389,20 @@ async def _start_children(
         detail = clip(str(error), 2000)
         failure = Failure.on_node(attempt.replica.rank, detail, kind=Kind.probe, lines=lines)
         await attempt.inquiry.raise_alarm(failure)
+
+
+async def _wait_for_the_store(store: Store, attempt: Attempt, port: int) -> None:
+    """It opens this late so that no child of a node that was cut off can write to it."""
+    if attempt.replica.is_leader:
+        try:
+            store.open(port, partial(attempt.fail, Kind.launcher))
+        except OSError as error:
+            attempt.fail(
+                Kind.launcher,
+                f"cannot host PyTorch's store on port {port}: {os.strerror(error.errno or 0)}; "
+                "give another port in --master-port or --rdzv-endpoint",
+            )
+    await attempt.replica.barrier()
 
 
 def _log_the_start(attempt: Attempt, placement: Placement) -> None:

@@ -42,6 +42,7 @@ NEW_IN_EACH_ATTEMPT = (
 SETTLED_BY_AN_ASSEMBLY = (
     *("RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "ROLE_WORLD_SIZE", "MASTER_ADDR"),
     *("TORCHELASTIC_RUN_ID", "TRIO_REPLICA_RANK", "TRIO_REPLICA_NNODES"),
+    *("CROSS_RANK", "TORCHELASTIC_USE_AGENT_STORE"),
 )
 
 _USUAL_RENDEZVOUS_PORT = 29600
@@ -81,6 +82,7 @@ class _Offer(msgspec.Struct, array_like=True):
     checks: bool = False  # whether it has a --before-attempt command
     # The leader's, under TLS alone: a secret for the children, who have no certificates.
     secret: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    hosts_the_store: bool = False  # the leader's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,7 @@ class Placement:
     ranks_by_node: tuple[range, ...]
     master_addr: str
     master_port: int
+    has_a_store: bool  # whether the leader's launcher hosts one there
     inner_addr: str  # for children that call `open_replica()`
     interfaces: dict[str, str]  # Variables that keep the children's traffic off loopback.
     name: str
@@ -159,11 +162,13 @@ class Placement:
         ours = {
             "RANK": rank,
             "GROUP_RANK": self.node_rank,
+            "CROSS_RANK": self.node_rank,  # DeepSpeed's name for that
             "ROLE_RANK": rank,
             "WORLD_SIZE": self.world_size,
             "ROLE_WORLD_SIZE": self.world_size,
             "MASTER_ADDR": self.master_addr,
             "MASTER_PORT": self.master_port,
+            "TORCHELASTIC_USE_AGENT_STORE": self.has_a_store,  # If not, RANK 0 hosts it.
             "TORCHELASTIC_RESTART_COUNT": self.attempt,
             "TORCHELASTIC_RUN_ID": self.name or "none",
             "TRIO_REPLICA_ADDR": self.inner_addr,
@@ -201,6 +206,7 @@ def _fill_local_rank(argument: str, local_rank: int) -> str:
 class Needs:
     """What this node's other features ask of the placement."""
 
+    hosts_the_store: bool
     has_a_check: bool  # whether it has a --before-attempt command
     has_tls_alone: bool
     makes_a_secret: bool  # for the children, if it leads
@@ -224,6 +230,7 @@ async def agree_on_placement(
     offer.checks = needs.has_a_check
     if replica.is_leader:
         offer.ports = _choose_ports(meeting)
+        offer.hosts_the_store = needs.hosts_the_store
         if meeting.local_addr:
             offer.local_addr = tuple(ipaddress.ip_address(meeting.local_addr).packed)
         if needs.makes_a_secret:
@@ -248,6 +255,7 @@ async def agree_on_placement(
         ranks_by_node=tuple(range(*pair) for pair in itertools.pairwise(firsts)),
         master_addr=_choose_master_addr(replica, offers[0]),
         master_port=master_port,
+        has_a_store=offers[0].hosts_the_store,
         inner_addr=str(Address(inner_host, inner_port)),
         interfaces=interfaces,
         name=replica.name,
@@ -299,7 +307,7 @@ def _choose_ports(meeting: Meeting) -> tuple[int, int]:
 
 
 def _free_ports(preferred: Iterable[int]) -> list[int]:
-    """Distinct ports that are free now. We cannot hold them: the children bind them."""
+    """Distinct ports that are free now. We cannot hold them: children may bind them."""
     ports = []
     with ExitStack() as stack:
         for port in preferred:

@@ -110,6 +110,7 @@ def _tell_node(node: Node, number: int) -> None:
 
 
 def _kill_node(node: Node) -> None:
+    node.store.abandon_clients()
     if node.policy is not None:
         node.policy.attempt.kill()
         node.leave()

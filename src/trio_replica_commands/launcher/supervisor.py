@@ -3,11 +3,13 @@
 import errno
 import logging
 import os
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 import trio
 
+from trio_replica import LossReason
 from trio_replica.launching import Address, make_room_for
 
 from .blame import history
@@ -21,6 +23,7 @@ from .own_log import OwnLog
 from .restarts.leftovers import Leftovers
 from .signals import SignalRouter
 from .status import NodeStatus, State, show_progress
+from .store import Store
 from .terminal import PausingClock
 
 logger = logging.getLogger("trio_replica.run")
@@ -43,7 +46,10 @@ class Supervisor:
         self._console = console
         self._own_log = own_log
         self._leftovers = Leftovers(job.restarts)
-        self._nodes = [Node(job, console, own_log, rank, self._leftovers) for rank in ranks]
+        self._store = Store(job.store_python, job.command)
+        self._nodes = [
+            Node(job, console, own_log, rank, self._leftovers, self._store) for rank in ranks
+        ]
         self.clock = PausingClock()
         self._signals = SignalRouter(job, console, self._nodes, self.clock)
 
@@ -51,6 +57,7 @@ class Supervisor:
         """Return the exit code."""
         async with self._console.writing(), trio.open_nursery() as nursery:
             nursery.start_soon(self._signals.run, signals)
+            await nursery.start(self._store.run)
             outcome = (
                 self._make_room_for_files()
                 or await self._serve_health(nursery)
@@ -61,6 +68,8 @@ class Supervisor:
                 await write_error_file(outcome)
                 await self._leftovers.log_new()
             self._log_last_words(outcome)
+            if isinstance(outcome, Failure) and not outcome.orderly:
+                await self._keep_the_store_for_other_nodes()
             if self._job.output.keeps_logs:
                 await self._own_log.open_in(Path(self._job.output.log_dir or ""))
             if self._job.serve:
@@ -125,6 +134,17 @@ class Supervisor:
             if isinstance(outcome, Failure) and not outcome.ended_an_attempt:
                 return outcome
         return next(iter(outcomes), None) or our_error(None)
+
+    async def _keep_the_store_for_other_nodes(self) -> None:
+        """Their children have --grace to save, and ours may have gone sooner."""
+        status = self._nodes[0].status
+        if status.current is None or len(self._nodes) == status.nnodes:
+            return
+        loss = status.current.replica.loss
+        # The connections of a host that has gone silent would never close.
+        if loss is not None and loss.reason != LossReason.SILENT:
+            passed = time.time() - status.ended_at
+            await self._store.outlast_its_clients(self._job.stopping.grace - passed)
 
     def _log_last_words(self, outcome: Success | Failure) -> None:
         first = self._nodes[0]

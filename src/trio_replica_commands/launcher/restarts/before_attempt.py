@@ -21,7 +21,7 @@ import trio
 
 from trio_replica import Replica, open_child, printable
 
-from ...signals import signal_name
+from ...signals import describe_exit
 from ...wording import name_nodes
 from ..blame.failure import Failure, Kind
 from ..output.console import Console
@@ -168,7 +168,7 @@ def _explain(code: int | None, lines: list[str], timeout: float) -> CheckFailure
     if code is None:
         code, how = _TIMED_OUT, f"ran past --before-attempt-timeout {timeout:g}"
     elif code < 0:
-        code, how = 128 - code, f"was killed by {signal_name(-code)}"
+        code, how = 128 - code, describe_exit(code)
     else:
-        how = f"exited with code {code}" + (f" ({lines[-1].strip()})" if lines else "")
+        how = describe_exit(code) + (f" ({lines[-1].strip()})" if lines else "")
     return CheckFailure(code, f"the --before-attempt command {how}", lines)
