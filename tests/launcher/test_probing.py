@@ -18,6 +18,7 @@ from trio_replica_commands.launcher.readiness.tally import GaveUp
 
 HEALTH = "--health-addr=127.0.0.1:0"
 HANGS = object()
+LATE = "status 503, once the engine's own 20 s have run out"
 
 
 REFUSED = "refused"
@@ -34,6 +35,8 @@ class Scripted(Check):
         self.peer = None if problem == REFUSED else Address("127.0.0.1", 8000)
         if problem is HANGS:
             await trio.sleep_forever()
+        if problem is LATE:
+            await trio.sleep(20)
         if problem:
             raise CheckFailed(problem)
 
@@ -59,6 +62,58 @@ async def test_startup_has_no_limit_and_only_failures_in_a_row_count(autojump_cl
     assert problem == "3 probes of URL failed in a row; the last: no answer within 5 s"
     assert told[-8:-1] == ["URL: refused", None, "URL: a", "URL: b", None, "URL: c", "URL: d"]
     assert 935 <= trio.current_time() <= 936
+
+
+async def watch(answers, **options):
+    """Return when readiness changed and to what, and when the probe gave up, if it did."""
+    remaining, changes = iter(answers), [(0, True)]
+
+    def tell(problem):
+        is_ready = problem is None
+        if is_ready != changes[-1][1]:
+            changes.append((trio.current_time(), is_ready))
+
+    probe = Probe(Scripted(lambda: next(remaining, None)), ReadinessOptions(**options), None)
+    with trio.move_on_after(600):
+        try:
+            await probe.watch(tell)
+        except GaveUp:
+            return changes[1:], trio.current_time()
+    return changes[1:], None
+
+
+@pytest.mark.parametrize(
+    ("answers", "options"),
+    [
+        ([HANGS], {}),
+        ([HANGS, None, HANGS, None, HANGS], {}),
+        ([HANGS], {"probe_timeout": 0.1}),
+        ([HANGS], {"probe_failures": 2}),
+        ([LATE], {"probe_timeout": 25}),
+    ],
+)
+async def test_one_slow_check_is_only_logged(autojump_clock, caplog, answers, options):
+    assert await watch(answers, **options) == ([], None)
+    assert "stays ready" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answers", "options", "changes", "gives_up_at"),
+    [
+        pytest.param([REFUSED], {}, [(5, False), (10, True)], None, id="refused"),
+        pytest.param(["status 500"], {}, [(5, False), (10, True)], None, id="a prompt error"),
+        pytest.param([HANGS, REFUSED], {}, [(15, False), (20, True)], None, id="slow, refused"),
+        pytest.param([REFUSED, HANGS], {}, [(5, False), (20, True)], None, id="refused, slow"),
+        pytest.param([HANGS] * 2, {}, [(20, False), (25, True)], None, id="slow twice"),
+        pytest.param([HANGS] * 3, {}, [(20, False)], 30, id="frozen"),
+        pytest.param([LATE] * 3, {"probe_timeout": 25}, [(50, False)], 75, id="a frozen worker"),
+        pytest.param([HANGS], {"probe_failures": 1}, [(10, False)], 10, id="no second chance"),
+    ],
+)
+async def test_any_other_failure_ends_readiness(
+    autojump_clock, answers, options, changes, gives_up_at
+):
+    assert await watch(answers, **options) == (changes, gives_up_at)
 
 
 async def test_the_startup_timeout_names_the_last_problem(autojump_clock):

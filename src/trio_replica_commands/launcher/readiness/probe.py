@@ -27,6 +27,9 @@ from .tally import GaveUp, Reason
 logger = logging.getLogger("trio_replica.run")
 
 _FIRST_PAUSE, _LONGEST_STARTUP_PAUSE = 0.05, 1
+# An engine that knows it is broken says so at once. One that is busy answers late or not at all,
+# and its late answer may be an error: vLLM and SGLang say 503 when their own 20 s have run out.
+_LATE_SECONDS = 1
 _LISTENING = "listening"  # A channel, on which a worker says that its ports accept.
 _REACH_SECONDS = 30  # for the leader to reach a port that is known to be open
 
@@ -69,23 +72,32 @@ class Probe:
         raise GaveUp(f"{name} was not ready within {limit}: {problem.full}")
 
     async def watch(self, tell: Tell) -> None:
-        """Call this after a pass. It ends only by raising `GaveUp`."""
+        """Call this after a pass. It ends only by raising `GaveUp`.
+
+        One slow check is only logged. Taking a busy replica out of service would send its
+        requests to the others, and make them slow in turn.
+        """
         name, options = self._check.name, self._options
         tell(None)
         failures = 0
         while True:
             await trio.sleep(options.probe_interval)
+            began = trio.current_time()
             problem = await self._run_check()
             if problem is None:
                 failures = 0
                 tell(None)
                 continue
             failures += 1
+            is_last = failures >= options.probe_failures
+            was_slow = trio.current_time() >= began + min(_LATE_SECONDS, options.probe_timeout)
+            text = f"probe {failures} of {options.probe_failures} failed: {name}: {problem.full}"
+            if was_slow and failures == 1 and not is_last:
+                logger.warning(f"{text}; it may only be busy, so this node stays ready for now")
+                continue
             tell(self._named(problem))
-            logger.warning(
-                f"probe {failures} of {options.probe_failures} failed: {name}: {problem.full}"
-            )
-            if failures >= options.probe_failures:
+            logger.warning(text)
+            if is_last:
                 last = problem.full
                 raise GaveUp(f"{failures} probes of {name} failed in a row; the last: {last}")
 
