@@ -3,7 +3,7 @@
     async def handler(exchange: Exchange) -> None:
         await exchange.respond(200, "ok\\n")
 
-    await serve(await trio.open_tcp_listeners(8000), handler)
+    await serve(await open_listeners("127.0.0.1", 8000), handler)
 
 Nothing is shielded, so cancelling `serve` closes the port and every connection at once,
 whatever the clients do.
@@ -28,8 +28,11 @@ logger = logging.getLogger("trio_replica.http")
 
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
+# Every scraper reads this version. The later ones add only quoted names, which we do not use.
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 _LINGER_SECONDS = 2
+_PORTS_TO_TRY = 10
 _BODY_READ_BYTES = 64 * 1024
 _ALWAYS_IN_MEMORY = 16 * 1024
 
@@ -65,6 +68,28 @@ ErrorRenderer = Callable[[HTTPError], tuple[str, bytes]]  # to a content type an
 
 def _render_as_text(error: HTTPError) -> tuple[str, bytes]:
     return TEXT, f"{error.message}\n".encode(errors="replace")
+
+
+async def open_listeners(host: str | None, port: int) -> list[trio.SocketListener]:
+    """Listen at every address of `host`, on one port. Raises `OSError`.
+
+    Given port 0, trio lets the kernel choose for each address, so IPv4 and IPv6 would differ.
+    """
+    tries_left = _PORTS_TO_TRY
+    while True:
+        listeners = await trio.open_tcp_listeners(port, host=host)
+        ports = [listener.socket.getsockname()[1] for listener in listeners]
+        if len(set(ports)) == 1:
+            return listeners
+        for listener in listeners:
+            listener.socket.close()
+        try:
+            return await trio.open_tcp_listeners(ports[0], host=host)
+        except OSError as error:
+            # A port that is free at the first address may be taken at another.
+            tries_left -= 1
+            if error.errno != errno.EADDRINUSE or not tries_left:
+                raise
 
 
 async def serve(

@@ -60,6 +60,15 @@ async def test_health_follows_assembly_readiness_and_a_hang(lab, nursery):
     assert "failed in a row; the last: status 500" in worker.last_words()
 
 
+async def test_metrics_are_in_the_format_that_every_scraper_reads(lab):
+    node = await lab.node(0, 2, HEALTH, *IDLE)
+    port = await node.says(r"health endpoints are at http://127.0.0.1:(\d+)")
+    async with await trio.open_tcp_stream("127.0.0.1", int(port)) as stream:
+        await stream.send_all(b"GET /metrics HTTP/1.0\r\nAccept: text/plain;version=0.0.4\r\n\r\n")
+        response = b"".join([data async for data in stream])
+    assert b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n" in response
+
+
 async def test_a_health_port_in_use_is_an_error_before_anything_starts(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         addr = f"127.0.0.1:{taken.getsockname()[1]}"

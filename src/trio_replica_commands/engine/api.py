@@ -15,11 +15,11 @@ import trio
 
 from trio_replica.launching import Address
 
-from ..http import JSON, Exchange, Handler, HTTPError, Limits, serve
+from ..http import JSON, PROMETHEUS_TEXT, Exchange, Handler, HTTPError, Limits, open_listeners, serve
 from .dialects import ApiError, Dialect, render_error
 from .generating import Generating
 from .health import Health, Status
-from .metrics import CONTENT_TYPE, SglangMetrics, VllmMetrics
+from .metrics import SglangMetrics, VllmMetrics
 from .model import token_id
 from .requests import (
     BodyReader,
@@ -63,7 +63,7 @@ class Api:
         """Start serving in `nursery`. `what` is for the messages."""
         host, port = self._options.host, self._options.port
         try:
-            listeners = await trio.open_tcp_listeners(port, host=host)
+            listeners = await open_listeners(host, port)
         except (OSError, UnicodeError) as error:
             raise CannotListen(
                 f"cannot serve {what} on {Address(host or '*', port)}: {error}. "
@@ -138,7 +138,7 @@ class Api:
     async def _render_metrics(self, exchange: Exchange) -> None:
         if self._settings.dialect is Dialect.SGLANG and not self._options.enable_metrics:
             raise HTTPError(404, "SGLang has no /metrics without --enable-metrics")
-        await exchange.respond(200, self._metrics.render(), CONTENT_TYPE)
+        await exchange.respond(200, self._metrics.render(), PROMETHEUS_TEXT)
 
     async def _models(self, exchange: Exchange) -> None:
         card = {

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 import trio
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -45,7 +45,7 @@ async def serve(
     *,
     task_status: trio.TaskStatus[Any] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    listeners = await trio.open_tcp_listeners(address.port, host=address.host or None)
+    listeners = await http.open_listeners(address.host or None, address.port)
     addr = str(Address(*listeners[0].socket.getsockname()[:2]))
     logger.info(f"health endpoints are at http://{addr}", extra={"health_addr": addr})
     if (
@@ -71,7 +71,7 @@ async def _answer(launcher: Launcher, exchange: http.Exchange) -> None:
             await exchange.respond(503, f"{'unhealthy' if state == State.running else state}\n")
         case "/metrics":
             metrics = generate_latest(_Metrics(launcher))
-            await exchange.respond(200, metrics, CONTENT_TYPE_LATEST)
+            await exchange.respond(200, metrics, http.PROMETHEUS_TEXT)
         case "/status":
             status = msgspec.json.encode(_status(launcher))
             await exchange.respond(200, status + b"\n", http.JSON)
