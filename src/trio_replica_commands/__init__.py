@@ -20,6 +20,9 @@ _COMMANDS = {
     "engine": ("engine.command", "Serve a simulated model across nodes, with an OpenAI-style API."),
 }
 
+# Started through a link with one of these names, we are that engine's own command.
+_ENGINE_PROGRAMS = ("vllm", "sglang")
+
 _HELP = """\
 usage: trio-replica [--version] COMMAND [ARGS]...
 
@@ -35,7 +38,10 @@ def main() -> None:
         if os.getpid() == 1:
             _stay_behind_as_init()
         _let_the_keyboard_through()
-    run_command(sys.argv[1:])
+    program, words = os.path.basename(sys.argv[0]), sys.argv[1:]
+    if program in _ENGINE_PROGRAMS:
+        words = ["engine", program, *words]
+    run_command(words)
 
 
 def run_command(words: Sequence[str]) -> None:

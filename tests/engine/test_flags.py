@@ -74,6 +74,17 @@ def test_other_flags_are_ignored_with_or_without_values(parse, line):
     )
 
 
+@pytest.mark.parametrize(("program", "dialect"), [("vllm", "vLLM"), ("sglang", "SGLang")])
+def test_the_programs_name_chooses_the_engine(parse, program, dialect):
+    settings = parse(f"{program} serve m")
+    assert (settings.dialect, settings.options.model) == (dialect, "m")
+
+
+def test_a_program_has_a_version_and_help():
+    assert invoke("engine", "vllm", "--version").stdout == "0.35.0\n"
+    assert "--sim-once" in invoke("engine", "vllm", "--help").stdout
+
+
 def test_the_scheduler_is_read_only_without_multi_node_flags(parse):
     pod = {"LWS_WORKER_INDEX": "1", "LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": "n0"}
     assert parse("m", **pod).placement.rendezvous == Rendezvous("n0", 1, 2)
@@ -149,6 +160,9 @@ def test_sim_switches(parse, value, on):
         ("m --config a.yaml --config b.yaml", "only once"),
         ("m --config a.json", "must end in .yaml or .yml"),
         ("m --config absent.yaml", "'absent.yaml': cannot read the file"),
+        ("vllm", "has only `vllm serve`"),
+        ("vllm chat", "has only `vllm serve`"),
+        ("sglang serve m --headless", "--headless is vLLM's and `sglang serve` is SGLang's"),
         ("-m http.server", "-m takes sglang.launch_server"),
         ("--max-model-len 0", "a number of tokens"),
         ("--sim-crash-afer 1", "--sim-crash-after"),

@@ -4,13 +4,15 @@ import http.client
 import json
 import signal
 import socket
+import sysconfig
 from contextlib import closing
+from pathlib import Path
 
 import openai
 import pytest
 import trustme
 
-from tests.engine.processes import fetch
+from tests.engine.processes import MODEL, Process, fetch
 
 pytestmark = pytest.mark.slow
 
@@ -188,6 +190,16 @@ def test_a_scheduler_places_the_ranks_and_the_text_does_not_depend_on_their_numb
         ranks[0].send_signal(signal.SIGTERM)
         assert [rank.wait() for rank in ranks] == [0] * nnodes
     assert texts[0] == texts[1]
+
+
+def test_a_link_named_vllm_takes_vllms_own_line(cluster):
+    link = cluster.directory / "vllm"
+    link.symlink_to(Path(sysconfig.get_path("scripts"), "trio-replica"))
+    line = [link, "serve", MODEL, "--host", "127.0.0.1", "--port", str(cluster.port)]
+    engine = Process(line, cluster.directory / "vllm.log", {})
+    cluster.callback(engine.kill)
+    engine.wait_for_log("serves the API")
+    assert cluster.complete(max_tokens=1).usage.completion_tokens == 1
 
 
 def test_ranks_can_require_tls_and_a_secret(cluster):

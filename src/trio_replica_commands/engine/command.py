@@ -17,7 +17,7 @@ from ..plumbing import quoted
 from ..security import SecurityOptions
 from ..signals import run_and_exit
 from .api import OPEN_FILES
-from .dialects import Dialect
+from .dialects import BEHAVIOURS, Dialect
 from .faults import FAULT_SWITCHES, Faults
 from .node import run_node
 from .placement import NodeOptions, ParallelOptions
@@ -25,7 +25,7 @@ from .settings import EngineOptions, read_settings
 
 logger = logging.getLogger("trio_replica.engine")
 
-_USAGE = "trio-replica engine [serve | -m sglang.launch_server] [MODEL] [OPTIONS]"
+_USAGE = "trio-replica engine [[vllm | sglang] serve | -m sglang.launch_server] [MODEL] [OPTIONS]"
 _DESCRIPTION = """\
 Stand in for a multi-node vLLM or SGLang, with no GPU and no weights.
 
@@ -45,6 +45,7 @@ _SECTIONS: dict[str, list[type]] = {
     "Output": [LogOptions],
 }
 
+_PROGRAMS = {"vllm": Dialect.VLLM, "sglang": Dialect.SGLANG}
 _ENTRY_POINTS = {
     "sglang.launch_server": Dialect.SGLANG,
     "vllm.entrypoints.openai.api_server": Dialect.VLLM,
@@ -54,7 +55,7 @@ _DIALECT_FLAGS = {
         *("--master-addr", "--master-port", "--headless", "--distributed-timeout-seconds"),
         *("-tp", "-pp", "-dp", "-dpl", "-dpr", "-dpa", "-dpp"),
         *("--data-parallel-size-local", "--data-parallel-start-rank"),
-        *("--data-parallel-address", "--data-parallel-rpc-port"),
+        *("--data-parallel-address", "--data-parallel-rpc-port", "--api-server-count", "-asc"),
     ),
     Dialect.SGLANG: (
         *("--model-path", "--dist-init-addr", "--nccl-init-addr", "--dist-timeout"),
@@ -67,6 +68,9 @@ _IS_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)").match  # not -1, nor "--a b"
 
 
 def main(words: list[str]) -> None:
+    if words[1:] == ["--version"] and words[0] in _PROGRAMS:  # A start script may log this first.
+        print(BEHAVIOURS[_PROGRAMS[words[0]]].version)
+        return
     line = CommandLine(words)
     configure_logging(Given(line.flags).read(LogOptions).log_format)
     settings = read_settings(line.dialect, line.flags, line.ignored)
@@ -122,6 +126,12 @@ class CommandLine:
         return read_config(words[at + 1], self._parser.main_name), words[:at] + words[at + 2 :]
 
     def _take_entry_point(self, words: list[str]) -> list[str]:
+        if words and words[0] in _PROGRAMS:
+            program, *words = words
+            # Otherwise `vllm chat` would start a server, for a model named "chat".
+            if not words or words[0] not in ("serve", "-h", "--help"):
+                raise UsageError(f"this {program} is a stand-in, which has only `{program} serve`")
+            self._evidence[_PROGRAMS[program]] = f"`{program} serve`"
         if words[:1] == ["serve"]:  # Both engines have this subcommand.
             return words[1:]
         if words[:1] != ["-m"]:
