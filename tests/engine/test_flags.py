@@ -156,6 +156,7 @@ def test_sim_switches(parse, value, on):
         ("m -dp 4 -dpl 2 -dpr 3 --headless", "goes beyond --data-parallel-size 4"),
         ("m -dp 4 -dpl 0 --headless", "must be above 0"),
         ("m -dp 4 -dpl 2 -dpa n0:1", "--data-parallel-address takes a host"),
+        (f"{VLLM_WORKER} --api-server-count 1", "vLLM refuses --api-server-count 1 with"),
         ("m --config", "--config needs a value"),
         ("m --config a.yaml --config b.yaml", "only once"),
         ("m --config a.json", "must end in .yaml or .yml"),
@@ -209,6 +210,19 @@ def test_each_data_parallel_engine_is_a_rank(parse, flags, rendezvous, further_r
         further_ranks,
     )
     assert settings.batch_size == 12
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [("", 0), ("-dp 2", 1), ("-dp 2 --api-server-count 1", 0), ("-asc 2", 1)],
+)
+def test_only_a_leader_with_several_api_servers_exits_with_1_after_a_loss(parse, flags, code):
+    assert parse(f"serve m {flags}").behaviour.exit_after_loss == code
+
+
+@pytest.mark.parametrize("flags", ["--api-server-count 1 --headless", ""])
+def test_a_worker_may_say_last_that_it_has_no_api_server(parse, flags):
+    assert parse(f"serve m -n 2 -r 1 {flags} --api-server-count 0").placement.ranks == (1,)
 
 
 def test_sglangs_variables_set_its_health_check(parse):

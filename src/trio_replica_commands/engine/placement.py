@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trio_replica import Rendezvous
@@ -111,10 +111,21 @@ class ParallelOptions:
         "With ray, the head waits for no worker. [default: mp]",
         aliases=["-dpb"],
     )
+    api_server_count: int | None = flag(
+        None,
+        whole_number(0),
+        "N",
+        "vLLM: 0 means --headless. Above 1, only exit codes change. [default: one for each engine]",
+        aliases=["-asc"],
+    )
 
     @property
     def engines(self) -> int:
         return self.data_parallel_size or 1
+
+    @property
+    def api_servers(self) -> int:
+        return self.engines if self.api_server_count is None else self.api_server_count
 
 
 class Placement(NamedTuple):
@@ -127,6 +138,13 @@ def place(
     dialect: Dialect, node: NodeOptions, sizes: ParallelOptions, ignored: Sequence[str]
 ) -> Placement:
     """Raises `CommandError`."""
+    if node.headless and sizes.api_server_count:
+        raise CommandError(
+            f"vLLM refuses --api-server-count {sizes.api_server_count} with --headless; "
+            "give it to the leader alone, or end a worker's line with --api-server-count 0"
+        )
+    if sizes.api_server_count == 0:
+        node = replace(node, headless=True)
     _refuse_other_balancing(node, sizes, ignored)
     is_data_parallel = _any_given(
         sizes.data_parallel_size_local,

@@ -139,9 +139,10 @@ def read_settings(
     is_leader, has_further_ranks = placement.rendezvous.is_leader, len(placement.ranks) > 1
     if is_leader and has_further_ranks and security.tls_cert and not security.tls_ca:
         raise UsageError("a head's own engines dial it as workers do, so it needs --tls-ca")
+    has_several_servers = is_leader and sizes.api_servers > 1
     return Settings(
         dialect=dialect,
-        behaviour=_behaviour(dialect, options, faults, is_head=is_leader and sizes.engines > 1),
+        behaviour=_behaviour(dialect, options, faults, has_several_servers=has_several_servers),
         options=options,
         sizes=sizes,
         placement=placement,
@@ -153,7 +154,7 @@ def read_settings(
 
 
 def _behaviour(
-    dialect: Dialect, options: EngineOptions, faults: Faults, *, is_head: bool
+    dialect: Dialect, options: EngineOptions, faults: Faults, *, has_several_servers: bool
 ) -> Behaviour:
     """The engine's defaults, with what its flags and variables change in them."""
     behaviour = BEHAVIOURS[dialect]
@@ -161,8 +162,8 @@ def _behaviour(
         behaviour = replace(behaviour, drain_timeout=options.shutdown_timeout)
     if faults.sim_kill_after_drain:
         behaviour = replace(behaviour, exit_after_drain=KILLED)
-    if dialect is Dialect.VLLM and is_head:
-        # A data-parallel head supervises several API servers, and has exit codes of its own.
+    if dialect is Dialect.VLLM and has_several_servers:
+        # The process that supervises several API servers has exit codes of its own.
         behaviour = replace(behaviour, exit_after_loss=1, leader_exit_on_signal=0)
     if dialect is Dialect.SGLANG:
         if options.shutdown_timeout is not None:
