@@ -67,6 +67,6 @@ def test_a_frozen_shard_is_lost_by_silence_and_a_leader_can_hang_on_it(cluster):
     cluster.complete()
     leader.wait_for_log("simulated hang-on-loss")
     assert "rank 1" in leader.log.splitlines()[-2]
-    assert cluster.health() == 503
+    assert cluster.health() == 200
     leader.send_signal(signal.SIGTERM)
     assert leader.wait() == 0

@@ -15,7 +15,16 @@ import trio
 
 from trio_replica.launching import Address
 
-from ..http import JSON, PROMETHEUS_TEXT, Exchange, Handler, HTTPError, Limits, open_listeners, serve
+from ..http import (
+    JSON,
+    PROMETHEUS_TEXT,
+    Exchange,
+    Handler,
+    HTTPError,
+    Limits,
+    open_listeners,
+    serve,
+)
 from .dialects import ApiError, Dialect, render_error
 from .generating import Generating
 from .health import Health, Status

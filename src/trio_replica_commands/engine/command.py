@@ -30,9 +30,9 @@ _DESCRIPTION = """\
 Stand in for a multi-node vLLM or SGLang, with no GPU and no weights.
 
 The ranks really meet, every token passes through all of them, and losing one
-ends them all. Engine flags that are not listed here are ignored. With no
-multi-node flags, rank, size and leader come from the scheduler's variables, or
-this is a single node.
+ends them all. A real vLLM hangs instead; see --sim-hang-on-loss. Engine flags
+that are not listed here are ignored. With no multi-node flags, rank, size and
+leader come from the scheduler's variables, or this is a single node.
 
 A --sim- value applies to every rank that is given it, unless it ends in @RANKS:
 `--sim-load-time 1 --sim-load-time 30@2,4-5`. Each --sim- flag is also a

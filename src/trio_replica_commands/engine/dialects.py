@@ -2,6 +2,9 @@
 
 Several of these values are surprising. They are the real engines', and a supervisor that is
 tested against kinder ones would fail in production. The routes of each are listed in `api`.
+
+In one way we are kinder on purpose. A real vLLM is slow to notice that a node is lost, where our
+ranks fail together unless they are given --sim-hang-on-loss.
 """
 
 import math
@@ -38,6 +41,8 @@ class Behaviour:
     health_timeout: float  # how long a health check that does work waits for a step
     health_generates: bool  # whether `/health` does that work too
 
+    step_timeout: float  # how long a leader that has not noticed a loss waits for a step
+
     drain_timeout: float
     serves_while_draining: bool
     second_sigint_aborts: bool
@@ -62,6 +67,7 @@ BEHAVIOURS = {
         running_usage_needs_include=True,
         health_timeout=20,
         health_generates=False,
+        step_timeout=300,
         drain_timeout=0,
         serves_while_draining=False,
         second_sigint_aborts=False,
@@ -82,6 +88,7 @@ BEHAVIOURS = {
         running_usage_needs_include=False,
         health_timeout=20,
         health_generates=True,
+        step_timeout=300,
         drain_timeout=math.inf,
         serves_while_draining=True,
         second_sigint_aborts=True,

@@ -62,7 +62,10 @@ class Faults:
         math.inf, whole_number(1), "N", "Stop responding once this many requests are answered."
     )
     sim_hang_on_loss: bool = flag(
-        False, true_or_false, "[true]", "Keep running after another rank is lost."
+        False,
+        true_or_false,
+        "[true]",
+        "As vLLM does: the leader says 200 after losing a worker, and workers outlive the leader.",
     )
     sim_kill_after_drain: bool = flag(
         False, true_or_false, "[true]", "End a drain with SIGKILL, as SGLang 0.5.5 to 0.5.16 do."

@@ -55,10 +55,11 @@ class _EngineRank:
         self._replica: Replica | None = None
         self._refusal: JoinRefused | None = None  # of one of our further ranks
         self._exit_code_of_signal: int | None = None
+        self._signalled = trio.Event()
+        self._drain_deadline: float | None = None
         # What a signal may cut short.
         self._joining = trio.CancelScope()
         self._draining = trio.CancelScope()
-        self._hanging = trio.CancelScope()
 
     async def run(self) -> int:
         try:
@@ -74,23 +75,47 @@ class _EngineRank:
         except (ReplicaError, CannotListen) as error:
             exit_code = await self._fail(error)
         else:
+            if self._rank != 0:
+                await self._hang_if_asked()  # A real worker is not told that its leader has gone.
             logger.info(f"rank {self._rank} has stopped")
             exit_code = self._behaviour.exit_after_drain if self._rank == 0 else 0
         return exit_code if self._exit_code_of_signal is None else self._exit_code_of_signal
 
     async def _fail(self, error: Exception) -> int:
-        self._status.failure = str(error)
         logger.error(str(error), extra={"multiline": isinstance(error, ReplicaError)})
-        await self._abort_requests(str(error))
         is_anothers_loss = isinstance(error, RankLost) and error.rank != self._rank
-        if is_anothers_loss and self._settings.faults.hangs():
-            with self._hanging:
-                await trio.sleep_forever()
+        if is_anothers_loss:
+            await self._hang_if_asked()
+        self._status.failure = str(error)
+        await self._abort_requests(str(error))
         if is_anothers_loss and self._status.loaded:
             return self._behaviour.exit_after_loss
         if is_anothers_loss or isinstance(error, AssemblyTimeout):
             return self._behaviour.exit_after_failed_start
         return 1
+
+    async def _hang_if_asked(self) -> None:
+        """--sim-hang-on-loss: go on as if the replica were still there, as a real vLLM does.
+
+        A worker waits for its next order for ever. A leader takes requests and says that it is
+        healthy, until a step times out. So an idle leader never finds out.
+        """
+        is_serving = self._rank == 0 and self._status.loaded
+        if not is_serving:
+            if not self._signalled.is_set() and self._settings.faults.hangs():
+                await self._signalled.wait()
+        elif self._settings.faults.hangs():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._drain_alone_when_signalled, nursery.cancel_scope)
+                await self._scheduler.wait_until_a_step_is_due()
+                await trio.sleep(self._behaviour.step_timeout)
+                nursery.cancel_scope.cancel()
+
+    async def _drain_alone_when_signalled(self, hanging: trio.CancelScope) -> None:
+        await self._signalled.wait()
+        self._status.draining = True
+        await self._finish_requests()
+        hanging.cancel()
 
     async def _abort_requests(self, reason: str) -> None:
         if self._behaviour.reports_aborts:
@@ -176,10 +201,12 @@ class _EngineRank:
     async def _finish_requests(self) -> str | None:
         """Wait until every request is answered, or else return why some cannot be."""
         seconds = self._behaviour.drain_timeout
-        deadline = self._draining.deadline = trio.current_time() + seconds
+        if self._drain_deadline is None:  # A drain that goes on after a loss gets no more time.
+            self._drain_deadline = trio.current_time() + seconds
+        deadline = self._drain_deadline
         if self._status.stalled and self._scheduler.unfinished:
             return "the last health check timed out"
-        with self._draining:
+        with trio.move_on_at(deadline) as self._draining:
             await self._scheduler.wait_until_idle(patience=_SEND_AFTER_DRAIN)
         if not self._scheduler.unfinished:
             with trio.move_on_after(_SEND_AFTER_ABORT):
@@ -192,8 +219,12 @@ class _EngineRank:
     async def obey(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             name, replica = signal.Signals(number).name, self._replica
-            if self._status.failure is not None or (replica and replica.ending is not None):
-                self._hanging.cancel()
+            self._signalled.set()
+            if self._rank == 0 and self._status.loaded and self._status.draining:
+                if number == signal.SIGINT and self._behaviour.second_sigint_aborts:
+                    self._draining.cancel()
+            elif self._status.failure is not None or (replica and replica.ending is not None):
+                pass  # We are leaving already, or else we were hanging until this signal.
             elif replica is None or not self._status.loaded:
                 self._leave(number)
             elif not replica.is_leader:
@@ -201,10 +232,8 @@ class _EngineRank:
                     logger.warning("ignoring SIGTERM; to drain, signal the leader")
                 else:
                     self._leave(number)
-            elif not self._status.draining:
+            else:
                 replica.request_stop(f"the leader received {name}")
-            elif number == signal.SIGINT and self._behaviour.second_sigint_aborts:
-                self._draining.cancel()
 
     def _leave(self, number: int) -> None:
         """Obey a signal at once, with no drain."""

@@ -175,6 +175,11 @@ class Scheduler:
                 raise EngineFailed(self._failure)
             await self._changed.park()
 
+    async def wait_until_a_step_is_due(self) -> None:
+        """Return once a step is under way or wanted, even if `run` has been cancelled."""
+        if not (self._running or self._waiting or self._steps_done < self._steps_begun):
+            await self._step_wanted.wait()
+
     async def wait_until_idle(self, patience: float) -> None:
         """Wait until all is generated, and sent to every client that takes under `patience`."""
         while True:

@@ -165,6 +165,10 @@ def _behaviour(
     if dialect is Dialect.VLLM and has_several_servers:
         # The process that supervises several API servers has exit codes of its own.
         behaviour = replace(behaviour, exit_after_loss=1, leader_exit_on_signal=0)
+    if dialect is Dialect.VLLM and faults.sim_hang_on_loss:
+        name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+        step_timeout = _variable(name, seconds, behaviour.step_timeout)
+        behaviour = replace(behaviour, step_timeout=step_timeout)
     if dialect is Dialect.SGLANG:
         if options.shutdown_timeout is not None:
             logger.warning("the real SGLang would refuse --shutdown-timeout")
