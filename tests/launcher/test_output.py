@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import trio
 
-from tests.launcher.harness import PATIENCE, alive, eventually, python, run_folder
+from tests.launcher.harness import PATIENCE, alive, eventually, exit_codes, python, run_folder
 
 pytestmark = pytest.mark.slow
 
@@ -281,3 +281,25 @@ async def test_a_redirected_stream_ends_with_its_log_file(lab, tmp_path):
     node = await run_with_small_files(lab, "--log-dir", tmp_path, "--redirects=1", "yes")
     assert await node.exit_code() == 128 + signal.SIGPIPE
     assert "stdout.log: File too large" in node.last_words()
+
+
+@pytest.mark.parametrize(
+    ("options", "prefixes"),
+    [
+        (["--nproc-per-node=2", "--tee=3", "--role=node0:"], ["[node0:0]:", "[node0:1]:"]),
+        (["--nproc-per-node=2", "--tee=3", "--role=default"], ["[0] ", "[1] "]),
+        (["--nproc-per-node=2", "--role=node0:"], ["", ""]),
+        (["--local", "--nnodes=2", "--role=$rank"], ["[$rank0]:", "[$rank1]:"]),
+    ],
+)
+async def test_a_role_is_shown_in_the_prefix(lab, options, prefixes):
+    node = await lab.run(*options, "echo", "hello")
+    assert await node.exit_code() == 0
+    assert sorted(node.out.splitlines()) == [f"{prefix}hello" for prefix in prefixes]
+
+
+async def test_beside_a_role_each_node_shows_the_local_rank(lab):
+    line = ["--nproc-per-node=2", "--tee=3", "sh", "-c", "echo $RANK"]
+    nodes = [await lab.node(rank, 2, f"--role=node{rank}:", *line) for rank in (0, 1)]
+    assert await exit_codes(nodes) == [0, 0]
+    assert sorted(nodes[1].out.splitlines()) == ["[node1:0]:2", "[node1:1]:3"]

@@ -17,6 +17,7 @@ from ..options import Given, UsageError, flag, one_of, switch
 from . import devices
 
 SECRET_VARIABLES = ("TRIO_REPLICA_SECRET", "TRIO_REPLICA_NO_SECRET")
+DEFAULT_ROLE = "default"
 
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 # The second form is pip's, for a Python whose path is long or has a space in it.
@@ -62,7 +63,7 @@ class CommandOptions:
     worker_command: tuple[str, ...] = flag(
         (), _parse_worker_command, "'CMD ...'", "Workers run this in place of COMMAND."
     )
-    role: str = flag("default", str, "NAME", "The children's ROLE_NAME.")
+    role: str = flag(DEFAULT_ROLE, str, "NAME", "The children's ROLE_NAME. Prefixes show it.")
     virtual_local_rank: bool = switch("Show each child one GPU, as number 0.")
     numa_binding: str | None = flag(
         None,

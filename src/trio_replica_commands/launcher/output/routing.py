@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
+from ..command import DEFAULT_ROLE
 from ..placement import Placement
 from . import OutputOptions
 from .console import Console, Sink
@@ -166,9 +167,18 @@ class Router:
         return _Route(console, prefix, file, matching)
 
     def _prefix(self, local_rank: int, rank: int) -> bytes:
-        template = self._options.prefix_template or "[${rank}] "
+        template = self._options.prefix_template or self._default_template()
         names = {"role_name": self._role, "local_rank": local_rank, "rank": rank}
         return os.fsencode(Template(template).safe_substitute(names))
+
+    def _default_template(self) -> str:
+        if self._role == DEFAULT_ROLE:
+            return "[${rank}] "
+        # A role is chosen for how it looks in torchrun's prefix: `--role "$(hostname):"` is meant
+        # to give `[node0:3]:`. The nodes of --local share a role, so only RANK tells them apart.
+        if self._local:
+            return "[${role_name}${rank}]:"
+        return "[${role_name}${local_rank}]:"
 
     def close(self) -> None:
         """Pass on the last of the output. The console sees to it from there."""
