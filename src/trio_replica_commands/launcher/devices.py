@@ -32,11 +32,13 @@ import sys, torch
 print(torch.get_device_module(sys.argv[1]).device_count())
 """
 # PyTorch has no public call for this. Its own choice is the one that torchrun would make.
+# The call takes only keywords, and 2.14 renamed one of them.
 _CHOOSE_CPUS = """
-import sys
+import inspect, sys
 from torch.numa.binding import AffinityMode, NumaOptions, _get_logical_cpus_to_bind_to as choose
 options = NumaOptions(affinity_mode=AffinityMode(sys.argv[1]))
-chosen = [choose(gpu_index=index, numa_options=options) for index in range(int(sys.argv[2]))]
+keyword = "gpu_index" if "gpu_index" in inspect.signature(choose).parameters else "device_index"
+chosen = [choose(**{keyword: index}, numa_options=options) for index in range(int(sys.argv[2]))]
 print(";".join(",".join(map(str, sorted(cpus))) for cpus in chosen))
 """
 
