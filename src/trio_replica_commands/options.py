@@ -212,6 +212,30 @@ class Parser(argparse.ArgumentParser):
         """Take a flag that has a value, belongs to no feature, and is not in the help."""
         self._add_flag(self, name, _Flag(str, "VALUE", argparse.SUPPRESS))
 
+    def completion(self, shell: str, command: str) -> str:
+        """A script that has `shell` complete our flags after `trio-replica COMMAND`.
+
+        Raises `ValueError` for an unknown shell, and `CommandError` if shtab is missing.
+        """
+        try:
+            import shtab
+        except ImportError:
+            raise CommandError("completion needs the package shtab; pip install shtab") from None
+        shell = one_of(*shtab.SUPPORTED_SHELLS)(shell)
+        program = argparse.ArgumentParser(prog="trio-replica")
+        # shtab leaves out a subcommand that has no help.
+        summary = (self.description or command).splitlines()[0]
+        ours = program.add_subparsers().add_parser(command, help=summary)
+        # The flags are declared afresh, since zsh would misread a metavar such as HOST:PORT.
+        for name, spec in self._flags.items():
+            kind = "store_true" if spec.metavar is None else "append"
+            action = ours.add_argument(name, *spec.aliases, action=kind, help=spec.help)
+            if spec.metavar in ("FILE", "DIR"):
+                vars(action)["complete"] = shtab.FILE
+        arguments = ours.add_argument("arguments", nargs=argparse.REMAINDER)
+        vars(arguments)["complete"] = shtab.FILE
+        return shtab.complete(program, shell)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 

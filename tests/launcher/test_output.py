@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -303,3 +304,10 @@ async def test_beside_a_role_each_node_shows_the_local_rank(lab):
     nodes = [await lab.node(rank, 2, f"--role=node{rank}:", *line) for rank in (0, 1)]
     assert await exit_codes(nodes) == [0, 0]
     assert sorted(nodes[1].out.splitlines()) == ["[node1:0]:2", "[node1:1]:3"]
+
+
+async def test_a_template_names_the_host(lab):
+    template = "--log-line-prefix-template=${hostname}:${rank}:${role_name} "
+    node = await lab.run(template, "--role=trainer", "--tee=1", "echo", "hello")
+    assert await node.exit_code() == 0
+    assert node.out == f"{socket.gethostname()}:0:trainer hello\n"

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -61,6 +62,8 @@ def test_a_value_is_not_taken_for_a_flag(invoke):
     ("line", "env", "advice"),
     [
         ("--master a", {}, "could be --master-addr or --master-port"),
+        ("--log a", {}, "could be --log-dir or --log-line-prefix-template or --logs-specs"),
+        ("--print-completion cmd.exe", {}, "--print-completion: give bash"),
         ("--ser", {}, "--serve"),
         ("--stand=1", {}, "does not take a value"),
         ("--shutdown-timeout -1", {}, "--shutdown-timeout: give a number of seconds"),
@@ -215,6 +218,18 @@ def test_which_streams_go_where(invoke, line, tee, redirects):
     assert [tuple(s for s in BOTH if output.is_redirected(s, n)) for n in (0, 1)] == redirects
 
 
+@pytest.mark.parametrize(
+    ("line", "variable", "template"),
+    [("--log_l 'flag '", "pet ", "flag "), ("", "pet ", "pet "), ("", "", "oldest ")],
+)
+def test_which_prefix_template_wins(invoke, line, variable, template):
+    env = {
+        "PET_LOG_LINE_PREFIX_TEMPLATE": variable,
+        "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "oldest ",
+    }
+    assert invoke(f"{line} true", env).output.log_line_prefix_template == template
+
+
 def test_filters(invoke):
     env = {"PET_DUPLICATE_STDERR_FILTERS": "a,,b,,,c", "PET_LOCAL_RANKS_FILTER": "0, 2"}
     output = invoke("--duplicate_stdout_filters 'loss, lr' true", env).output
@@ -282,6 +297,46 @@ def test_the_whole_help_has_every_flag_under_a_heading():
         section = text.split(f"\n{heading}:\n")[1].split("\n\n")[0]
         for field in (field for feature in features for field in dataclasses.fields(feature)):
             assert f"  --{field.name.replace('_', '-')}" in section or "flag" not in field.metadata
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("ru", "run"),
+        ("run --hang-t", "--hang-timeout"),
+        ("run --nnodes 2 --nproc", "--nproc-per-node"),
+        ("run --secret-file tra", "train.py"),
+        ("run --nnodes 2 tra", "train.py"),
+    ],
+)
+def test_bash_completes_a_line(tmp_path, typed, offered):
+    (tmp_path / "train.py").touch()
+    script = invoking.invoke("run", "--print-completion", "bash").stdout
+    press_tab = f"""
+        COMP_WORDS=(trio-replica {typed}) COMP_CWORD={len(typed.split())}
+        $(complete -p trio-replica | sed 's/.*-F //; s/ .*//')
+        echo "${{COMPREPLY[@]}}"
+    """
+    answer = subprocess.check_output(["bash"], input=script + press_tab, cwd=tmp_path, text=True)
+    assert answer.split() == [offered]
+
+
+@pytest.mark.parametrize("shell", ["zsh", "tcsh"])
+def test_completion_for_other_shells(shell):
+    result = invoking.invoke("run", "--print_completion", shell)
+    assert result.exit_code == 0
+    assert "trio-replica" in result.stdout and "hang-timeout" in result.stdout
+
+
+def test_completion_without_shtab_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "shtab", None)
+    result = invoking.invoke("run", "--print-completion", "bash")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "pip install shtab" in result.stderr
+
+
+def test_no_variable_turns_a_job_into_a_completion_script(invoke):
+    assert invoke("true", {"PET_PRINT_COMPLETION": "bash"}).command.typed == ("true",)
 
 
 @pytest.mark.parametrize(("age", "kept"), [(0, True), (10**6, False)])

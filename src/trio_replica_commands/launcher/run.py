@@ -5,13 +5,14 @@ import gc
 import logging
 import os
 import sys
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
 from trio_replica import LossReason
 
 from ..logs import LogOptions, configure_logging
-from ..options import CommandError, Given, Parser
+from ..options import CommandError, Given, Parser, flag
 from ..security import SecurityOptions
 from ..signals import exiting_on, fatal_signals, run_and_exit, signal_name
 from ..wording import word_record
@@ -51,6 +52,14 @@ No shell is involved, but these are replaced in COMMAND: {node_rank}, {nnodes},
 {master_addr}, {master_port}, {master_endpoint}, {node_addr}, {node_addrs} and
 {worker_endpoints}. torchrun's flags may be abbreviated, and have PET_ variables."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOptions:
+    print_completion: str | None = flag(
+        None, str, "SHELL", "Print a completion script for bash, zsh or tcsh. It needs shtab."
+    )
+
+
 SECTIONS: dict[str, list[type]] = {
     "Finding the others": [MeetingOptions, ConfigOptions],
     "The children": [CommandOptions, StoppingOptions],
@@ -59,6 +68,7 @@ SECTIONS: dict[str, list[type]] = {
     "The children's output": [OutputOptions],
     "Serving": [ServingOptions, ReadinessOptions],
     "Security": [SecurityOptions],
+    "Your shell": [CompletionOptions],
 }
 _SHORT_HELP = {
     "For a training job": [
@@ -95,11 +105,17 @@ def main(words: list[str]) -> None:
 
 
 def read_line(words: list[str]) -> tuple[Given, list[str]]:
-    """Return the flags and the command, or else show the help and exit."""
+    """Return the flags and the command, or else show the help or a completion script and exit."""
     parser = Parser(_USAGE, _DESCRIPTION, SECTIONS, epilog=_PLACEHOLDERS)
     parser.shorten_help(_SHORT_HELP)
     torchrun.add_flags(parser)
-    return parser.read(words, stop_at_an_argument=True, spell_out=torchrun.spell_out)
+    given, command = parser.read(words, stop_at_an_argument=True, spell_out=torchrun.spell_out)
+    shell = given.read(CompletionOptions).print_completion
+    if shell is not None:
+        with given.blaming("--print-completion"):
+            print(parser.completion(shell, "run"))
+        sys.exit(0)
+    return given, command
 
 
 def _stopped_at_the_start(number: int, *, serve: bool) -> int:

@@ -27,6 +27,8 @@ class _Ours(enum.Enum):
     SAME = enum.auto()
     # Its PET_ variable gives way to our own TRIO_REPLICA_ one, so `meeting.py` reads that.
     FOR_MEETING = enum.auto()
+    # It prints something and exits, as --help does, so it has no variable.
+    NO_VARIABLE = enum.auto()
 
 
 # A string is the name of the flag of ours that means the same.
@@ -35,7 +37,7 @@ _Meaning = _Ours | str | _NoEffect
 _NO_TIMER = "no timer is served; to catch a hang, use --hang-timeout"
 _SILENCE = "use --silence-timeout for the time without a word before a node is lost"
 
-# Every flag of torchrun 2.13. Each has a variable too, such as PET_NPROC_PER_NODE.
+# Every flag of torchrun 2.13 and 2.14. They have variables too, such as PET_NPROC_PER_NODE.
 FLAGS: dict[str, _Meaning] = {
     "--nnodes": _Ours.FOR_MEETING,
     "--node-rank": _Ours.FOR_MEETING,
@@ -66,6 +68,7 @@ FLAGS: dict[str, _Meaning] = {
     "--log-dir": _Ours.SAME,
     "--tee": _Ours.SAME,
     "--redirects": _Ours.SAME,
+    "--log-line-prefix-template": _Ours.SAME,
     "--local-ranks-filter": _Ours.SAME,
     "--duplicate-stdout-filters": _Ours.SAME,
     "--duplicate-stderr-filters": _Ours.SAME,
@@ -77,10 +80,13 @@ FLAGS: dict[str, _Meaning] = {
         one_of("default"),
         "default",
     ),
+    "--print-completion": _Ours.NO_VARIABLE,
 }
+NEW_IN_2_14 = frozenset({"--log-line-prefix-template", "--print-completion"})
 
 _VARIABLES: dict[str, _Meaning] = {
     "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "--grace",
+    "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "--log-line-prefix-template",
     "TORCHELASTIC_ENABLE_FILE_TIMER": _NoEffect(_NO_TIMER, harmless="0"),
     "TORCHELASTIC_TIMER_FILE": _NoEffect(_NO_TIMER),
     "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": _NoEffect(_NO_TIMER, harmless="0"),
@@ -134,7 +140,7 @@ def add_flags(parser: Parser) -> None:
 def translate(given: Given) -> None:
     """Fill in our flags from torchrun's, and from its variables."""
     for name, meaning in FLAGS.items():
-        if meaning is _Ours.FOR_MEETING:
+        if meaning in (_Ours.FOR_MEETING, _Ours.NO_VARIABLE):
             continue
         text = given.text(name)
         if isinstance(meaning, str) and text and given.text(meaning) not in (None, text):
@@ -148,6 +154,10 @@ def translate(given: Given) -> None:
 def spell_out(prefix: str) -> str:
     """An abbreviation is sought among torchrun's flags alone, so none of ours can change it."""
     matches = sorted(name for name in (*FLAGS, "--help") if name.startswith(prefix))
+    # A line that was written for 2.13 may have `--log-` for --log-dir, which 2.14 finds ambiguous.
+    older_matches = [name for name in matches if name not in NEW_IN_2_14]
+    if len(older_matches) == 1:
+        return older_matches[0]
     if len(matches) > 1:
         raise UsageError(f"{prefix} could be {' or '.join(matches)}; spell it out")
     return matches[0] if matches else prefix

@@ -8,7 +8,7 @@ end.
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...options import flag
@@ -87,9 +87,11 @@ class OutputOptions:
     duplicate_stderr_filters: tuple[str, ...] = flag(
         (), _parse_filters, "TEXT,...", "Copy matching lines of stderr to a file."
     )
-    # torchrun has only a variable for this. It may use ${role_name}, ${local_rank} and ${rank}.
-    prefix_template: str = field(
-        default_factory=lambda: os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "")
+    log_line_prefix_template: str | None = flag(
+        None,
+        str,
+        "TEXT",
+        "The prefix. It may use ${rank}, ${local_rank}, ${role_name} and ${hostname}.",
     )
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -167,8 +168,13 @@ class Router:
         return _Route(console, prefix, file, matching)
 
     def _prefix(self, local_rank: int, rank: int) -> bytes:
-        template = self._options.prefix_template or self._default_template()
-        names = {"role_name": self._role, "local_rank": local_rank, "rank": rank}
+        template = self._options.log_line_prefix_template or self._default_template()
+        names = {
+            "role_name": self._role,
+            "local_rank": local_rank,
+            "rank": rank,
+            "hostname": socket.gethostname(),
+        }
         return os.fsencode(Template(template).safe_substitute(names))
 
     def _default_template(self) -> str:
