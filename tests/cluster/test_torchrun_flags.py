@@ -1,7 +1,12 @@
-"""Our reading of torchrun's flags and variables, checked against the torchrun that is installed."""
+"""Our reading of torchrun's flags and variables, checked against the torchrun that is installed.
+
+`.ci/run` runs this file a second time, with the source of a newer torchrun laid over the installed
+PyTorch. `TORCHRUN_VERSION` then says which to expect.
+"""
 
 import ast
 import dataclasses
+import importlib.metadata
 import json
 import logging
 import os
@@ -121,14 +126,22 @@ def outcome(invoke, caplog):
 
 
 def test_we_know_exactly_torchruns_flags(parser):
-    assert set(flags_of(parser)) == {*torchrun.FLAGS, "--help"}
+    expected = {*torchrun.FLAGS, "--help"}
+    version = os.environ.get("TORCHRUN_VERSION") or importlib.metadata.version("torch")
+    if version.startswith("2.13."):
+        expected -= torchrun.NEW_IN_2_14
+    assert set(flags_of(parser)) == expected
 
 
 def test_every_flag_and_its_variable_is_honoured_or_named(parser, outcome):
+    from torch.distributed.argparse_util import check_env, env
+
     plain, said = outcome("")
     assert plain is not None and outcome("") == (plain, said)
     for flag, action in flags_of(parser).items():
-        if flag == "--help":
+        if flag in ("--help", "--print-completion"):
+            # These start no job, and have no variable.
+            assert not isinstance(action, (env, check_env))
             continue
         value = "" if action.nargs == 0 else VALUES.get(flag, "7")
         # This one says nothing new of a script that Python runs anyway.
@@ -192,11 +205,35 @@ def test_output_flags_are_read_as_torchrun_reads_them(parser, invoke):
     assert dict(enumerate(codes)) == to_map(Std.from_str(theirs.tee), 3)
 
 
-# PyTorch chooses the CPUs from this machine's real topology. Only the GPUs are made up.
+def test_a_template_may_use_every_name_that_torchrun_fills_in():
+    from torch.distributed.elastic.agent.server import local_elastic_agent
+
+    source = Path(local_elastic_agent.__file__).read_text()
+    names = {
+        keyword.arg
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".safe_substitute")
+        for keyword in node.keywords
+    }
+    assert {"rank"} <= names <= {"rank", "local_rank", "role_name", "hostname"}
+
+
+async def test_a_role_gives_the_prefix_that_it_gives_in_torchrun(lab, tmp_path):
+    line = ["--master-addr=127.0.0.1", f"--master-port={lab.reserve_port()}", "--nproc-per-node=2"]
+    line += ["--role=node0:", "--tee=3", f"--log-dir={tmp_path}", "--no-python", "echo", "hello"]
+    for launcher in ["torch.distributed.run"], ["trio_replica", "run"]:
+        node = await lab.spawn([sys.executable, "-m", *launcher, *line])
+        assert await node.exit_code() == 0
+        assert sorted(node.out.splitlines()) == ["[node0:0]:hello", "[node0:1]:hello"]
+
+
+# PyTorch chooses the CPUs from this machine's real topology. Only the GPUs are made up, under the
+# names of 2.13 and of 2.14.
 TWO_GPUS = """
 import torch.numa.binding as binding
-binding._get_gpu_count = lambda: 2
+binding._get_gpu_count = binding._get_device_count = lambda: 2
 binding._get_numa_node_index_for_gpu_index = lambda gpu_index: 0
+binding._get_numa_node_index_for_device_index = lambda device_index: 0
 binding._get_logical_cpu_indices_sharing_same_physical_core_as = lambda logical_cpu_index: {
     logical_cpu_index
 }
@@ -208,7 +245,8 @@ async def test_numa_binding_keeps_each_child_on_the_cpus_that_pytorch_chooses(la
         pytest.skip("two children need a CPU each")
     await trio.Path(tmp_path, "sitecustomize.py").write_text(TWO_GPUS)
     python = trio.Path(tmp_path, "python")
-    await python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys.executable} "$@"\n')
+    path = f"{tmp_path}${{PYTHONPATH:+:$PYTHONPATH}}"  # The PyTorch under test may be on ours.
+    await python.write_text(f'#!/bin/sh\nPYTHONPATH={path} exec {sys.executable} "$@"\n')
     await python.chmod(0o755)
     child = harness.python("import os; os.write(1, b'%a\\n' % sorted(os.sched_getaffinity(0)))")
     line = ["--numa-binding=exclusive", "--nproc-per-node=2", *child]
