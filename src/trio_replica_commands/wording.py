@@ -8,6 +8,8 @@ field suits both, and is shown as it is.
 
 import errno
 import logging
+import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,11 +27,10 @@ from trio_replica import (
 )
 from trio_replica_commands.plumbing import sentence
 
+_POD_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+
+# For a node that has disconnected, the advice depends on where we run.
 _LOSSES = {
-    LossReason.DISCONNECTED: (
-        "disconnected",
-        "Its launcher was probably killed: see its log, and its host's for an out-of-memory kill.",
-    ),
     LossReason.SILENT: (
         "went silent",
         "Its host is down, frozen or cut off. If it is only slow, raise --silence-timeout.",
@@ -99,6 +100,8 @@ def describe_error(error: ReplicaError, *, automatic: bool = False) -> str:
 
 def describe_loss(lost: RankLost) -> str:
     who = _name_launcher(lost.rank, lost.host, lost.pid)
+    if lost.reason == LossReason.DISCONNECTED:
+        return f"{who} {sentence('disconnected', lost.detail)} {_advise_on_a_kill(lost)}"
     if lost.reason != LossReason.RAISED:
         verb, advice = _LOSSES[lost.reason]
         return f"{who} {sentence(verb, lost.detail)} {advice}"
@@ -106,6 +109,29 @@ def describe_loss(lost: RankLost) -> str:
     if not detail:
         return f"{who} failed. See its log."
     return f"{who} failed: {detail}"
+
+
+def _advise_on_a_kill(lost: RankLost) -> str:
+    """A killed launcher logs nothing, so the other nodes must say who may know the reason."""
+    guess = "Its launcher was probably killed"
+    if not lost.closed_in_order:
+        guess += ", unless the network broke the connection"
+    return f"{guess}. A common reason is running out of memory: {_where_a_kill_shows(lost.host)}."
+
+
+def _where_a_kill_shows(host: str) -> str:
+    """That node most likely runs under the same scheduler as this one."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if job.isdecimal():  # Slurm comes first, since its own nodes may be pods.
+        return f"look for OUT_OF_MEMORY in `sacct -j {job}`, and in that host's `dmesg` for a kill"
+    if os.environ.get("KUBERNETES_SERVICE_HOST"):
+        # People paste this command into a shell, and a peer may call its host anything.
+        pod = host if _POD_NAME.fullmatch(host) else "POD"
+        return (
+            f"look for OOMKilled in `kubectl describe pod {pod}`. If one process exceeds a "
+            "container's limit, all of them may be killed"
+        )
+    return "see its log, and look in that host's `dmesg` for an out-of-memory kill"
 
 
 def _describe_unreachable(error: LeaderUnreachable, automatic: bool) -> str:

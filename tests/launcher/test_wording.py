@@ -20,6 +20,7 @@ from trio_replica import (
     _errors,
 )
 from trio_replica._config.secret import advice_after_refusal
+from trio_replica._util.text import CLOSED_IN_ORDER
 from trio_replica._wire import messages as wire
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.run import LibraryLines
@@ -84,6 +85,34 @@ def test_an_error_is_worded_from_its_fields(error, words):
 def test_what_others_wrote_stays_as_it_is():
     lost = RankLost("", rank=1, reason=LossReason.RAISED, detail="rank 7 hung", host="rank 2")
     assert describe_loss(lost) == "node 1 (rank 2, pid 0) failed: rank 7 hung"
+
+
+POD = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "host", "words"),
+    [
+        (POD, "train-1", "look for OOMKilled in `kubectl describe pod train-1`"),
+        (POD, "a; reboot\n", "`kubectl describe pod POD`"),
+        (POD, "--all", "`kubectl describe pod POD`"),
+        (POD | {"SLURM_JOB_ID": "7"}, "gpu1", "look for OUT_OF_MEMORY in `sacct -j 7`"),
+        ({}, "gpu1", "that host's `dmesg`"),
+    ],
+)
+def test_a_node_that_vanished_is_looked_for_where_we_run(monkeypatch, environ, host, words):
+    for name in "KUBERNETES_SERVICE_HOST", "SLURM_JOB_ID":
+        monkeypatch.setenv(name, environ.get(name, ""))
+
+    def describe(reason, detail):
+        return describe_loss(RankLost("", rank=1, reason=reason, detail=detail, host=host))
+
+    closed = describe(LossReason.DISCONNECTED, CLOSED_IN_ORDER)
+    assert "probably killed. A common reason is running out of memory" in closed
+    assert words in closed and closed.isprintable()
+    reset = describe(LossReason.DISCONNECTED, "Connection reset by peer")
+    assert words in reset and "unless the network broke the connection" in reset
+    assert "memory" not in describe(LossReason.SILENT, "no word for 10 s")
 
 
 async def test_the_librarys_records_are_worded_from_their_facts(autojump_clock, caplog):
