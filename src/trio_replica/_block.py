@@ -27,7 +27,7 @@ returned. Three details complete that argument:
 import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Unpack
 
 import trio
@@ -41,6 +41,7 @@ from ._config.settings import ReplicaOptions, Settings, check_options
 from ._core import effects
 from ._core.effects import Effect, Topic
 from ._core.link import Link
+from ._core.member import Phase
 from ._errors import rank_lost
 from ._events import BlockLeft, EndingKind, Event, Listening
 from ._log import Log
@@ -48,6 +49,7 @@ from ._net.seam import Connection, Listener
 from ._net.transport import Transport
 from ._replica.assembly_error import assembly_error
 from ._replica.replica import Replica, as_previous, gave_notice_on
+from ._seats.absences import describe_other_leaders
 from ._seats.leader import SeatingLeader
 from ._seats.worker import SeatingWorker
 from ._util.groups import leaves
@@ -56,6 +58,7 @@ from ._util.trio_only import trio_context_manager
 from ._util.unwinding import HeldError
 from ._wire import messages as wire
 from ._wire.limits import MAX_DETAIL_CHARS
+from ._wire.timers import FIRST_REMINDER_SECONDS, REMINDER_SECONDS
 
 _ID_BYTES = 8
 _ON_TIME_SECONDS = 0.01
@@ -246,12 +249,36 @@ async def lead_without_a_rank(block: "Block", listener: Listener) -> None:
     """With `rank="auto"`, whoever binds the port leads, until one with a better claim turns up."""
     block.take_role(block.settings.as_leader())
     leader = block.rules
+    assert isinstance(leader, SeatingLeader)
+    block.nursery.start_soon(look_for_other_leaders, block, leader)
     await listen(block, listener)
     await trio.lowlevel.checkpoint_if_cancelled()  # The block may have ended instead.
-    if isinstance(leader, SeatingLeader) and leader.has_stepped_down:
+    if leader.has_stepped_down:
         block.log.stepping_down()
         block.take_role(block.settings.as_worker())
         block.log.joining()
+
+
+@enable_ki_protection
+async def look_for_other_leaders(block: "Block", leader: SeatingLeader) -> None:
+    """If the address names several hosts, each of them leads and nobody joins. Say so.
+
+    One lookup would not do, since a name gains its hosts as they start. And this only warns: the
+    other address may be forwarded to us, or have nobody at it, and then the replica forms.
+    """
+    name = block.settings.leader.host_to_dial
+    with block.task():
+        await trio.sleep(FIRST_REMINDER_SECONDS)
+        while leader.phase is Phase.SEATED:
+            others = []
+            with suppress(OSError):
+                others = await block.settings.network.other_hosts(name)
+            if others and leader.phase is Phase.SEATED:  # The lookup may have been slow.
+                why = describe_other_leaders(name, others)
+                leader.suspect_other_leaders(why)
+                block.log.other_leaders(why)
+                return
+            await trio.sleep(REMINDER_SECONDS)
 
 
 class Block:

@@ -84,6 +84,9 @@ class Log:
         text = "leaving the port to another process on this host, which is to be rank 0"
         self._write(logging.INFO, "stepping_down", text)
 
+    def other_leaders(self, why: str) -> None:
+        self._write(logging.WARNING, "other_leaders", why, addr=self._settings.rendezvous.addr)
+
     def event(self, event: Event) -> None:
         info, workers = logging.INFO, self._me.nnodes - 1
         match event:

@@ -76,6 +76,9 @@ class Network(Protocol):
     async def is_own(self, host: str) -> bool:
         """Whether `host` resolves to one of this machine's addresses. Raises `OSError`."""
 
+    async def other_hosts(self, host: str) -> list[str]:
+        """The IP addresses of `host` that seem to be other machines'. Raises `OSError`."""
+
     def random_hex(self, nbytes: int) -> str:
         """Return unguessable text, for ids and nonces."""
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import trio
 
 from .._events import Event
-from .._util.hosts import is_this_host, lookup_failed
+from .._util.hosts import find_other_hosts, has_address, is_this_host, lookup_failed
 from .._util.open_files import make_room_for
 from .seam import Connection, Listener, Network, simulated_network, simulated_route
 
@@ -177,6 +177,9 @@ class _SystemNetwork:
 
     async def is_own(self, host: str) -> bool:
         return await is_this_host(host)
+
+    async def other_hosts(self, host: str) -> list[str]:
+        return await find_other_hosts(host, has_address)
 
     def random_hex(self, nbytes: int) -> str:
         return os.urandom(nbytes).hex()

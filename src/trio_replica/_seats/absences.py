@@ -16,6 +16,7 @@ from .unseated import UnseatedPeers
 
 _KEPT_NOTES = 8
 _NAMED = 32
+_NAMED_ADDRESSES = 4
 
 
 class Absences:
@@ -26,6 +27,7 @@ class Absences:
         self._culprits: wire.Ranges = []  # A cache, as thousands may give up at once.
         self._cached_as_overdue = False
         self._notes: dict[str, None] = {}
+        self.other_leaders = ""  # Why the missing may be leading too. No later note displaces it.
 
     def came(self, join: wire.Join) -> None:
         self._gave_up.discard(join.rank)
@@ -61,6 +63,8 @@ class Absences:
             never_came = empty - had_all_stayed.keys() - self._gave_up
             self._culprits = to_ranges(never_came or empty - unseated.plan(seated).keys())
         notes = list(self._notes)
+        if self.other_leaders:
+            notes.insert(0, self.other_leaders)
         if self._gave_up:
             if len(self._gave_up) > _NAMED:
                 who = f"{len(self._gave_up)} workers"
@@ -77,3 +81,17 @@ class Absences:
         if not unseated.overdue and any(join.last_in_line for join in unseated.joins.values()):
             notes.append("one that had given notice was last in line, and its turn had not come")
         return wire.TimedOut(self._culprits, notes)
+
+
+def describe_other_leaders(name: str, addresses: list[str]) -> str:
+    """For an automatic leader that finds other hosts' `addresses` under the replica's `name`."""
+    shown = ", ".join(addresses[:_NAMED_ADDRESSES])
+    if len(addresses) > _NAMED_ADDRESSES:
+        shown += f" and {len(addresses) - _NAMED_ADDRESSES} more"
+    return (
+        f"{name} seems to name more than one host: besides this leader's, it resolves to {shown}. "
+        "A node with an automatic rank leads if the name resolves to its own host, so several may "
+        "be leading, each waiting for the others. Give an address that names one host. In "
+        "Kubernetes, a headless Service names all of its pods: put one rank-0 pod behind a Service "
+        "of its own, and leave the rest automatic"
+    )

@@ -102,6 +102,10 @@ class SeatingLeader(Leader):
         self._absences.note(f"refused {refused.host}: {refused.detail}")
         self.effects.append(refused)
 
+    def suspect_other_leaders(self, why: str) -> None:
+        """Remember that the missing may be leading too, in case assembly times out."""
+        self._absences.other_leaders = why
+
     @property
     def empty_seats(self) -> int:
         """At least so many workers have yet to come."""

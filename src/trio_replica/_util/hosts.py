@@ -35,11 +35,28 @@ async def is_this_host(host: str) -> bool:
 
 
 async def resolves_to(host: str, has_address: HasAddress) -> bool:
+    return any(has_address(family, address) for family, address in await _look_up(host))
+
+
+async def find_other_hosts(host: str, has_address: HasAddress) -> list[str]:
+    """The IP addresses of `host` that seem to be other machines'."""
+    own_families = set()
+    others = []
+    for family, address in await _look_up(host):
+        if has_address(family, address):
+            own_families.add(family)
+        elif not address[0].startswith("fe80:"):  # Without its zone, even our own cannot be bound.
+            others.append((family, address[0]))
+    # One machine's name may have an IPv6 address that its container lacks, or the other way round.
+    return sorted({ip for family, ip in others if family in own_families or not own_families})
+
+
+async def _look_up(host: str) -> list[tuple[int, Any]]:
     try:
         found = await trio.socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
     except socket.gaierror as error:
         raise lookup_failed(host, error) from None
-    return any(has_address(family, address) for family, _, _, _, address in found)
+    return [(family, address) for family, _, _, _, address in found]
 
 
 def lookup_failed(host: str, error: socket.gaierror) -> socket.gaierror:

@@ -21,7 +21,7 @@ from ..._events import BlockLeft, Event
 from ..._net.seam import simulated_network
 from ..._net.tcp import connect_by_name
 from ..._util.address import MAX_PORT, is_loopback
-from ..._util.hosts import resolves_to
+from ..._util.hosts import find_other_hosts, resolves_to
 from .._errors import SimulationError
 from .cluster import (
     ANY_IPV4,
@@ -96,6 +96,9 @@ class Process:
 
     async def is_own(self, host: str) -> bool:
         return await resolves_to(host, lambda _, address: self.has_address(address[0]))
+
+    async def other_hosts(self, host: str) -> list[str]:
+        return await find_other_hosts(host, lambda _, address: self.has_address(address[0]))
 
     def has_address(self, ip: str) -> bool:
         return ip == self.host.ip or is_loopback(ip)
