@@ -2,7 +2,8 @@
 
 A standby is the next attempt's child, started early with the same command. The hook holds it before
 Python opens the script, and it imports what is safe meanwhile. Every judgement of what is safe is
-made in there. This side only starts standbys, gives them their turn, and logs what they say.
+made in there. This side only starts standbys, gives them their turn, and logs what they say. It
+also gives them up if memory runs short.
 
 Forking every child from one warm parent would take less memory. But a fork loses the threads that
 an import started, repeats its random state, and is no child of its own guardian. A standby is an
@@ -15,8 +16,14 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    aclosing,
+    asynccontextmanager,
+    suppress,
+)
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -27,6 +34,7 @@ import trio
 from trio_replica import Child, ChildStuck, open_child, printable
 
 from ..command import is_python, with_its_interpreter
+from .room import measure_room
 
 logger = logging.getLogger("trio_replica.run")
 
@@ -138,6 +146,8 @@ class _Node:
     folder: Path
     pythonpath: str | None  # With this one, the command is known to stop in the hook.
     starts: list["WarmStart"] = field(default_factory=list)
+    is_short_of_memory: bool = False  # Once it has been, it keeps no more standbys.
+    _is_watching_memory: bool = False
     _said: set[tuple[str, int]] = field(default_factory=set)
 
     def warn_once(self, text: str, attempt: int = 0) -> None:
@@ -160,6 +170,41 @@ class _Node:
             extra = {"warm": modules, "warm_bytes": memory}
             logger.info(printable(f"{text}, in {memory / 2**20:.0f} MiB"), extra=extra)
 
+    def has_room_for_standbys(self) -> bool:
+        """For those of all the local ranks, since a restart is as slow as its slowest child."""
+        room = measure_room(len(self.starts))
+        if room is not None:
+            yet_to_start = [start for start in self.starts if not start.has_a_standby]
+            self._give_up_if(room.shortage(len(yet_to_start)))
+        return not self.is_short_of_memory
+
+    def watch_memory(self) -> None:
+        """Call this for each new standby. One task watches, for as long as there is any."""
+        if not self._is_watching_memory:
+            self._is_watching_memory = True
+            self.nursery.start_soon(self._watch_memory)
+
+    async def _watch_memory(self) -> None:
+        while any(start.has_a_standby for start in self.starts):
+            room = measure_room(len(self.starts))
+            if room is None:
+                break
+            self._give_up_if(room.shortage())
+            await trio.sleep(room.seconds_until_the_next_look())
+        self._is_watching_memory = False
+
+    def _give_up_if(self, shortage: str | None) -> None:
+        """This is for good. The next attempt would grow as this one did, and perhaps faster."""
+        if shortage is None or self.is_short_of_memory:
+            return
+        self.is_short_of_memory = True
+        for start in self.starts:
+            start.give_up_the_standby()
+        logger.warning(
+            f"starting cold: {shortage}. This node keeps no standby from now on; for warm starts, "
+            "give it more memory"
+        )
+
 
 class WarmStart:
     """Starts the children of one local rank, across the attempts."""
@@ -173,6 +218,17 @@ class WarmStart:
         self._is_expected = False  # Whether the log has yet to explain a lack of a standby.
         self._preparing = trio.CancelScope()
         self._left_out: set[str] = set()
+
+    @property
+    def has_a_standby(self) -> bool:
+        """One whose turn has come is a child, and does not count."""
+        return self._standby is not None
+
+    def give_up_the_standby(self) -> None:
+        # Without a standby, `_preparing` may hold the block of the running child.
+        if self.has_a_standby:
+            self._standby, self.ready = None, None
+            self._preparing.cancel()
 
     @asynccontextmanager
     async def open_child(
@@ -203,7 +259,7 @@ class WarmStart:
                         await stack.aclose()
             else:
                 self._preparing.cancel()
-                if self._is_expected:
+                if self._is_expected and not node.is_short_of_memory:
                     self._say_cold("no process was standing by yet")
             if process is None:
                 cold = node.open_cold(self._local_rank, argv, childs_environ, stdout, stderr, ())
@@ -216,7 +272,7 @@ class WarmStart:
     async def preload(
         self, command: list[str], environ: dict[str, str], unknown: Collection[str]
     ) -> None:
-        """Return once there is a standby for the first attempt."""
+        """Return once there is a standby for the first attempt, or there can be none."""
         plan = self._plan(command, environ, [*self._node.volatile, *unknown], os.devnull)
         await self._node.nursery.start(self._prepare, plan, 0, self._new_scope())
 
@@ -256,7 +312,7 @@ class WarmStart:
         with scope, suppress(ChildStuck):
             await trio.sleep(delay)
             try_again = True
-            while try_again:
+            while try_again and self._node.has_room_for_standbys():
                 left_out = self._left_out.copy()  # It is sure to know of these.
                 async with AsyncExitStack() as stack:
                     try:
@@ -268,29 +324,34 @@ class WarmStart:
                     finally:
                         task_status.started()
                         task_status = trio.TASK_STATUS_IGNORED
+                    if self._node.is_short_of_memory:  # That was found while this one started.
+                        return
                     self._standby = standby
+                    self._node.watch_memory()
                     try_again = await self._follow(standby, left_out)
                     if self._standby is not standby:
                         await standby.released.wait()
                         return
                     self._standby, self.ready = None, None
+            task_status.started()  # There may have been no room for even one.
 
     async def _follow(self, standby: "Standby", left_out: set[str]) -> bool:
         """Return, when it has no more to say, whether another standby could do better."""
-        async for news in standby.news():
-            match news:
-                case Ready() if standby is self._standby:
-                    self.ready = news
-                    self._node.announce(self._attempts)
-                case SteppedAside(module="", reason=reason):
-                    self._say_cold(reason)
-                    return False
-                case SteppedAside(module, reason):
-                    self._node.warn_once(f"--warm leaves out {module}: {reason}")
-                    self._left_out.add(module)
-                    return module not in left_out
-                case Started():
-                    return False
+        async with aclosing(standby.news()) as all_news:
+            async for news in all_news:
+                match news:
+                    case Ready() if standby is self._standby:
+                        self.ready = news
+                        self._node.announce(self._attempts)
+                    case SteppedAside(module="", reason=reason):
+                        self._say_cold(reason)
+                        return False
+                    case SteppedAside(module, reason):
+                        self._node.warn_once(f"--warm leaves out {module}: {reason}")
+                        self._left_out.add(module)
+                        return module not in left_out
+                    case Started():
+                        return False
         if standby is self._standby:
             self._say_cold("the process that was standing by has died")
         return False
@@ -311,7 +372,7 @@ class Standby:
         self._is_taken = False
         self._answered = trio.Event()  # Or it never will.
 
-    async def news(self) -> AsyncIterator[News]:
+    async def news(self) -> AsyncGenerator[News, None]:
         """All that it says, until it has started or exited."""
         unread = b""
         with suppress(OSError, msgspec.DecodeError):
