@@ -50,10 +50,10 @@ MET_ELSEWHERE = {
     "OMP_NUM_THREADS": "the children inherit it",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "the children inherit it",
     "CUDA_VISIBLE_DEVICES": "the children inherit it",
-    "USE_LIBUV": "the children inherit it, and they host the store",
+    "USE_LIBUV": "only a child that hosts a store reads it",
     "TORCH_WORKER_SERVER_SOCKET": "only the children read it",
     "TORCHELASTIC_ERROR_FILE": "it is written when the job fails",
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "the children always have a store of their own",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "it counts only for a Python command",
     "TORCH_ELASTIC_WORKER_IDENTICAL": "it saves a step that we do not have",
     "TORCHELASTIC_ETCD_BINARY_PATH": "only PyTorch's test server reads it, and etcd is refused",
 }

@@ -167,11 +167,7 @@ def read_command(
     unless_set = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if nproc > 1:
         unless_set["OMP_NUM_THREADS"] = "1"
-    ours = {
-        "ROLE_NAME": options.role,
-        "LOCAL_WORLD_SIZE": str(nproc),
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 hosts the store, since we do not.
-    }
+    ours = {"ROLE_NAME": options.role, "LOCAL_WORLD_SIZE": str(nproc)}
     return Command(
         typed=tuple(words),
         leaders=Program([*leaders, *options.leader_args], script_name(words)),

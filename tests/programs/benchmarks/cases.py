@@ -11,8 +11,8 @@ from pathlib import Path
 import trio
 
 from tests.programs.benchmarks.crowd import Crowd, resident_kib
-from tests.programs.benchmarks.launchers import Job
-from tests.programs.benchmarks.recovery import TRAINER, Training
+from tests.programs.benchmarks.launchers import SCRIPTS, Job
+from tests.programs.benchmarks.recovery import NO_STORE, OURS, TRAINER, Training, first_start
 from tests.programs.benchmarks.streams import PLAYERS
 from tests.programs.benchmarks.values import LISTS
 from trio_replica import RankLost, open_replica
@@ -45,6 +45,20 @@ def recovery(rounds):
         for system, launcher in (US, "preloaded"), ("without `--preload`", "cold"):
             with closing(Training(launcher, spares=1)) as job:
                 yield TAKEOVER, "s", system, job.seconds_until_next_step(whole_node=True)
+
+
+def store(rounds):
+    without = "without the store"
+    starters = {US: OURS, without: [*NO_STORE, *OURS], "torchrun": [SCRIPTS / "torchrun"]}
+    for _ in range(rounds):
+        for system, launcher in starters.items():
+            seconds, mib = first_start(launcher)
+            yield "One node of two children, spawn until the first step", "s", system, seconds
+            if mib:
+                yield "Memory of the store's process", "MiB", system, mib
+        for system, launcher in (US, "warm"), (without, "warm, no store"):
+            with closing(Training(launcher)) as job:
+                yield "The same `kill -9` with `--warm`", "s", system, job.seconds_until_next_step()
 
 
 def trainer(rounds):
@@ -229,6 +243,7 @@ def simulation(rounds):
 
 _ALL = (
     recovery,
+    store,
     trainer,
     launchers,
     hook,

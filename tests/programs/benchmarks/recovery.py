@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.programs.benchmarks.crowd import PORTS
+from tests.programs.benchmarks.crowd import PORTS, resident_kib
 from tests.programs.benchmarks.launchers import SCRIPTS, family
 
 DDP = Path(__file__).with_name("ddp.py")
@@ -18,20 +18,17 @@ TRAINER = Path(__file__).with_name("trainer.py")
 LAST_IMPORTS = {DDP: "torch._dynamo", TRAINER: "transformers.trainer"}
 PATIENCE = 120
 SETTLE_SECONDS = 3
-ENVIRON = {
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    # Without this, torchrun's restart can meet the old attempt's addresses, and take 30 s.
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-}
+ENVIRON = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+NO_STORE = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
 OURS = [SCRIPTS / "trio-replica", "run"]
 LAUNCHERS = {
     "warm": [*OURS, "--warm"],
     "preloaded": [*OURS, "--preload=torch,torch._dynamo"],
     "cold": OURS,
-    "torchrun": [SCRIPTS / "torchrun"],
-    "ft_launcher": [SCRIPTS / "ft_launcher", "--ignore-missing-fault-tol-cfg"],
+    "warm, no store": [*NO_STORE, *OURS, "--warm"],
+    # With its store, torchrun's restart can meet the old attempt's addresses, and take 30 s.
+    "torchrun": [*NO_STORE, SCRIPTS / "torchrun"],
+    "ft_launcher": [*NO_STORE, SCRIPTS / "ft_launcher", "--ignore-missing-fault-tol-cfg"],
 }
 
 # The limit: no launcher, and a parent that knows at once when to start the ranks again.
@@ -59,6 +56,29 @@ def commands(system, spares, script):
     return [[*LAUNCHERS[system], *flags, script]] * (2 + spares)
 
 
+def first_start(launcher):
+    """Seconds until both ranks of one node have stepped, and the MiB of the store's process."""
+    command = [*launcher, "--standalone", "--nproc-per-node=2", DDP]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    began = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, cwd=folder, env=os.environ | ENVIRON, **streams) as process,
+    ):
+        ranks = set()
+        while len(ranks) < 2:
+            ranks.add(process.stdout.readline().split()[1])
+        seconds = time.monotonic() - began
+        stores = [pid for pid in family(process.pid) if _is_the_store(pid)]
+        mib = sum(map(resident_kib, stores)) / 1024
+        process.terminate()
+    return seconds, mib
+
+
+def _is_the_store(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"hook/store.py\0")
+
+
 class Training:
     def __init__(self, system, spares=0, script=DDP):
         self._folder = tempfile.TemporaryDirectory()
@@ -75,7 +95,7 @@ class Training:
                 time.sleep(1)  # So that the first leads, and the last is the spare.
         self._wait_for(lambda: len(self._first_steps()) == 2)
         warm = rf"the next start is warm: .*{LAST_IMPORTS[script]}.* in (\d+) MiB"
-        if system in ("warm", "preloaded"):
+        if system in ("warm", "warm, no store", "preloaded"):
             # The first attempt does not wait for its standbys, so only the later ones say this.
             self._wait_for(lambda: len(re.findall(warm, self._log.read_text())) >= 2 + spares)
         self.warm_mib = max(map(int, re.findall(warm, self._log.read_text())), default=0)

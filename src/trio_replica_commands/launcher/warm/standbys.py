@@ -48,7 +48,7 @@ OpenCold = Callable[
 _STANDBY_VARIABLE = "TRIO_REPLICA_STANDBY"
 _NOTES_VARIABLE = "TRIO_REPLICA_IMPORTS_FILE"
 _HEAD_START_SECONDS = 1  # A child has this long before its standby competes with it for the CPU.
-# RANK 0 hosts PyTorch's store. A rank that dials before it listens sleeps for about half a second.
+# Where RANK 0 hosts PyTorch's store, a rank that dials before it listens sleeps for half a second.
 _RANK_0_LEAD_SECONDS = 0.05
 _ANSWER_SECONDS = 3  # A standby listens between any two modules. A slower one is stopped or stuck.
 _START_SECONDS = 60
@@ -249,7 +249,8 @@ class WarmStart:
             process = None
             if standby:
                 await stack.enter_async_context(standby.taken_over())
-                if environ.get("RANK") != "0":
+                is_listening = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+                if environ.get("RANK") != "0" and not is_listening:
                     await trio.sleep(_RANK_0_LEAD_SECONDS)
                 if await standby.give_its_turn(argv, childs_environ, stdout, stderr):
                     process = standby.process
