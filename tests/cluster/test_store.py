@@ -55,7 +55,7 @@ else:
 async def test_the_store_serves_a_save_after_the_leaders_children_have_gone(lab, tmp_path):
     body = """
 def save(*_):
-    time.sleep(2)
+    time.sleep(3)
     say("saved", store.add("shards", 1))
     sys.exit()
 if rank:
@@ -71,7 +71,24 @@ time.sleep(600)
     nodes[0].signal(signal.SIGTERM)
     assert await exit_codes(nodes) == [143, 143]
     assert "saved 1\n" in nodes[1].out
+    assert "keeping PyTorch's store until" in nodes[0].err
     assert not alive(store)
+
+
+async def test_ctrl_c_ends_the_wait_for_other_nodes_children(lab, tmp_path):
+    body = """
+if rank:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+say("up", os.getpid())
+time.sleep(600)
+"""
+    nodes = await start(lab, tmp_path, body, "--grace=300")
+    for node in nodes:
+        await node.child()
+    nodes[0].signal(signal.SIGTERM)
+    await nodes[0].says("keeping PyTorch's store until")
+    nodes[0].signal(signal.SIGINT)
+    assert await nodes[0].exit_code() == 143
 
 
 async def test_a_store_that_dies_is_named_and_replaced(lab, tmp_path):

@@ -3,6 +3,9 @@
 `tests/cluster/test_store.py` has the store itself, since that needs PyTorch.
 """
 
+import contextlib
+import os
+import signal
 import socket
 import sys
 
@@ -10,17 +13,27 @@ import psutil
 import pytest
 
 from tests.launcher.harness import alive, eventually, exit_codes
+from trio_replica_commands.launcher.store import Store
 
 SAY = "import os; print('agent', os.environ['TORCHELASTIC_USE_AGENT_STORE'], flush=True)\n"
 ADDRESS = "import socket; address = '127.0.0.1', int(os.environ['MASTER_PORT'])\n"
 LISTEN = SAY + ADDRESS + "socket.create_server(address)\n"
 DIAL = SAY + ADDRESS + "socket.create_connection(address).recv(1)\n"
+IDLE = "import time; print('up', flush=True); time.sleep(600)"
 NEVER_IMPORTED = "import time; time.sleep(600)"
 
 
+def store_processes(launcher):
+    pids = []
+    for process in psutil.Process(launcher.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "".join(process.cmdline()).endswith("hook/store.py"):
+                pids.append(process.pid)
+    return pids
+
+
 def store_process(launcher):
-    family = psutil.Process(launcher.pid).children(recursive=True)
-    [store] = [each.pid for each in family if each.cmdline()[-1].endswith("hook/store.py")]
+    [store] = store_processes(launcher)
     return store
 
 
@@ -38,6 +51,7 @@ def with_pytorch(folder, *, version="2.13.0+cpu", on_import=NEVER_IMPORTED):
         ("--nproc-per-node 1 train.py", {}),
         ("--standalone -m train", {}),
         ("--nnodes 1 train.py", {}),
+        ("--rdzv-id 0 train.py", {}),
         ("--master_port 29501 --run-path train", {}),
         ("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1 train.py", {}),
         (f"--nproc 2 --no-python {sys.executable} train.py", {}),
@@ -133,9 +147,51 @@ async def test_a_broken_pytorch_fails_only_a_script_that_dials(lab, tmp_path):
 
 
 async def test_the_store_goes_with_a_launcher_that_is_killed(lab, tmp_path):
-    idle = "import time; print('up', flush=True); time.sleep(600)"
-    node = await lab.run("--standalone", sys.executable, "-c", idle, env=with_pytorch(tmp_path))
+    node = await lab.run("--standalone", sys.executable, "-c", IDLE, env=with_pytorch(tmp_path))
     await node.says("up\n")
     store = store_process(node)
     await node.kill()
     await eventually(lambda: not alive(store))
+
+
+async def test_a_launcher_that_gives_up_the_lead_ends_its_process(lab, tmp_path):
+    port = lab.reserve_port()
+    line = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    line += [f"--addr={lab.addr}", sys.executable, "-c", IDLE]
+    env = with_pytorch(tmp_path)
+    first = await lab.run("--node-rank=1", *line, env=env)
+    await eventually(lambda: store_processes(first))
+    second = await lab.run("--node-rank=0", *line, env=env)
+    await first.says("up\n")
+    assert (len(store_processes(first)), len(store_processes(second))) == (0, 1)
+
+
+async def test_a_process_that_dies_during_a_check_is_replaced_in_time(lab, tmp_path):
+    wait = f"echo checking; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
+    check = f"--before-attempt=sh -c '{wait}'"
+    line = ["--standalone", check, sys.executable, "-c", IDLE]
+    node = await lab.run(*line, env=with_pytorch(tmp_path))
+    await node.says("checking\n")
+    dead = store_process(node)
+    os.kill(dead, signal.SIGKILL)
+    await node.says("cannot host PyTorch's store: it was killed by SIGKILL")
+    (tmp_path / "go").touch()
+    await node.says("up\n")
+    await eventually(lambda: store_processes(node))
+
+
+async def test_a_process_whose_import_hangs_is_replaced(invoke, tmp_path, nursery, mock_clock):
+    mock_clock.rate = 1
+    job = invoke("--standalone train.py", with_pytorch(tmp_path))
+    store, us = Store(job.store_python, job.command), psutil.Process()
+    await nursery.start(store.run)
+
+    async def next_attempt():
+        assert await store.prepare(leads=True)
+        store.open(0, pytest.fail)
+        return store_process(us)
+
+    first = await next_attempt()
+    assert await next_attempt() == first  # It may only be slow.
+    mock_clock.jump(61)
+    assert await next_attempt() != first

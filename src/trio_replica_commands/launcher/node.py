@@ -92,13 +92,7 @@ class Node:
     """What a node keeps from one attempt to the next."""
 
     def __init__(
-        self,
-        job: Job,
-        console: Console,
-        own_log: OwnLog,
-        rank: Rank,
-        leftovers: Leftovers,
-        store: Store,
+        self, job: Job, console: Console, own_log: OwnLog, rank: Rank, leftovers: Leftovers
     ) -> None:
         self.job = job
         self.console = console
@@ -107,7 +101,7 @@ class Node:
         self.logs_for_all = rank == "auto" or job.meeting.logs_for_all(rank)
         self.status = NodeStatus(None if rank == "auto" else rank, job.meeting.rendezvous.nnodes)
         self.leftovers = leftovers
-        self.store = store
+        self.store = Store(job.store_python, job.command)
         self.handover = Handover(job.meeting, job.stopping.grace)
         self.before_attempt: BeforeAttempt | None = None
         self.run_started: int | None = None  # All attempts share it.
@@ -188,6 +182,7 @@ def _on_event(node: Node, event: Event) -> None:
         case Listening():
             node.store.start_early()
         case StandingBy():
+            node.store.retire()
             _warn_of_idle_spares(node)
         case Ended(ending=ending):
             node.verdict_is_in.set()
@@ -287,7 +282,7 @@ async def _prepare(node: Node, policy: Policy) -> tuple[Placement, float]:
     replica = attempt.replica
     not_before = await node.handover.agree(replica)
     await node.status.history.begin(replica)
-    hosts_the_store = replica.is_leader and await node.store.prepare()
+    hosts_the_store = await node.store.prepare(leads=replica.is_leader)
     placement = await agree_on_placement(
         replica,
         job.meeting,
@@ -368,7 +363,7 @@ async def _start_children(
         with attempt.waiting_to_start:
             await trio.sleep_until(not_before)
             if placement.has_a_store:
-                await _wait_for_the_store(node.store, attempt, placement.master_port)
+                await _open_the_store(node.store, attempt, placement.master_port)
             if checks:
                 await checks.before_the_start()  # With --worker-port, the leader starts last.
         if attempt.waiting_to_start.cancel_called or not attempt.is_live:
@@ -391,8 +386,11 @@ async def _start_children(
         await attempt.inquiry.raise_alarm(failure)
 
 
-async def _wait_for_the_store(store: Store, attempt: Attempt, port: int) -> None:
-    """It opens this late so that no child of a node that was cut off can write to it."""
+async def _open_the_store(store: Store, attempt: Attempt, port: int) -> None:
+    """The leader opens it, and every node waits for that.
+
+    It opens this late so that no child of a node that was cut off can write to it.
+    """
     if attempt.replica.is_leader:
         try:
             store.open(port, partial(attempt.fail, Kind.launcher))

@@ -93,6 +93,8 @@ def _tell_node(node: Node, number: int) -> None:
     job, status = node.job, node.status
     if node.policy is not None and node.policy.attempt.is_live:
         node.policy.on_signal(number)
+    elif node.store.is_lingering and number == signal.SIGINT:
+        node.store.abandon_clients()
     elif job.is_a_preemption_warning(number):
         pass  # There is no child to warn.
     elif status.state == State.spare:

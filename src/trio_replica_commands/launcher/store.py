@@ -10,6 +10,7 @@ starts, and then hands the socket over. A child that dials early waits in the ba
 """
 
 import array
+import enum
 import logging
 import math
 import os
@@ -42,9 +43,12 @@ _IGNORED = (
     *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2),
 )
+# It needs no threads for arithmetic, and no accelerator's plug-in.
+_LEAN = {"OMP_NUM_THREADS": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 _START_SECONDS = 60
 _CLOSE_SECONDS = 3
 _POLL_SECONDS = 0.05
+_QUIET_SECONDS = 1  # A longer wait at the end would look like a hang.
 _LINE_BYTES = 65536
 _BACKLOG = 65535  # Every RANK may be in it at once. The kernel lowers this to its own limit.
 
@@ -66,7 +70,7 @@ def choose_python(given: Given, command: Command, *, serve: bool) -> str | None:
 def _was_written_for_torchrun(given: Given) -> bool:
     def has(name: str) -> bool:
         is_torchruns = given.is_typed(name) or given.source(name).startswith("PET_")
-        return is_torchruns and given.text(name) != "0"
+        return is_torchruns and (name, given.text(name)) != ("--standalone", "0")
 
     # --nnodes is our flag as well, so it says nothing beside one that only we have.
     is_ours = "--addr" in given or "--local" in given
@@ -74,16 +78,14 @@ def _was_written_for_torchrun(given: Given) -> bool:
 
 
 class Store:
-    """One for each launcher. It does nothing until one of its nodes leads."""
+    """One for each node. It does nothing until that node leads."""
 
     _nursery: trio.Nursery  # `run` opens it.
 
     def __init__(self, python: str | None, command: Command) -> None:
+        self.is_lingering = False
         self._python = python
-        self._environ = command.lasting_environ(0) | {
-            "OMP_NUM_THREADS": "1",
-            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # It needs no accelerator's plug-in.
-        }
+        self._command = command
         self._host: _Host | None = None
         self._listener: socket.socket | None = None
         self._serving = trio.CancelScope()
@@ -96,30 +98,40 @@ class Store:
             await trio.sleep_forever()
 
     def start_early(self) -> None:
-        """Begin the import, unless that is under way or is known to fail."""
+        """Begin the import, unless that has been done or is known to fail."""
         host = self._host
-        if self._python and (host is None or (host.gone.is_set() and not host.is_unfit)):
+        if self._python and (host is None or (host.state is _State.over and not host.is_unfit)):
+            environ = self._command.lasting_environ(0) | _LEAN
             self._host = _Host()
-            self._nursery.start_soon(self._host.run, self._python, self._environ)
+            self._nursery.start_soon(self._host.run, self._python, environ)
 
-    async def prepare(self) -> bool:
-        """Close the last attempt's store, and return whether this attempt will have one.
+    def retire(self) -> None:
+        """Another launcher leads now. If it is on this host, it needs the port."""
+        self._stop_listening()
+        if self._host:
+            self._host.kill()
+
+    async def prepare(self, *, leads: bool) -> bool:
+        """Close the last attempt's store, and return whether this node will host the next.
 
         Not until the nodes have met again is it known that their old children have gone.
         """
-        self._serving.cancel()
-        if self._listener:
-            self._listener.close()
+        was_opened = self._listener is not None
+        self._stop_listening()
+        if not leads:
+            self.retire()
         if self._host:
-            await self._host.close_store()
-        self.start_early()
-        if self._host is None:
+            await self._host.free_the_port(was_needed=was_opened)
+        if not leads or self._python is None:
             return False
-        await self._host.has_looked.wait()
-        return not self._host.gone.is_set()
+        self.start_early()
+        assert self._host is not None
+        await self._host.wait_while(_State.starting)
+        return self._host.state is not _State.over
 
     def open(self, port: int, on_failure: Callable[[str], None]) -> None:
         """Listen at once. Raises `OSError`."""
+        self.start_early()  # The process may have died during --before-attempt.
         has_both = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if has_both else socket.AF_INET
         listener = socket.create_server(
@@ -128,47 +140,82 @@ class Store:
         self._listener, self._serving = listener, trio.CancelScope()
         self._nursery.start_soon(self._serve, listener, self._serving, on_failure)
 
+    def _stop_listening(self) -> None:
+        self._serving.cancel()
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
     async def _serve(
         self, listener: socket.socket, scope: trio.CancelScope, on_failure: Callable[[str], None]
     ) -> None:
         host = self._host
         assert host is not None
         with scope, listener:
-            await host.idle.wait()
-            if host.gone.is_set():
+            await host.wait_while(_State.starting, _State.importing)
+            await trio.lowlevel.checkpoint_if_cancelled()  # If so, the listener has been closed.
+            if host.state is _State.over:
                 await trio.lowlevel.wait_readable(listener)  # The script may never want the store.
             else:
-                await host.hand_over(listener)
-                await host.gone.wait()
+                await host.serve(listener)
             on_failure(
                 f"the process that hosts PyTorch's store has failed: {host.trouble}. To leave "
                 f"the store to RANK 0, set {_OPT_OUT}=1"
             )
 
     async def outlast_its_clients(self, most_seconds: float) -> None:
-        self._lingering.deadline = trio.current_time() + most_seconds
+        """Return once nobody is connected."""
+        began = trio.current_time()
+        self._lingering.deadline = began + most_seconds
+        self.is_lingering, has_said_so = True, False
         with self._lingering:
-            while self._host and self._host.has_clients():  # noqa: ASYNC110  # There is no event.
+            while self._host and self._host.has_clients():
                 await trio.sleep(_POLL_SECONDS)
+                if not has_said_so and trio.current_time() > began + _QUIET_SECONDS:
+                    has_said_so = True
+                    logger.info(
+                        "keeping PyTorch's store until other nodes' children have left it, or "
+                        "--grace has passed"
+                    )
 
     def abandon_clients(self) -> None:
         self._lingering.cancel()
+
+
+class _State(enum.Enum):
+    starting = enum.auto()  # It has yet to say whether it has PyTorch.
+    importing = enum.auto()
+    idle = enum.auto()
+    serving = enum.auto()
+    over = enum.auto()  # It has gone, or is being killed.
 
 
 class _Host:
     """One process. `hook/_trio_replica_hook/store.py` is its side."""
 
     def __init__(self) -> None:
-        # Once it has gone, all three are set.
-        self.has_looked = trio.Event()  # for PyTorch
-        self.idle = trio.Event()  # It has done the import, and has no store.
-        self.gone = trio.Event()
+        self.state = _State.starting
         self.trouble = "it does not answer"
         self.is_unfit = False  # Another process would fail in the same way.
-        self._is_serving = False
+        self._changed = trio.lowlevel.ParkingLot()
+        self._exited = trio.Event()
         self._pid: int | None = None
-        self._scope = trio.CancelScope(relative_deadline=_START_SECONDS)
+        self._overdue_at = trio.current_time() + _START_SECONDS
+        self._scope = trio.CancelScope(deadline=self._overdue_at)
         self._connection, self._their_end = trio.socket.socketpair()
+
+    def _become(self, state: _State) -> None:
+        if self.state is not _State.over:
+            self.state = state
+            self._changed.unpark_all()
+
+    async def wait_while(self, *states: _State) -> None:
+        while self.state in states:
+            await self._changed.park()
+
+    def kill(self) -> None:
+        self._become(_State.over)
+        self._scope.cancel()
 
     async def run(self, python: str, environ: dict[str, str]) -> None:
         try:
@@ -187,67 +234,64 @@ class _Host:
                     await self._follow()
                     if not self.is_unfit:
                         self.trouble = f"it {describe_exit(await process.wait())}"
-            if self._scope.cancelled_caught or not (self.is_unfit or self._is_serving):
-                self._warn()
+            # The end of one that is serving fails the attempt instead.
+            if self.state not in (_State.serving, _State.over):
+                logger.warning(f"cannot host PyTorch's store: {self.trouble}")
         except OSError as error:  # The children will fail in the same way, and say so.
             self.trouble = f"it could not be started: {error.strerror}"
         finally:
-            for event in self.gone, self.has_looked, self.idle:
-                event.set()
+            self._become(_State.over)
+            self._exited.set()
 
     async def _follow(self) -> None:
         """Return when it has no more to say."""
         unread = b""
         with suppress(OSError):
-            while len(unread) < _LINE_BYTES:
+            while len(unread) < _LINE_BYTES and not self.is_unfit:
                 data = await self._connection.recv(_LINE_BYTES)
                 if not data:
                     return
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
                     self._hear(line.decode(errors="replace"))
-                if self.is_unfit:
-                    return
 
     def _hear(self, line: str) -> None:
         if line == "found":
-            self._scope.deadline = math.inf  # A child's own timeout bounds the import.
-            self.has_looked.set()
+            self._scope.deadline = math.inf  # The import may be slow. Children have timeouts.
+            self._become(_State.importing)
         elif line == "idle":
-            self._is_serving = False
-            self.idle.set()
+            self._become(_State.idle)
         elif line == "absent":
             self.is_unfit = True
+            self.kill()
         else:
             self.is_unfit, self.trouble = True, printable(clip(line, 300))
-            self._warn()
 
-    def _warn(self) -> None:
-        logger.warning(f"cannot host PyTorch's store: {self.trouble}")
-
-    async def hand_over(self, listener: socket.socket) -> None:
-        self._is_serving = True
+    async def serve(self, listener: socket.socket) -> None:
+        """Hand the socket over, and return only if the process ends."""
+        self._become(_State.serving)
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener.fileno()]))]
         with suppress(OSError, trio.ClosedResourceError):  # It has just gone.
             await self._connection.sendmsg([b"."], rights)
         listener.close()
+        await self._exited.wait()
 
-    async def close_store(self) -> None:
-        """Return once its port is free."""
-        if not self._is_serving or self.gone.is_set():
-            return
-        self.idle = trio.Event()
-        # If we were cancelled here, a late answer could pass for that to our next request.
-        with trio.move_on_after(_CLOSE_SECONDS, shield=True):
-            with suppress(OSError, trio.ClosedResourceError):
-                await self._connection.send(b".")
-            await self.idle.wait()
-        if self._is_serving:
-            self._scope.cancel()
-            await self.gone.wait()
+    async def free_the_port(self, *, was_needed: bool) -> None:
+        """Have it close its store. If it is stuck, in that or in its import, it is killed."""
+        if self.state is _State.serving:
+            # If we were cancelled here, a late answer could pass for that to our next request.
+            with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+                with suppress(OSError, trio.ClosedResourceError):
+                    await self._connection.send(b".")
+                await self.wait_while(_State.serving)
+        is_overdue = was_needed and trio.current_time() > self._overdue_at
+        if self.state is _State.serving or (self.state is _State.importing and is_overdue):
+            self.kill()
+        if self.state is _State.over:
+            await self._exited.wait()
 
     def has_clients(self) -> bool:
-        if not self._is_serving or self.gone.is_set():
+        if self.state is not _State.serving:
             return False
         import psutil
 

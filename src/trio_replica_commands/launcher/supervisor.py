@@ -23,7 +23,6 @@ from .own_log import OwnLog
 from .restarts.leftovers import Leftovers
 from .signals import SignalRouter
 from .status import NodeStatus, State, show_progress
-from .store import Store
 from .terminal import PausingClock
 
 logger = logging.getLogger("trio_replica.run")
@@ -46,10 +45,8 @@ class Supervisor:
         self._console = console
         self._own_log = own_log
         self._leftovers = Leftovers(job.restarts)
-        self._store = Store(job.store_python, job.command)
-        self._nodes = [
-            Node(job, console, own_log, rank, self._leftovers, self._store) for rank in ranks
-        ]
+        self._nodes = [Node(job, console, own_log, rank, self._leftovers) for rank in ranks]
+        self._store = self._nodes[0].store  # No other local node ever leads.
         self.clock = PausingClock()
         self._signals = SignalRouter(job, console, self._nodes, self.clock)
 

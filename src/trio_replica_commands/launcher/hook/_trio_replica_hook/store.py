@@ -9,8 +9,10 @@ import array
 import importlib.util
 import os
 import re
+import resource
 import runpy
 import socket
+from contextlib import suppress
 
 
 def has_a_fit_pytorch() -> bool:
@@ -24,6 +26,9 @@ def has_a_fit_pytorch() -> bool:
 
 
 def host(launcher: socket.socket) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each RANK takes one or more.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     tcp_store = importlib.import_module("torch.distributed").TCPStore
     launcher.sendall(b"idle\n")
     stores: list[object] = []
