@@ -16,7 +16,7 @@ from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
 from trio_replica_commands.launcher import run
 from trio_replica_commands.launcher.readiness import ReadinessOptions
 from trio_replica_commands.launcher.server_policy import ServingOptions
-from trio_replica_commands.launcher.stopping import SERVERS_GRACE, StoppingOptions
+from trio_replica_commands.launcher.stopping import StoppingOptions
 
 pytestmark = pytest.mark.cluster
 
@@ -70,8 +70,6 @@ def launchers_options(pod):
     (container,) = pod["containers"]
     _, _, *words = container["command"] + container["args"]
     given, _ = run.read_line(words)
-    if "--serve" in given:
-        given.fall_back("--grace", [str(SERVERS_GRACE)], source="--serve")
     features = ServingOptions, ReadinessOptions, StoppingOptions
     options = {name: value for each in features for name, value in vars(given.read(each)).items()}
     return SimpleNamespace(**options)

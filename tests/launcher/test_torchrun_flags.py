@@ -186,7 +186,7 @@ def test_asking_for_what_we_do_anyway_is_no_warning(invoke, caplog):
     ("line", "env", "grace"),
     [
         ("", {}, 30),
-        ("--serve", {}, 10),
+        ("--serve", {}, 30),
         ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60"}, 60),
         ("--serve", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60"}, 60),
         ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "60", "PET_SHUTDOWN_TIMEOUT": "0"}, 0),

@@ -23,7 +23,7 @@ from .readiness import ReadinessOptions
 from .restarts import RestartOptions
 from .server_policy import ServingOptions
 from .status import StatusOptions
-from .stopping import SERVERS_GRACE, StoppingOptions
+from .stopping import StoppingOptions
 from .store import choose_python
 from .warm import WarmOptions
 
@@ -159,8 +159,6 @@ def read_job(given: Given, words: Sequence[str]) -> Job:
         )
     if hangs.hang_timeout is not None and not serving.serve and "--startup-timeout" not in given:
         hangs = replace(hangs, startup_timeout=max(JOBS_STARTUP_SECONDS, hangs.hang_timeout))
-    if serving.serve:
-        given.fall_back("--grace", [str(SERVERS_GRACE)], source="--serve")
     if serving.serve or restarts.re_forms:
         # Any other job gains little by ending early, so it sits out a brief outage.
         given.fall_back("--silence-timeout", ["10"], source="--silence-timeout")

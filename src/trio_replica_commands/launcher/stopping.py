@@ -18,8 +18,6 @@ from trio_replica import Child
 from ..options import flag, listed, seconds_or_zero
 from ..plumbing import quoted
 
-SERVERS_GRACE = 10  # seconds
-
 _SHELLS = ("sh", "ash", "bash", "busybox", "dash", "ksh", "zsh")
 # Programs expect these to reach the whole group, as they do from a keyboard.
 _FOR_EVERYONE = (signal.SIGINT, signal.SIGQUIT, signal.SIGKILL)
@@ -44,11 +42,10 @@ def _parse_signals(text: str) -> frozenset[int]:
 @dataclass(frozen=True, kw_only=True)
 class StoppingOptions:
     grace: float = flag(
-        30,  # As in torchrun, since saving a checkpoint takes a while.
+        30,  # As in torchrun. A checkpoint takes a while, and vLLM's workers take 15 s to exit.
         seconds_or_zero,
         "SECONDS",
-        "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout. With --serve, "
-        f"the default is {SERVERS_GRACE}.",
+        "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout.",
     )
     signals_to_handle: frozenset[int] = flag(
         frozenset([signal.SIGQUIT]),
