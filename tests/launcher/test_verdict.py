@@ -161,6 +161,35 @@ def test_who_is_suspected_of_a_hang(children, expected):
     assert suspects(verdict_on(*children)) == expected
 
 
+PACKAGES = "/venv/lib/python3.12/site-packages"
+BUSY_LOOP = Frame(f"{PACKAGES}/vllm/v1/executor/multiproc_executor.py", 1300, "worker_busy_loop")
+IDLE_WORKER = running((Frame(f"{PACKAGES}/zmq/sugar/poll.py", 106, "poll"), BUSY_LOOP), [])
+IN_THE_MODEL = (Frame(f"{PACKAGES}/vllm/models/llama.py", 20, "forward"), BUSY_LOOP)
+STUCK_WORKER = running(IN_THE_MODEL, [])
+FAILED_PROBES = {
+    "the others are idle": ([IDLE_WORKER, STUCK_WORKER, IDLE_WORKER], [1]),
+    "the leader's worker": ([STUCK_WORKER, IDLE_WORKER], [0]),
+    "a later stage waits for it": ([IDLE_WORKER, STUCK_WORKER, running(BACKWARD, IN_A_RECV)], [1]),
+    "it holds the GIL, and gives no record": ([IDLE_WORKER, running(IN_THE_MODEL)], [1]),
+    "all are idle": ([IDLE_WORKER, IDLE_WORKER], []),
+    "two are at work": ([IDLE_WORKER, STUCK_WORKER, STUCK_WORKER], []),
+    "it gives no stack": ([IDLE_WORKER, running(())], []),
+    "the idle one is no worker": ([running(IDLE_WORKER["frames"]), STUCK_WORKER], []),
+    "it is alone": ([STUCK_WORKER], []),
+}
+
+
+@pytest.mark.parametrize(("children", "expected"), FAILED_PROBES.values(), ids=FAILED_PROBES)
+def test_who_is_suspected_when_a_probe_fails(children, expected):
+    facts = facts_of(children)
+    probe = Failure.on_node(0, "3 probes failed", kind=Kind.probe)
+    assert suspects(judge(probe, facts, hosts_of(facts))) == expected
+
+
+def test_in_a_job_that_hangs_an_idle_rank_clears_nobody():
+    assert suspects(verdict_on(IDLE_WORKER, STUCK_WORKER)) == []
+
+
 def test_a_rank_that_is_behind_because_it_waits_in_another_group_is_not_blamed():
     first = running(NEEDS_THE_LOSS, [entry(6, group="a", done=False)], groups="a")
     between = [entry(5, group="a", age=2), entry(6, group="b", done=False)]

@@ -161,23 +161,23 @@ def describe_tree(processes: Sequence[Frames], workers: Sequence[Frames]) -> tup
     A process that only waits for its own subprocesses says little, so we go down to one that works.
     One that gave no stack may be that one.
     """
-    top, *helpers = [min(workers, key=_is_idle)] if workers else processes
+    top, *helpers = [min(workers, key=is_idle)] if workers else processes
     while helpers and _is_calling(top, _WAITS_FOR_AN_EXIT):
         # `multiprocessing` has an idle helper of its own, which it starts first.
-        top = next((each for each in helpers if not _is_idle(each)), helpers[-1])
+        top = next((each for each in helpers if not is_idle(each)), helpers[-1])
         helpers = helpers[helpers.index(top) + 1 :]
     if not top:
         return NO_SAFE_LOOK, ()
     if workers and top in processes:
         helpers = list(processes[processes.index(top) + 1 :])
-    working = [each for each in helpers if each and not _is_idle(each) and each not in workers]
-    if not (working and _is_idle(top)):
+    working = [each for each in helpers if each and not is_idle(each) and each not in workers]
+    if not (working and is_idle(top)):
         return describe_place(top), top
     frames = max(working, key=lambda each: any(map(_is_users, each)))
     return f"{describe_place(top)}; in a subprocess, {describe_place(frames)}", frames
 
 
-def _is_idle(frames: Frames) -> bool:
+def is_idle(frames: Frames) -> bool:
     return _is_calling(frames, _WAITS_FOR_WORK)
 
 

@@ -16,7 +16,7 @@ from .collectives import find_awaited, is_ahead_of
 from .facts import Blame, ChildFacts, Evidence, State, is_a_signals
 from .failure import Failure, Kind, Survey, Suspect, name_ranks
 from .slowness import JITTER_SECONDS, find_slow
-from .stacks import group_by_place
+from .stacks import group_by_place, is_idle
 
 _MOST_CONSEQUENCES = 4
 _MOST_RETURNCODES = 1024
@@ -160,6 +160,9 @@ def _blame_suspects(
     first: ChildFacts | Failure, children: Sequence[ChildFacts], hosts: Sequence[str]
 ) -> Failure:
     evidence, findings = _find_suspects(children)
+    if not findings and isinstance(first, Failure) and first.kind == Kind.probe:
+        findings = list(_only_one_at_work(children))
+        evidence = Evidence.waiting
     suspects = _as_suspects(findings, hosts)
     groups = group_by_place(children, [suspect.rank for suspect in suspects])
     if findings and findings[0][0].exit_code:  # Its error was unclear, but the others' are not.
@@ -283,6 +286,24 @@ def _only_one_not_waiting(children: Sequence[ChildFacts]) -> _Findings:
     if child.state == State.running and (has_lost_a_peer or (child.records and any(waits))):
         return  # It has closed no connection, or its record shows that they wait for another.
     yield child, "is the only one that is not waiting for another"
+
+
+def _only_one_at_work(children: Sequence[ChildFacts]) -> _Findings:
+    """An engine's workers that have done their part wait for the next request, in no collective.
+
+    This is only for a failed probe. In a job, a RANK that waits for work may be the one that hangs.
+    """
+    others = [child for child in children if not _has_nothing_to_do(child)]
+    if len(others) == 1 and len(children) > 1 and others[0].frames:
+        yield others[0], "is the only one that is not waiting for work or for another"
+
+
+def _has_nothing_to_do(child: ChildFacts) -> bool:
+    """Only a worker in a process group counts: a stuck HTTP server's main thread looks idle too."""
+    if child.state != State.running or not child.records:
+        return False
+    all_wait = all(record.is_waiting for record in child.records)
+    return all_wait or child.is_in_a_collective or is_idle(child.frames)
 
 
 def _left_running(children: Sequence[ChildFacts]) -> _Findings:
