@@ -56,6 +56,21 @@ async def test_a_server_that_ends_itself_for_a_lost_peer_is_not_the_cause(lab, e
     assert victim.last_words().startswith("first failure: node 1 ")
 
 
+API_SERVER_HAS_LEFT = "RuntimeError: Process ApiServer_1 (PID: 7) died with exit code None"
+
+
+async def test_a_leader_whose_api_server_left_for_another_nodes_engine_is_not_the_cause(lab):
+    complains = shell(f"trap 'echo \"{API_SERVER_HAS_LEFT}\" >&2; exit 1' USR2")
+    victim = await lab.node(0, 2, "--serve", *complains)
+    leaves = shell("trap 'exit 0' USR2")
+    culprit = await lab.node(1, 2, "--serve", "--health-addr=127.0.0.1:0", *leaves)
+    pid = await culprit.child()
+    await fail_the_victim(victim, culprit)
+    os.kill(pid, signal.SIGUSR2)
+    assert await exit_codes([victim, culprit]) == [1, 1]
+    assert victim.last_words().startswith("first failure: node 1 ")
+
+
 async def test_a_culprit_that_never_exits_is_a_suspect_by_its_error_file(lab):
     record = json.dumps({"message": {"message": "ValueError: bad batch"}})
     records = f"echo '{record}' > $TORCHELASTIC_ERROR_FILE"

@@ -30,7 +30,11 @@ _TIMEOUT = re.compile(
     r"|seconds waiting for clients|wait timeout after|Socket Timeout|client socket has timed out"
     r"|DEADLINE_EXCEEDED: (Barrier|Gloo|GetKeyValue)|, pid \d+\) went silent\b"
 )
-_SOME_CONNECTION = re.compile(r"(?i)connection (closed|reset) by")  # It may be to a database.
+# These may be a victim's or not. A connection may be to a database, and vLLM's API servers leave
+# when an engine dies on any node, this one included.
+_UNCLEAR = re.compile(
+    r"(?i:connection (closed|reset) by)|Process ApiServer_\d+ .* died with exit code (None|0)"
+)
 _AN_ERROR = re.compile(
     r"(?i:\b(error|fatal|panic|panicked|assertion)\b)|\w(Error|Exception)\b|what\(\):"
     rf"|{_PEER.pattern}|{_TIMEOUT.pattern}|(?i:connection (closed|reset) by)"
@@ -77,7 +81,7 @@ def _blame(text: str) -> Blame:
         return Blame.timeout
     if _PEER.search(text):
         return Blame.peer
-    return Blame.unclear if _SOME_CONNECTION.search(text) else Blame.itself
+    return Blame.unclear if _UNCLEAR.search(text) else Blame.itself
 
 
 # What Python told us
