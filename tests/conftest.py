@@ -13,6 +13,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "needs_variables(*names): they name software that CI lacks; skipped without them"
+    )
     # A script's background jobs inherit these as ignored, and so would every process that we test.
     for number, usual in (
         (signal.SIGINT, signal.default_int_handler),
@@ -58,12 +61,21 @@ def pytest_collection_modifyitems(config, items):
             for item in items:
                 if item.get_closest_marker(marker):
                     item.add_marker(pytest.mark.skip(reason=reason))
+    for item in items:
+        if missing := _missing_variables(item):
+            item.add_marker(pytest.mark.skip(reason=f"set {' and '.join(missing)}: see its file"))
+
+
+def _missing_variables(item):
+    names = [name for mark in item.iter_markers("needs_variables") for name in mark.args]
+    return [name for name in names if not os.environ.get(name)]
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.get_closest_marker("cluster") and item.config.getoption("--cluster"):
+    must_run = item.get_closest_marker("cluster") and item.config.getoption("--cluster")
+    if report.skipped and must_run and not _missing_variables(item):
         report.outcome = "failed"
         report.longrepr = f"a cluster test may not be skipped under --cluster: {report.longrepr}"
     return report
