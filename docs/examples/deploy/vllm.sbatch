@@ -6,8 +6,8 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --time=8:00:00
-# Drain before the time limit. This must be more than --drain-timeout (60) plus --grace (10).
-#SBATCH --signal=USR1@90
+# Drain before the time limit. This must be more than --drain-timeout (60) plus --grace (30).
+#SBATCH --signal=USR1@120
 
 # srun passes it to every node, and it stays off the command line.
 TRIO_REPLICA_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
