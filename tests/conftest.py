@@ -13,9 +13,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "needs_variables(*names): they name software that CI lacks; skipped without them"
-    )
     # A script's background jobs inherit these as ignored, and so would every process that we test.
     for number, usual in (
         (signal.SIGINT, signal.default_int_handler),
