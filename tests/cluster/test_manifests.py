@@ -9,7 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cluster.manifests import command_of, first_pod_of, load, pod_of
+from tests.cluster.manifests import (
+    command_of,
+    first_pod_of,
+    load,
+    pod_of,
+    pods_in,
+    resources_in,
+    templates_in,
+)
 from tests.cluster.namespaces import HANG_SECONDS, open_network
 from tests.cluster.stand_ins import CLIENT, DEPLOY, path_with_stand_ins
 from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
@@ -19,6 +27,11 @@ from trio_replica_commands.launcher.server_policy import ServingOptions
 from trio_replica_commands.launcher.stopping import StoppingOptions
 
 pytestmark = pytest.mark.cluster
+
+MANIFESTS = sorted(path.name for path in DEPLOY.glob("*.yaml"))
+SERVERS = [name for name in MANIFESTS if name != "indexed-job.yaml"]
+# No kubelet probes here, so the drain need not wait for one.
+SHORT_DRAIN_DELAY = 5
 
 # Keeps the engines' logs off the standard output that `Process` would have to read.
 START = """
@@ -39,36 +52,74 @@ except OSError:
 """
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in DEPLOY.glob("*.yaml")))
+@pytest.mark.parametrize("name", MANIFESTS)
 def test_schemas(name):
     from kubernetes_validate import validate
 
-    for kind, resource in load(name).items():
-        if kind == "LeaderWorkerSet":  # No package carries its schema, so check the pods in it.
-            template = resource["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    for resource in resources_in(name):
+        # No package carries this one's schema, so check the pods in it.
+        if resource["kind"] == "LeaderWorkerSet":
+            (template,) = templates_in([resource])
             resource = {"apiVersion": "v1", "kind": "PodTemplate", "template": template}
         validate(resource, "1.33", strict=True)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in DEPLOY.glob("*.yaml")))
+@pytest.mark.parametrize("name", MANIFESTS)
 def test_the_kubelet_waits_for_longer_than_a_stop_can_take(name):
-    pod = pod_of(load(name))
-    given = launchers_options(pod)
-    drain = given.drain_delay + given.drain_timeout if given.serve else 0
-    assert pod["terminationGracePeriodSeconds"] > drain + given.grace
+    for pod in pods_in(name):
+        given = launchers_options(pod)
+        drain = given.drain_delay + given.drain_timeout if given.serve else 0
+        assert pod["terminationGracePeriodSeconds"] > drain + given.grace
 
 
-@pytest.mark.parametrize("name", ["vllm-lws.yaml", "sglang-lws.yaml"])
+@pytest.mark.parametrize("name", SERVERS)
 def test_the_probe_does_work_and_outwaits_a_busy_engine(name):
-    given = launchers_options(pod_of(load(name)))
+    given = launchers_options(pods_in(name)[0])
     engine = BEHAVIOURS[Dialect.VLLM if "vllm" in name else Dialect.SGLANG]
     assert given.probe.endswith("/health_generate") or engine.health_generates
     assert given.probe_timeout > engine.health_timeout
 
 
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_draining_leader_serves_until_its_readiness_probe_has_failed(name):
+    leader = pods_in(name)[0]
+    probe = leader["containers"][0]["readinessProbe"]
+    seconds_to_notice = probe["periodSeconds"] * probe["failureThreshold"]
+    assert launchers_options(leader).drain_delay > seconds_to_notice
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_the_network_policy_covers_every_pod_and_lets_in_no_other_namespace(name):
+    manifest = load(name)
+    policy = manifest["NetworkPolicy"]["spec"]
+    selector = policy["podSelector"]["matchLabels"]
+    for resource in resources_in(name):
+        for template in templates_in([resource]):
+            controllers_label = {
+                "Job": "batch.kubernetes.io/job-name",
+                "LeaderWorkerSet": "leaderworkerset.sigs.k8s.io/name",
+            }.get(resource["kind"])
+            labels = {controllers_label: resource["metadata"]["name"]}
+            labels |= template.get("metadata", {}).get("labels", {})
+            assert selector.items() <= labels.items()
+
+    among_themselves, *others = policy["ingress"]
+    assert among_themselves == {"from": [{"podSelector": {"matchLabels": selector}}]}
+    for rule in others:
+        assert rule["from"] == [{"podSelector": {}}]
+        assert {port["port"] for port in rule["ports"]} == {"api", "health"}
+
+
+def test_the_two_deployments_differ_only_in_rank():
+    leader, worker = (command_of(pod, {})[0] for pod in pods_in("vllm-deployments.yaml"))
+    differences = [pair for pair in zip(leader, worker, strict=True) if pair[0] != pair[1]]
+    assert differences == [("--rank=0", "--rank=auto")]
+
+
 def launchers_options(pod):
     (container,) = pod["containers"]
-    _, _, *words = container["command"] + container["args"]
+    line = container["command"] + container["args"]
+    words = line[line.index("run") + 1 :]
     given, _ = run.read_line(words)
     features = ServingOptions, ReadinessOptions, StoppingOptions
     options = {name: value for each in features for name, value in vars(given.read(each)).items()}
@@ -96,6 +147,8 @@ def test_a_leader_worker_set_serves_and_drains(name, image):
     group = manifest["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
     pod = group["workerTemplate"]["spec"]
     (container,) = pod["containers"]
+    command = container["command"]
+    command.insert(command.index("--"), f"--drain-delay={SHORT_DRAIN_DELAY}")
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     readiness, liveness = (
         container[f"{kind}Probe"]["httpGet"] for kind in ("readiness", "liveness")
@@ -157,23 +210,10 @@ def test_an_indexed_job_runs_to_completion(image):
     assert done == {f"done-{rank}-of-24" for rank in range(24)}
 
 
-@pytest.mark.parametrize(
-    ("exit_code", "is_evicted", "action"),
-    [
-        (1, False, "FailJob"),  # The launcher has spent its restarts on a crash.
-        (127, False, "FailJob"),
-        (143, True, "Ignore"),
-        (143, False, "Count"),  # Another pod was evicted.
-        (137, False, "Count"),  # The whole container was killed, and the others wait for it.
-    ],
-)
-def test_an_indexed_job_does_not_retry_what_the_launcher_gave_up_on(exit_code, is_evicted, action):
-    def matches(rule):
-        if codes := rule.get("onExitCodes"):
-            return (exit_code in codes["values"]) == (codes["operator"] == "In")
-        return (
-            is_evicted and {"type": "DisruptionTarget", "status": "True"} in rule["onPodConditions"]
-        )
-
-    rules = load("indexed-job.yaml")["Job"]["spec"].get("podFailurePolicy", {"rules": []})["rules"]
-    assert next((rule["action"] for rule in rules if matches(rule)), "Count") == action
+def test_an_indexed_job_replaces_a_pod_that_never_finishes_terminating():
+    job = load("indexed-job.yaml")["Job"]["spec"]
+    assert job["podReplacementPolicy"] == "TerminatingOrFailed"
+    assert "podFailurePolicy" not in job  # The API server refuses the two together.
+    # Without these, one lost pod would end the others, or they would wait for it in vain.
+    assert "--replace-preempted" in job["template"]["spec"]["containers"][0]["command"]
+    assert job["maxFailedIndexes"] == 0

@@ -19,36 +19,43 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # An eviction ends the other two pods as well, and those two count. This allows three evictions.
-  backoffLimit: 6
-  podFailurePolicy:
-    rules:
-      - action: Ignore
-        onPodConditions:
-          - {type: DisruptionTarget, status: "True"}
-      # The launcher restarts failed children itself, so its failure is final, unless a signal
-      # ended it: 137 is SIGKILL, and 143 is SIGTERM on this pod or another.
-      - action: FailJob
-        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
+  # A pod on an unreachable node never finishes terminating, so do not wait for that.
+  # Kubernetes allows no podFailurePolicy with this.
+  podReplacementPolicy: TerminatingOrFailed
+  # Each index may lose six pods, and has a back-off of its own. A seventh fails the Job.
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
   template:
     spec:
       subdomain: train
       restartPolicy: Never
       # More than --grace.
       terminationGracePeriodSeconds: 150
+      # By default a pod stays on a lost node for 300 s, while all the others wait.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, effect: NoExecute, operator: Exists, tolerationSeconds: 30}
+        - {key: node.kubernetes.io/not-ready, effect: NoExecute, operator: Exists, tolerationSeconds: 30}
       containers:
         - name: train
           image: registry.example.com/train
           command:
+            # Pod 0 leads. The others take any rank, so that a replacement can wait as a spare
+            # while the pod that it replaces is still saving.
+            - sh
+            - -c
+            - test "$JOB_COMPLETION_INDEX" = 0 || export TRIO_REPLICA_RANK=auto; exec "$@"
+            - sh
             - trio-replica
             - run
-            # The rank is JOB_COMPLETION_INDEX.
             - --addr=train-0.train
             - --nnodes=3
             - --name=$(JOB_UID)
             - --nproc-per-node=8
+            # Enough for the Job's back-off, a new node and its image.
             - --timeout=1800
             - --max-restarts=3
+            # A deleted or evicted pod leaves alone, and the others wait for its replacement.
+            - --replace-preempted
             # Time to save a checkpoint after SIGTERM.
             - --grace=120
             - --
@@ -64,8 +71,22 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: "8"
+              memory: 512Gi
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 16Gi}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: train
+spec:
+  # PyTorch's ports have no password, so only the Job's own pods may connect.
+  podSelector:
+    matchLabels: {batch.kubernetes.io/job-name: train}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {batch.kubernetes.io/job-name: train}

@@ -1,11 +1,16 @@
-# SGLang on two nodes of eight GPUs. The image is SGLang's plus trio-replica.
+# SGLang as two groups, each on two nodes of eight GPUs. The image is SGLang's plus trio-replica.
 # First: kubectl create secret generic trio-replica --from-literal=secret="$(openssl rand -hex 32)"
+#        kubectl create secret generic model-api --from-literal=key="$(openssl rand -hex 32)"
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
   name: sglang
 spec:
-  replicas: 1
+  # One group serves while the other is lost, evicted or updated.
+  replicas: 2
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxUnavailable: 1, maxSurge: 0}
   # LeaderReady would deadlock: the leader is ready only once its workers are.
   startupPolicy: LeaderCreated
   leaderWorkerTemplate:
@@ -14,8 +19,8 @@ spec:
     # With no leaderTemplate, the leader uses this one too.
     workerTemplate:
       spec:
-        # More than --drain-delay plus --drain-timeout (60) plus --grace (10).
-        terminationGracePeriodSeconds: 90
+        # More than --drain-delay plus --drain-timeout (60) plus --grace (30).
+        terminationGracePeriodSeconds: 120
         containers:
           - name: sglang
             image: registry.example.com/sglang-with-trio-replica
@@ -32,8 +37,8 @@ spec:
               - --probe=http://127.0.0.1:30000/health
               - --probe-timeout=25
               - --health-addr=:8081
-              # SIGTERM comes before the pod has left the Service, so requests still arrive.
-              - --drain-delay=5
+              # Requests arrive until the readiness probe has failed and the Service has caught up.
+              - --drain-delay=10
               - --
             args:
               - python3
@@ -42,6 +47,7 @@ spec:
               - --model-path=Qwen/Qwen3-235B-A22B
               - --tp-size=16
               - --host=0.0.0.0
+              - --api-key=$(API_KEY)
               - --nnodes={nnodes}
               - --node-rank={node_rank}
               - --dist-init-addr={master_endpoint}
@@ -53,18 +59,33 @@ spec:
               - name: TRIO_REPLICA_SECRET
                 valueFrom:
                   secretKeyRef: {name: trio-replica, key: secret}
+              - name: API_KEY
+                valueFrom:
+                  secretKeyRef: {name: model-api, key: key}
             ports:
               - {name: api, containerPort: 30000}
               - {name: health, containerPort: 8081}
+            # /livez is the launcher's, and answers while the model loads. These two give a pod
+            # that is short of CPU ten minutes to start, and then two to answer.
+            startupProbe:
+              httpGet: {path: /livez, port: health}
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 120
             livenessProbe:
               httpGet: {path: /livez, port: health}
+              periodSeconds: 20
+              timeoutSeconds: 10
+              failureThreshold: 6
             readinessProbe:
               httpGet: {path: /readyz, port: health}
               periodSeconds: 2
-              failureThreshold: 1
+              timeoutSeconds: 5
+              failureThreshold: 2
             resources:
               limits:
                 nvidia.com/gpu: "8"
+                memory: 512Gi
             volumeMounts:
               - {name: shm, mountPath: /dev/shm}
         volumes:
@@ -82,3 +103,33 @@ spec:
     leaderworkerset.sigs.k8s.io/worker-index: "0"
   ports:
     - {name: api, port: 30000, targetPort: api}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: sglang
+spec:
+  # A drain of nodes evicts from one group, and waits until that group serves again.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {leaderworkerset.sigs.k8s.io/name: sglang}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: sglang
+spec:
+  podSelector:
+    matchLabels: {leaderworkerset.sigs.k8s.io/name: sglang}
+  ingress:
+    # The engine's own ports have no password, so they are for these pods alone.
+    - from:
+        - podSelector:
+            matchLabels: {leaderworkerset.sigs.k8s.io/name: sglang}
+    # Any pod of this namespace. Add a namespaceSelector for your gateway and your Prometheus.
+    - from:
+        - podSelector: {}
+      ports:
+        - port: api
+        - port: health

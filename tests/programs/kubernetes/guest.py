@@ -1,0 +1,87 @@
+"""A running guest. It has no way out, and its two ways in are on this machine's loopback."""
+
+import ctypes
+import json
+import re
+import secrets
+import shlex
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.programs.kubernetes.waiting import PATIENCE, expect
+
+PR_SET_PDEATHSIG = 1
+KERNEL_OPTIONS = (
+    "root=/dev/nvme0n1 rootwait rw quiet console=ttyS0 init=/opt/init panic=-1 "
+    # Without this the guest's clock runs slow.
+    "tsc=reliable "
+    # These save work. With fixed addresses, QEMU translates Python's code only once.
+    "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests nowatchdog apparmor=0 audit=0"
+)
+
+
+@dataclass
+class Guest:
+    api_port: int
+    shell_port: int
+    token: str
+    certificate: Path
+
+    @contextmanager
+    def start(self, script):
+        """Yield the lines that a script prints. After the block, printing more ends it."""
+        with socket.create_connection(("127.0.0.1", self.shell_port), PATIENCE) as connection:
+            connection.sendall(json.dumps([self.token, script]).encode() + b"\n")
+            with connection.makefile(errors="replace") as lines:
+                yield lines
+
+    def run(self, script):
+        with self.start(script) as lines:
+            output = lines.read()
+        expect(output.endswith("exit 0\n"), f"in the guest, {script!r} gave {output!r}")
+        return output.removesuffix("exit 0\n")
+
+
+@contextmanager
+def boot(system, code_disk, certificate, console):
+    """Yield a guest that has begun to boot. What it writes to its disks is thrown away."""
+    guest = Guest(*free_ports(2), secrets.token_hex(16), certificate)
+    megahertz = float(re.search(r"MHz\s*: (\S+)", Path("/proc/cpuinfo").read_text())[1])
+    options = f"{KERNEL_OPTIONS} tsc_early_khz={megahertz * 1000:.0f} token={guest.token}"
+    ways_in = ",".join(
+        f"hostfwd=tcp:127.0.0.1:{ours}-:{its}"
+        for ours, its in [(guest.api_port, 6443), (guest.shell_port, 7000)]
+    )
+    scratch = "format=raw,snapshot=on,cache=unsafe"
+    command = [
+        *shlex.split("qemu-system-x86_64 -accel tcg -cpu qemu64 -smp 1 -m 4096"),
+        *shlex.split("-display none -vga none -no-reboot"),
+        *("-serial", f"file:{console}", "-kernel", system / "kernel", "-append", options),
+        *("-drive", f"file={system / 'disk'},{scratch},if=none,id=system"),
+        *("-device", "nvme,drive=system,serial=system"),
+        *("-drive", f"file={code_disk},{scratch},if=virtio"),
+        *("-nic", f"user,model=virtio-net-pci,restrict=on,{ways_in}"),
+    ]
+    prctl = ctypes.CDLL(None).prctl
+    # The kernel ends QEMU even if this program is killed.
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+    ) as qemu:
+        try:
+            yield guest
+        finally:
+            qemu.kill()
+
+
+def free_ports(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
