@@ -70,6 +70,8 @@ class Cluster:
                 return self._send(connection, "GET", f"/api/v1/nodes/{NODE}").status == 200
 
         wait_until("the node has registered", has_a_node, interval=3)
+        threading.Thread(target=self.guest.follow_clock, daemon=True).start()
+        wait_until("the guest tells the time", lambda: self.guest.now)
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,7 @@ class Namespace:
 
     def note(self, text):
         with open(self.log_path, "a") as log:
-            print(time.strftime("%T"), text.rstrip(), file=log)
+            print(f"{self.cluster.guest.now:6.1f}", text.rstrip(), file=log)
 
     # Harm, done from the node
 
@@ -250,7 +252,7 @@ class Namespace:
     def _read_output(self, pod):
         for line in self.cluster.follow(self.path("Pod", f"{pod.name}/log?follow=true")):
             text = line.decode(errors="replace")
-            self.lines.append(Line(time.monotonic(), pod.uid, text))
+            self.lines.append(Line(self.cluster.guest.now, pod.uid, text))
             self.note(f"[{pod.name}] {text}")
 
     def _run_controllers(self):
@@ -262,8 +264,8 @@ class Namespace:
                     # What a controller has seen may be out of date. It looks again next time.
                     if refusal.status not in (http.HTTPStatus.NOT_FOUND, http.HTTPStatus.CONFLICT):
                         raise
-                    time.sleep(1)
-            time.sleep(0.2)
+                    time.sleep(0.5)
+            time.sleep(0.05)
 
     def _place_pods(self):
         for pod in self.pods():

@@ -1,24 +1,28 @@
-"""A running guest. It has no way out, and its two ways in are on this machine's loopback."""
+"""A running guest. It has no way out, and its two ways in are on this machine's loopback.
+
+The guest's clock advances a nanosecond with each instruction, and skips ahead when it is idle. So
+however slow or busy this machine is, the guest sees one steady CPU, and no timeout fires by
+accident. Outages are measured by that clock.
+"""
 
 import ctypes
 import json
-import re
 import secrets
 import shlex
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.programs.kubernetes.waiting import PATIENCE, expect
+from tests.programs.kubernetes.waiting import PATIENCE, expect, wait_until
 
 PR_SET_PDEATHSIG = 1
 KERNEL_OPTIONS = (
     "root=/dev/nvme0n1 rootwait rw quiet console=ttyS0 init=/opt/init panic=-1 "
-    # Without this the guest's clock runs slow.
-    "tsc=reliable "
+    # The time stamp counter ticks once for each instruction.
+    "tsc=reliable tsc_early_khz=1000000 "
     # These save work. With fixed addresses, QEMU translates Python's code only once.
     "norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests nowatchdog apparmor=0 audit=0"
 )
@@ -30,6 +34,16 @@ class Guest:
     shell_port: int
     token: str
     certificate: Path
+    now: float = 0  # In seconds, while `follow_clock` runs.
+
+    def follow_clock(self):
+        with suppress(OSError), self.start("python3 clock.py") as lines:
+            for line in lines:
+                self.now = float(line)
+
+    def sleep(self, seconds):
+        end = self.now + seconds
+        wait_until(f"{seconds} s have passed in the guest", lambda: self.now >= end)
 
     @contextmanager
     def start(self, script):
@@ -50,8 +64,7 @@ class Guest:
 def boot(system, code_disk, certificate, console):
     """Yield a guest that has begun to boot. What it writes to its disks is thrown away."""
     guest = Guest(*free_ports(2), secrets.token_hex(16), certificate)
-    megahertz = float(re.search(r"MHz\s*: (\S+)", Path("/proc/cpuinfo").read_text())[1])
-    options = f"{KERNEL_OPTIONS} tsc_early_khz={megahertz * 1000:.0f} token={guest.token}"
+    options = f"{KERNEL_OPTIONS} token={guest.token}"
     ways_in = ",".join(
         f"hostfwd=tcp:127.0.0.1:{ours}-:{its}"
         for ours, its in [(guest.api_port, 6443), (guest.shell_port, 7000)]
@@ -59,6 +72,7 @@ def boot(system, code_disk, certificate, console):
     scratch = "format=raw,snapshot=on,cache=unsafe"
     command = [
         *shlex.split("qemu-system-x86_64 -accel tcg -cpu qemu64 -smp 1 -m 4096"),
+        *("-icount", "shift=0,sleep=off"),
         *shlex.split("-display none -vga none -no-reboot"),
         *("-serial", f"file:{console}", "-kernel", system / "kernel", "-append", options),
         *("-drive", f"file={system / 'disk'},{scratch},if=none,id=system"),

@@ -5,7 +5,6 @@ A scenario may return a remark. `play` measures the outage, and judges it.
 
 import itertools
 import re
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ def starve(workload):
     wait_until("the leader runs", lambda: workload.leader_of(worker).is_running)
     leader = workload.leader_of(worker)
     namespace.set_cpu_quota(leader, ONE_THOUSANDTH_OF_A_CPU)
-    time.sleep(STARVED_SECONDS)
+    workload.guest.sleep(STARVED_SECONDS)
     for pod in worker, leader:
         now = namespace.last_seen[pod.uid]
         expect(now.is_running and not now.restarts, f"{pod.name} was killed while it was starved")
@@ -157,7 +156,7 @@ def out_of_memory(workload):
     namespace = workload.namespace
     # In a Job, this is the index that has lost the fewest pods, and has the shortest back-off.
     worker = workload.workers()[-1 if isinstance(workload, Job) else 0]
-    leader, began = workload.leader_of(worker), time.monotonic()
+    leader, began = workload.leader_of(worker), workload.guest.now
     namespace.exhaust_memory(worker)
     wait_until(
         "Kubernetes reports OOMKilled",
@@ -197,7 +196,7 @@ def lost_node(workload):
     cluster.call("PATCH", namespace.path("Pod", f"{pod.name}/status"), {"status": status}, MERGE)
     taint = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}
     cluster.call("PATCH", f"/api/v1/nodes/{node}", {"spec": {"taints": [taint]}}, MERGE)
-    tainted = time.monotonic()
+    tainted = workload.guest.now
     wait_until_replaced(workload, [leader])
     expect(pod.uid in {each.uid for each in namespace.pods()}, "the stranded pod has gone")
     back = min(when for when in workload.successes() if when > tainted)
@@ -269,7 +268,7 @@ STALE_SECONDS = 30
 
 def play(scenario: Scenario, workload: Workload):
     """Return an account of what happened."""
-    began = time.monotonic()
+    began = workload.guest.now
     remark = scenario.act(workload)
     if not scenario.is_measured:
         return remark

@@ -18,7 +18,7 @@ def expect(condition, complaint):
         raise Failure(complaint)
 
 
-def wait_until(what, look, interval=0.2):
+def wait_until(what, look, interval=0.1):
     """Return the first true value that `look` gives."""
     deadline = time.monotonic() + PATIENCE
     while True:

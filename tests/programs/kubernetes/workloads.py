@@ -1,7 +1,6 @@
 """The shipped manifests, as they run in the guest: which pod is which, and when all is well."""
 
 import re
-import time
 
 import yaml
 
@@ -86,7 +85,7 @@ class Workload:
     def wait_until_well(self):
         """Wait for every pod, and then for work that was done after that."""
         wait_until("every pod is well", self.is_well)
-        since = time.monotonic()
+        since = self.guest.now
 
         def works():
             return sum(when > since for when in self.successes()) >= 3 and self.is_well()
@@ -139,7 +138,7 @@ class Server(Workload):
             for line in lines:
                 if not self.namespace.controllers:  # It has been closed.
                     return
-                self._answers.append((time.monotonic(), line.strip()))
+                self._answers.append((self.guest.now, line.strip()))
                 if line != "whole\n":
                     self.namespace.note(f"a request failed: {line}")
         expect(False, "the load has ended")
