@@ -52,6 +52,8 @@ spec:
             - --health-addr=:8081
             # Requests arrive until the readiness probe has failed and the Service has caught up.
             - --drain-delay=10
+            # With several API servers, vLLM loses its requests in a drain.
+            - --leader-args=--api-server-count=1
             - --worker-args=--headless
             - --
           # A worker is refused unless its args are the same as these.
@@ -61,7 +63,6 @@ spec:
             - Qwen/Qwen3-235B-A22B
             # By default vLLM aborts its requests on SIGTERM. Keep this below --drain-timeout.
             - --shutdown-timeout=50
-            - --api-server-count=1
             - --tensor-parallel-size=8
             - --pipeline-parallel-size={nnodes}
             - --nnodes={nnodes}
@@ -142,6 +143,7 @@ spec:
             - --probe-timeout=25
             - --health-addr=:8081
             - --drain-delay=10
+            - --leader-args=--api-server-count=1
             - --worker-args=--headless
             - --
           args:
@@ -149,7 +151,6 @@ spec:
             - serve
             - Qwen/Qwen3-235B-A22B
             - --shutdown-timeout=50
-            - --api-server-count=1
             - --tensor-parallel-size=8
             - --pipeline-parallel-size={nnodes}
             - --nnodes={nnodes}
