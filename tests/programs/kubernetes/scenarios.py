@@ -177,30 +177,31 @@ def rollout(workload):
 def lost_node(workload):
     """The leader's next pod lands on a node that has no kubelet, and so can never confirm its end.
 
-    This program says what that kubelet would have said, and then taints the node as the node
-    controller would. The pod's dead address stays under the leader's name for good.
+    This program says once what that kubelet would have said, and then falls silent. The pod's dead
+    address stays under the leader's name for good.
     """
     namespace, cluster = workload.namespace, workload.namespace.cluster
     node = f"lost-{namespace.name}"
-    cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": node}})
     (leader,) = workload.leaders()
-    namespace.choose_node = lambda pod: node
+    namespace.choose_node = lambda pod: None
     namespace.delete("Pod", leader.name)
 
-    def stranded():
-        return [pod for pod in workload.leaders() if pod.resource["spec"].get("nodeName") == node]
+    def successors():
+        return [pod for pod in workload.leaders() if pod.uid != leader.uid]
 
-    (pod,) = wait_until("a pod is on the other node", stranded)
+    (pod,) = wait_until("the leader has a new pod", successors)
+    ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+    cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": node}, "status": ready})
+    namespace.choose_node = lambda pod: node
+    wait_until("it is placed", lambda: "nodeName" in namespace.last_seen[pod.uid].resource["spec"])
     namespace.choose_node = lambda pod: NODE
     status = {"phase": "Running", "podIP": "10.245.0.2", "podIPs": [{"ip": "10.245.0.2"}]}
     cluster.call("PATCH", namespace.path("Pod", f"{pod.name}/status"), {"status": status}, MERGE)
-    taint = {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute"}
-    cluster.call("PATCH", f"/api/v1/nodes/{node}", {"spec": {"taints": [taint]}}, MERGE)
-    tainted = workload.guest.now
+    lost = workload.guest.now
     wait_until_replaced(workload, [leader])
     expect(pod.uid in {each.uid for each in namespace.pods()}, "the stranded pod has gone")
-    back = min(when for when in workload.successes() if when > tainted)
-    return f"work went on {back - tainted:.0f} s after the taint"
+    back = min(when for when in workload.successes() if when > lost)
+    return f"work went on {back - lost:.0f} s after the node fell silent"
 
 
 def stranger(workload):

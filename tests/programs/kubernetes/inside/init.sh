@@ -118,7 +118,7 @@ keep kubelet --config=kubelet.yaml --kubeconfig=kubeconfig --node-ip=$node \
 # There is no scheduler. The program places each pod itself, to choose the order of a start.
 keep kube-controller-manager --kubeconfig=kubeconfig --leader-elect=false --secure-port=0 \
   --feature-gates=WatchListClient=false \
-  --controllers=job,statefulset,deployment,replicaset,endpointslice,garbagecollector,disruption,taint-eviction-controller
+  --controllers=job,statefulset,deployment,replicaset,endpointslice,garbagecollector,disruption,nodelifecycle,taint-eviction-controller
 keep coredns -conf Corefile
 keep kube-proxy --kubeconfig=kubeconfig --cluster-cidr=10.244.0.0/16 \
   --iptables-sync-period=10m --conntrack-max-per-core=0
