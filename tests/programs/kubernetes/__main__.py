@@ -5,18 +5,17 @@ The first run builds the guest, which takes root. docs/kubernetes.md says what e
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 from tests.cluster.stand_ins import DEPLOY
 from tests.programs.kubernetes import building, scenarios
 from tests.programs.kubernetes.cluster import Cluster, Namespace
 from tests.programs.kubernetes.guest import boot
-from tests.programs.kubernetes.waiting import Failure, give_up
+from tests.programs.kubernetes.waiting import Failure
 from tests.programs.kubernetes.workloads import Server, workload_for
 
 MANIFESTS = sorted(path.name for path in DEPLOY.glob("*.yaml"))
@@ -31,7 +30,6 @@ def read_options():
     add("--logs", type=Path, help="where the pods' output goes; by default a new temporary folder")
     add("--manifests", nargs="+", choices=MANIFESTS, default=MANIFESTS)
     add("--scenarios", nargs="*", choices=SCENARIOS, default=SCENARIOS, help="after the start")
-    add("--guests", type=int, choices=range(1, 5), default=2, help="how many, with one CPU each")
     return parser.parse_args()
 
 
@@ -49,7 +47,7 @@ def run_manifest(cluster, name, chosen, logs):
         except Failure as failure:
             verdict, account = "FAILED", failure
         seconds = time.monotonic() - began
-        print(f"{verdict:6} {stem:16} {title:14} {seconds:4.0f} s  {account}\n", end="", flush=True)
+        print(f"{verdict:6} {stem:16} {title:14} {seconds:4.0f} s  {account}", flush=True)
         return verdict == "ok"
 
     starves = "starved" in chosen and isinstance(workload, Server)  # A Job has no probes.
@@ -70,34 +68,22 @@ def main():
     options = read_options()
     logs = options.logs or Path(tempfile.mkdtemp(prefix="kubernetes-logs-"))
     logs.mkdir(parents=True, exist_ok=True)
-    cache, names = options.cache.resolve(), list(dict.fromkeys(options.manifests))
+    cache = options.cache.resolve()
     system = building.build_system(cache)
     began = time.monotonic()
-
-    def work_through_the_manifests(guest):
-        cluster, failed = Cluster(guest), 0
-        cluster.wait_until_up()
-        print(f"a guest is up after {time.monotonic() - began:.0f} s", flush=True)
-        while True:
-            try:
-                name = names.pop(0)
-            except IndexError:
-                return failed
-            failed += run_manifest(cluster, name, options.scenarios, logs)
-
     print(f"the logs are in {logs}", flush=True)
-    with ThreadPoolExecutor() as threads, ExitStack() as stack:
-        stack.callback(give_up.set)
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        disk, certificate = building.build_code(cache, folder)
-        guests = [
-            stack.enter_context(boot(system, disk, certificate, logs / f"console-{number}.log"))
-            for number in range(min(options.guests, len(names)))
-        ]
-        failed = sum(threads.map(work_through_the_manifests, guests))
+    with tempfile.TemporaryDirectory() as folder:
+        disk, certificate = building.build_code(cache, Path(folder))
+        with boot(system, disk, certificate, logs / "console.log") as guest:
+            cluster = Cluster(guest)
+            cluster.wait_until_up()
+            print(f"the guest is up after {time.monotonic() - began:.0f} s", flush=True)
+            names = dict.fromkeys(options.manifests)
+            failed = sum(run_manifest(cluster, name, options.scenarios, logs) for name in names)
     print(f"{failed} failed, in {(time.monotonic() - began) / 60:.1f} minutes")
     return 1 if failed else 0
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.exit(main())

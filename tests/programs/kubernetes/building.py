@@ -83,7 +83,7 @@ def build_system(cache):
         write_program(root / "opt" / "init", FIRST_PROCESS)
         folder.mkdir()
         shutil.copy(max(root.glob("boot/vmlinuz-*")), folder / "kernel")
-        make_disk(root, folder / "disk", "6G")
+        make_disk(root, folder / "disk", 6 * 2**30)
 
     cache.mkdir(parents=True, exist_ok=True)
     return once(cache / "system", make)
@@ -112,7 +112,7 @@ def build_code(cache, folder):
         *("-keyout", root / "tls.key", "-out", root / "tls.crt"),
         capture_output=True,
     )
-    make_disk(root, folder / "code.disk", "256M")
+    make_disk(root, folder / "code.disk", 256 * 2**20)
     return folder / "code.disk", root / "tls.crt"
 
 
@@ -177,7 +177,9 @@ def write_image(path, tag, folder, settings):
 
 
 def make_disk(folder, path, size):
-    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", folder, path, size)
+    path.touch()
+    os.truncate(path, size)
+    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", folder, path)
 
 
 def write(path, text):

@@ -200,7 +200,9 @@ def lost_node(workload):
     lost = workload.guest.now
     wait_until_replaced(workload, [leader])
     expect(pod.uid in {each.uid for each in namespace.pods()}, "the stranded pod has gone")
-    back = min(when for when in workload.successes() if when > lost)
+    # The old leader may have served for a while yet, so look for the end of the longest pause.
+    pauses = itertools.pairwise([lost, *(when for when in workload.successes() if when > lost)])
+    _, back = max(pauses, key=lambda pause: pause[1] - pause[0])
     return f"work went on {back - lost:.0f} s after the node fell silent"
 
 
@@ -232,15 +234,20 @@ def stranger(workload):
 
 
 def finish(workload):
-    def outcome():
-        conditions = {each["type"] for each in workload.status().get("conditions", [])}
-        return conditions & {"Complete", "Failed"}
+    def wait_for_one_of(*wanted):
+        def found():
+            return {each["type"] for each in workload.status().get("conditions", [])} & set(wanted)
+
+        return wait_until(f"the Job is {' or '.join(wanted)}", found, interval=1)
 
     workload.guest.run(f"touch {APP}/finish")
-    try:
-        expect(wait_until("the Job ends", outcome, interval=2) == {"Complete"}, "the Job failed")
-    finally:
-        workload.guest.run(f"rm {APP}/finish")
+    outcome = wait_for_one_of("SuccessCriteriaMet", "FailureTarget")
+    expect(outcome == {"SuccessCriteriaMet"}, "the Job has failed")
+    # A Job is not complete while a pod is terminating, as one on a lost node is for good.
+    for pod in workload.namespace.pods():
+        if pod.resource["spec"]["nodeName"] != NODE:
+            workload.namespace.delete("Pod", pod.name, gracePeriodSeconds=0)
+    wait_for_one_of("Complete")
     return f"the Job is complete, having lost {workload.status().get('failed', 0)} pods"
 
 
@@ -260,7 +267,8 @@ SCENARIOS = {
     "eviction": Scenario(eviction),
     "out-of-memory": Scenario(out_of_memory, gives_warning=False),
     "rollout": Scenario(rollout, lambda workload: isinstance(workload, Server)),
-    "lost-node": Scenario(lost_node, lambda workload: isinstance(workload, Job)),
+    # Kubernetes never replaces a StatefulSet's pod on a lost node, whatever the manifest says.
+    "lost-node": Scenario(lost_node, lambda workload: not isinstance(workload, LeaderWorkerSet)),
     "finish": Scenario(finish, lambda workload: isinstance(workload, Job), is_measured=False),
 }
 # How long requests may go on failing after a crash, while the Service still lists the dead group.

@@ -1,12 +1,9 @@
 """Checks, and waits that end."""
 
-import threading
 import time
 
-# Under emulation and on a busy machine, a pod may take minutes to start.
+# In this machine's seconds. Under emulation and on a busy machine, a step may take minutes.
 PATIENCE = 420
-# Set when the program ends early, so that every thread's wait ends too.
-give_up = threading.Event()
 
 
 class Failure(Exception):
@@ -26,5 +23,4 @@ def wait_until(what, look, interval=0.1):
         if found:
             return found
         expect(time.monotonic() < deadline, f"waited {PATIENCE} s in vain until {what}")
-        if give_up.wait(interval):
-            raise SystemExit
+        time.sleep(interval)
