@@ -200,7 +200,7 @@ class Namespace:
 
     def output(self, pod, since=0):
         return "".join(
-            line.text for line in self.lines if line.uid == pod.uid and line.when > since
+            line.text for line in self.lines if line.uid == pod.uid and line.when >= since
         )
 
     def note(self, text):

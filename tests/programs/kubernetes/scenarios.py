@@ -285,7 +285,7 @@ def play(scenario: Scenario, workload: Workload):
     successes = [when for when in workload.successes() if when > began]
     pause = max(after - before for before, after in itertools.pairwise([began, *successes]))
     account = [f"longest pause {pause:.0f} s"]
-    failures = [(when, how) for when, how in workload.failures() if when > began]
+    failures = [(when, how) for when, how in workload.failures() if when >= began]
     if isinstance(workload, Server):
         account.append(f"{len(failures)} of {len(failures) + len(successes)} requests failed")
     if failures and (workload.has_another_group or scenario.act is rollout):
