@@ -52,8 +52,6 @@ spec:
             - --health-addr=:8081
             # Requests arrive until the readiness probe has failed and the Service has caught up.
             - --drain-delay=10
-            # With several API servers, vLLM loses its requests in a drain.
-            - --leader-args=--api-server-count=1
             - --worker-args=--headless
             - --
           # A worker is refused unless its args are the same as these.
@@ -143,7 +141,6 @@ spec:
             - --probe-timeout=25
             - --health-addr=:8081
             - --drain-delay=10
-            - --leader-args=--api-server-count=1
             - --worker-args=--headless
             - --
           args:

@@ -39,8 +39,6 @@ spec:
               - --health-addr=:8081
               # Requests arrive until the readiness probe has failed and the Service has caught up.
               - --drain-delay=10
-              # With several API servers, vLLM loses its requests in a drain.
-              - --leader-args=--api-server-count=1
               - --worker-args=--headless
               - --
             args:
