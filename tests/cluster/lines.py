@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import trio
 
-from tests.cluster.manifests import command_of, first_pod_of, load, pod_of
+from tests.cluster.manifests import command_of, first_pod_of, load, pod_of, pods_in
 from tests.cluster.namespaces import open_network
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
 from tests.docs import pages
@@ -185,6 +185,12 @@ def pod(name, injected, check, leader):
     return Form(line, check, lambda rank: command_of(spec, injected(rank))[1], leader=leader)
 
 
+def deployments(name):
+    (leader, env), (worker, _) = (command_of(spec, {}) for spec in pods_in(name))
+    lines = {"text": shlex.join(leader), "workers_text": shlex.join(worker)}
+    return Form(check=completes(8000), variables=lambda rank: env, leader="vllm-blue", **lines)
+
+
 def readme_forms():
     call = only(re.findall(r'`(open_replica\("node0.*?\))`', README.read_text()))
     engine = from_table("trio-replica engine")
@@ -223,6 +229,7 @@ def deploying_forms():
         "vllm-lws.yaml": pod("vllm-lws.yaml", leader_worker_set, completes(8000), LWS_LEADER),
         "sglang-lws.yaml": pod("sglang-lws.yaml", leader_worker_set, completes(30000), LWS_LEADER),
         "indexed-job.yaml": pod("indexed-job.yaml", indexed_job, trains, first_pod),
+        "vllm-deployments.yaml": deployments("vllm-deployments.yaml"),
         "vllm.sbatch": Form(sbatch, completes(8000), with_a_secret(slurm), port=SLURMS_PORT),
         "llama-cpp.sh": Form(f"env {llama_cpp}", completes_as_llama_cpp),
         "srun": Form(srun, trains, slurm, port=SLURMS_PORT),

@@ -49,7 +49,7 @@ def test_no_line_of_the_readmes_table_and_no_example_is_left_out():
     forms = every_form()
     tried = {STATUS} | {form.text for form in forms.values()}
     assert {line for line in TABLE if "--local" not in line} <= tried
-    assert {path.name for path in DEPLOY.iterdir()} <= set(forms)
+    assert {path.name for path in DEPLOY.iterdir()} - {"Dockerfile"} <= set(forms)
 
 
 async def dial_in_vain(site):

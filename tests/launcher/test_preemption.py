@@ -163,6 +163,7 @@ async def test_a_server_drains_for_a_preempted_worker_and_then_re_forms(lab):
     assert alive(shard)
     os.kill(engine, signal.SIGUSR1)
     assert await worker.exit_code() == 0
+    await leader.says("stopping: node 1 on .*: it was preempted, and the replica has drained")
 
     replacement = await lab.node(1, 2, FLAG, "--serve", *IDLE)
     engine, shard = await leader.child(2), await replacement.child()

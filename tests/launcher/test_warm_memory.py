@@ -140,7 +140,7 @@ async def stand_by(connection):
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch, caplog, autojump_clock):
+def node(tmp_path, monkeypatch, caplog):
     async def no_reason(command, environ):
         return None
 
@@ -157,13 +157,13 @@ async def two_attempts(node, **options):
                 await trio.sleep(5)
 
 
-async def test_with_room_a_restart_is_warm(node):
+async def test_with_room_a_restart_is_warm(node, autojump_clock):
     node.has_left(600)
     await two_attempts(node)
     assert (node.children, node.warnings) == (["cold", "warm"], [])
 
 
-async def test_a_system_that_does_not_say_what_is_left_is_warm(node):
+async def test_a_system_that_does_not_say_what_is_left_is_warm(node, autojump_clock):
     for name in "cgroup", "meminfo":
         (node.folder / name).unlink()
     await two_attempts(node)
@@ -179,7 +179,9 @@ async def test_a_system_that_does_not_say_what_is_left_is_warm(node):
         (1200, 60_000, 8, "--warm needs 1280 MiB to spare"),  # Some of the eight would fit.
     ],
 )
-async def test_no_standby_starts_without_room(node, cgroup, machine, nproc, words, preload):
+async def test_no_standby_starts_without_room(
+    node, autojump_clock, cgroup, machine, nproc, words, preload
+):
     node.has_left(cgroup, machine=machine)
     await two_attempts(node, nproc=nproc, preload=preload)
     assert node.standbys == 0 and node.children == ["cold"] * 2 * nproc
@@ -187,7 +189,7 @@ async def test_no_standby_starts_without_room(node, cgroup, machine, nproc, word
     assert warning.startswith("starting cold: ") and words in warning
 
 
-async def test_standbys_are_gone_before_growing_children_need_their_memory(node):
+async def test_standbys_are_gone_before_growing_children_need_their_memory(node, autojump_clock):
     async with node.open(nproc=2) as starts:
         async with node.attempt(starts):
             await trio.sleep(3600)
@@ -204,7 +206,7 @@ async def test_standbys_are_gone_before_growing_children_need_their_memory(node)
     assert "keeps no standby from now on" in warning
 
 
-async def test_a_standby_that_waits_for_the_first_attempt_is_watched_too(node):
+async def test_a_standby_that_waits_for_the_first_attempt_is_watched_too(node, autojump_clock):
     async with node.open(preload=["torch"]) as starts:
         node.has_left(100)
         await trio.sleep(1)
@@ -215,7 +217,9 @@ async def test_a_standby_that_waits_for_the_first_attempt_is_watched_too(node):
 
 
 @pytest.mark.parametrize(("re_forms", "delay"), [(False, 5), (True, 0), (True, 5)])
-async def test_a_standby_that_has_become_the_child_is_never_given_up(node, re_forms, delay):
+async def test_a_standby_that_has_become_the_child_is_never_given_up(
+    node, autojump_clock, re_forms, delay
+):
     async with node.open(preload=["torch"], re_forms=re_forms) as starts, node.attempt(starts):
         await trio.sleep(delay)
         node.has_left(100)

@@ -10,5 +10,4 @@ COPY pyproject.toml README.md /tmp/trio-replica/
 COPY src /tmp/trio-replica/src
 RUN python3 -m pip install --no-cache-dir /tmp/trio-replica
 
-RUN printf '#!/bin/sh\nexec trio-replica engine "$@"\n' > /usr/local/bin/vllm \
-    && chmod +x /usr/local/bin/vllm
+RUN ln -s trio-replica /usr/local/bin/vllm

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
-from trio_replica import Replica
+from trio_replica import Member, Replica
 from trio_replica.launching import from_ranges, to_ranges
 
 from .blame.failure import NO_RESTART, Failure, Kind
@@ -135,10 +135,15 @@ class Attempt:
         if not self.start_was_called:
             self.end_for_preemption("it was preempted before its children had started")
 
-    def end_for_preemption(self, detail: str) -> None:
-        """Only a loss makes the others re-form, so this is one, though nothing went wrong."""
-        node, code = self.replica.rank, 128 + signal.SIGTERM
-        failure = Failure.on_node(node, detail, kind=Kind.preemption, exit_code=code, orderly=True)
+    def end_for_preemption(self, detail: str, of: Member | None = None) -> None:
+        """Only a loss makes the others re-form, so this is one, though nothing went wrong.
+
+        `of` is the preempted node, if that is not this one.
+        """
+        node, host = (of.rank, of.host) if of else (self.replica.rank, None)
+        failure = Failure.on_node(
+            node, detail, host, kind=Kind.preemption, exit_code=128 + signal.SIGTERM, orderly=True
+        )
         self.fail_with(replace(failure, stopped=[(node, node)]))
 
     def kill(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import trio
 
-from trio_replica import Replica, printable
+from trio_replica import Member, Replica, printable
 
 from ..options import flag, seconds_or_inf, seconds_or_zero, switch
 from ..signals import signal_name
@@ -51,6 +51,7 @@ class ServerPolicy(Policy):
         self._draining = trio.Event()
         self._delay_ends = math.inf  # Until then, every child is meant to keep serving.
         self._is_final = False  # whether we drain for a stop, and not only for a preemption
+        self._preempted: Member | None = None  # On the leader: the first node that was.
         self._send_reason, self._reasons = trio.open_memory_channel[str](2)
 
     def _obey(self, number: int) -> None:
@@ -98,7 +99,8 @@ class ServerPolicy(Policy):
                 if not self._is_final and attempt.is_live:
                     await self._stop_every_node()
                 if not self._is_final:
-                    attempt.end_for_preemption(f"it has drained, because {reason}")
+                    detail = "it was preempted, and the replica has drained"
+                    attempt.end_for_preemption(detail, of=self._preempted)
             nursery.cancel_scope.cancel()
 
     async def _hear_of_stop(self) -> None:
@@ -156,7 +158,10 @@ class ServerPolicy(Policy):
                 await replica.channel(_PREEMPTED).send(None, to=range(replica.nnodes))
 
     async def _hear_of_preemption(self) -> None:
-        message = await self.attempt.replica.channel(_PREEMPTED).receive()
+        replica = self.attempt.replica
+        message = await replica.channel(_PREEMPTED).receive()
+        if replica.is_leader:
+            self._preempted = (await replica.members())[message.sender]
         self._send_reason.send_nowait(f"node {message.sender} was preempted")
 
     async def _stop_every_node(self) -> None:

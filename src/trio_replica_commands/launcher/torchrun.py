@@ -127,7 +127,9 @@ _CONF_KEYS: dict[str, Callable[[str], float] | _NoEffect] = {
     "keep_alive_max_attempt": _NoEffect(_SILENCE, whole_number(0)),
     "rank": _NoEffect("use --node-rank", whole_number(0)),
     # Older torchruns read this one.
-    "use_libuv": _NoEffect("the store is of PyTorch's default kind", _truth),
+    "use_libuv": _NoEffect(
+        "our store is of PyTorch's default kind, and children read USE_LIBUV", _truth
+    ),
 }
 
 
