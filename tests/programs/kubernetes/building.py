@@ -40,12 +40,11 @@ PAUSE = """
 static void leave(int number) { _exit(0); }
 int main(void) { signal(SIGTERM, leave); for (;;) pause(); }
 """
-COMMANDS = {
-    "trio-replica": (
-        "#!/usr/bin/python3\nimport sys\nfrom trio_replica_commands import main\nsys.exit(main())\n"
-    ),
-    "vllm": '#!/bin/sh\nexec trio-replica engine "$@"\n',
-}
+COMMAND = """#!/usr/bin/python3
+import sys
+from trio_replica_commands import main
+sys.exit(main())
+"""
 SGLANG = """import os, sys
 os.execvp("trio-replica", ["trio-replica", "engine", "-m", "sglang.launch_server", *sys.argv[1:]])
 """
@@ -133,8 +132,8 @@ def install_project(cache, local):
     metadata = f"Metadata-Version: 2.1\nName: trio-replica\nVersion: {project['version']}\n"
     write(packages / f"trio_replica-{project['version']}.dist-info" / "METADATA", metadata)
     write(packages / "sglang" / "launch_server.py", SGLANG)
-    for name, text in COMMANDS.items():
-        write_program(local / "bin" / name, text)
+    write_program(local / "bin" / "trio-replica", COMMAND)
+    (local / "bin" / "vllm").symlink_to("trio-replica")  # as in the Dockerfile
     # Compiling in the guest is some twenty times slower.
     compileall.compile_dir(packages, quiet=1, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH)
 
