@@ -195,3 +195,17 @@ async def test_a_process_whose_import_hangs_is_replaced(invoke, tmp_path, nurser
     assert await next_attempt() == first  # It may only be slow.
     mock_clock.jump(61)
     assert await next_attempt() != first
+
+
+async def test_the_leader_keeps_its_store_when_a_spare_arrives(lab, tmp_path):
+    line = ["--nproc-per-node=1", "--max-restarts=1", sys.executable, "-c", IDLE]
+    env = with_pytorch(tmp_path)
+    leader = await lab.node(0, 2, *line, env=env)
+    await lab.node("auto", 2, *line, env=env)
+    await leader.says("up\n")
+    store = store_process(leader)
+    spare = await lab.node("auto", 2, *line, env=env)
+    await spare.says("standing by")
+    spare.signal(signal.SIGTERM)
+    assert await spare.exit_code() == 0
+    assert store_processes(leader) == [store]

@@ -182,7 +182,6 @@ def _on_event(node: Node, event: Event) -> None:
         case Listening():
             node.store.start_early()
         case StandingBy():
-            node.store.retire()
             _warn_of_idle_spares(node)
         case Ended(ending=ending):
             node.verdict_is_in.set()
@@ -197,6 +196,7 @@ def _on_event(node: Node, event: Event) -> None:
     node.status.observe(event)
     if node.status.state == State.spare:
         node.handover.was_a_spare()
+        node.store.retire()
 
 
 def _warn_of_idle_spares(node: Node) -> None:
