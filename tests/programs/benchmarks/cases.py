@@ -26,8 +26,10 @@ UNREAD_SECONDS = (10, 10)
 FOUR = [[0], [1], [2], [3]]
 RECOVERY = "`kill -9` of a rank, until the next step, with `--warm`"
 TAKEOVER = "`kill -9` of a whole node, until a warm spare has stepped"
+STORELESS = "without the store"
 RECOVERERS = {
     US: "warm",
+    STORELESS: "warm, no store",
     "without `--warm`": "cold",
     "torchrun": "torchrun",
     "ft_launcher": "ft_launcher",
@@ -40,7 +42,7 @@ def recovery(rounds):
         for system, launcher in RECOVERERS.items():
             with closing(Training(launcher)) as job:
                 yield RECOVERY, "s", system, job.seconds_until_next_step()
-                if job.warm_mib:
+                if system == US:
                     yield "Memory of `--warm`, per child", "MiB", US, job.warm_mib
         for system, launcher in (US, "preloaded"), ("without `--preload`", "cold"):
             with closing(Training(launcher, spares=1)) as job:
@@ -48,17 +50,13 @@ def recovery(rounds):
 
 
 def store(rounds):
-    without = "without the store"
-    starters = {US: OURS, without: [*NO_STORE, *OURS], "torchrun": [SCRIPTS / "torchrun"]}
+    starters = {US: OURS, STORELESS: [*NO_STORE, *OURS], "torchrun": [SCRIPTS / "torchrun"]}
     for _ in range(rounds):
         for system, launcher in starters.items():
             seconds, mib = first_start(launcher)
             yield "One node of two children, spawn until the first step", "s", system, seconds
             if mib:
                 yield "Memory of the store's process", "MiB", system, mib
-        for system, launcher in (US, "warm"), (without, "warm, no store"):
-            with closing(Training(launcher)) as job:
-                yield "The same `kill -9` with `--warm`", "s", system, job.seconds_until_next_step()
 
 
 def trainer(rounds):

@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from tests.programs.benchmarks.cases import RECOVERY, SIZES, US
+from tests.programs.benchmarks.cases import RECOVERY, SIZES, STORELESS, US
 from tests.programs.benchmarks.launchers import PATIENCE
 
 
@@ -45,7 +45,7 @@ def plot(samples, folder):
 
 def draw_recovery(samples, picture):
     runs = sorted(samples[RECOVERY, "s"].items(), key=lambda item: -median(item[1]))
-    names = {US: f"{US} --warm", "without `--warm`": US}
+    names = {US: f"{US} --warm", STORELESS: "the same, without the store", "without `--warm`": US}
     axes = picture.subplots()
     for system, seconds in runs:
         middle = median(seconds)
