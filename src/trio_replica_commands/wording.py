@@ -131,7 +131,7 @@ def _where_a_kill_shows(host: str) -> str:
             f"look for OOMKilled in `kubectl describe pod {pod}`. If one process exceeds a "
             "container's limit, all of them may be killed"
         )
-    return "see its log, and look in that host's `dmesg` for an out-of-memory kill"
+    return "see its log, and look in that host's dmesg for an out-of-memory kill"
 
 
 def _describe_unreachable(error: LeaderUnreachable, automatic: bool) -> str:

@@ -201,6 +201,7 @@ async def test_the_leader_keeps_its_store_when_a_spare_arrives(lab, tmp_path):
     line = ["--nproc-per-node=1", "--max-restarts=1", sys.executable, "-c", IDLE]
     env = with_pytorch(tmp_path)
     leader = await lab.node(0, 2, *line, env=env)
+    await leader.says("waiting for workers")  # Otherwise an automatic node might take the port.
     await lab.node("auto", 2, *line, env=env)
     await leader.says("up\n")
     store = store_process(leader)

@@ -32,7 +32,9 @@ LIBRARY_WORDS = re.compile(
 LEADER = Address("gpu0", 29600)
 
 
-def test_no_error_speaks_the_librarys_words():
+def test_no_error_speaks_the_librarys_words(monkeypatch):
+    for name in "SLURM_JOB_ID", "KUBERNETES_SERVICE_HOST":  # These add a command to the advice.
+        monkeypatch.delenv(name, raising=False)
     advice = advice_after_refusal(None, None)
     errors = [
         *(
@@ -97,7 +99,7 @@ POD = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
         (POD, "a; reboot\n", "`kubectl describe pod POD`"),
         (POD, "--all", "`kubectl describe pod POD`"),
         (POD | {"SLURM_JOB_ID": "7"}, "gpu1", "look for OUT_OF_MEMORY in `sacct -j 7`"),
-        ({}, "gpu1", "that host's `dmesg`"),
+        ({}, "gpu1", "that host's dmesg"),
     ],
 )
 def test_a_node_that_vanished_is_looked_for_where_we_run(monkeypatch, environ, host, words):
