@@ -20,7 +20,7 @@ from trio_replica import Rendezvous
 
 README = pages.ROOT / "README.md"
 TABLE = re.findall(r"^\|.*\| `(trio-replica .*)` \|$", README.read_text(), re.MULTILINE)
-DEPLOYING = pages.ROOT / "docs" / "deploying.md"
+DEPLOYING = pages.ROOT / "docs/launcher/deploying.md"
 LWS_LEADER = "set-0.set.default"
 
 # One write, so that the lines of a node's two children cannot mix.
@@ -222,7 +222,7 @@ def deploying_forms():
     mpirun = after("mpirun", block_with(DEPLOYING, "mpirun "))
     llama_cpp = only(re.findall(r"^# +(MODEL=.*)", (DEPLOY / "llama-cpp.sh").read_text(), re.M))
     llama_cpp = llama_cpp.replace("llama-cpp.sh", shlex.quote(str(DEPLOY / "llama-cpp.sh")))
-    script = block_with(pages.ROOT / "docs" / "ssh.md", "Usage: over-ssh.sh")
+    script = block_with(pages.ROOT / "docs/launcher/deploying.md", "Usage: over-ssh.sh")
     ssh = f'hosts=(node0 node1); {re.search(r"^line=.*", script, re.M)[0]}; exec "${{line[@]}}"'
     first_pod = first_pod_of(load("indexed-job.yaml"))
     return {

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cluster
 
 (RECIPE,) = (
     block.code
-    for block in pages.blocks(pages.ROOT / "docs" / "ssh.md")
+    for block in pages.blocks(pages.ROOT / "docs/launcher/deploying.md")
     if "Usage: over-ssh.sh" in block.code
 )
 EXEC = "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"

@@ -24,7 +24,7 @@ from trio_replica_commands.launcher import torchrun
 
 pytestmark = pytest.mark.cluster
 
-PAGE = Path(__file__).parents[2] / "docs" / "torchrun.md"
+PAGE = Path(__file__).parents[2] / "docs/launcher/torchrun.md"
 # A value for each flag that differs from its default. Any other flag is tried with "7".
 VALUES = {
     "--nnodes": "3",

@@ -1,4 +1,6 @@
-"""The lines of docs/serving.md around a real vLLM on two hosts. That page says how to run this.
+"""The lines of docs/launcher/serving.md around a real vLLM on two hosts.
+
+That page says how to run this.
 
 Set VLLM to the `vllm` program of a build for the CPU, and MODEL to a small model's folder.
 """
@@ -20,7 +22,7 @@ from trio_replica_commands.launcher.processes import family_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.needs_variables("VLLM", "MODEL")]
 
-SERVING = pages.ROOT / "docs" / "serving.md"
+SERVING = pages.ROOT / "docs/launcher/serving.md"
 DEADLOCK = Path(__file__).with_name("vllm_deadlock.py")
 DEADLOCKED_LINE = DEADLOCK.read_text().splitlines().index("    lock.acquire()  # for ever") + 1
 PATIENCE = 400  # On a busy machine, noticing a deadlock and starting again takes minutes.

@@ -74,7 +74,7 @@ def with_trainer():
     rows = [{"input_ids": row, "labels": row} for row in TOKENS]
     trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Report()])
     trainer.train(resume_from_checkpoint=os.path.exists(f"out/checkpoint-{SAVE_AT}"))
-    # PyTorch can deadlock if the model outlives the group, warm or cold. See docs/hangs.md.
+    # PyTorch can deadlock if the model outlives the group, warm or cold.
     del trainer, model, arguments
     gc.collect()
     torch.distributed.barrier()

@@ -8,7 +8,7 @@ from tests.config.test_environment import OPEN_MPI, TORCHRUN, found
 from tests.launcher.conftest import invoke as invoke
 from trio_replica import open_replica
 
-PAGE = Path(__file__).parents[2] / "docs" / "schedulers.md"
+PAGE = Path(__file__).parents[2] / "docs/library/schedulers.md"
 SINGLE = ("", 0, 1, "")
 OWN = {"TRIO_REPLICA_ADDR": "node0", "TRIO_REPLICA_RANK": "1", "TRIO_REPLICA_NNODES": "2"}
 

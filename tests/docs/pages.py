@@ -26,7 +26,7 @@ class Block:
     note: str
 
     def __str__(self):
-        return f"{self.page.name}:{self.line}"
+        return f"{self.page.parent.name}/{self.page.name}:{self.line}"
 
     def noted(self, word):
         """What follows `word:` in the note, or `None` if the note is about something else."""

@@ -12,7 +12,7 @@ import trio.testing
 
 from tests.docs.pages import ROOT
 
-TUTORIAL = ROOT / "docs/tutorial"
+TUTORIAL = ROOT / "docs/protocol/tutorial"
 sys.path.append(str(TUTORIAL))
 
 from ch6_testing import MY_RANK, Network  # noqa: E402

@@ -138,7 +138,7 @@ async def test_fail_reads_as_the_page_of_errors_shows():
         async with open_replica("") as replica:
             replica.fail("the engine exited")
     after_the_process = str(caught.value).rpartition(")")[2]
-    assert f"){after_the_process}\n" in (pages.ROOT / "docs/errors.md").read_text()
+    assert f"){after_the_process}\n" in (pages.ROOT / "docs/library/reference.md").read_text()
 
 
 # The checks above can fail.

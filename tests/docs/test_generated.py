@@ -30,7 +30,7 @@ def test_no_conversation_depends_on_the_seed(name):
 
 
 def test_the_specification_explains_every_word_on_the_wire():
-    written = generate.MARKED.sub("", (pages.ROOT / "docs/protocol.md").read_text())
+    written = generate.MARKED.sub("", (pages.ROOT / "docs/protocol/specification.md").read_text())
     structs = [*tables.MESSAGES.values(), *tables.OBJECTS]
     fields = [field.encode_name for struct in structs for field in msgspec.structs.fields(struct)]
     words = {*tables.MESSAGES, *fields, *EndingKind, *RefusalReason} - {RefusalReason.OTHER}

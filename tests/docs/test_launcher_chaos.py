@@ -20,7 +20,7 @@ from trio_replica import testing
 pytestmark = pytest.mark.slow
 
 EXAMPLES = pages.ROOT / "docs/examples"
-TUTORIAL = pages.ROOT / "docs/tutorial/6-testing.md"
+TUTORIAL = pages.ROOT / "docs/protocol/tutorial/6-testing.md"
 SEEDS = 200
 
 

@@ -1,4 +1,4 @@
-"""The figures and rules that docs/protocol.md gives for stalls, slow links and bad handshakes."""
+"""The figures and rules that the specification gives for stalls, slow links and bad handshakes."""
 
 import contextlib
 import itertools

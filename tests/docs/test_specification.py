@@ -1,4 +1,4 @@
-"""What docs/protocol.md tells the author of a worker, checked on the wire.
+"""What docs/protocol/specification.md tells the author of a worker, checked on the wire.
 
 Every release that speaks version 1 passes these. What only today's release does is in
 test_slow_ranks.py.

@@ -1,4 +1,4 @@
-"""Runs the shell blocks of docs/engine.md in one shell, and compares what each prints."""
+"""Runs the shell blocks of docs/testing/engine.md in one shell, and compares what each prints."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from tests.engine.processes import PATIENCE, inherited
 
 pytestmark = pytest.mark.slow
 
-PAGE = Path(__file__).parents[2] / "docs" / "engine.md"
+PAGE = Path(__file__).parents[2] / "docs/testing/engine.md"
 END = "=== end of block ==="
 
 

@@ -127,7 +127,7 @@ def test_every_field_of_a_stored_report_is_still_written():
 
 
 def test_the_manual_explains_every_field():
-    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/launcher/failures.md").read_text()
     kinds = [each for each in vars(format).values() if hasattr(each, "__struct_fields__")]
     fields = {field for kind in kinds for field in kind.__struct_fields__}
     assert len(fields) > 30

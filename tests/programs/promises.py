@@ -2,7 +2,7 @@
 
 Each checker writes down what the ranks did and saw in the plain records here, and keeps for itself
 only the promises that the other cannot observe. Nothing here uses the library's rules, so a wrong
-rule cannot vouch for itself. docs/verification.md lists the promises.
+rule cannot vouch for itself. docs/protocol/verification.md lists the promises.
 """
 
 import math

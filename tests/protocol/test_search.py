@@ -23,7 +23,7 @@ def test_no_ordering_breaks_a_promise(bounds):
     assert explore(bounds).depth > 10
 
 
-@pytest.mark.xfail(strict=True, raises=Counterexample, reason="see docs/verification.md")
+@pytest.mark.xfail(strict=True, raises=Counterexample, reason="see docs/protocol/verification.md")
 @pytest.mark.parametrize("bounds", FAILING, ids=lambda bounds: bounds.name)
 def test_slowness_at_the_worst_moment_changes_no_verdict(bounds):
     assert explore(bounds).depth > 10

@@ -1,4 +1,4 @@
-"""The limits in docs/security.md, each from both sides of it."""
+"""The limits in docs/library/security.md, each from both sides of it."""
 
 import json
 

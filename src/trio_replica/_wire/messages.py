@@ -7,7 +7,7 @@ liveness messages may come at any time after the handshake.
 A worker may be written in any language, and may speak only the core. So a new field needs a
 default. `kind` and `reason` are plain strings and not enums, so that a new value can still be read.
 A service's messages go only to a peer that offered that feature in its `join`. The tables in
-`docs/protocol.md` are made from this file, docstrings included.
+`docs/protocol/specification.md` are made from this file, docstrings included.
 """
 
 import re

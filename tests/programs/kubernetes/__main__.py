@@ -1,6 +1,6 @@
 """Run the shipped manifests on a real Kubernetes in a QEMU guest, and do them harm.
 
-The first run builds the guest, which takes root. docs/kubernetes.md says what else it needs.
+The first run builds the guest, which takes root. The manual says what else it needs.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Draw docs/timeline.png: python -m tests.programs.picture
+"""Draw docs/testing/timeline.png: python -m tests.programs.picture
 
 The example launcher runs on four nodes. One of them freezes, and all restart.
 """

@@ -1,4 +1,4 @@
-"""An exhaustive search of the protocol's real rules. See docs/verification.md.
+"""An exhaustive search of the protocol's real rules. See docs/protocol/verification.md.
 
 driver.py      one process: the real rules, driven by hand
 record.py      what a process did and saw, watched from outside

@@ -14,7 +14,7 @@ from trio_replica._services import channels, pacing
 from .invariants import thaw
 from .memo import memo
 
-_OVERHEAD = 128  # what a message costs beside its value, as docs/protocol.md says
+_OVERHEAD = 128  # what a message costs beside its value, as docs/protocol/specification.md says
 
 
 class Letter(NamedTuple):

@@ -1,4 +1,4 @@
-"""Version 1 of `report.json`, as docs/report.md explains it.
+"""Version 1 of `report.json`, as docs/launcher/failures.md explains it.
 
 Users keep these files, so a field may be added here but never changed or removed. It needs a
 default, so that an older file still opens. That is why these are not the records that nodes send

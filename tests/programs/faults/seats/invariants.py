@@ -1,6 +1,6 @@
 """The promises about seats, checked against the history of one seed.
 
-They use only what the processes' programs saw, and restate docs/spares.md. Those about what
+They use only what the processes' programs saw, and restate the manual. Those about what
 a spare may and may not cause are in spares.py.
 """
 

@@ -1,4 +1,4 @@
-"""The seating rule of docs/protocol.md, as promises about a plan.
+"""The seating rule of docs/protocol/specification.md, as promises about a plan.
 
 It makes no plan and imports nothing from `seating.py`, so the rule cannot vouch for itself.
 """

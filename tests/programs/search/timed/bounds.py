@@ -207,7 +207,7 @@ FULL = (
     TimedBounds("flood, silence and act", 30, _AT_ENTRY, silences=1, **_ANY_ENDING, **_FLOOD_UP),
 )
 
-# The protocol breaks a promise in each of these. docs/verification.md says how.
+# The protocol breaks a promise in each of these. docs/protocol/verification.md says how.
 FAILING = (
     TimedBounds("accept at the limit", 40, accept_seconds=9.99),
     TimedBounds(

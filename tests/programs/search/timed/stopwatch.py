@@ -1,6 +1,6 @@
 """The promises about time that one process can keep by itself, watched from outside.
 
-The numbers are those of docs/protocol.md. They are spelled out here, and not imported, so that a
+The numbers are those of the specification. They are spelled out here, and not imported, so that a
 wrong constant in the source cannot agree with itself.
 """
 

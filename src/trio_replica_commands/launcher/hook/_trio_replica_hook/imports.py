@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     Changes = set[tuple[str, str]]
 
-# tests/cluster/test_warm.py compares each of these, warm against cold. docs/warm.md lists them.
+# tests/cluster/test_warm.py compares each of these, warm against cold. The manual lists them.
 LISTED = (
     "accelerate",
     "datasets",
