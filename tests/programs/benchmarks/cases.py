@@ -1,4 +1,9 @@
-"""What is measured. Each case yields `(work, unit, system, value)`, taking systems in turn."""
+"""What is measured. Each case yields `(work, unit, system, value)`, taking systems in turn.
+
+Every process that runs ranks collects its garbage once before it starts. A process that runs many
+ranks then turns the collector off, for either system, and its ranks share one list of who is
+missing.
+"""
 
 import signal
 import subprocess
@@ -38,6 +43,12 @@ RECOVERERS = {
 
 
 def recovery(rounds):
+    """From the kill until both ranks of `ddp.py` have stepped again, under the same c10d line.
+
+    The kill comes 3 s after the first step, or after the standbys are ready. The peers run with
+    TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, without which torchrun's restart can take 30 s. The warm
+    spare has `--preload torch,torch._dynamo`.
+    """
     for _ in range(rounds):
         for system, launcher in RECOVERERS.items():
             with closing(Training(launcher)) as job:
@@ -50,6 +61,10 @@ def recovery(rounds):
 
 
 def store(rounds):
+    """`ddp.py` under `--standalone --nproc-per-node 2`.
+
+    Memory is the resident size, which counts the libraries that the store shares with the children.
+    """
     starters = {US: OURS, STORELESS: [*NO_STORE, *OURS], "torchrun": [SCRIPTS / "torchrun"]}
     for _ in range(rounds):
         for system, launcher in starters.items():
@@ -60,6 +75,7 @@ def store(rounds):
 
 
 def trainer(rounds):
+    """As `recovery`, with a script for Trainer that resumes from its last checkpoint."""
     work = "`kill -9` of a rank, until Trainer's next step, with `--warm`"
     for _ in range(rounds):
         for system in US, "without `--warm`", "torchrun":
@@ -70,6 +86,11 @@ def trainer(rounds):
 
 
 def launchers(rounds):
+    """Four nodes of ours or of a static torchrun, or one `mpirun -n 4`, all at their defaults.
+
+    Each child is a shell that prints and sleeps. Memory is the sum of the resident sizes of all but
+    the children.
+    """
     for turn in range(rounds):
         for system in (US, "torchrun", "mpirun"):
             with closing(Job(system)) as job:
@@ -81,6 +102,7 @@ def launchers(rounds):
 
 
 def hook(rounds):
+    """One RANK under the launcher. A sample is the mean of 4,000 steps, or of 100,000 prints."""
     script = Path(__file__).with_name("steps.py")
     for _ in range(3 * rounds):
         for system, flags in (US, []), ("with `--no-stacks`", ["--no-stacks"]):
@@ -94,6 +116,7 @@ def hook(rounds):
 
 
 def kill(rounds):
+    """From the signal until the last of the other three processes has left its block."""
     for _ in range(rounds):
         for system in (US, "bare trio"):
             with closing(Crowd(system, FOUR)) as crowd:
@@ -109,6 +132,7 @@ def kill(rounds):
 
 
 def freeze(rounds):
+    """As `kill`, with SIGSTOP."""
     for _ in range(rounds):
         with closing(Crowd(US, FOUR)) as crowd:
             # Right after assembly is near the worst case: the victim has only just spoken.
@@ -118,6 +142,11 @@ def freeze(rounds):
 
 
 def barriers(rounds):
+    """Forked, warm processes, with the leader already listening.
+
+    Assembly runs from releasing the workers until the last is in. Then 3,200 barriers are timed, or
+    100 with 64 processes, after 20 that are not. TCPStore's barrier is `add`, `set` and `wait`.
+    """
     for size in 2, 64:
         alone = [[rank] for rank in range(size)]
         with ExitStack() as stack:
@@ -135,6 +164,12 @@ def barriers(rounds):
 
 
 def channels(rounds):
+    """Each worker sends 4,000 reports of two numbers, or a lone one 40,000.
+
+    They are timed from the workers' release until the leader has received the last. Then the
+    workers send without end to a leader that does not read, and memory is the sum of all resident
+    sizes.
+    """
     alone = [[rank] for rank in range(64)]
     for _ in range(rounds):
         for system in PLAYERS:
@@ -163,6 +198,7 @@ def channels(rounds):
 
 
 def relay(rounds):
+    """CPU time for each of 20 broadcasts by rank 1, of 80,000 numbers or 14,359 records."""
     for _ in range(rounds):
         for kind in LISTS:
             with closing(Crowd(US, [[0], [1], [2]])) as crowd:
@@ -174,6 +210,10 @@ def relay(rounds):
 
 
 def gather(rounds):
+    """As `scale`, from a barrier until the last rank has the list.
+
+    The process with many ranks receives each copy, but does not decode it.
+    """
     for _ in range(rounds):
         for size in GATHER_SIZES:
             with closing(Crowd(US, [[0], range(1, size), [size]])) as crowd:
@@ -185,6 +225,11 @@ def gather(rounds):
 
 
 def scale(rounds):
+    """The leader is one process, the workers are tasks in a second, and the victim is a third.
+
+    With 16,384 workers our silence timeout is 120 s, since one process cannot send heartbeats for
+    so many at the default rate.
+    """
     for _ in range(rounds):
         for size in SIZES:
             for system in (US, "bare trio"):
@@ -200,6 +245,10 @@ def scale(rounds):
 
 
 def rest(rounds):
+    """The leader's CPU time over ten seconds at the default settings, and its growth in size.
+
+    Bare trio pings each worker once a second, from a timer in each task.
+    """
     for _ in range(rounds):
         for system in (US, "bare trio, pinging"):
             with closing(Crowd(system, [[0], range(1, 1025)])) as crowd:
@@ -216,6 +265,8 @@ def rest(rounds):
 
 
 def simulation(rounds):
+    """One whole `trio_replica.testing.run`, with a new seed each time."""
+
     async def launcher():
         async with open_replica():
             await trio.sleep_forever()
