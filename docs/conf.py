@@ -32,6 +32,7 @@ myst_fence_as_directive = ["mermaid"]
 default_role = "py:obj"
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
+napoleon_custom_sections = [("Attributes", "params_style")]  # One entry may name several.
 
 html_theme = "sphinx_rtd_theme"
 html_show_copyright = False

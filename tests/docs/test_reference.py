@@ -8,6 +8,7 @@ import re
 import pytest
 
 import trio_replica
+from tests.docs import pages
 from trio_replica import aio, blocking, launching, testing
 
 NAMES = {
@@ -70,3 +71,21 @@ def test_no_block_claims_to_return_an_iterator(name):
     """`contextlib`'s decorators copy the generator's signature, which is not the caller's."""
     returns = str(inspect.signature(FUNCTIONS[name]).return_annotation)
     assert not re.search(r"\bAsync(Iterator|Generator)\b", returns)
+
+
+def test_the_site_shows_every_public_name():
+    shown = {f"{launching.__name__}.{name}" for name in launching.__all__}  # It is shown whole.
+    for page in pages.ROOT.glob("docs/*/api.rst"):
+        for directive, name in re.findall(r"^\.\. (\w+):: ([\w.]+)", page.read_text(), re.M):
+            if directive.endswith("module"):
+                module = name
+            else:
+                shown.add(f"{module}.{name}")
+    assert shown == NAMES.keys()
+
+
+def test_no_signature_shows_the_environment(monkeypatch):
+    """`help()` and the site print a default's value, so `os.environ` as one would be published."""
+    monkeypatch.setenv("TRIO_REPLICA_SECRET", "for our eyes only")
+    signatures = {name: str(inspect.signature(value)) for name, value in FUNCTIONS.items()}
+    assert [name for name, text in signatures.items() if "for our eyes only" in text] == []

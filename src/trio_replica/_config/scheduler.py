@@ -36,11 +36,14 @@ class Scheduler:
     advice: str = ""
 
 
-def find_scheduler(environ: Mapping[str, str] = os.environ) -> Scheduler | None:
+def find_scheduler(environ: Mapping[str, str] | None = None) -> Scheduler | None:
     """Return the innermost scheduler that shows in `environ`, or `None` if there is none.
 
-    The `TRIO_REPLICA_` variables play no part in this, though they win in `Rendezvous.from_env`.
+    `environ` defaults to `os.environ`. The `TRIO_REPLICA_` variables play no part in this, though
+    they win in `Rendezvous.from_env`.
     """
+    if environ is None:
+        environ = os.environ
     _, *sources = find_sources(environ)
     unread, advice = find_undetected(environ) or ("", "")
     if not sources:
