@@ -1,4 +1,7 @@
-"""`trio-replica status`: ask a leader who is there, and where its job's children are."""
+"""`trio-replica status`: ask a leader who is there, and where its job's children are.
+
+The leader hears nobody after a failure, so every worker's last word ages until the next assembly.
+"""
 
 import json
 from contextlib import suppress

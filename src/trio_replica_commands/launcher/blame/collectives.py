@@ -4,6 +4,9 @@ The members of a group count its collectives alike. So if some are in number 6, 
 only 5, they are waiting for that one. This holds under NCCL too, where a RANK's stack is not in the
 collective, but wherever the result is next needed. A RANK that others wait for may itself be
 waiting in another group, so only one that waits for nobody is to blame.
+
+The record is PyTorch's flight recorder, which is on by default for gloo and NCCL. Its functions are
+private, and a PyTorch without them only gives less evidence.
 """
 
 from collections import Counter, defaultdict

@@ -2,6 +2,16 @@
 
 A Python process tells us its own exceptions, and `from_exceptions` words them. For other programs,
 and for C++ that aborts, `from_text` looks at the end of standard error.
+
+A victim's error says that a peer has gone, that a wait has timed out, or that collectives do not
+match. It never makes a child the cause. A bare "connection reset" is unclear, since it may be from
+a database, and so is a victim's error that was raised while another was being handled. Such a child
+is the cause only if every other RANK was waiting for a peer.
+
+Of a chain of exceptions we quote the first, or the one that was raised `from` it, and pass over
+routine ones such as `StopIteration`. Of a group we quote the first member. In text we look for the
+last traceback that is not from a thread, a helper process or an exit handler, and then for lines
+that say "error", "fatal" and the like. Other last lines are quoted, but not taken for an error.
 """
 
 import itertools

@@ -2,6 +2,10 @@
 
 Every node keeps the history. One that is new, such as a spare or a replaced leader, is given it at
 the next assembly.
+
+A host loses its seat if it is the only cause of two attempts in a row, by a failed child or as the
+suspect of a hang. An unknown cause does not count, and nor does an error that most RANKs share, or
+an early exit with 0. The host stays as the last spare, and no failing host gives way to it.
 """
 
 import itertools

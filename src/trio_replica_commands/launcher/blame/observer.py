@@ -1,4 +1,14 @@
-"""What one node can find out about its own children."""
+"""What one node can find out about its own children.
+
+A child's error comes from the hook, or else from the file of PyTorch's `@record`, or else from its
+standard error. An exception that was caught counts only if the process exited soon after and
+entered no further collective, and a caught `ImportError` never does. If a subprocess died of an
+exception shortly before, its error is quoted before its parent's, though the two may be unrelated.
+
+Two endings are a victim's although no exception says so. One is the script's own watchdog: a
+SIGALRM, or an exit by another thread while the main one is in a collective. The other is a server
+that writes a victim's line and then exits with 0 or kills itself, as vLLM and SGLang do.
+"""
 
 import logging
 import signal

@@ -1,4 +1,13 @@
-"""Where a child is in its code: reading its stacks, and saying in a few words what they show."""
+"""Where a child is in its code: reading its stacks, and saying in a few words what they show.
+
+A child's place is the innermost line of the user's own code, and the function that this line
+called, as in "wait, from fetch, data.py:12". Code outside `site-packages` and the standard library
+counts as the user's.
+
+Of several processes, we show one that is in a process group, such as an engine's worker. Without
+any, one that only waits for a subprocess gives way to it, and an idle one shows a busy subprocess
+beside itself.
+"""
 
 import re
 from collections.abc import Sequence

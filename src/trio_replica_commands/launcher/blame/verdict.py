@@ -1,6 +1,24 @@
 """From the facts about every child to one `Failure`. `__init__.py` lists the evidence in order.
 
 Nothing here waits or looks at the machine.
+
+A child that failed by itself is the cause, and `find_causes` chooses among several. If most RANKs
+have the same error, apart from its numbers, no host is named.
+
+Otherwise we look for suspects, and the first rule that finds anybody is used. After a hang, a
+failed probe or a timeout, a suspect:
+
+1. is stopped by a signal;
+2. has not entered a collective that others wait in, or has entered another kind, and waits for
+   nobody itself;
+3. has stopped touching its progress file, while most have not;
+4. is on one of at most two nodes that do not answer;
+5. is the only one that is not waiting for a peer;
+6. still runs, though the rest have finished and are at least as many;
+7. after a failed probe, is the only one that waits neither for work nor for a peer.
+
+After a lost connection, being behind explains nothing. A suspect then is stopped by a signal; has
+shown an error and done no work since; exited with 0 while others needed it; or meets rule 4 or 5.
 """
 
 import re

@@ -66,7 +66,11 @@ def _parse_filters(text: str) -> tuple[str, ...]:
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
     log_dir: str | None = flag(
-        None, _check_log_dir, "DIR", "Also keep each child's output, and a report, in this folder."
+        None,
+        _check_log_dir,
+        "DIR",
+        "Also keep each child's output, and a report, in this folder. With /dev/null, nothing is "
+        "kept or redirected.",
     )
     tee: Streams = flag(
         Streams(),
@@ -76,22 +80,30 @@ class OutputOptions:
         aliases=["-t"],
     )
     redirects: Streams = flag(
-        Streams(), _parse_streams, "N", "Keep in files alone; the values of --tee.", aliases=["-r"]
+        Streams(),
+        _parse_streams,
+        "N",
+        "Keep in files alone. It takes the values of --tee, which wins over it.",
+        aliases=["-r"],
     )
     local_ranks_filter: frozenset[int] | None = flag(
         None, _parse_local_ranks, "N,...", "Show only these local ranks' output."
     )
     duplicate_stdout_filters: tuple[str, ...] = flag(
-        (), _parse_filters, "TEXT,...", "Copy matching lines of stdout to a file."
+        (),
+        _parse_filters,
+        "TEXT,...",
+        "Copy teed lines that contain any TEXT to filtered_stdout.log. Write a comma as two.",
     )
     duplicate_stderr_filters: tuple[str, ...] = flag(
-        (), _parse_filters, "TEXT,...", "Copy matching lines of stderr to a file."
+        (), _parse_filters, "TEXT,...", "The same, for filtered_stderr.log."
     )
     log_line_prefix_template: str | None = flag(
         None,
         str,
         "TEXT",
-        "The prefix. It may use ${rank}, ${local_rank}, ${role_name} and ${hostname}.",
+        "The prefix, where there is one. It may use ${rank}, ${local_rank}, ${role_name} and "
+        "${hostname}. [default: $TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE]",
     )
 
     @property

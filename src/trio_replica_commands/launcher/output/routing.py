@@ -1,4 +1,10 @@
-"""Which of a child's streams go where: the console, with or without a prefix, and which files."""
+"""Which of a child's streams go where: the console, with or without a prefix, and which files.
+
+Standard error always passes through us, so that a failure can quote it. A child writes straight to
+our standard output, unless that is prefixed, logged, hidden or watched for progress, or goes to the
+same place as standard error. Two streams that go to one place and are treated alike share a pipe,
+which keeps their order.
+"""
 
 import math
 import os

@@ -31,7 +31,8 @@ class RestartOptions:
         frozenset(),
         _parse_exit_codes,
         "CODE",
-        "A failure with this exit code is final. It may be repeated.",
+        "A failure with this exit code is final; for a signal, give 128 plus its number. It may be "
+        "repeated, and must be the same on every node.",
         repeated=True,
     )
     before_attempt: str | None = flag(
@@ -40,7 +41,9 @@ class RestartOptions:
         "COMMAND",
         "A shell runs this on each node before its children. A node where it fails leaves.",
     )
-    before_attempt_timeout: float = flag(60, seconds, "SECONDS", "Time for that command.")
+    before_attempt_timeout: float = flag(
+        60, seconds, "SECONDS", "Time for that command, after which it fails with code 124."
+    )
 
     @property
     def re_forms(self) -> bool:

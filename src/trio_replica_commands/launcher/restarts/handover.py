@@ -8,6 +8,11 @@ long. The survivors wait too, since their children would read that checkpoint.
 A node is accounted for if it is in this assembly, since it stops its children before it comes back.
 So is one that the verdict shows to have none. Each node tells all the others what it knows, because
 the leader may be the one that was replaced. They exchange durations, since their clocks differ.
+
+The verdict accounts for a node that was killed, since children die with their launcher. It also
+does for one that finished its save when preempted, failed `--before-attempt`, or gave up its seat
+and stopped its children in time. A reset connection shows nothing, even though a launcher that is
+killed with a message unread causes one.
 """
 
 import logging

@@ -27,7 +27,8 @@ class WarmOptions:
         (),
         _parse_modules,
         "MODULE",
-        "Import this ahead of time too, and for the first start. It implies --warm.",
+        "Import this ahead of time too, and for the first start. It implies --warm, and may be "
+        "repeated or have commas.",
         repeated=True,
     )
 

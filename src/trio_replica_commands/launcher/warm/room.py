@@ -6,6 +6,9 @@ Linux kill every process of the container at once. So the standbys must be gone 
 Nobody knows how large a child or a standby will grow. So we keep a reserve below every limit, and
 look at it more often as it comes nearer. The reserve is what the children may take between one look
 and the moment at which the standbys have died.
+
+The limits are the machine's available memory, and those of our cgroup and each of its parents,
+`memory.high` included. The page cache counts as free, but shared memory and swap do not.
 """
 
 from dataclasses import dataclass

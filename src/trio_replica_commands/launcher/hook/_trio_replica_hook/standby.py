@@ -7,6 +7,9 @@ then runs the script as it always does.
 
 On any doubt it steps aside, and says why. Before its turn it exits, and the launcher starts another
 that leaves the module out. Once its turn has come, it replaces itself with a cold start.
+
+A standby stops short of any call that would open the GPU through PyTorch or `ctypes`. A C extension
+that calls the driver by itself is found, and left out, only once its import has ended.
 """
 
 from __future__ import annotations
