@@ -57,6 +57,14 @@ def test_the_table_is_short_and_names_a_host_that_keeps_failing():
     ]
 
 
+@pytest.mark.parametrize("kind", [Kind.signal, Kind.preemption, Kind.probe])
+def test_a_host_is_not_blamed_for_what_only_reached_it(kind):
+    history = history_of((1, "a"))
+    history.assembled(1)
+    history.failed(Failure("", kind=kind, node=1, host="a"), 0)
+    assert len(describe(history.attempts)) == 3  # The heading and two rows.
+
+
 def test_the_time_lost_runs_from_the_last_progress_until_the_job_is_ready_again(monkeypatch):
     history, times = History(), iter([1000, 5000, 5030, 5090])
     monkeypatch.setattr("time.time", lambda: next(times))
@@ -67,6 +75,23 @@ def test_the_time_lost_runs_from_the_last_progress_until_the_job_is_ready_again(
     attempts = history.with_the_current("running")
     monkeypatch.undo()
     assert [(each.seconds, each.seconds_lost) for each in attempts] == [(3390, 640), (90, None)]
+
+
+async def test_the_time_lost_includes_a_nodes_silence(lab):
+    line = [HEALTH, "--max-restarts=1", "--silence-timeout=2", *shell(GOOD)]
+    leader, worker = nodes = await lab.nodes(2, *line)
+    for node in nodes:
+        await node.child()
+    worker.signal(signal.SIGSTOP)
+    await leader.says("restart 1 of 1")
+    worker.signal(signal.SIGCONT)
+    await leader.child(2)
+
+    async def seconds_lost():
+        return (await leader.status())["attempts"][0]["seconds_lost"]
+
+    await eventually(seconds_lost)
+    assert await seconds_lost() >= 2
 
 
 async def start(lab, command, *flags, spares=1, fixed=False):

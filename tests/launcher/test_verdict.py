@@ -406,7 +406,7 @@ async def test_the_account_of_1024_ranks_fits_a_failure(places):
     with pytest.raises(RankLost, match="the suspects are") as caught:
         async with open_replica("") as replica:
             failure.announce(replica)
-    assert Failure.from_loss(caught.value).groups == failure.groups
+    assert Failure.from_loss(caught.value, 10).groups == failure.groups
 
 
 async def test_the_time_that_a_node_takes_over_its_facts_is_no_lateness(autojump_clock):

@@ -545,7 +545,7 @@ async def _say_why_we_stop(node: Node, replica: Replica) -> None:
     with trio.move_on_after(_VERDICT_SECONDS, shield=True):
         await node.verdict_is_in.wait()  # Another node may have failed before we did.
     if replica.loss is not None:
-        node.outcome = failure = Failure.from_loss(replica.loss)
+        node.outcome = failure = Failure.from_loss(replica.loss, node.job.meeting.silence_timeout)
         if node.logs_for_all:
             failure.log("stopping: ", in_full=False)
         with trio.move_on_after(_FLUSH_SECONDS, shield=True):
@@ -607,7 +607,8 @@ def _on_restarting(node: Node, event: Restarting) -> None:
     """`run_replica` is about to pause, and then to meet the others again."""
     if not isinstance(event.error, RankLost):
         raise event.error  # The launcher's own trouble, which another attempt would not cure.
-    status, failure = node.status, Failure.from_loss(event.error)
+    status = node.status
+    failure = Failure.from_loss(event.error, node.job.meeting.silence_timeout)
     # Nodes that have given notice were preempted, unless they were found unfit.
     leaving, unchecked = event.error.leaving, failure.kind == Kind.before_attempt
     preempted = () if unchecked or failure.gives_up_its_seat else leaving

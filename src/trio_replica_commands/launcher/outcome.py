@@ -71,14 +71,14 @@ def explain(error: Exception, job: Job, status: NodeStatus) -> Success | Failure
             logger.info("the job has ended, and this spare was not needed")
             return Success.spare
         case RankLost() as lost if job.serve:
-            failure = Failure.from_loss(lost)
+            failure = Failure.from_loss(lost, job.meeting.silence_timeout)
             return Success.drained if failure.orderly else failure
         case RankLost() if attempt and attempt.preempted.is_set() and not attempt.requested_stop:
             # Whichever loss came first, it is the signal that keeps this node from re-forming.
             message = f"node {status.rank} was preempted, and has left the job"
             return Failure(message, 128 + signal.SIGTERM, orderly=True)
         case RankLost() as lost:
-            return Failure.from_loss(lost)
+            return Failure.from_loss(lost, job.meeting.silence_timeout)
         case CollectiveMismatch():
             pass  # Every node makes the same calls, so this is a bug of ours.
         case ReplicaError() as cause:

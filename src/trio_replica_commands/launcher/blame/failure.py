@@ -133,11 +133,12 @@ class Failure(msgspec.Struct, frozen=True):
         replica.fail(self.message, data=msgspec.to_builtins(data), final=final)
 
     @staticmethod
-    def from_loss(lost: RankLost) -> "Failure":
+    def from_loss(lost: RankLost, silence_timeout: float) -> "Failure":
         failure = Failure(describe_loss(lost), node=lost.rank, host=lost.host)
         if lost.reason != LossReason.RAISED:
             stopped = [(lost.rank, lost.rank)] if _left_no_children(lost) else []
-            failure = replace(failure, kind=Kind.node_lost, stopped=stopped)
+            age = silence_timeout if lost.reason == LossReason.SILENT else 0
+            failure = replace(failure, kind=Kind.node_lost, stopped=stopped, age=age)
         else:
             with suppress(msgspec.ValidationError):  # That launcher may have raised an exception.
                 announced = msgspec.convert(lost.data, Failure)

@@ -181,7 +181,8 @@ def describe(attempts: Sequence[PastAttempt]) -> list[str]:
 
 
 def _name_repeaters(attempts: Sequence[PastAttempt]) -> list[str]:
-    blamed = [each for each in attempts if each.host and each.kind != Kind.preemption]
+    came_from_outside = Kind.signal, Kind.preemption
+    blamed = [each for each in attempts if each.host and each.kind not in came_from_outside]
     # Where a probe failed says nothing about whose fault that was.
     blamed = [each for each in blamed if each.kind != Kind.probe or each.is_alone]
     lines = []
