@@ -1,6 +1,7 @@
 """Draw docs/testing/timeline.png: python -m tests.programs.picture
 
-The example launcher runs on four nodes. One of them freezes, and all restart.
+The example launcher runs on four nodes. One of them freezes, and all restart. This needs Chromium
+and Pillow.
 """
 
 import io
@@ -43,5 +44,5 @@ with tempfile.TemporaryDirectory() as directory, open_browser() as browser:
     browser.show(page, 1100, 1235)
     shot = Image.open(io.BytesIO(browser.screenshot()))
     shot.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
-        DOCS / "timeline.png", optimize=True
+        DOCS / "testing" / "timeline.png", optimize=True
     )
