@@ -56,13 +56,17 @@ class ChildProcess(_Parent):
     """A simulated process that `open_child` has started. See `Simulation.program`.
 
     The program is given this object, and the test finds it in `node.children`. It takes 1 to 10 ms
-    to start, runs on while its parent is frozen, and is killed when its parent ends.
+    to start, runs on while its parent is frozen, and is killed when its parent ends. It may call
+    `open_child`, and `open_replica`, which reads `env`. If it ends with `sys.exit()`, or with an
+    error that `open_simulation` ignores, that only sets its exit code.
 
     Attributes:
         argv: The command, as a list.
         env: Its variables, which are also what it finds in `os.environ`.
         cwd: What `open_child` was given. The real working directory does not change.
         stdin, stdout, stderr: Its own ends of its standard streams. `print()` does not go there.
+            A pipe holds 64 KiB, and a write with no reader left raises `trio.BrokenResourceError`.
+            They may lead to a real file, but not to a real pipe or socket.
     """
 
     def __init__(

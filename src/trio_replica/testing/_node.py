@@ -20,8 +20,9 @@ T = TypeVar("T", covariant=True)
 class Node(_Parent, Generic[T]):
     """A simulated process, from `Simulation.start`. A restart is a new node.
 
-    A node that is killed never gets past the `await` or sleep where it was. Its `finally` clauses
-    run, but they can reach no peer and change no file. Its children are killed whenever it ends.
+    A node that is killed never gets past the `await` or sleep where it was, even a shielded one.
+    Its `finally` clauses run, but they can reach no peer, start no child, and write only to files
+    that are already open. Its children are killed whenever it ends.
     """
 
     _result: T

@@ -98,6 +98,9 @@ class _Runner:
         Its kernel still accepts, buffers and sends, and its children run on. A task that freezes
         its own process stops at its next checkpoint. A second call sets a new time to thaw. Does
         nothing if it has ended.
+
+        When it thaws, its timers are overdue and its sockets have data waiting. If a task has both
+        data and a deadline that has passed, the seed picks which of the two it sees.
         """
         check_seconds("seconds", seconds, may_be_zero=True, may_be_infinite=True)
         if not self.running:
@@ -181,6 +184,15 @@ class _Runner:
 
         The signal goes to its `trio.open_signal_receiver`, or else has its default effect.
         While it is frozen, all but SIGKILL and SIGCONT wait for it to thaw.
+
+        Receivers keep trio's rules: the one that was opened last gets the signal, unread repeats
+        count once, and what is unread when it closes is delivered again. Without a receiver:
+
+        - SIGCHLD, SIGURG, SIGWINCH, SIGPIPE and SIGXFSZ do nothing.
+        - SIGSTOP, SIGTSTP, SIGTTIN and SIGTTOU freeze it. SIGCONT always thaws it.
+        - SIGINT raises `KeyboardInterrupt` in `time.sleep`, or else in its first task. If that ends
+          a node, `Node.wait` raises `NodeCrashed` from it, so that pytest goes on.
+        - Any other kills it.
         """
         _check_signal(number)
         if not self.running:

@@ -39,7 +39,7 @@ def run(async_fn: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int, shri
     """Run `async_fn(*args)` as `trio.run` does, with an autojumping mock clock and a seed.
 
     This is how to use `open_simulation` without pytest. A seed replays the same run, on the same
-    versions of trio and trio-replica, if your own code is deterministic.
+    versions of trio and trio-replica, if your own code is deterministic::
 
         for seed in range(100):
             run(my_story, seed=seed)

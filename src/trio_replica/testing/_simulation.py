@@ -59,7 +59,7 @@ async def open_simulation(
 ) -> AsyncIterator["Simulation"]:
     """Open a simulated cluster, on which the real `open_replica()` runs in virtual time.
 
-    It needs trio's autojumping mock clock: take pytest-trio's `autojump_clock`, or use `run()`.
+    It needs trio's autojumping mock clock: take pytest-trio's `autojump_clock`, or use `run`::
 
         async def test_a_crash_is_noticed(autojump_clock):
             async with open_simulation(nnodes=3) as sim:
@@ -71,14 +71,21 @@ async def open_simulation(
 
     Leaving the block, even by cancellation, stops the remaining nodes. It then raises any
     exception of a node that nobody waited for, several as a group. It ignores `RankLost`,
-    `AssemblyTimeout`, `JoinRefused`, `BindError`, `NotNeeded` and `sys.exit(0)`. A failure carries
-    a note with the seed, the first cause, who waited for what, and some of the trace.
+    `AssemblyTimeout`, `JoinRefused`, `BindError`, `NotNeeded` and `sys.exit(0)`. If the test
+    itself raised, its exception comes out, with those of the nodes in its notes.
+
+    A failure carries a note with the seed, the first cause, who waited for what, and some of the
+    trace. Under pytest or `run`, so does one that is raised after the block. The first cause is a
+    rule of thumb: the first crash, request to stop, verdict or exception since all ranks last
+    assembled, or else what led to that assembly. For a silence or a timeout, it is the fault or
+    blocking call that held at the time. A fault that hits only a spare does not count.
 
     Args:
         nnodes: How many ranks the replica has. The leader's address is `node0:29600`.
         seed: Decides latencies, where writes are split, ids and the order of tasks. By default it
             comes from `run()`, from the pytest plugin, or else from chance.
-        latency: One way, in seconds: a number, or a range `(least, most)`.
+        latency: One way, in seconds: a number, or a range `(least, most)`. A dial takes one round
+            trip.
         max_time: Virtual seconds after which the simulation fails. `math.inf` means no limit.
 
     Raises:
@@ -187,6 +194,23 @@ class Simulation:
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Write the trace and the nodes' output as one HTML page, with a lane for each host.
 
+        The page has no script and loads nothing. Text is never read as HTML, and characters that
+        could forge or reorder a line are escaped. Logs and prints still go where they would have
+        gone, and are not part of `trace`.
+
+        What several hosts do within 50 ms shares a row, which keeps every text that differs.
+        Heartbeats are only counted, as is a host's exact repeat after its third row. Beyond 24
+        hosts, the leader and those that met faults keep their lanes, and most others share one.
+
+        The page is bounded, and says what it left out. Beyond 700 rows it keeps the start, the end,
+        the rows around the first cause, the most severe and then the rarest. Beyond about 300,000
+        characters it keeps the rarest texts, so one ``status 500`` stays among thousands of
+        ``status 200``. It has the first 10,000 characters of a line, and the latest 100,000 lines
+        of output.
+
+        ``pytest --replica-timeline DIR`` calls this for each failed test. If the exception came out
+        of no simulation, each of the test's last four gets a page.
+
         Raises:
             OSError: `path` could not be written. A file that is already there is replaced.
         """
@@ -207,7 +231,7 @@ class Simulation:
         """From now on, call `check()` after every step of every task.
 
         If it raises, the simulation fails at once with that exception. If it returns `False`, the
-        simulation fails with an `AssertionError`.
+        simulation fails with an `AssertionError`. For example::
 
             sim.always(lambda: len(node.children) <= 1)
 
@@ -227,12 +251,23 @@ class Simulation:
         """Start a process that runs `async_fn(*args)`, and return its `Node` at once.
 
         `open_replica()` there finds its address, rank and size, as it does under a scheduler.
-        Starting a rank again once it has ended is a restart. A machine without power boots.
+        The node's `os.environ` has the test's variables, and its own `TRIO_REPLICA_ADDR`,
+        `TRIO_REPLICA_RANK` and `TRIO_REPLICA_NNODES`. Starting a rank again once it has ended is a
+        restart. A machine without power boots.
+
+        Of the nodes that are started with `"auto"`, the first leads, and those beyond `nnodes` are
+        spares. Nodes that start together reach the leader in an order that the seed picks, so to
+        choose the spare, start it once the others have assembled::
+
+            nodes = [sim.start("auto", run_replica, serve) for _ in range(sim.nnodes)]
+            await sim.assembled()
+            spare = sim.start("auto", run_replica, serve)
 
         Args:
             rank: With `"auto"` the node has none, and is given one at assembly or is a spare.
             host: The name of its machine. By default that is `nodeN` for rank N, and for `"auto"`
-                the first of `node0`, `node1` and so on where nothing runs.
+                the first of `node0`, `node1` and so on where nothing runs. With `"auto"`, several
+                nodes may share a machine.
 
         Raises:
             SimulationError: `rank` is a number, and a node with a fixed rank still runs on that
@@ -278,7 +313,9 @@ class Simulation:
 
         `process` is a `ChildProcess`. The function returns the exit code, or `None` for 0. If it
         raises, the code is 1, and the simulation treats the exception as it does a node's. For a
-        name that has no program, `open_child` raises `FileNotFoundError`.
+        name that has no program, `open_child` raises `FileNotFoundError`. So it does for a bare
+        name with an `env` that has no `PATH`, unless your machine has such a program in ``/bin`` or
+        ``/usr/bin``. For example::
 
             async def engine(process):
                 await process.stdout.send_all(b"ready")
@@ -305,6 +342,8 @@ class Simulation:
     ) -> None:
         """Hold all bytes between two groups of machines, until `heal()`. Partitions add up.
 
+        For example::
+
             sim.partition([0], [1, 2])
 
         Args:
@@ -329,7 +368,11 @@ class Simulation:
     ) -> None:
         """Slow the links between two groups of machines, in both directions, until `heal()`.
 
-        Where two calls give the same setting for the same machines, the later one holds.
+        Where two calls give the same setting for the same machines, the later one holds. Bytes
+        that are already on the wire keep their time of arrival. This puts 33 workers behind one
+        100 Mbit link; to give each a link of its own, call it once for each::
+
+            sim.slow([0], range(1, 34), bytes_per_second=12_500_000)
 
         Args:
             a, b: Lists of ranks or host names.
@@ -360,6 +403,15 @@ class Simulation:
 
     def dns(self, name: str, host: int | str | None, *, delay: float = 0) -> None:
         """Change what a name resolves to. Open connections stay, and `heal()` does not undo this.
+
+        Until then each machine's name resolves to it at once, and any other name fails with
+        `EAI_NONAME`. A lookup waits for `delay`, and uses the answer that holds by then. One from
+        the standard library blocks meanwhile, as `time.sleep` does. Reverse lookups never wait. For
+        example::
+
+            sim.dns("node0", "spare")  # The leader has moved to the machine "spare".
+            sim.dns("node0", 0, delay=5.05)  # The first name server is dead.
+            sim.dns("node0", None, delay=10)  # No name server answers.
 
         Args:
             name: A host name, such as the leader's `"node0"`.
@@ -398,14 +450,48 @@ class Simulation:
         """Run `async_fn(*args)` on every rank under faults that the seed picks, then heal them.
 
         It starts the nodes, replaces dead ones as a scheduler would, and returns once the replica
-        is whole again or the job has finished. Cancelling it heals nothing and stops no node.
+        has been whole for one and a half timescales, or the job has finished. Cancelling it heals
+        nothing and stops no node. For example::
 
             result = await sim.chaos(run_replica, serve, faults=["crash", "freeze"])
             assert all(node.running for node in result.nodes)
 
+        **Faults.** Each seed uses its own subset of the kinds, since some faults hide others. They
+        come in bursts, by default at most six, in which each follows another closely or comes just
+        after an event such as a join or a restart. Most last from a thousandth of `timescale` to
+        several times it, and a few 30 to 40 times. Partitions and slow links that overlap end
+        together. A fault with nothing to hit is skipped, as is any after the job has ended.
+
+        Some seeds also tell a story that chance would seldom draw:
+
+        - A second fault lands during a restart.
+        - With spares and three ranks or more, a worker returns under another rank.
+        - The last fault holds for longer than `leave_within`, which exposes cleanup that waits for
+          a lost peer. That puts off the healing by up to `leave_within` and six timescales.
+
+        The first two need `seconds` to be six timescales or more. The third is left out if the
+        simulation's `max_time`, towards which `seconds` and `recovery` count, has no room for it.
+
+        **Replacing nodes.** A node is started again on its machine if it was killed, raised an
+        exception that is allowed below, or returned before the job had finished. `NotNeeded` and
+        ``sys.exit(0)`` count as returning. Any other `sys.exit` is allowed while handling an
+        allowed exception, or by itself after any fault. The job has finished once a replica has
+        ended by `finish()` or `shutdown()`. If one of its nodes had been sent SIGTERM, it was only
+        evicted and is brought back, unless a node then returns without opening a replica.
+
+        **Shrinking.** pytest, or `run` with `shrink`, reruns a failed test with fewer faults. If
+        the test calls this several times, the last call is shrunk. Only the same failure counts:
+        the same type of exception, from the same lines, with a message that begins alike but for
+        its numbers. The printed lines have themselves been run, and the output says if they did not
+        fail alike. Reruns change no outcome, print nothing and are never cut short. Each has fresh
+        fixtures of function scope, and a wider one that was torn down is set up once more. The
+        seeds and parameters of one test function share its time, on each xdist worker, and the same
+        failure is shrunk only once. ``--pdb`` turns shrinking off.
+
         Args:
             seconds: The virtual time in which faults begin.
-            faults: Which kinds may happen. By default, all but `"sigterm"`.
+            faults: Which kinds may happen, of `"crash"`, `"power_off"`, `"freeze"`, `"partition"`,
+                `"slow"`, `"dns"`, `"kill_child"` and `"sigterm"`. By default, all but the last.
             spares: How many nodes to run beyond `nnodes`. With any, all start as `"auto"`.
             timescale: The launcher's `silence_timeout`. Faults last from far less to far more.
             recovery: Seconds after the healing within which the replica must be whole, and each
@@ -413,14 +499,15 @@ class Simulation:
                 the first assembly if that is yet to come.
             leave_within: Seconds after a replica's end within which each node must have left its
                 block. Some seeds hold a fault for longer, even past `seconds`. `None` turns both
-                off.
+                off. Time spent frozen starts the count again.
             tolerate: Exception types, bare or in groups, with which a node may end. It is then
                 started again.
             on_step: Called with each `ChaosStep` just after it was taken.
 
         Raises:
             AssertionError: The launcher opened no replica, did not recover or leave its block in
-                time, or went silent with no fault to explain it.
+                time, or went silent with no fault to explain it. A silence counts only in a replica
+                that assembled six timescales or more after the last fault that could cause one.
             Exception: Whatever a node raised, at once, unless it is in `tolerate`, or is
                 `RankLost`, `AssemblyTimeout`, `NotNeeded` or a `JoinRefused` for a job that has
                 stopped.

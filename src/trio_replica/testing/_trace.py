@@ -36,6 +36,8 @@ class TraceEntry:
             `sleep`, `crash`, `power off` or `exit`. For a child process, `child`. For a
             connection, `connect`, `refuse`, `send`, `close`, `reset` or `timeout`. For the
             network, `partition`, `slow`, `dns` or `heal`. For `Simulation.note`, `note`.
+            `seated` is a new automatic rank, and `event` is what `on_event` would be given.
+            `blocked` is a call that holds up the event loop, and `sleep` is one in a thread.
         host: The machine where it happened, or `None` if there is no one such machine.
         peer: The machine at the other end of the connection, if there is one.
         text: The details, such as the line that was sent, already escaped for a terminal.
@@ -55,7 +57,8 @@ class TraceEntry:
 class Trace(tuple[TraceEntry, ...]):
     """A tuple of `TraceEntry`, in order, from `Simulation.trace`. `print()` it for one line each.
 
-    It has the latest million records from the wire, with the first 4 KiB of each write.
+    It has the latest million records from the wire, with the first 4 KiB of each write (256 bytes
+    on your own sockets), and the latest 200,000 others.
     """
 
     __slots__ = ()

@@ -32,11 +32,64 @@ Stand in for a multi-node vLLM or SGLang, with no GPU and no weights.
 The ranks really meet, every token passes through all of them, and losing one
 ends them all. A real vLLM hangs instead; see --sim-hang-on-loss. Engine flags
 that are not listed here are ignored. With no multi-node flags, rank, size and
-leader come from the scheduler's variables, or this is a single node.
+leader come from the scheduler's variables, or this is a single node. With any
+such flag, the rest take the engine's defaults, so the rank is 0 unless given.
+The ranks have a secret only if --secret-file or $TRIO_REPLICA_SECRET gives one.
 
 A --sim- value applies to every rank that is given it, unless it ends in @RANKS:
 `--sim-load-time 1 --sim-load-time 30@2,4-5`. Each --sim- flag is also a
-variable: --sim-load-time is TRIO_REPLICA_SIM_LOAD_TIME."""
+variable: --sim-load-time is TRIO_REPLICA_SIM_LOAD_TIME, with spaces between
+its values. The flag wins over the variable, and the last match wins."""
+_EPILOG = """\
+Data parallelism:
+  A vLLM head opens its port once its workers have brought every other engine:
+    trio-replica engine serve demo/model -dp 4 -dpl 2 -dpa node0
+    trio-replica engine serve demo/model -dp 4 -dpl 2 -dpa node0 -dpr 2 --headless
+  In the log and in @RANKS, rank N is engine N. Rank 0 is the head's API, so
+  engine 0 has the last rank, here 4. Metrics are summed under engine="0".
+
+Routes:
+  Both have /v1/models, /v1/completions, /v1/chat/completions and /metrics.
+  vLLM adds /version and /tokenize. SGLang adds /generate, /model_info and
+  /server_info, and the last two with get_ before the name.
+
+  A request may use model, prompt, messages, max_tokens, max_completion_tokens,
+  n, seed, stop, stream and stream_options. /generate takes text or input_ids,
+  stream, and max_new_tokens, n, stop and sampling_seed in sampling_params.
+  Other fields are ignored. A prompt's token is a word or a message's role. The
+  answer depends only on the model, prompt, seed and choice. By default it has
+  16 tokens, 16 to 47 for a chat, or 128 for /generate.
+
+  An error has message, type, param and code, which vLLM puts under "error".
+  Only vLLM refuses an unknown model, with 404. A stream that it fails ends
+  with an error event and then [DONE]. A client that disconnects frees its slot
+  at once, and one that stops reading delays nobody.
+
+Health:
+  /health_generate says 200 once a step has passed through every rank, and 503
+  during a drain or after 20 s (?timeout_s=).
+  vLLM: /health and /ping say 200 until a loss is noticed. Workers have no port.
+  SGLang: /health is /health_generate, unless
+  $SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION is 0. That takes at least 1 s, and
+  $SGLANG_HEALTH_CHECK_TIMEOUT sets the 20 s. /ping and /ready say 503 during a
+  drain or after a check that timed out. A worker answers at its own --port:
+  503 until every rank has loaded, and then always 200.
+
+Metrics:
+  Both have prompt_tokens_total, generation_tokens_total,
+  time_to_first_token_seconds and e2e_request_latency_seconds, after vllm: or
+  sglang:. vLLM adds num_requests_running, num_requests_waiting,
+  kv_cache_usage_perc, cache_config_info, request_success_total and
+  iteration_tokens_total. SGLang adds num_running_reqs, num_queue_reqs,
+  token_usage, num_used_tokens, max_total_num_tokens, page_size, num_pages,
+  num_requests_total and num_aborted_requests_total.
+
+Rarer endings:
+  A signal before the leader has loaded kills it: vLLM's with SIGINT, and
+  SGLang's with that signal. A vLLM leader with several API servers exits with
+  0 then, and with 1 after a loss. During a drain vLLM ignores further signals,
+  while SIGINT makes SGLang drop its requests. SGLang does not drain after a
+  health check that timed out. A mistake in the command line gives 1 or 2."""
 _SECTIONS: dict[str, list[type]] = {
     "As in vLLM and SGLang": [EngineOptions, NodeOptions],
     "Parallelism": [ParallelOptions],
@@ -92,7 +145,7 @@ class CommandLine:
 
     def __init__(self, words: list[str]) -> None:
         self.ignored: list[str] = []
-        self._parser = Parser(_USAGE, _DESCRIPTION, _SECTIONS)
+        self._parser = Parser(_USAGE, _DESCRIPTION, _SECTIONS, epilog=_EPILOG)
         self._evidence: dict[Dialect, str] = {}  # a word that only this engine would accept
         self._arguments: list[str] = []
         self._leftovers: list[str] = []  # of ignored flags: perhaps the model

@@ -4,7 +4,8 @@ Several of these values are surprising. They are the real engines', and a superv
 tested against kinder ones would fail in production. The routes of each are listed in `api`.
 
 In one way we are kinder on purpose. A real vLLM is slow to notice that a node is lost, where our
-ranks fail together unless they are given --sim-hang-on-loss.
+ranks fail together unless they are given --sim-hang-on-loss. Ours also exit at once after a drain,
+where a pipeline-parallel vLLM worker took 14 s, and SGLang looks at its drain only every 5 s.
 """
 
 import math

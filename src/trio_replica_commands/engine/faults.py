@@ -45,8 +45,12 @@ def _writable_directory(text: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Faults:
     rank: int = 0
-    sim_load_time: float = flag(0, any_seconds, "SECONDS", "How long loading takes.")
-    sim_token_time: float = flag(0.02, any_seconds, "SECONDS", "How long a decoding step takes.")
+    sim_load_time: float = flag(
+        0, any_seconds, "SECONDS", "How long loading takes, after assembly. inf never ends."
+    )
+    sim_token_time: float = flag(
+        0.02, any_seconds, "SECONDS", "How long a decoding step takes. The slowest rank decides."
+    )
     sim_never_join: bool = flag(False, true_or_false, "[true]", "Keep running, but never join.")
     sim_crash_after: float = flag(
         math.inf, any_seconds, "SECONDS", "Exit abruptly this long after assembly."
@@ -56,7 +60,7 @@ class Faults:
     )
     sim_crash_code: int = flag(1, whole_number(0, 255), "N", "A crash's exit code.")
     sim_freeze_after: float = flag(
-        math.inf, any_seconds, "SECONDS", "Stop responding this long after assembly."
+        math.inf, any_seconds, "SECONDS", "Ignore peers, HTTP and SIGTERM this long after assembly."
     )
     sim_freeze_after_requests: float = flag(
         math.inf, whole_number(1), "N", "Stop responding once this many requests are answered."
@@ -65,12 +69,15 @@ class Faults:
         False,
         true_or_false,
         "[true]",
-        "As vLLM does: the leader says 200 after losing a worker, and workers outlive the leader.",
+        "As vLLM does: the leader says 200 after losing a worker, and workers outlive the leader. "
+        "A step then fails after 300 s, or $VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS.",
     )
     sim_kill_after_drain: bool = flag(
         False, true_or_false, "[true]", "End a drain with SIGKILL, as SGLang 0.5.5 to 0.5.16 do."
     )
-    sim_silence_timeout: float = flag(10, seconds, "SECONDS", "When a silent rank is lost.")
+    sim_silence_timeout: float = flag(
+        10, seconds, "SECONDS", "When a silent rank is lost. Raise it to make a freeze last."
+    )
     sim_bind: str | None = flag(
         None, str, "ADDR", "Where the leader listens, if not at the rendezvous address."
     )
@@ -78,7 +85,8 @@ class Faults:
         None,
         _writable_directory,
         "DIR",
-        "Fire each rank's faults only once, remembering them in this directory. Takes no @RANKS.",
+        "Fire each rank's faults only once, remembering them in this directory, which must "
+        "outlive the rebuild. Takes no @RANKS.",
     )
 
     def keeps_from_joining(self) -> bool:

@@ -62,10 +62,18 @@ class EngineOptions:
         "Where to serve HTTP. [default: all interfaces; SGLang: 127.0.0.1]",
     )
     port: int = flag(  # `read_settings` fills in the engine's own default.
-        None, whole_number(0, MAX_PORT), "PORT", "The HTTP port. [default: 8000; SGLang: 30000]"
+        None,
+        whole_number(0, MAX_PORT),
+        "PORT",
+        "The HTTP port. 0 takes a free one, which the log names. [default: 8000; SGLang: 30000]",
     )
     api_key: tuple[str, ...] = flag(
-        (), _not_empty, "KEY...", "Clients must send one of these.", repeated=True
+        (),
+        _not_empty,
+        "KEY...",
+        "Clients must send one of these. vLLM also reads $VLLM_API_KEY, and guards only /v1. "
+        "SGLang guards all but health checks, /ready and /metrics.",
+        repeated=True,
     )
     max_model_len: int = flag(
         _MAX_MODEL_LEN,
@@ -88,7 +96,13 @@ class EngineOptions:
         "How long requests may run after SIGTERM. [default: 0; SGLang: no limit]",
     )
     enable_metrics: bool = switch("SGLang: without it, /metrics is 404.")
-    config: str | None = flag(None, str, "FILE", "A YAML file of flags. The command line wins.")
+    config: str | None = flag(
+        None,
+        str,
+        "FILE",
+        "A YAML file of up to 64 KiB, with lines such as `port: 8000`. The command line wins. "
+        "As in both engines, --config=FILE reads nothing.",
+    )
 
     @property
     def served_names(self) -> tuple[str, ...]:

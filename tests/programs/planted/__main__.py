@@ -3,6 +3,13 @@
 Plants each bug of bugs.py in a copy of an example launcher, and runs that example's own test_chaos
 on it with 50 seeds. A bug is found if a seed fails that the correct launcher passes, and the
 failure shrinks to between one and three faults. Exits with 1 if more than two bugs are not found.
+
+Each seed runs with and without a spare, and neither example's test has a check for any one bug.
+
+A model wrote the bugs: twelve before chaos's faults were aimed at particular stories, four halfway,
+and the last four afterwards, without sight of the aiming. So only those four test chaos on bugs
+that it was not tuned for. The two that are missed, one in each group of four, leave a launcher
+slower to recover or to drain, and neither test demands speed.
 """
 
 import argparse
