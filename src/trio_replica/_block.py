@@ -83,12 +83,46 @@ async def open_replica(
 
     If a scope around the block is cancelled, this rank goes on beating while its body unwinds, and
     then tells the others why it left. A peer that is stuck delays that by less than a second. The
-    body's own exception comes out as it is, and never in a group.
+    body's own exception comes out as it is, and never in a group. A rank that the network cuts off
+    from the leader's last message fails, although the others enter or succeed.
+
+    Before assembly, a loss ends nothing. A worker dials until its `timeout`, and looks the name up
+    afresh each time. If two processes claim one rank, the first keeps it if it answers a ping.
+
+    The leader binds an IP address or `localhost` as it is, and all interfaces for any other name.
+    Port 0 picks a free port, which `Listening` reports. The leader raises its soft limit on open
+    files if `nnodes` needs that. A forked child closes its copies of the sockets, which would
+    otherwise hide this rank's death.
+
+    With `rank="auto"`, a process may lead only if `addr` resolves to its own host, and it has not
+    been a worker or a spare. So if you give one process rank 0, start no automatic one on its
+    host, since that might bind first. Before assembly, an automatic leader gives way to a process
+    on its host that was rank 0 before or has `preferred_rank=0`, but it does not wait for one.
+    It logs a warning if `addr` seems to name other hosts too. Seats are given in this order:
+
+    1. Fixed ranks. One that arrives to find its seat given to an automatic rank is a spare until
+       the next assembly.
+    2. Survivors of the last assembly, who keep their ranks.
+    3. New processes with a `preferred_rank`. Each counts as the replacement of that rank's last
+       holder, so the leader does not wait for that one.
+    4. The rest, as seats become free. Each gets a rank that it had earlier, or its
+       `preferred_rank`, or else goes in natural order of host name: `gpu2` before `gpu10`.
+    5. Processes that came back after `Replica.give_notice`.
+
+    A seat is free at once if its holder gave notice, or is the one that `RankLost` names for any
+    reason but `raised`. Otherwise it is free after `seat_timeout`, or shortly before a survivor
+    would give up. Where processes disagree about the last assembly, the highest `attempt` is
+    believed, even that of a latecomer from an older replica. So a loop of your own should pass
+    both `previous` and a rising `attempt`.
+
+    A leader holds up to 256 spares, which have no deadline meanwhile. After a failure, or the loss
+    of its leader, a spare dials for `restart_timeout`. If no leader answers, it raises the
+    `RankLost` that it heard of, or else `LeaderUnreachable`. Under `run_replica` that differs.
 
     Args:
         addr: The leader, as `host:port`, `host`, `[v6]:port` or `:port`. `""` means a single node.
             This, `rank`, `nnodes` and `name` default to what the scheduler's variables say.
-            Without any, the replica is a single node.
+            Without any, the replica is a single node: it opens no socket, and every method works.
         rank: 0 for the leader, which listens. The others dial it. With `"auto"`, the first
             process to bind `addr` leads, and gives out the other ranks. A process beyond `nnodes`
             is a spare: it waits here for a seat in a later assembly.
@@ -97,22 +131,24 @@ async def open_replica(
             `math.inf` means no limit. The body has no deadline.
         silence_timeout: Seconds without a byte before this rank counts a peer as lost, 10 by
             default. So the body must not block the event loop for long; see `allow_silence`.
+            Each rank may have its own value.
         name: Ranks with another name are refused, so that two jobs do not mix.
-        config: JSON that must be equal on every rank.
+        config: A JSON mapping of up to 64 KiB that must be equal on every rank.
         secret: What both sides must prove they know. Defaults to `$TRIO_REPLICA_SECRET`, and
             then to a file of the user's own, which is made on first use. With `False` there is
             none, and whoever reaches the port may join.
         tls: A server's context on the leader, a client's on workers, or both as a pair.
-        bind: Where the leader listens, when that differs from `addr`.
+        bind: Where the leader listens, if that differs from `addr`. Without a port, it takes that
+            of `addr`.
         on_event: A plain function that is given each `Event`. Its exception counts as the body's.
         attempt: How often this rank has re-formed, 0 by default. See `Replica.attempt`.
         restarts: How many of those times count against a limit of yours. Leave it out if this
             process does not know. See `Replica.restarts`.
-        previous: This process's last replica, so that the survivors keep their automatic ranks.
+        previous: This process's last replica, of the same size, so that survivors keep their ranks.
             After `give_notice()` on it, an automatic process is last in line for a seat instead.
         preferred_rank: With `"auto"`, the rank to take if nobody has a better claim to it.
         seat_timeout: Seconds for which a seat waits for its last holder, before a spare may
-            take it. Defaults to half of `timeout`, and at most 60.
+            take it. Defaults to half of `timeout`, and at most 60. Only the leader's value counts.
         restart_timeout: Seconds for which a spare dials, after a failure. Defaults to `timeout`.
 
     Raises:

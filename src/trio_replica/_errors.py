@@ -47,7 +47,9 @@ class AssemblyTimeout(ReplicaError, trio.TooSlowError):
 
     Attributes:
         missing: The ranks that did not come, sorted. It is empty if the last one came just as the
-            deadline passed. With automatic ranks, only its length means anything.
+            deadline passed. With automatic ranks, only its length means anything. A worker that
+            joined, and gave up at an earlier deadline of its own, is listed only if all the
+            others came.
         nnodes: How many ranks were expected, the leader included.
         notes: What the leader saw that may explain it, such as the latest refusals and drops.
             They are as the leader sent them, so pass each through `printable` to show it.
@@ -71,7 +73,8 @@ class LeaderUnreachable(AssemblyTimeout):
     """Raised on entering a worker's block, if `timeout` passes before a leader has let it in.
 
     `query_status` and `ask_leader` raise it too, if their one try fails. Check that rank 0 is
-    running, and that `addr` reaches it from this host.
+    running, and that `addr` reaches it from this host. A process that comes after the job has
+    ended raises this too, since it cannot tell a leader that has gone from one yet to start.
 
     No leader has said who else is there, so `missing` is `(0,)`, `nnodes` is 0 and `notes` is
     empty.

@@ -9,13 +9,17 @@ from ._util.address import Address
 class LossReason(StrEnum):
     """Why a rank was lost. Each member equals its name in lower case.
 
+    When the network between two ranks fails, a timeout cannot tell which end is at fault. If a
+    worker stops hearing a leader that still hears it, rank 0 is blamed, and the detail says "as
+    the worker in seat N saw it".
+
     Attributes:
         DISCONNECTED: Its connection ended without a goodbye, as after a kill or a crash.
         SILENT: Nothing came from it for the silence timeout. It is frozen or cut off, or it
             blocked its event loop.
         RAISED: Its body raised, or it called `fail()`.
         CANCELLED: Its block was cancelled, or it called a collective after a cancelled one.
-        LEFT: Its body ended while another rank was still working.
+        LEFT: Its body ended without `finish()` while another rank was still working.
         PROTOCOL: It sent something that it may not, or this release does not know the reason.
     """
 
@@ -50,7 +54,7 @@ class RefusalReason(StrEnum):
     """Why a worker was turned away. Each member equals its name in lower case.
 
     Attributes:
-        VERSION: The two releases share no version of the protocol.
+        VERSION: The two releases share no version of the protocol. Upgrade the older one.
         SECRET, TLS: That is missing on one side, or wrong.
         NAME: The worker belongs to a job of another name.
         NNODES: The two disagree on the size of the replica.
@@ -94,12 +98,21 @@ class Event:
     """The base of all that `on_event` is given. Events are frozen dataclasses.
 
     More may be added, so ignore those that you do not know. Text in an event may be as a peer sent
-    it, so show it through `printable`.
+    it, so show it through `printable`. For example::
 
         def on_event(event):
             match event:
                 case Waiting(missing=missing):
                     print("waiting for", format_ranks(missing))
+
+    Events are also written to the logger `trio_replica`. Its records about the replica have the
+    attributes `event`, `rank` (`None` until there is one) and `nnodes`. Where they apply, they also
+    have `addr`, `peer_rank`, `peer_host`, `peer_pid`, `reason`, `joined`, `missing`, `replica_id`,
+    `attempt`, `kind` and `detail`. If your record factory sets one of these, your value is kept.
+
+    Connections from other programs are logged at `DEBUG`. Records that a stranger can cause at
+    will are limited to ten of each kind a minute, and the tenth has `last_of_burst`. If a record
+    factory, a filter or a handler raises an `Exception`, only that record is lost.
     """
 
     __slots__ = ()
@@ -119,7 +132,7 @@ class Listening(Event):
 
     @property
     def addr(self) -> str:
-        """`host` and `port` as one address, such as `"10.0.0.1:29600"`."""
+        """The host and the port as one address, in the form that `open_replica` takes."""
         return str(Address(self.host, self.port))
 
 

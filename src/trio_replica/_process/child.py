@@ -54,6 +54,8 @@ async def open_child(
 ) -> AsyncIterator["Child"]:
     """Run a program for the length of a block, and leave none of its processes behind.
 
+    For example::
+
         async with open_child(["vllm", "serve", "my-model"], grace=30) as child:
             print("the engine exited with", await child.wait())
 
@@ -61,11 +63,26 @@ async def open_child(
     may take `grace` to end. The processes also go if this one is killed. The child's exit does not
     end the block, and an exception from the body comes out as it is, in no group.
 
-    The child has a process group of its own and no terminal, so Ctrl-C does not reach it.
+    The child has a process group of its own and no terminal, so Ctrl-C does not reach it, and it
+    cannot prompt on `/dev/tty`. While the block is being left, Ctrl-C waits until the processes
+    are gone. A second one kills them at once, if the block is in trio's main task.
+
+    A child that logs as it stops does not block on a pipe that nobody reads. The last MiB of
+    unread output is kept, and can be read after the block too.
+
+    The child's parent is a guardian process, so this one needs no signal handler and adopts no
+    orphans, and trio may run on any thread. On Linux each descendant carries a mark, by which it
+    is found if the guardian dies. That is a huge value for the limit on file locks (`ulimit -x`),
+    which Linux does not enforce. If that limit has a hard ceiling, only the process group is found
+    then. Without a `/proc` of this pid namespace, only the group is ever stopped.
+
+    In a simulation, `sim.program` supplies the program. Do not run a real child under an
+    autojumping clock, where `grace` would pass at once.
 
     Args:
         command: The program and its arguments. No shell is involved.
-        env, cwd, stdin, stdout, stderr, pass_fds: As for `subprocess.Popen`.
+        env, cwd, stdin, stdout, stderr, pass_fds: As for `subprocess.Popen`. So `env` is the
+            child's whole environment.
         ignore_signals: Signals that the child starts out ignoring, as `nohup` does for SIGHUP.
         grace: Seconds between SIGTERM and SIGKILL. 0 and `math.inf` are allowed.
 
@@ -163,7 +180,7 @@ class Child:
     def lost_guardian(self) -> bool:
         """Whether somebody killed the guardian, which is the process that watches over the child.
 
-        The child and its descendants are then killed too.
+        The child and its descendants are then killed too, and `wait` gives -9.
         """
         return self._tree.lost_guardian
 

@@ -130,7 +130,17 @@ class Channel:
             async for message in replica.channel("steps"):
                 print(message.sender, message.value)
 
-    This is for control traffic. All of it passes through the leader.
+    This is for control traffic. All of it passes through the leader, and a connection carries
+    about 24 KiB for each round trip.
+
+    An addressee has room for 256 KiB of unread messages from each sender on each channel, and each
+    message counts for its size plus 128 bytes. Above 64 ranks the room shrinks, down to 16 KiB from
+    1,024 ranks on. While any is left, a message of any size is sent. If two ranks fill each other's
+    room before either reads, both wait for ever, so read in a separate task.
+
+    A message that is sent while this rank waits in `Replica.finish` is dropped if the replica
+    finishes before it reaches the leader. A block that ends without `finish` first writes out what
+    it has sent.
     """
 
     def __init__(self, session: Session, outbox: Outbox, name: str) -> None:
@@ -150,12 +160,13 @@ class Channel:
     async def send(self, value: object, *, to: int | Iterable[int] | None = None) -> None:
         """Wait until every addressee has room, and then send `value` to them all.
 
-        An addressee that does not read makes this wait, and holds up no other channel. If this is
-        cancelled, it has sent nothing to anybody.
+        An addressee that does not read makes this wait, and holds up no other channel. Sends go
+        first come, first served, so one that waits for one of several addressees also keeps later
+        sends on this channel from the others. If this is cancelled, it has sent nothing to anybody.
 
         Args:
-            value: JSON, up to 1 MiB.
-            to: A rank, several ranks, or `None` for all the others.
+            value: JSON of up to 1 MiB, under the same rules as for `Replica.all_gather`.
+            to: A rank, which may be this one, several ranks, or `None` for all the others.
 
         Raises:
             TypeError, ValueError: `value` or `to` is wrong. Nothing was sent.
@@ -190,6 +201,8 @@ class Channel:
 
         Raises:
             trio.EndOfChannel: The replica has finished, and everything has been read.
+            ReplicaError: A worker that does not use this library sent a value that cannot be read.
+                That message is dropped.
             RankLost, trio.ClosedResourceError: As for `send`.
         """
         session, rules, name = self._session, self._session.rules, self._name

@@ -51,6 +51,8 @@ class Replica:
     ones in the same order, one at a time. `barrier` says what they all raise. For messages between
     particular ranks, at any time, there is `channel`.
 
+    A `reason` or `detail` that you give is cut at 4,096 characters.
+
     The properties can still be read after the block.
     """
 
@@ -96,7 +98,7 @@ class Replica:
 
     @property
     def id(self) -> str:
-        """The same on every rank, and new for each assembly."""
+        """The same on every rank, and new for each assembly. No message passes between two."""
         return self._assembled.id
 
     @property
@@ -197,7 +199,8 @@ class Replica:
 
         This returns when the replica has finished. Only the leader is ever asked, one question at
         a time. An answer is JSON, up to 1 MiB. The handler's `Exception` is logged and told to the
-        asker, and ends nothing. The handler is cancelled once nobody waits for its answer.
+        asker, and ends nothing. The handler is cancelled when the asker leaves, or 30 s after the
+        question came.
 
         Raises:
             trio.BusyResourceError: Another task is already answering.
@@ -222,7 +225,8 @@ class Replica:
         """Return when every rank has called this.
 
         A call cannot be taken back. If it is cancelled, the other ranks still count it, so this
-        rank's next collective ends the replica. The same goes for every collective.
+        rank's next collective ends the replica. The same goes for every collective. One whose
+        result arrives before the verdict does returns as usual.
 
         Raises:
             CollectiveMismatch: Every rank has called a collective, but not all the same one. Every
@@ -250,7 +254,8 @@ class Replica:
     async def all_gather(self, value: object) -> list[Any]:
         """Return a copy of every rank's `value`, in order of rank.
 
-        This raises what `barrier` does, and these as well.
+        The leader sends the whole result to every rank, which limits this to a few thousand ranks.
+        It raises what `barrier` does, and these as well.
 
         Raises:
             TypeError, ValueError: `value` is not finite JSON with string keys, is nested over 64
@@ -265,7 +270,8 @@ class Replica:
         """Say that this rank's work is done, and wait until every rank's is.
 
         The replica has then ended well, and nothing cancels the rest of the block. The last rank
-        to be done may just leave its block instead. This raises what `barrier` does.
+        to be done may just leave its block instead. On the leader, this returns once every
+        channel's messages have been passed on. It raises what `barrier` does.
         """
         await self._collective(_FINISH)
         # After this the body may block the loop, so the leader must have nothing left to relay.
@@ -329,7 +335,9 @@ class Replica:
             async with replica.allow_silence(600):
                 model = load_model()  # No await for minutes.
 
-        While the leader blocks, no worker can hear of another's loss.
+        The others notice its death at once, and its host's within about the silence timeout. This
+        rank learns of a loss only when it wakes. While the leader blocks, no worker can hear of
+        another's loss.
         """
         session, rules, silence = self._session, self._rules, self._services.silence
         until = trio.current_time() + min(check_seconds("seconds", seconds), limits.MAX_SECONDS)
@@ -385,11 +393,20 @@ class Replica:
     def give_notice(self) -> None:
         """Say that this rank will not come back, as when its machine is about to be taken away.
 
-        The replica goes on. When a loss ends it, a spare may take this seat at once, and
-        `run_replica` spends no restart.
+        The replica goes on. When a loss ends it, `RankLost.leaving` lists this rank, a spare may
+        take its seat at once, and `run_replica` spends no restart. Notice has no such effect if
+        the replica has already ended, or if this rank leads and is then killed.
 
-        If this process does come back, with `rank="auto"` and this replica as `previous`, it is
-        last in line. It never leads, and gets only a seat that is still empty after `seat_timeout`.
+        A process can also give its seat to a spare, and stay as the last spare itself. After the
+        `RankLost`, call `run_replica` or `open_replica` again, with `rank="auto"` and this replica
+        as `previous`, even if the rank was fixed. Until it has held a seat again, the process is
+        then last in line:
+
+        - Its old rank and its `preferred_rank` count for nothing.
+        - It gets only a seat that is still empty after `seat_timeout`, or shortly before it, the
+          leader or a survivor would give up. Of two such processes, one that has been a spare
+          since its notice goes first.
+        - It never leads. If it was rank 0, the replica needs another process at that address.
         """
         self._session.read_waiting()
         self._services.notices.give_notice(self._rules, now(self._session))
@@ -399,8 +416,13 @@ class Replica:
     def shutdown(self, reason: str = "") -> None:
         """Cut every rank's block short, on purpose and with no exception.
 
-        The blocks still raise `RankLost` if the leader heard of a loss first, and so does this one
-        if the leader does not answer. Do not call this in `finally`, where it would hide a crash.
+        The blocks still raise `RankLost` if the leader heard of a loss first. Do not call this in
+        `finally`, where it would hide a crash.
+
+        Only the leader can tell the other ranks. So a worker's block raises `RankLost` against
+        rank 0 if the leader has not answered within 0.75 s of the body's end. If the leader is
+        inside `allow_silence`, the block waits until it wakes or overruns its time. To wait less,
+        put a cancel scope around the block.
         """
         self._leave(wire.Leave(EndingKind.SHUTDOWN, _as_detail("reason", reason)))
 
@@ -411,7 +433,7 @@ class Replica:
         Every body is cancelled, and every block raises `RankLost`, unless another cause came first.
 
         Args:
-            detail: What went wrong. It is cut at 4,096 characters.
+            detail: What went wrong.
             data: JSON of up to 64 KiB, which becomes `RankLost.data`.
             final: Whether no restart can help. Under `run_replica` every rank then raises this
                 failure, even if the replica had already ended for another cause.

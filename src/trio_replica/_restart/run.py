@@ -69,27 +69,44 @@ async def run_replica(
         await run_replica(train, max_restarts=3)
 
     After a loss, or an `Exception` from any rank's body, every rank pauses and re-forms. The pause
-    is 0.1 s at first, and doubles up to 5 s. No body starts until every rank's last one has
-    unwound. A process that replaces a lost one learns from the others how many restarts are left.
+    is 0.1 s at first, and doubles up to 5 s. It counts from the failure, so cleanup is part of it.
+    No body starts until every rank's last one has unwound. A process that replaces a lost one, the
+    leader included, learns from the others how many restarts are spent. A leader on port 0 keeps
+    the port that it got, but the port is closed during the pause.
 
     No rank restarts after `finish()`, `shutdown()`, `request_stop()` or `fail(..., final=True)`. A
     rank that is cancelled, or that gave notice, leaves, and the others wait for its replacement.
+
+    A stop or a final failure may come too late for the verdict. Each rank is then told when it
+    comes back to re-form, and raises its last error, or returns `None` if it has none. This rank
+    and the leader stay for up to 30 s to tell them, but do not wait for a rank that was lost. A
+    worker gives up on its leader after 3 s if that host answers no dial, and after the silence
+    timeout if the leader gave no verdict. A rank that is not told waits out its `timeout`.
+
+    A leader that gives up stays for up to 2 s to tell its spares. They raise the last `RankLost`,
+    or `JoinRefused` with the reason `stopped` if they missed the failure. A spare that no leader
+    tells raises at its deadline. That is the `RankLost` if it was final, or if `max_restarts` is 0
+    and no rank gave notice. Otherwise it is `LeaderUnreachable`.
 
     Args:
         body: This rank's work. When it returns, `finish()` is called if the replica still runs.
         addr: The leader, as for `open_replica`.
         max_restarts: How often to re-form. It must be equal on every rank.
-        stable_after: An attempt that lasts this many seconds restores all the restarts. Or a
-            function that says whether the attempt that has just failed does so.
+        stable_after: An attempt that lasts this many seconds, from assembly to its failure,
+            restores all the restarts. Or a plain function with no arguments, which says whether
+            the attempt that has just failed does so. Each rank decides by its own clock or
+            function. If they disagree, some may give up while the others wait out their `timeout`.
         stop: Setting it calls `request_stop()`. Between attempts it ends only this call.
         previous, options: The other arguments of `open_replica`. `restart_timeout` is also the
             seconds for each assembly after the first, and `on_event` is also given `Restarting`.
+            If it raises then, so does this call. `previous` and `attempt` are for the first block.
 
     Returns:
         What `body` returned. `None` if `shutdown()` cut it short, or if a stop came before it ran.
 
     Raises:
-        AssemblyTimeout, BindError, JoinRefused, ChildStuck: These are never retried.
+        AssemblyTimeout, BindError, JoinRefused, ChildStuck: These are never retried, and nor
+            is a group that holds a `ChildStuck`.
         NotNeeded: This process was a spare, and the replica ended well without it.
         Exception: The last attempt's `RankLost`, or this rank's own exception, once the restarts
             are spent or the ending is final.
