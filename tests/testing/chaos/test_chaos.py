@@ -147,6 +147,13 @@ def test_no_sigterm_unless_it_is_named():
     assert kinds == set(USUAL_KINDS) - {"kill_child"}  # These nodes have no children.
 
 
+def test_one_plan_in_eight_at_least_ends_with_a_childs_death():
+    """Only then does a launcher that ignores its child stay broken until the test looks."""
+    plans = [Dice(seed, 3, 0, 10, 0.001).plan(USUAL_KINDS, 600, 300) for seed in range(400)]
+    lasts = [max(plan.faults, key=lambda fault: fault.at + fault.delay) for plan in plans]
+    assert sum(last.kind == "kill_child" and last.cue is None for last in lasts) >= 50
+
+
 def test_one_node_is_enough():
     assert any(run_chaos(seed, nnodes=1)[0].faults for seed in range(3))
 

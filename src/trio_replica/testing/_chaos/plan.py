@@ -5,9 +5,9 @@ where a second fault lands while the first is being dealt with. So faults come i
 of a burst comes at a time, and each of the others either crosses an earlier one within a few
 latencies, or waits for a cue, such as the verdict or the next assembly.
 
-Chance alone seldom draws three stories that launchers often get wrong, so some bursts tell those:
-a second fault during a restart, a node that returns under another rank, and a fault that outlasts
-any cleanup.
+Chance alone seldom draws four stories that launchers often get wrong, so some bursts tell those:
+a second fault during a restart, a node that returns under another rank, a fault that outlasts any
+cleanup, and a child that dies while all else is well.
 
 No fault refers to another, and nothing is drawn during the run. So a plan with one fault removed
 has all the others as they were, which is what shrinking needs.
@@ -128,6 +128,10 @@ class Dice:
                 faults += self._during_a_restart(losing, kinds, at)
             else:
                 faults += self._burst(some_kinds, at)
+        if "kill_child" in kinds and chance.random() < 0.25:
+            # In a burst there is seldom a child to kill, and the next restart would hide its death.
+            at = chance.uniform(0.9, 1) * seconds
+            faults.append(self._fault(["kill_child"], at, cue=None, delay=0))
         return Plan(starts, tuple(faults), delays)
 
     def _outlasting(self, losing: list[FaultKind], seconds: float, outlast: float) -> Fault:
