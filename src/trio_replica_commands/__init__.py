@@ -4,6 +4,9 @@ They stand on the library's public names alone, as any other program would. This
 the library is imported, which takes a noticeable time. Meanwhile Ctrl-C would print a traceback,
 any other signal would kill the command with no word, and the kernel would drop every signal to a
 container's process 1. So it imports little, and holds signals back until a command is ready.
+
+That cannot cover the few hundredths of a second in which Python itself starts. And under
+`python -m trio_replica` the library is imported before this file, so most of the loading is bare.
 """
 
 import importlib

@@ -53,15 +53,25 @@ class CommandOptions:
     )
     module: bool = switch("COMMAND is a Python module.", aliases=["-m"])
     no_python: bool = switch("Run COMMAND itself, even if it ends in .py.")
-    run_path: bool = switch("COMMAND is a Python script, whatever its name.")
+    run_path: bool = switch(
+        "COMMAND is a Python script, whatever its name. This wins over -m and --no-python."
+    )
     leader_args: tuple[str, ...] = flag(
-        (), _split_words, "ARGS", "Added to COMMAND on the leader.", repeated=True
+        (),
+        _split_words,
+        "ARGS",
+        "Added to COMMAND on the leader, split into words as by a shell. It may be repeated.",
+        repeated=True,
     )
     worker_args: tuple[str, ...] = flag(
-        (), _split_words, "ARGS", "Added to the workers' command.", repeated=True
+        (), _split_words, "ARGS", "Added to the workers' command, in the same way.", repeated=True
     )
     worker_command: tuple[str, ...] = flag(
-        (), _parse_worker_command, "'CMD ...'", "Workers run this in place of COMMAND."
+        (),
+        _parse_worker_command,
+        "'CMD ...'",
+        "Workers run this in place of COMMAND. It is split into words, but no shell runs it. A .py "
+        "file runs under Python.",
     )
     role: str = flag(DEFAULT_ROLE, str, "NAME", "The children's ROLE_NAME. Prefixes show it.")
     virtual_local_rank: bool = switch("Show each child one GPU, as number 0.")
@@ -69,7 +79,8 @@ class CommandOptions:
         None,
         one_of("node", "socket", "exclusive", "core-complex"),
         "MODE",
-        "Keep each child on CPUs near its GPU.",
+        "Keep each child on the CPUs that PyTorch 2.13 or 2.14 finds near its GPU: node, socket, "
+        "exclusive or core-complex. It needs taskset.",
     )
 
     def __post_init__(self) -> None:

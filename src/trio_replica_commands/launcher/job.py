@@ -50,7 +50,11 @@ def _parse_config(pairs: list[str]) -> dict[str, str]:
 @dataclass(frozen=True, kw_only=True)
 class ConfigOptions:
     config: dict[str, str] | None = flag(
-        None, _parse_config, "KEY=VALUE", "Refuse nodes where this differs.", repeated=True
+        None,
+        _parse_config,
+        "KEY=VALUE",
+        "Refuse nodes where this differs. It may be repeated.",
+        repeated=True,
     )
 
 

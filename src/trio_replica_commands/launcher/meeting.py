@@ -88,19 +88,22 @@ class AddressOptions:
         None,
         whole_number(0, MAX_PORT),
         "PORT",
-        "The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says.",
+        "The children's MASTER_PORT. The rendezvous is 100 above, unless --addr says. With no "
+        "port here or in $MASTER_PORT, c10d takes 29400. Other jobs take 29500 if it is free and "
+        "they meet on 29600, or else a free port for each attempt.",
     )
     rdzv_endpoint: Address | None = flag(
         None,
         lambda text: Address.parse(text, default_port=_NO_PORT),
         "HOST[:PORT]",
-        "Both of the above in one.",
+        "Both of the above in one, and it wins over them. Port 0 means a single node.",
     )
     rdzv_backend: str | None = flag(
         None,
         _parse_backend,
         "static|c10d",
-        "With c10d, ranks are automatic and further nodes are spares.",
+        "With c10d, ranks are automatic and further nodes are spares. With static, a node that "
+        "has no rank asks for rank 0, and takes a free one if another leads.",
     )
 
     @property
@@ -171,10 +174,19 @@ class MeetingOptions(AddressOptions):
         None, _parse_address, "HOST:PORT", "Where the leader listens, if not at --addr."
     )
     rdzv_conf: dict[str, float] | None = flag(
-        None, parse_rdzv_conf, "KEY=VALUE,...", "timeout, join_timeout and is_host."
+        None,
+        parse_rdzv_conf,
+        "KEY=VALUE,...",
+        "timeout and join_timeout set --timeout, unless that is given; of the two, c10d prefers "
+        "join_timeout and static prefers timeout. Under c10d, is_host says whether a node with no "
+        "rank above 0 asks to lead.",
     )
     local_addr: str | None = flag(
-        None, network.parse_host, "HOST", "Under c10d, MASTER_ADDR if this node leads."
+        None,
+        network.parse_host,
+        "HOST",
+        "Under c10d or on a single node, the leader's value is every child's MASTER_ADDR, as an IP "
+        "address. A name must resolve within 20 s. Other hosts ignore a loopback address.",
     )
 
     @property

@@ -50,13 +50,23 @@ that ends in .py runs under Python, and torchrun's flags work. To try it here:
 _PLACEHOLDERS = """\
 No shell is involved, but these are replaced in COMMAND: {node_rank}, {nnodes},
 {master_addr}, {master_port}, {master_endpoint}, {node_addr}, {node_addrs} and
-{worker_endpoints}. torchrun's flags may be abbreviated, and have PET_ variables."""
+{worker_endpoints}. So are torchrun's ${local_rank} and $local_rank, except in a
+script that sets that variable. Other braces, ${nnodes} and $$ stay as typed.
+
+Options end at the first word of COMMAND. They may be spelled with underscores, and
+an empty value is unset. torchrun's flags may be abbreviated, and have PET_
+variables, in which a switch is 1 or 0. A flag wins over its variable."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionOptions:
     print_completion: str | None = flag(
-        None, str, "SHELL", "Print a completion script for bash, zsh or tcsh. It needs shtab."
+        None,
+        str,
+        "SHELL",
+        "Print a completion script for bash, zsh or tcsh. It needs shtab. Give the script to eval, "
+        "in zsh after compinit. tcsh must source it from a file, and completes COMMAND only "
+        "directly after run.",
     )
 
 

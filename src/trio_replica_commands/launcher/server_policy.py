@@ -30,7 +30,11 @@ _PREEMPTED, _DRAINED = "preempted", "drained"  # channels
 class ServingOptions:
     serve: bool = switch("COMMAND should never exit, and a signal drains it.")
     drain_delay: float = flag(
-        0, seconds_or_zero, "SECONDS", "Time to keep serving after /readyz turns 503."
+        0,
+        seconds_or_zero,
+        "SECONDS",
+        "Time to keep serving after /readyz turns 503. A child that ends in it has failed. It is "
+        "skipped if the replica has never been ready.",
     )
     drain_timeout: float = flag(
         60, seconds_or_inf, "SECONDS", "Time for the leader's child to finish, after that."

@@ -45,13 +45,15 @@ class StoppingOptions:
         30,  # As in torchrun. A checkpoint takes a while, and vLLM's workers take 15 s to exit.
         seconds_or_zero,
         "SECONDS",
-        "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout.",
+        "Time between SIGTERM and SIGKILL. torchrun calls it --shutdown-timeout. If a child is "
+        "still a shell a second after SIGTERM, its whole process group gets that too.",
     )
     signals_to_handle: frozenset[int] = flag(
         frozenset([signal.SIGQUIT]),
         _parse_signals,
         "NAME,...",
-        "The signals that end the job, as SIGTERM and SIGINT always do. [default: SIGQUIT]",
+        "The signals that end the job, as SIGTERM and SIGINT always do. SIGINT and SIGQUIT go to "
+        "each child's whole process group. [default: SIGQUIT]",
     )
 
     def ends_the_job(self, number: int) -> bool:

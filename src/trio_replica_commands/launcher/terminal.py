@@ -1,4 +1,8 @@
-"""Job control: Ctrl-Z, `fg` and the window's size, passed from our terminal to the children."""
+"""Job control: Ctrl-Z, `fg` and the window's size, passed from our terminal to the children.
+
+A terminal sends Ctrl-C to the same processes that it lets read /dev/tty. The launcher must get
+Ctrl-C first, to order a drain and rule out a restart, so the children have no controlling terminal.
+"""
 
 import logging
 import os

@@ -124,33 +124,55 @@ class ReadinessOptions:
         "Ask this URL. A 2xx means ready, and later failures end the replica.",
     )
     probe_body: bytes | None = flag(
-        None, _parse_body, "JSON|@FILE", "POST this to the URL, to make it do work."
+        None,
+        _parse_body,
+        "JSON|@FILE",
+        "POST this to the URL, to make it do work. It passes once the whole answer has come. A "
+        "FILE is read once, and holds up to 1 MiB of UTF-8.",
     )
     probe_header: dict[str, str] | None = flag(
         None,
         _parse_headers,
         "'NAME: VALUE'|@FILE",
-        "Sent with the probe, and never logged. ${NAME} in it is read from the environment.",
+        "Sent with the probe, and never logged. It may be repeated, and a FILE has one on each "
+        "line. ${NAME} in it, or a word that is $NAME, is read from the environment. With any "
+        "header but Host and Content-Type, only an answer's status is logged.",
         repeated=True,
     )
     probe_ca: str | None = flag(
-        None, existing_file, "FILE", "Trust this certificate authority for an https:// URL."
+        None,
+        existing_file,
+        "FILE",
+        "For an https:// URL, trust these PEM certificates in place of the system's: an "
+        "authority's, or the engine's own.",
     )
     probe_command: str | None = flag(
-        None, str, "COMMAND", "A shell command to use in place of a URL. Exit code 0 passes."
+        None,
+        str,
+        "COMMAND",
+        "/bin/sh runs this in place of a URL, with the children's variables. Exit code 0 passes. "
+        "The log has its last line of output, but never its text.",
     )
     probe_any_server: bool = switch(
         "Believe a pass even from a server that was there before our child."
     )
-    probe_on: str = flag("leader", one_of("leader", "all"), "leader|all", "Which nodes probe.")
-    probe_interval: float = flag(5, seconds, "SECONDS", "Time between probes.")
-    probe_timeout: float = flag(5, seconds, "SECONDS", "Time for one answer.")
+    probe_on: str = flag(
+        "leader", one_of("leader", "all"), "leader|all", "Which nodes probe. [default: leader]"
+    )
+    probe_interval: float = flag(
+        5, seconds, "SECONDS", "Time between probes. Until the first pass, it is a second at most."
+    )
+    probe_timeout: float = flag(
+        5, seconds, "SECONDS", "Time for one answer. A slower command is killed."
+    )
     probe_failures: int = flag(3, whole_number(1), "N", "Failures in a row that end the replica.")
     worker_port: str | None = flag(
         None,
         parse_worker_port,
         "PORT",
-        "Workers start first. The leader's child starts once this port accepts on them all.",
+        "Workers start first. The leader's child starts once this port accepts on them all. Each "
+        "has --startup-timeout to listen at {node_addr}, and the leader then has 30 s to reach it. "
+        "PORT may hold {node_rank}, {nnodes}, {master_port} and ${local_rank}.",
     )
 
     def __post_init__(self) -> None:
