@@ -1,8 +1,35 @@
 """The lines of docs/launcher/serving.md around a real vLLM on two hosts.
 
-That page says how to run this.
+Each line is taken through a prompt and the page's four faults. This needs root, and is skipped
+without the two variables, as it is in CI. With the lines side by side, it takes about 7 minutes::
 
-Set VLLM to the `vllm` program of a build for the CPU, and MODEL to a small model's folder.
+    VLLM=/path/to/bin/vllm MODEL=/path/to/SmolLM2-135M-Instruct \\
+      pytest --cluster -n 2 tests/cluster/test_vllm.py
+
+VLLM is the `vllm` program of a build for the CPU, and `FOR_THE_CPU` is added to each line. The
+namespaces have no route out, so download the model first. For the deadlock, a `sitecustomize` makes
+the model's next step take one lock twice.
+
+For the page's column "vLLM alone", each fault came during a stream, and vLLM was then watched for
+60 s. While the page's times were taken, the machine's two cores ran a second replica too.
+
+vLLM's own build for x86 CPUs fetches triton-cpu from GitHub. Ours, of 0.36.0, was put together from
+PyPI's files alone. It has PyTorch 2.13 for the CPU, numba, vLLM's `requirements/common.txt` less
+Triton, and vLLM's wheel without its dependencies. Two lines of `vllm/platforms/cpu.py` were
+changed, so that x86 gets the model runner that other CPUs use without Triton. That runner's kernels
+were compiled from `csrc/cpu` in the source distribution, with `-mavx2 -DVLLM_STANDALONE_CPU_MRV2
+-DVLLM_NUMA_DISABLED`, for a head size of 64 and without oneDNN. The code that starts, watches and
+stops vLLM's processes is unchanged.
+
+The data-parallel line has a `--drain-delay`, since on SIGTERM a vLLM API server waits for the
+engines that it started itself, and not for its requests. In 0.36, with no delay, every node exits
+with 0 in each of these cases:
+
+- By default there is one API server for each engine. Their parent started the engines, so they wait
+  for nothing, and every stream ends with an error at once.
+- With `--api-server-count 1`, the server waits only for the leader's own engines. A stream on
+  another node's engine ends with an error once those have exited.
+- With `VLLM_USE_RUST_FRONTEND=1`, which vLLM calls experimental, such a stream finishes.
 """
 
 import json
