@@ -1,6 +1,7 @@
 """A FastAPI server that stops serving as soon as any of its workers is lost.
 
 Run `python fastapi_server.py PORT` on every node. Rank 0 serves, and the others answer it.
+A loss ends the lifespan, and the requests in flight get `RankLost`, which becomes a 503.
 """
 
 import asyncio

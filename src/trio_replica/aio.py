@@ -1,5 +1,10 @@
 """`open_replica` for asyncio. trio runs on a thread of its own, and a loss cancels the task.
 
+Every call crosses to trio's thread and back, so that it returns only once it has taken effect.
+A small message therefore costs about four times the CPU that it does under trio, as measured by
+`python -m tests.programs.benchmarks channels`. To send many small values, put several in one
+message. Errors keep their types, including `trio.EndOfChannel` and `trio.ClosedResourceError`.
+
 asyncio's cancellation differs from trio's in two ways that shape this file. It strikes once, so
 a call that is made afterwards has to raise the loss by itself. And it strikes even a task whose
 result is ready, so care is needed not to lose that result.
@@ -68,13 +73,15 @@ def open_replica(
 
     A loss cancels the task that entered the block, once, and the block raises `RankLost`. After a
     `shutdown` it raises nothing. Do not swallow that `CancelledError`: a body that goes on to wait
-    for something other than the replica is not cancelled again.
+    for something other than the replica is not cancelled again. The cancellation comes about 10 ms
+    after the loss, so that a result which came first can pass through `gather` or a `TaskGroup`.
 
     If another rank leaves its block without `finish`, this body has a second to leave too. That
     rank counts as lost if the body stays longer, or if any task is in a call or makes one.
 
     If the task is cancelled from outside, the other ranks are told so. The cancellation then comes
-    out of the block, even if it crossed a loss.
+    out of the block, even if it crossed a loss. `asyncio.run` treats Ctrl-C this way. A spare waits
+    in the `async with` statement, and cancelling that wait harms no other node.
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused: The body never ran.

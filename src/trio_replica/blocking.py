@@ -4,7 +4,13 @@ Nothing can cancel a thread. So after a loss the body is asked to stop: its pend
 raises, and `on_loss` is called. If it is stuck where neither reaches it, the process is ended.
 
 trio runs on a thread of its own. The user's callbacks run on a second one, so they may take
-their time and may call the replica.
+their time and may call the replica. They run in order, and the end of the block waits for them for
+30 s, or for `exit_after` if that is longer.
+
+Every call crosses to trio's thread and back, so that it returns only once it has taken effect.
+That costs CPU, so to send many small values, put several in one message. Errors keep their types,
+including `trio.EndOfChannel` and `trio.ClosedResourceError`. A forked child, such as a `DataLoader`
+worker, does not disturb the replica.
 """
 
 import contextlib
@@ -65,6 +71,18 @@ def open_replica(
     If another rank leaves its block without `finish`, this body has a second to leave too. If it
     does, and makes no further call, `on_loss` is not called and the block raises nothing.
 
+    To restart in a loop, decide by `replica.loss`, and not by the type of the exception. An error
+    from gloo or NCCL often comes out in place of `RankLost`, and names only a neighbour that hung
+    up. It can even reach the leader before the news of that neighbour's death. This rank is then
+    blamed, and the dead rank's automatic seat is held for `seat_timeout`. So pause for a second
+    before you let such an error leave the block.
+
+    Pass `previous=replica` and `attempt=replica.attempt + 1` to the next block. A spare waits in
+    the `with` statement, where Ctrl-C harms no other node.
+
+    Nothing here can run while the body is stuck with the GIL held. The other ranks see it go
+    silent. To end that process too, run it under `trio-replica run`.
+
     Args:
         addr, options: See `trio_replica.open_replica`. `on_event` runs on the thread of `on_loss`.
         previous: This process's last `Replica` of this module, so that survivors keep their ranks.
@@ -73,7 +91,7 @@ def open_replica(
             may call the replica. If it raises, that is logged.
         exit_after: If the body is still inside this many seconds after a loss, the cause and
             the threads' stacks are printed, and the process exits with 1. No `finally` or `atexit`
-            code runs. `math.inf` is never.
+            code runs. `math.inf` is never. It does not apply after a shutdown.
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused: The body never ran.
