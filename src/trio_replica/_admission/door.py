@@ -7,6 +7,10 @@ taken from the host that has the most, which is unlikely to be a worker's.
 
 An observer that is being sent a report costs more, up to megabytes, so those are also limited in
 total size.
+
+Each connection without a seat can make us hold a handshake's longest line and one more read, until
+its time is up. That comes to 40 MiB in all while the replica runs, and to 2.5 GiB while 16,384
+seats are empty.
 """
 
 from typing import Protocol

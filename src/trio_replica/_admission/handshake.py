@@ -14,7 +14,12 @@ side first proves that it knows the secret:
 
 The dialler proves itself first. If the leader did, anyone who reached the port would get a proof
 to test guesses against. And nothing about the replica is said before both proofs, so neither a
-stranger nor a false leader learns its name or its configuration.
+stranger nor a false leader learns its name or its configuration. Until then the leader
+tells only its version, that a secret is needed, and what is malformed in the dialler's own line.
+
+The leader waits 5 s for the first line, and `silence_timeout`, but at least 5 s, for each later
+one. A wait starts again while TLS or a long line is arriving, so the whole handshake has a limit
+too: the first wait, plus four of the later ones.
 """
 
 import hmac

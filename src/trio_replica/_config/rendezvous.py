@@ -31,11 +31,26 @@ class Rendezvous:
     Bad settings raise `ValueError`. The fields hold their normal form: `addr` reads `host:port`,
     and a single node is rank 0 of 1.
 
+    An address has one of these forms, each of which may follow `tcp://`:
+
+    - `node0:29600` or `10.0.0.1:29600`. Without a port, it is 29600.
+    - `[fd00::1]:29600` or `[fe80::1%eth0]`. IPv6 is always in brackets.
+    - `:29600`. The leader listens on all interfaces, and a worker dials loopback.
+    - `node0:0`. The leader picks a free port, and reports it in its `Listening` event. A worker
+      cannot dial this.
+    - The empty string, for a single node. With `nnodes` above 1, that is a warning on rank 0 and
+      an error on any other.
+
+    Case and outer spaces do not matter. Names are ASCII, so write an international one in its
+    `xn--` form. IPv4 is four decimal numbers with no leading zeros, because resolvers give `10.1`
+    and `010.0.0.1` surprising meanings.
+
     Attributes:
         addr: The leader's address. `""` means a single node.
         rank: This process's place, from 0 (the leader) to `nnodes - 1`, or `"auto"` to be
             given one at assembly. A replica's own `rendezvous` always has a number.
-        nnodes: How many ranks there are, counting the leader. 1 or less means a single node.
+        nnodes: How many ranks there are, counting the leader, up to 65,536. 1 or less means a
+            single node.
         timeout: Seconds allowed for assembly. Zero or less means 300; `math.inf` means no limit.
     """
 
@@ -112,10 +127,42 @@ class Rendezvous:
 
         Each setting comes from its argument, else from `TRIO_REPLICA_ADDR`, `TRIO_REPLICA_RANK` or
         `TRIO_REPLICA_NNODES`, else from the scheduler's variables. With none at all, it is a single
-        node. `timeout` comes only from its argument.
+        node. `timeout` comes only from its argument. For example::
 
             if Rendezvous.from_env().is_leader:
                 download_the_weights()
+
+        An empty variable is unset. No service is asked, and the only file read is PBS's list of
+        nodes. The logger `trio_replica` says at `INFO` which source gave what. An `nnodes` of 1
+        sets aside the scheduler's rank. Where adding 100 to `MASTER_PORT` would leave no room,
+        100 is taken off instead.
+
+        Only the innermost scheduler is read, so torchrun's variables win over Slurm's. A block
+        also takes its default `name` from there:
+
+        - torchrun: the name is `TORCHELASTIC_RUN_ID`, unless that is `none`. `RANK` without
+          `WORLD_SIZE` is ignored.
+        - Open MPI: the name is `PMIX_NAMESPACE`. MPICH gives none. An allocation's first host
+          comes from `SLURM_JOB_NODELIST`, `LSB_MCPU_HOSTS` or `PBS_NODEFILE`, so give the address
+          if your PBS writes that file on one host only. Where Flux or PALS sets `PMI_RANK` and
+          `PMI_SIZE`, it is read as MPICH, but `srun --mpi=pmi2` is read as Slurm.
+        - Slurm: the name is the job's id and the step's. A step that has one task, or fewer than
+          `nnodes`, is named by the job's id alone. So several steps can form one replica, if you
+          give each the address, the size and its rank. To add a spare to a step that fills the
+          replica by itself, give both the same name.
+        - Slurm, where task 0 is not on the first host: a heterogeneous job is led from the first
+          host of its first part. Under `-m arbitrary`, or in a step of several parts within an
+          ordinary allocation, task 0 warns and trades ranks with the first task on the first
+          host. Give the address to keep Slurm's numbers.
+        - Kubeflow: a pod with `PET_NODE_RANK` and no `LOCAL_RANK` is Kubeflow's, even if it has
+          `RANK` and `WORLD_SIZE`. `PET_NNODES` may be `2` or `2:2`, but not an elastic range.
+          `PET_MASTER_PORT` comes before `MASTER_PORT`.
+        - LeaderWorkerSet, SkyPilot and SageMaker: the name is `LWS_LEADER_ADDRESS`,
+          `SKYPILOT_TASK_ID` and `TRAINING_JOB_NAME`.
+        - AWS Batch: the name is `AWS_BATCH_JOB_ID` up to its `#`. The main node is rank 0, and
+          listens on all interfaces. If its index is not 0, node 0 takes that index as its rank.
+        - A JobSet whose Jobs have one pod each can have fixed ranks: set `TRIO_REPLICA_RANK` from
+          the pod's label `jobset.sigs.k8s.io/job-global-index`.
 
         Args:
             environ: By default this process's environment or, in a simulation, the node's.

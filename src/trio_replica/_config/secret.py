@@ -44,6 +44,11 @@ def choose_secret(file: Path | None = None) -> bytes | Literal[False] | None:
     newlines. It is `False` under `TRIO_REPLICA_NO_SECRET=1`. It is `None` if the user has said
     nothing, and then a block goes on to the user's own file.
 
+    `file` may have up to 4,096 bytes, and its mode is not checked. The user's own file is made with
+    mode 0600, by the first rank that needs it: never by a single node, or by one who only asks for
+    a status. If it cannot be made, or others can read it, that is an error, and no other place is
+    tried.
+
     Raises:
         OSError: `file` cannot be read.
         ValueError: The secret is empty, too long or not text, or the two variables are both set.
