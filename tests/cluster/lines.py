@@ -222,7 +222,7 @@ def deploying_forms():
     mpirun = after("mpirun", block_with(DEPLOYING, "mpirun "))
     llama_cpp = only(re.findall(r"^# +(MODEL=.*)", (DEPLOY / "llama-cpp.sh").read_text(), re.M))
     llama_cpp = llama_cpp.replace("llama-cpp.sh", shlex.quote(str(DEPLOY / "llama-cpp.sh")))
-    script = block_with(pages.ROOT / "docs/launcher/deploying.md", "Usage: over-ssh.sh")
+    script = (DEPLOY / "over-ssh.sh").read_text()
     ssh = f'hosts=(node0 node1); {re.search(r"^line=.*", script, re.M)[0]}; exec "${{line[@]}}"'
     first_pod = first_pod_of(load("indexed-job.yaml"))
     return {
@@ -234,7 +234,7 @@ def deploying_forms():
         "llama-cpp.sh": Form(f"env {llama_cpp}", completes_as_llama_cpp),
         "srun": Form(srun, trains, slurm, port=SLURMS_PORT),
         "mpirun": Form(mpirun, trains, open_mpi),
-        "ssh": Form(
+        "over-ssh.sh": Form(
             shlex.join(["bash", "-c", ssh, "bash", "--nproc-per-node", "8", "train.py"]),
             variables=with_a_secret(nothing),
         ),

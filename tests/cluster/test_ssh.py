@@ -12,17 +12,12 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.namespaces import HANG_SECONDS
-from tests.cluster.stand_ins import path_with_stand_ins
-from tests.docs import pages
+from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
 from tests.launcher.harness import alive
 
 pytestmark = pytest.mark.cluster
 
-(RECIPE,) = (
-    block.code
-    for block in pages.blocks(pages.ROOT / "docs/launcher/deploying.md")
-    if "Usage: over-ssh.sh" in block.code
-)
+RECIPE = (DEPLOY / "over-ssh.sh").read_text()
 EXEC = "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"
 SSHD = 'mount -t tmpfs none /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f "$1" -E "$2"'
 

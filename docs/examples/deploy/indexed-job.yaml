@@ -20,9 +20,12 @@ spec:
   completions: 3
   parallelism: 3
   # A pod on an unreachable node never finishes terminating, so do not wait for that.
-  # Kubernetes allows no podFailurePolicy with this.
+  # Kubernetes allows no podFailurePolicy with this, so a script that always crashes gets seven sets
+  # of pods, with ten minutes of back-off. And a finished Job is not Complete while a pod on a lost
+  # node remains: delete that Node, or the pod with --force.
   podReplacementPolicy: TerminatingOrFailed
   # Each index may lose six pods, and has a back-off of its own. A seventh fails the Job.
+  # The back-off is 10 s, and doubles each time. Raise the limit if nodes are often preempted.
   backoffLimitPerIndex: 6
   maxFailedIndexes: 0
   template:
@@ -40,7 +43,7 @@ spec:
           image: registry.example.com/train
           command:
             # Pod 0 leads. The others take any rank, so that a replacement can wait as a spare
-            # while the pod that it replaces is still saving.
+            # while the pod that it replaces is still saving. A fixed rank would be refused.
             - sh
             - -c
             - test "$JOB_COMPLETION_INDEX" = 0 || export TRIO_REPLICA_RANK=auto; exec "$@"
@@ -53,8 +56,10 @@ spec:
             - --nproc-per-node=8
             # Enough for the Job's back-off, a new node and its image.
             - --timeout=1800
+            # A crashed child restarts in the same pods.
             - --max-restarts=3
             # A deleted or evicted pod leaves alone, and the others wait for its replacement.
+            # Otherwise every pod would end, and each would count as a failure.
             - --replace-preempted
             # Time to save a checkpoint after SIGTERM.
             - --grace=120
@@ -71,6 +76,7 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: "8"
+              # Fit this to your nodes. A child that exceeds it gets its whole container killed.
               memory: 512Gi
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

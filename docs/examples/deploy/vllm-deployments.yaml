@@ -5,6 +5,8 @@
 #
 # This is one group, so it does not serve while it re-forms. For a second group, or an update with
 # no outage, apply a copy that has another word in place of "blue". The two share the last Service.
+# To update, wait until the copy's leader is ready, and then delete the resources that have "blue"
+# in their names. Changing them in place is an outage.
 apiVersion: v1
 kind: Service
 metadata:
@@ -43,6 +45,7 @@ spec:
             - --rank=0
             # A worker may wait hours for GPUs or for its image.
             - --timeout=inf
+            # A crashed child restarts in the same pods.
             - --max-restarts=3
             # A deleted or evicted pod leaves alone, and the spare takes its seat.
             - --replace-preempted
@@ -79,6 +82,7 @@ spec:
             - {name: health, containerPort: 8081}
           # /livez is the launcher's, and answers while the model loads. These two give a pod
           # that is short of CPU ten minutes to start, and then two to answer.
+          # Kubernetes' defaults would kill it after 30 s.
           startupProbe:
             httpGet: {path: /livez, port: health}
             periodSeconds: 5
@@ -97,6 +101,7 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: "8"
+              # Fit this to your nodes. A child that exceeds it gets its whole container killed.
               memory: 512Gi
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
@@ -188,6 +193,8 @@ kind: NetworkPolicy
 metadata:
   name: vllm-blue
 spec:
+  # A network plugin may ignore this, so keep the secret and the API's key as well. Those do not
+  # cover the health port, PyTorch's ports, or vLLM's routes outside /v1.
   podSelector:
     matchLabels: {app: vllm, group: blue}
   ingress:

@@ -1,12 +1,16 @@
 # vLLM as two groups, each on two nodes of eight GPUs. The image is vLLM's plus trio-replica.
 # First: kubectl create secret generic trio-replica --from-literal=secret="$(openssl rand -hex 32)"
 #        kubectl create secret generic model-api --from-literal=key="$(openssl rand -hex 32)"
+#
+# Whichever pod is deleted, the leader's engine drains first, while the workers' engines still run.
+# Kubernetes does not replace a StatefulSet's pod on an unreachable node. That group stays down
+# until the Node is deleted, or is given the taint node.kubernetes.io/out-of-service.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
   name: vllm
 spec:
-  # One group serves while the other is lost, evicted or updated.
+  # One group serves while the other is lost, evicted or updated. A rollout needs no further GPUs.
   replicas: 2
   rolloutStrategy:
     type: RollingUpdate
@@ -16,7 +20,8 @@ spec:
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
-    # With no leaderTemplate, the leader uses this one too.
+    # With no leaderTemplate, the leader uses this one too. Address, rank and size come from the
+    # LWS_ variables.
     workerTemplate:
       spec:
         # More than --drain-delay plus --drain-timeout (60) plus --grace (30).
@@ -32,6 +37,7 @@ spec:
               - --timeout=inf
               # The leader's name outlives a rollout, so the revision keeps old pods out.
               - --name=$(LWS_LEADER_ADDRESS)/$(REVISION)
+              # A crashed child restarts in the same pods.
               - --max-restarts=3
               # /health stays 200 with a frozen worker. This route does work, for up to 20 s.
               - --probe=http://127.0.0.1:8000/health_generate
@@ -69,6 +75,7 @@ spec:
               - {name: health, containerPort: 8081}
             # /livez is the launcher's, and answers while the model loads. These two give a pod
             # that is short of CPU ten minutes to start, and then two to answer.
+            # Kubernetes' defaults would kill it after 30 s.
             startupProbe:
               httpGet: {path: /livez, port: health}
               periodSeconds: 5
@@ -87,6 +94,7 @@ spec:
             resources:
               limits:
                 nvidia.com/gpu: "8"
+                # Fit this to your nodes. A child that exceeds it gets its whole container killed.
                 memory: 512Gi
             volumeMounts:
               - {name: shm, mountPath: /dev/shm}
@@ -122,6 +130,8 @@ kind: NetworkPolicy
 metadata:
   name: vllm
 spec:
+  # A network plugin may ignore this, so keep the secret and the API's key as well. Those do not
+  # cover the health port, PyTorch's ports, or vLLM's routes outside /v1.
   podSelector:
     matchLabels: {leaderworkerset.sigs.k8s.io/name: vllm}
   ingress:

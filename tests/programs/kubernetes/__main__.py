@@ -1,6 +1,28 @@
 """Run the shipped manifests on a real Kubernetes in a QEMU guest, and do them harm.
 
-The first run builds the guest, which takes root. The manual says what else it needs.
+On x86-64 Debian, as root, with `micromamba` on the path:
+
+    apt-get install qemu-system-x86 qemu-utils mmdebstrap e2fsprogs openssl gcc
+    python -m tests.programs.kubernetes
+    python -m tests.programs.kubernetes --manifests vllm-lws.yaml --scenarios rollout
+
+The first run builds the guest from Debian's and conda-forge's packages, and keeps it in `--cache`,
+which takes 2.3 GB. The guest has no way out. Each run copies in the checkout's code, reads the
+manifests, and changes only their image, GPUs, memory and processes per node. It exits with 1 if a
+scenario fails. Two runs of two `--manifests` each can share a cache that has been built. Side by
+side on two AMD EPYC cores they take 8 minutes, so CI leaves them out.
+
+The guest has one emulated CPU, and its clock advances a nanosecond for each instruction. Times are
+by that clock, so they depend little on the machine. The faults follow one another, so a Job's
+back-off grows as they go. A Job's worker is deleted three times over.
+
+Besides the faults that the manual lists, it checks that a replica assembles when workers start
+before their leader, that no probe kills a server's pods while they get 0.1% of a CPU for 45 s, and
+that a caller from another namespace, with no secret or key, is refused.
+
+Some parts are not real. This program places the pods, and imitates LeaderWorkerSet's controller,
+without `maxSurge`. The lost node is a Node with no kubelet, so its pod never ran. The API server
+accepts the NetworkPolicies, but nothing enforces them.
 """
 
 import argparse
@@ -24,7 +46,11 @@ SCENARIOS = ["starved", *scenarios.SCENARIOS]
 
 def read_options():
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "trio-replica-guest")
-    parser = argparse.ArgumentParser("python -m tests.programs.kubernetes", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m tests.programs.kubernetes",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--cache", type=Path, default=cache, help="where the built guest is kept")
     add("--logs", type=Path, help="where the pods' output goes; by default a new temporary folder")

@@ -70,7 +70,7 @@ def build_system(cache):
 
     def make(folder):
         if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
-            sys.exit(f"Install {', '.join(missing)} first; see docs/launcher/deploying.md.")
+            sys.exit(f"Install {', '.join(missing)} first; see --help.")
         conda = once(cache / "conda", from_conda(f"kubernetes-server={KUBERNETES}", "etcd"))
         dns = once(cache / "conda-dns", from_conda("coredns"))
         root = once(cache / "rootfs", from_debian)
