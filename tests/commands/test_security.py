@@ -11,7 +11,8 @@ import trio
 import trustme
 
 from tests.cli import invoking
-from tests.security.peers import JOIN, RawPeer
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import JOIN, RawPeer
 from trio_replica import Joined, open_replica
 
 SECRET = "correct horse"

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from tests.docs.pages import ROOT
-from tests.security.peers import ASSEMBLED, SEATED, posing_as_leader
+from tests.library.helpers.peers import ASSEMBLED, SEATED, posing_as_leader
 from trio_replica import JoinRefused, Listening, RankLost, Refused, open_replica
 
 pytestmark = [

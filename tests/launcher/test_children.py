@@ -23,7 +23,7 @@ from tests.launcher.harness import (
     run_folder,
     shell,
 )
-from tests.process.programs import held_at_exit, kill
+from tests.library.process.programs import held_at_exit, kill
 from trio_replica_commands.launcher.output.console import CHUNK_BYTES
 from trio_replica_commands.launcher.placement import Placement
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.launcher.harness import IDLE, exit_codes
-from tests.process.programs import held_at_exit
+from tests.library.process.programs import held_at_exit
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import logging
 
 import trio
 
-from tests.core.story import results, simulate, start
+from tests.library.helpers.story import results, simulate, start
 from trio_replica_commands.launcher.server_policy import tell_the_leader_of_the_drain
 
 

@@ -8,8 +8,8 @@ import socket
 
 import pytest
 
-from tests.core.story import Rank, simulate
 from tests.launcher.harness import IDLE
+from tests.library.helpers.story import Rank, simulate
 from trio_replica import (
     AssemblyTimeout,
     JoinRefused,

@@ -1,21 +1,7 @@
+import logging
 import socket
 
 import pytest
-
-from trio_replica._config.environment import find_sources
-
-pytest.register_assert_rewrite("tests.core.story", "tests.core.loopback")
-
-
-@pytest.fixture(autouse=True)
-def no_scheduler(monkeypatch):
-    """Whatever launched pytest must not give these tests a rank, a name or a secret."""
-    monkeypatch.setattr("trio_replica._config.rendezvous.find_sources", _only_in_simulations)
-    monkeypatch.delenv("TRIO_REPLICA_SECRET", raising=False)
-
-
-def _only_in_simulations(environ):
-    return find_sources(environ if isinstance(environ, dict) else {})
 
 
 @pytest.fixture
@@ -28,3 +14,29 @@ def port():
         reservation.bind(("", 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         yield reservation.getsockname()[1]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    # A command that another test ran in this process may have configured the logger.
+    monkeypatch.setattr(logging.getLogger("trio_replica"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("trio_replica"), "handlers", [])
+    caplog.set_level(logging.DEBUG, "trio_replica")
+    return caplog
+
+
+@pytest.fixture
+def record_factory():
+    """Call this with attributes to set on every log record, as applications do with `rank`."""
+    original = logging.getLogRecordFactory()
+
+    def install(**attributes):
+        def factory(*args, **kwargs):
+            record = original(*args, **kwargs)
+            vars(record).update(attributes)
+            return record
+
+        logging.setLogRecordFactory(factory)
+
+    yield install
+    logging.setLogRecordFactory(original)

@@ -3,13 +3,10 @@ import threading
 
 import pytest
 
-from tests.core.conftest import no_scheduler, port  # noqa: F401
-from tests.core.loopback import open_sockets
 from tests.launcher.conftest import lab  # noqa: F401
-
-# isort: split
-# This comes last, because core's conftest has to be the first to name `loopback`.
-from tests.adapters.peers import Peer
+from tests.library.adapters.peers import Peer
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.loopback import open_sockets
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +21,7 @@ def nothing_is_left():
 
 
 @pytest.fixture
-def peer(nothing_is_left, port):  # noqa: F811
+def peer(nothing_is_left, port):
     """`peer(body)` starts the other rank."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **settings: stack.enter_context(Peer(port, *args, **settings))

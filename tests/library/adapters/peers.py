@@ -9,7 +9,7 @@ import time
 
 import trio
 
-from tests.core.loopback import PATIENCE, join
+from tests.library.helpers.loopback import PATIENCE, join
 
 
 def settings(port, rank=0, nnodes=2, **others):

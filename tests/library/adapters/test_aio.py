@@ -8,9 +8,9 @@ import time
 import pytest
 import trio
 
-from tests.adapters import peers
-from tests.adapters.peers import in_asyncio, library_threads, settings, until
-from tests.core.loopback import PATIENCE, assert_port_is_free
+from tests.library.adapters import peers
+from tests.library.adapters.peers import in_asyncio, library_threads, settings, until
+from tests.library.helpers.loopback import PATIENCE, assert_port_is_free
 from trio_replica import (
     Assembled,
     AssemblyTimeout,

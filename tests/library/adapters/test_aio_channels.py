@@ -8,8 +8,8 @@ import time
 import pytest
 import trio
 
-from tests.adapters import peers
-from tests.adapters.peers import in_asyncio, settings
+from tests.library.adapters import peers
+from tests.library.adapters.peers import in_asyncio, settings
 from trio_replica import RankLost
 from trio_replica.aio import open_replica
 

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 import trio
 
-from tests.adapters import peers
-from tests.adapters.peers import library_threads, settings, until
-from tests.core.loopback import PATIENCE, assert_port_is_free
+from tests.library.adapters import peers
+from tests.library.adapters.peers import library_threads, settings, until
+from tests.library.helpers.loopback import PATIENCE, assert_port_is_free
 from trio_replica import (
     Assembled,
     AssemblyTimeout,

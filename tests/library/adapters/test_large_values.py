@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from tests.adapters.peers import in_asyncio, settings
-from tests.core.test_large_values import HUGE, MIB, CountsReads
+from tests.library.adapters.peers import in_asyncio, settings
+from tests.library.wire.test_large_values import HUGE, MIB, CountsReads
 from trio_replica import ReplicaError, aio, ask_leader, blocking
 
 huge = pytest.mark.parametrize("name", ["doubled lists", "a long mapping", "a repeated string"])

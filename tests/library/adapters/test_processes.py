@@ -12,7 +12,7 @@ from tests.launcher.harness import exit_codes, http
 
 pytestmark = pytest.mark.slow
 
-SERVER = Path(__file__).parents[2] / "docs" / "examples" / "fastapi_server.py"
+SERVER = Path(__file__).parents[3] / "docs" / "examples" / "fastapi_server.py"
 
 PRELUDE = """
 import asyncio, gc, os, signal, sys, threading, time

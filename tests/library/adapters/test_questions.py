@@ -6,8 +6,8 @@ import threading
 
 import trio
 
-from tests.adapters.peers import in_asyncio, settings
-from tests.core.loopback import PATIENCE
+from tests.library.adapters.peers import in_asyncio, settings
+from tests.library.helpers.loopback import PATIENCE
 from trio_replica import ReplicaError, aio, ask_leader, blocking
 
 

@@ -12,11 +12,11 @@ import pytest
 import trio
 import trustme
 
-from tests.adapters import peers
-from tests.adapters.peers import in_asyncio, settings
-from tests.adapters.test_processes import ranks
-from tests.core.loopback import PATIENCE
 from tests.launcher.harness import exit_codes
+from tests.library.adapters import peers
+from tests.library.adapters.peers import in_asyncio, settings
+from tests.library.adapters.test_processes import ranks
+from tests.library.helpers.loopback import PATIENCE
 from trio_replica import (
     Departed,
     LeaderUnreachable,

@@ -6,7 +6,8 @@ import socket
 import pytest
 import trio
 
-from tests.core.story import ASSEMBLED, HOP, Rank, finish, results, seeded, simulate
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import ASSEMBLED, HOP, Rank, finish, results, seeded, simulate
 from trio_replica import LeaderUnreachable, open_replica, query_status
 from trio_replica._net.seam import simulated_network
 

@@ -5,7 +5,8 @@ import json
 import pytest
 import trio
 
-from tests.security.peers import JOIN, connect, finishing, serving, take_seat
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import JOIN, connect, finishing, serving, take_seat
 from trio_replica import AssemblyTimeout, RankLost, Rendezvous, open_replica
 from trio_replica._core.link import Link
 from trio_replica._wire.messages import Join

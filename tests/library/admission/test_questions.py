@@ -3,10 +3,11 @@
 import pytest
 import trio
 
-from tests.core.loopback import PATIENCE, join
-from tests.core.story import Rank, finish, idle, seeded, simulate, start
-from tests.security.peers import connect
-from tests.security.test_tls import CA, WORKERS, client, server
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.loopback import PATIENCE, join
+from tests.library.helpers.peers import connect
+from tests.library.helpers.story import Rank, finish, idle, seeded, simulate, start
+from tests.library.net.test_tls import CA, WORKERS, client, server
 from trio_replica import ReplicaError, ask_leader
 from trio_replica._wire.limits import MAX_WAITING_QUESTIONS
 

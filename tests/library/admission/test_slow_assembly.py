@@ -3,7 +3,19 @@
 import pytest
 import trio
 
-from tests.core.story import ASSEMBLED, HOP, Rank, Wire, at, finish, results, sent, simulate, start
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import (
+    ASSEMBLED,
+    HOP,
+    Rank,
+    Wire,
+    at,
+    finish,
+    results,
+    sent,
+    simulate,
+    start,
+)
 from trio_replica import Dropped, Joined, LeaderUnreachable, Waiting
 
 pytestmark = pytest.mark.replica_seeds(4)

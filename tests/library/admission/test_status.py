@@ -5,7 +5,8 @@ import functools
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import (
     ASSEMBLED,
     HOP,
     Rank,

@@ -5,7 +5,7 @@ import logging
 import pytest
 import trio
 
-from tests.core.story import HOP, Rank, at, finish, results, seeded, simulate, start
+from tests.library.helpers.story import HOP, Rank, at, finish, results, seeded, simulate, start
 from trio_replica import JoinRefused, open_replica
 from trio_replica._core.leader import Leader
 from trio_replica._net.transport import Transport

@@ -8,7 +8,7 @@ import pickle
 import pytest
 import trio
 
-from tests.core.story import Rank, finish, idle, simulate, start
+from tests.library.helpers.story import Rank, finish, idle, simulate, start
 from trio_replica import (
     AssemblyTimeout,
     BindError,

@@ -5,7 +5,7 @@ import traceback
 import pytest
 import trio
 
-from tests.core.story import Rank, at, finish, idle, raising, seeded, simulate, start
+from tests.library.helpers.story import Rank, at, finish, idle, raising, seeded, simulate, start
 from trio_replica import AssemblyTimeout, LossReason, RankLost, open_replica
 
 pytestmark = seeded

@@ -14,7 +14,7 @@ import pytest
 import trio
 
 import trio_replica
-from tests.core.loopback import PATIENCE, join, leaving_nothing_behind
+from tests.library.helpers.loopback import PATIENCE, join, leaving_nothing_behind
 from trio_replica import Assembled, Ended, Joined, ReplicaError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts sockets in /proc")

@@ -10,7 +10,7 @@ import pytest
 import trio
 import trio.testing
 
-from tests.core.loopback import PATIENCE, assert_port_is_free, join
+from tests.library.helpers.loopback import PATIENCE, assert_port_is_free, join
 from trio_replica import RankLost
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.story import (
     HOP,
     Rank,
     at,

@@ -6,7 +6,7 @@ import socket
 import pytest
 import trio
 
-from tests.core.story import Rank, seeded, simulate
+from tests.library.helpers.story import Rank, seeded, simulate
 from trio_replica import AssemblyTimeout
 from trio_replica._util.hosts import find_other_hosts, has_address
 from trio_replica.testing._network import names

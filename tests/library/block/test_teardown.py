@@ -7,7 +7,12 @@ import sys
 import pytest
 import trio
 
-from tests.core.loopback import PATIENCE, assert_port_is_free, join, leaving_nothing_behind
+from tests.library.helpers.loopback import (
+    PATIENCE,
+    assert_port_is_free,
+    join,
+    leaving_nothing_behind,
+)
 from trio_replica import JoinRefused, RankLost, ReplicaError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts sockets in /proc")

@@ -11,8 +11,9 @@ import trio
 
 from tests.launcher.conftest import invoke, lab  # noqa: F401
 from tests.launcher.harness import exit_codes
-from tests.security.peers import JOIN, RawPeer, finishing
-from tests.security.test_tls import CA, client, server
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import JOIN, RawPeer, finishing
+from tests.library.net.test_tls import CA, client, server
 from trio_replica import JoinRefused, Listening, open_replica, query_status
 from trio_replica._config.secret import chosen_secret, own_file, read_own_file
 from trio_replica.testing import open_simulation

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.config.test_environment import MPICH, OPEN_MPI, found
+from tests.library.config.test_environment import MPICH, OPEN_MPI, found
 
 STEP = {
     "SLURM_JOB_ID": "10",

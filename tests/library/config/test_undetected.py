@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.config.test_environment import OPEN_MPI, TORCHRUN, found
 from tests.launcher.conftest import invoke as invoke
+from tests.library.config.test_environment import OPEN_MPI, TORCHRUN, found
 from trio_replica import open_replica
 
-PAGE = Path(__file__).parents[2] / "docs/library/schedulers.md"
+PAGE = Path(__file__).parents[3] / "docs/library/schedulers.md"
 SINGLE = ("", 0, 1, "")
 OWN = {"TRIO_REPLICA_ADDR": "node0", "TRIO_REPLICA_RANK": "1", "TRIO_REPLICA_NNODES": "2"}
 

@@ -6,8 +6,8 @@ The simulated network shares a thin link fairly, so a one-way partition stands f
 import pytest
 import trio
 
-from tests.core.story import at, results, simulate, start
-from tests.core.test_stalls import MEGABYTE, broadcasting, shut_down
+from tests.library.core.test_stalls import MEGABYTE, broadcasting, shut_down
+from tests.library.helpers.story import at, results, simulate, start
 
 pytestmark = pytest.mark.replica_seeds(2)
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.story import (
     ASSEMBLED,
     HOP,
     Rank,

@@ -5,7 +5,7 @@ import socket
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.story import (
     HOP,
     Rank,
     Wire,

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.story import (
     HOP,
     Rank,
     at,

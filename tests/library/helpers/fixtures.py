@@ -1,17 +1,21 @@
-import logging
+"""Each of these applies to every test of the file, or the conftest.py, that imports it."""
 
 import pytest
+
+from trio_replica._config.environment import find_sources
+
+
+@pytest.fixture(autouse=True)
+def no_scheduler(monkeypatch):
+    """Whatever launched pytest must not give these tests a rank, a name or a secret."""
+    monkeypatch.setattr("trio_replica._config.rendezvous.find_sources", _only_in_simulations)
+    monkeypatch.delenv("TRIO_REPLICA_SECRET", raising=False)
+
+
+def _only_in_simulations(environ):
+    return find_sources(environ if isinstance(environ, dict) else {})
 
 
 @pytest.fixture(autouse=True)
 def no_ambient_secret(monkeypatch):
     monkeypatch.delenv("TRIO_REPLICA_SECRET", raising=False)
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    # A command that another test ran in this process may have configured the logger.
-    monkeypatch.setattr(logging.getLogger("trio_replica"), "propagate", True)
-    monkeypatch.setattr(logging.getLogger("trio_replica"), "handlers", [])
-    caplog.set_level(logging.DEBUG, "trio_replica")
-    return caplog

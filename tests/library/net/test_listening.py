@@ -5,7 +5,8 @@ import socket
 import pytest
 import trio
 
-from tests.core.loopback import PATIENCE, join
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.loopback import PATIENCE, join
 from trio_replica import BindError, LeaderUnreachable, Listening, open_replica, query_status
 
 

@@ -6,7 +6,8 @@ import pytest
 import trio
 import trustme
 
-from tests.security.peers import connect, finishing, serving
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import connect, finishing, serving
 from trio_replica import JoinRefused, LeaderUnreachable, open_replica, query_status
 from trio_replica.testing import open_simulation
 

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from tests.launcher.harness import PATIENCE, alive, eventually, parent, python, stat
-from tests.process.programs import (
+from tests.library.process.programs import (
     IDLE,
     SCATTERED,
     held_at_exit,

@@ -1,5 +1,5 @@
 import pytest
 
-from tests.core.conftest import no_scheduler  # noqa: F401
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
 
-pytest.register_assert_rewrite("tests.restart.story")
+pytest.register_assert_rewrite("tests.library.restart.story")

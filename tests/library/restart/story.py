@@ -2,7 +2,7 @@
 
 import trio
 
-from tests.core.story import Recorded
+from tests.library.helpers.story import Recorded
 from trio_replica import Restarting, run_replica
 
 

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import trio
 
-from tests.restart import story
-from tests.restart.story import cleaning_up_for, failing, serve
-from tests.restart.test_spares import add_spare, preempted_after, start
+from tests.library.restart import story
+from tests.library.restart.story import cleaning_up_for, failing, serve
+from tests.library.restart.test_spares import add_spare, preempted_after, start
 from trio_replica import LeaderUnreachable, RankLost, open_replica, query_status
 from trio_replica.testing import open_simulation
 

@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from tests.core.story import results, seeded, shielded_sleep, simulate
-from tests.restart.story import Runner, failing, serve, start
+from tests.library.helpers.story import results, seeded, shielded_sleep, simulate
+from tests.library.restart.story import Runner, failing, serve, start
 from trio_replica import RankLost, run_replica
 
 

@@ -8,8 +8,24 @@ import weakref
 import pytest
 import trio
 
-from tests.core.story import HOP, at, idle, raising, results, seeded, shielded_sleep, simulate
-from tests.restart.story import Runner, cleaning_up_for, failing, report_attempt, serve, start
+from tests.library.helpers.story import (
+    HOP,
+    at,
+    idle,
+    raising,
+    results,
+    seeded,
+    shielded_sleep,
+    simulate,
+)
+from tests.library.restart.story import (
+    Runner,
+    cleaning_up_for,
+    failing,
+    report_attempt,
+    serve,
+    start,
+)
 from trio_replica import (
     Assembled,
     AssemblyTimeout,

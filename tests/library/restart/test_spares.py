@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.restart.story import Runner, cleaning_up_for, failing, serve
+from tests.library.restart.story import Runner, cleaning_up_for, failing, serve
 from trio_replica import (
     AssemblyTimeout,
     JoinRefused,

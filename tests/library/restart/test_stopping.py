@@ -5,8 +5,8 @@ import random
 import pytest
 import trio
 
-from tests.core.story import HOP, results, seeded, simulate
-from tests.restart.story import Runner, cleaning_up_for, failing, serve, start
+from tests.library.helpers.story import HOP, results, seeded, simulate
+from tests.library.restart.story import Runner, cleaning_up_for, failing, serve, start
 from trio_replica import RankLost, testing
 
 

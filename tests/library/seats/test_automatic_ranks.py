@@ -8,8 +8,8 @@ import weakref
 import pytest
 import trio
 
-from tests.core.loopback import PATIENCE, join, leaving_nothing_behind
-from tests.core.story import Rank, Wire, at, finish, idle, seeded, simulate
+from tests.library.helpers.loopback import PATIENCE, join, leaving_nothing_behind
+from tests.library.helpers.story import Rank, Wire, at, finish, idle, seeded, simulate
 from trio_replica import (
     Arrived,
     AssemblyTimeout,

@@ -6,7 +6,15 @@ import json
 import pytest
 import trio
 
-from tests.security.peers import ASSEMBLED, JOIN, SEATED, connect, posing_as_leader, take_seat
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import (
+    ASSEMBLED,
+    JOIN,
+    SEATED,
+    connect,
+    posing_as_leader,
+    take_seat,
+)
 from trio_replica import RankLost, ReplicaError, open_replica
 from trio_replica.testing import open_simulation
 

@@ -6,7 +6,8 @@ import pytest
 import trio
 import trio.testing
 
-from tests.core.story import HOP, finish, idle, results, seeded, simulate, start
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import HOP, finish, idle, results, seeded, simulate, start
 from trio_replica import RankLost, open_replica
 
 pytestmark = seeded

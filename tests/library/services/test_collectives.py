@@ -4,7 +4,8 @@ import math
 import pytest
 import trio
 
-from tests.core.story import (
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import (
     HOP,
     at,
     finish,

@@ -5,7 +5,8 @@ import time
 import pytest
 import trio
 
-from tests.core.story import HOP, Rank, Wire, results, seeded, sent, simulate, start
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import HOP, Rank, Wire, results, seeded, sent, simulate, start
 from trio_replica import open_replica, query_status
 
 pytestmark = seeded

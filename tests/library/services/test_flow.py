@@ -5,8 +5,9 @@ import itertools
 import pytest
 import trio
 
-from tests.core.loopback import join, leaving_nothing_behind
-from tests.core.story import HOP, Rank, at, idle, results, seeded, sent, simulate, start
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.loopback import join, leaving_nothing_behind
+from tests.library.helpers.story import HOP, Rank, at, idle, results, seeded, sent, simulate, start
 
 pytestmark = seeded
 

@@ -6,8 +6,9 @@ import socket
 import pytest
 import trio
 
-from tests.core.story import Rank, Wire, finish, results, seeded, sent, simulate, start
-from tests.security.peers import ASSEMBLED, SEATED, posing_as_leader
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.peers import ASSEMBLED, SEATED, posing_as_leader
+from tests.library.helpers.story import Rank, Wire, finish, results, seeded, sent, simulate, start
 from trio_replica import Member, RankLost, ReplicaError, open_replica
 
 pytestmark = seeded

@@ -3,8 +3,8 @@ import math
 import pytest
 import trio
 
-from tests.testing.test_network import connected, receive, start_idle, taking
-from tests.testing.test_simulation import serve
+from tests.library.testing.network.test_network import connected, receive, start_idle, taking
+from tests.library.testing.test_simulation import serve
 from trio_replica import RankLost
 from trio_replica._net.seam import simulated_network
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run

@@ -3,7 +3,8 @@
 import pytest
 import trio
 
-from tests.security.peers import (
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
+from tests.library.helpers.peers import (
     ASSEMBLED,
     JOIN,
     SEATED,

@@ -13,8 +13,9 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.core.story import results, seeded, simulate, start
-from tests.core.test_questions import SECRET, answering, ask
+from tests.library.admission.test_questions import SECRET, answering, ask
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import results, seeded, simulate, start
 from trio_replica import open_replica
 from trio_replica._wire.values import json_copy, json_size
 

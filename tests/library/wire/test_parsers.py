@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
 from tests.programs.fuzz.targets import TARGETS, expected_lines, lines_from
 from trio_replica._wire import limits
 from trio_replica._wire import messages as wire

@@ -6,8 +6,8 @@ import itertools
 import pytest
 import trio
 
-from tests.docs.test_specification import HELLO, keep_beating
-from tests.security.peers import JOIN, connect, finishing, serving, take_seat
+from tests.library.helpers.peers import JOIN, connect, finishing, serving, take_seat
+from tests.library.wire.test_specification import HELLO, keep_beating
 from trio_replica import LeaderUnreachable, RankLost, open_replica
 from trio_replica.testing import open_simulation
 

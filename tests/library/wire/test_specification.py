@@ -9,7 +9,7 @@ import json
 import pytest
 import trio
 
-from tests.security.peers import (
+from tests.library.helpers.peers import (
     ASSEMBLED,
     JOIN,
     SEATED,

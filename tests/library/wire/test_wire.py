@@ -5,7 +5,19 @@ import json
 import pytest
 import trio
 
-from tests.core.story import HOP, Rank, Wire, at, finish, idle, raising, seeded, simulate, start
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
+from tests.library.helpers.story import (
+    HOP,
+    Rank,
+    Wire,
+    at,
+    finish,
+    idle,
+    raising,
+    seeded,
+    simulate,
+    start,
+)
 from trio_replica import AssemblyTimeout, JoinRefused, LeaderUnreachable
 from trio_replica._net.seam import simulated_network
 

@@ -61,8 +61,9 @@ CHECKS = (
     ),
     Check(
         "admission",
-        "pytest -qx --slow --tb=short -p no:cacheprovider tests/core/test_dialling.py "
-        "tests/core/test_slow_assembly.py tests/docs/test_slow_ranks.py",
+        "pytest -qx --slow --tb=short -p no:cacheprovider "
+        "tests/library/admission/test_dialling.py tests/library/admission/test_slow_assembly.py "
+        "tests/library/wire/test_slow_ranks.py",
         "FAILED tests/",
         runs="_admission/",
     ),

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import trio
 
-from tests.testing.chaos.test_chaos import idle, launcher, run_chaos
+from tests.library.testing.chaos.test_chaos import idle, launcher, run_chaos
 from trio_replica import open_replica, run_replica, testing
 from trio_replica.testing import open_simulation
 from trio_replica.testing._chaos import shrink

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.testing.test_network import connected
+from tests.library.testing.network.test_network import connected
 from trio_replica._net.tcp import current_network
 from trio_replica.testing import run
 

@@ -7,8 +7,8 @@ import socket
 import pytest
 import trio
 
-from tests.testing.test_network import connected, receive, start_idle, taking
-from tests.testing.test_simulation import serve
+from tests.library.testing.network.test_network import connected, receive, start_idle, taking
+from tests.library.testing.test_simulation import serve
 from trio_replica import ReplicaError, open_replica
 from trio_replica.testing import open_simulation, run
 

@@ -1,1 +1,0 @@
-from tests.util.conftest import record_factory  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.library.helpers.fixtures import no_scheduler  # noqa: F401

@@ -1,0 +1,5 @@
+"""What the tests of several parts share."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.library.helpers.story", "tests.library.helpers.loopback")
