@@ -5,7 +5,7 @@ import trio
 
 from tests.library.helpers.story import results, seeded, shielded_sleep, simulate
 from tests.library.restart.story import Runner, failing, serve, start
-from trio_replica import RankLost, run_replica
+from trio_replica import RankLost
 
 
 async def fail_for_good(replica):
@@ -135,8 +135,3 @@ async def test_the_count_of_restarts_is_there_at_assembly_for_a_newcomer_too(aut
         await trio.sleep(5)
         leader.node.crash()
         assert await results([Runner(sim, 0, body), worker]) == [(3, 3)] * 2
-
-
-async def test_a_misspelt_option_is_named():
-    with pytest.raises(TypeError, match="no option 'silence_timout'"):
-        await run_replica(serve, silence_timout=3)

@@ -321,7 +321,7 @@ async def test_the_log_has_each_restart_and_the_traceback_that_nobody_else_sees(
         ({"config": {"a": object()}}, TypeError, "in config"),
         ({"config": {"trio_replica.max_restarts": 1}}, ValueError, "choose another"),
         ({"silence_timeout": 0}, ValueError, "silence_timeout"),
-        ({"max_restart": 1}, TypeError, "max_restart"),
+        ({"max_restart": 1}, TypeError, "no option 'max_restart'"),
     ],
 )
 async def test_bad_arguments_fail_at_once(autojump_clock, arguments, kind, named, stopped):

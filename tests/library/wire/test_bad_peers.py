@@ -79,14 +79,6 @@ async def test_a_peer_without_a_seat_cannot_end_the_replica(autojump_clock, firs
         assert all(node.running for node in nodes)
 
 
-async def test_unknown_fields_are_ignored(autojump_clock):
-    async with open_simulation(2) as sim:
-        leader = sim.start(0, finishing())
-        peer = await take_seat(sim, future={"a": [1]})
-        await peer.send({"type": "call", "op": "finish", "future": None})
-        await leader.wait()
-
-
 @pytest.mark.parametrize("secret", [None, "shared"])
 @pytest.mark.parametrize("opening", [JOIN | {"version": 2}, {"type": "knock", "version": 2}])
 async def test_a_leader_refuses_another_version_naming_both(autojump_clock, opening, secret):

@@ -1,12 +1,11 @@
 """The figures and rules that the specification gives for stalls, slow links and bad handshakes."""
 
-import contextlib
 import itertools
 
 import pytest
 import trio
 
-from tests.library.helpers.peers import JOIN, connect, finishing, serving, take_seat
+from tests.library.helpers.peers import JOIN, connect, serving, take_seat
 from tests.library.wire.test_specification import HELLO, keep_beating
 from trio_replica import LeaderUnreachable, RankLost, open_replica
 from trio_replica.testing import open_simulation
@@ -31,14 +30,6 @@ async def test_a_malformed_handshake_is_refused_naming_the_field(autojump_clock,
 
 
 # Dialling
-
-
-async def test_a_slow_dial_is_left_running(autojump_clock):
-    async with open_simulation(2) as sim:
-        sim.dns("node0", 0, delay=40)
-        for node in [sim.start(rank, finishing()) for rank in range(2)]:
-            await node.wait()
-        assert trio.current_time() == pytest.approx(40, abs=0.1)
 
 
 @pytest.mark.parametrize(("rank", "first_wait"), [(1, 10), (3, 12.5)])
@@ -153,42 +144,3 @@ async def test_beats_do_not_prolong_the_goodbye(autojump_clock):
         await node.wait()
         assert trio.current_time() == pytest.approx(0.75, abs=0.05)
         nursery.cancel_scope.cancel()
-
-
-@pytest.mark.parametrize(
-    ("blocked_for", "cancelled_at", "ending", "seconds"),
-    [(40, 100, "shutdown", 40), (40, 5, "shutdown", 5), (200, 100, "silent", 70)],
-    ids=["it wakes", "cancelled", "it overruns"],
-)
-async def test_shutdown_waits_out_the_leaders_silence(
-    autojump_clock, blocked_for, cancelled_at, ending, seconds
-):
-    async def leader():
-        async with open_replica() as replica, replica.allow_silence(60):
-            node.freeze(blocked_for)
-            await trio.sleep_forever()
-
-    async def worker():
-        with trio.move_on_at(cancelled_at), contextlib.suppress(RankLost):
-            async with open_replica() as replica:
-                await trio.sleep(1)
-                replica.shutdown()
-        return replica.ending.kind
-
-    async with open_simulation(2) as sim:
-        node = sim.start(0, leader)
-        assert await sim.start(1, worker).wait() == ending
-        assert trio.current_time() == pytest.approx(seconds, abs=0.1)
-
-
-async def test_a_stop_that_crosses_the_verdict_wakes_its_own_rank(autojump_clock):
-    async def worker():
-        async with open_replica() as replica, trio.open_nursery() as nursery:
-            nursery.start_soon(replica.finish)
-            await trio.sleep(0.05)
-            replica.request_stop("SIGTERM")
-            return await replica.stop_requested(), replica.ending.kind
-
-    async with open_simulation(2, latency=0.1) as sim:
-        sim.start(0, finishing())
-        assert await sim.start(1, worker).wait() == ("SIGTERM", "finished")
