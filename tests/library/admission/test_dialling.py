@@ -35,12 +35,17 @@ async def test_a_late_leader_is_found_within_one_pause(autojump_clock):
     assert 20 < worker.entered_at <= 20 + 0.25 + ASSEMBLED + HOP
 
 
-async def test_a_host_that_never_answers_is_named_as_such(autojump_clock):
+@pytest.mark.parametrize(("fault", "timeout"), [("partition", 12), ("power_off", 120)])
+async def test_a_host_that_never_answers_is_named_as_such(autojump_clock, fault, timeout):
+    """From the fourth dial on, each cancels an earlier one in the middle of connecting."""
     async with simulate(2) as sim:
-        sim.partition([0], [1])
-        worker = Rank(sim, 1, timeout=12)
+        if fault == "partition":
+            sim.partition([0], [1])
+        else:
+            Rank(sim, 0).node.power_off()
+        worker = Rank(sim, 1, timeout=timeout)
         assert "no answer" in str(await worker.raises(LeaderUnreachable))
-    assert worker.left_at == 12
+    assert worker.left_at == timeout
 
 
 async def test_an_attempt_that_hangs_is_abandoned_after_five_seconds(autojump_clock):
@@ -121,15 +126,6 @@ async def test_a_name_is_resolved_afresh_for_each_attempt(port):
         nursery.start_soon(join, 0, f"127.0.0.1:{port}")
         nursery.start_soon(join, 1, f"leader.invalid:{port}")
     assert list(answers) == []
-
-
-async def test_a_leader_that_is_off_is_dialled_until_the_timeout(autojump_clock):
-    """From the fourth dial on, each cancels an earlier one in the middle of connecting."""
-    async with simulate(2) as sim:
-        Rank(sim, 0).node.power_off()
-        worker = Rank(sim, 1, timeout=120)
-        assert "no answer" in str(await worker.raises(LeaderUnreachable))
-    assert worker.left_at == 120
 
 
 @pytest.mark.parametrize("rank", [1, "auto"])

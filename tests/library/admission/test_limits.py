@@ -206,9 +206,3 @@ def test_a_peer_that_keeps_the_leader_catching_up_cannot_grow_a_queue_either():
         assert link.next_message(0) is None
     answers = sum(len(effect.line) for effect in effects)
     assert 100 * 1500 * len(b'{"type":"pong","token":12345678}\n') - answers < 3 * 1024 * KIB
-
-
-async def test_a_slow_dial_leaves_the_handshake_its_whole_time(autojump_clock):
-    async with open_simulation(2, latency=1.3) as sim:
-        for node in [sim.start(rank, finishing()) for rank in range(2)]:
-            await node.wait()

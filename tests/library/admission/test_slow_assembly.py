@@ -52,7 +52,7 @@ async def test_a_dial_that_hangs_does_not_hide_a_leader_that_has_moved(autojump_
 
 
 @pytest.mark.parametrize("secret", [None, "shared"])
-@pytest.mark.parametrize("latency", [1.8, 2.4, 3])
+@pytest.mark.parametrize("latency", [1.3, 1.8, 2.4, 3])
 async def test_a_round_trip_of_seconds_is_slow_and_no_more(autojump_clock, secret, latency):
     async with simulate(2) as sim:
         sim.slow([0], [1], latency=latency)

@@ -57,17 +57,18 @@ async def test_a_dead_leader_cancels_the_workers_in_one_hop(autojump_clock):
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-async def test_an_exception_is_reported_everywhere_else(autojump_clock, culprit):
-    error = MemoryError("out of VRAM")
+@pytest.mark.parametrize("kind", [MemoryError, socket.gaierror])  # Whatever its name looks like.
+async def test_an_exception_is_reported_everywhere_else(autojump_clock, culprit, kind):
+    error, detail = kind("out of VRAM"), f"{kind.__name__}: out of VRAM"
     async with simulate(3) as sim:
         ranks = [Rank(sim, n, at(1, raising(error)) if n == culprit else idle) for n in range(3)]
         failed = ranks.pop(culprit)
-        assert await failed.raises(MemoryError) is error
+        assert await failed.raises(kind) is error
         for rank in ranks:
             lost = await rank.loses(culprit, "raised")
-            assert str(lost) == f"{failed.node} raised MemoryError: out of VRAM"
+            assert str(lost) == f"{failed.node} raised {detail}"
     for rank in failed, *ranks:
-        assert rank.replica.ending == Ending("raised", culprit, "MemoryError: out of VRAM")
+        assert rank.replica.ending == Ending("raised", culprit, detail)
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
@@ -257,16 +258,3 @@ async def test_a_failure_that_reads_like_an_exception_is_told_as_a_failure(autoj
         for rank in ranks:
             lost = await rank.raises(RankLost)
             assert str(lost) == f"{ranks[1].node} failed: Preempted: the machine is going away"
-
-
-@pytest.mark.parametrize("culprit", [0, 1])
-async def test_an_exception_is_told_as_raised_whatever_its_name(autojump_clock, culprit):
-    bodies = [idle] * 3
-    bodies[culprit] = raising(socket.gaierror("no such name"))
-    async with simulate(3) as sim:
-        ranks = start(sim, *bodies)
-        failed = ranks.pop(culprit)
-        await failed.raises(socket.gaierror)
-        for rank in ranks:
-            lost = await rank.raises(RankLost)
-            assert str(lost) == f"{failed.node} raised gaierror: no such name"

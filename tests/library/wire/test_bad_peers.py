@@ -35,7 +35,16 @@ BREAKS = {
     "no such root": [{"type": "call", "op": "broadcast", "root": 3}],
     "too deep": [b'{"type": "call", "op": "all_gather", "value": %s}\n' % (b"[" * 65 + b"]" * 65)],
     "too much data": [{"type": "leave", "kind": "raised", "data": "x" * 65 * 1024}],
-    "says all finished": [{"type": "leave", "kind": "finished"}],
+    "says all finished": [{"type": "leave", "kind": "finished", "detail": "trust me"}],
+    "unknown reason": [{"type": "leave", "kind": "overheated", "detail": "97 C"}],
+}
+WORDS_IN_THE_DETAIL = {
+    "not JSON": "unreadable",
+    "second assembly": "assembled",
+    "two calls": "second call",
+    "no such root": "root",
+    "says all finished": "trust me",
+    "unknown reason": "97 C",
 }
 
 
@@ -47,7 +56,8 @@ async def test_a_worker_that_breaks_the_protocol_ends_the_replica(autojump_clock
         for node in nodes:
             with pytest.raises(RankLost, match=r"rank 1 \(raw, pid 7\) broke") as lost:
                 await node.wait()
-            assert lost.value.reason == "protocol"
+            assert (lost.value.rank, lost.value.reason) == (1, "protocol")
+            assert WORDS_IN_THE_DETAIL.get(kind, "") in lost.value.detail
 
 
 @pytest.mark.parametrize("kind", BREAKS)

@@ -42,27 +42,6 @@ async def test_a_worker_in_any_language_may_add_unknown_fields(autojump_clock):
         assert await leader.returns() == ["python", "other"]
 
 
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        (b'{"type":"leave","kind":"overheated","detail":"97 C"}', "97 C"),
-        (b'{"type":"leave","kind":"finished","detail":"trust me"}', "trust me"),
-        (b'{"type":"assembled","id":"x","attempt":0}', "assembled"),
-        (b'{"type":"call","op":"broadcast","root":7}', "root"),
-        (b'{"type":"call","op":"barrier"}\n{"type":"call","op":"barrier"}', "second call"),
-        (b"not json", "unreadable"),
-    ],
-)
-async def test_a_worker_that_breaks_the_protocol_ends_the_replica(autojump_clock, line, words):
-    async with simulate(3) as sim:
-        ranks = [Rank(sim, rank) for rank in (0, 1)]
-        worker = await Wire.join(sim, 2)
-        await worker.expect("assembled")
-        await worker.stream.send_all(line + b"\n")
-        for rank in ranks:
-            assert words in (await rank.loses(2, "protocol")).detail
-
-
 async def scripted_leader(*messages):
     listener = simulated_network.get().listen("", 29600, 8)
     while True:
