@@ -4,7 +4,6 @@
 
 import contextvars
 import dataclasses
-import gc
 import logging
 import signal
 import subprocess
@@ -18,7 +17,7 @@ import greenlet
 import pytest
 import trio
 
-from _trio_replica_pytest import failures
+from tests.library.testing.garbage import run_and_collect
 from trio_replica import RankLost, open_child, open_replica
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run
 
@@ -401,8 +400,5 @@ def test_no_stack_outlives_its_simulation():
             assert len(stacks) == 1  # The second task has reused it.
 
     stacks = weakref.WeakSet()
-    with failures.collecting(None) as kept_for_the_report:
-        run(story, seed=0)
-    kept_for_the_report.clear()
-    gc.collect()
+    run_and_collect(story)
     assert not stacks

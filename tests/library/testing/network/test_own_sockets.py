@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import select
 import socket
 import time
@@ -12,7 +11,7 @@ from socket import gethostname
 import pytest
 import trio
 
-from _trio_replica_pytest import failures
+from tests.library.testing.garbage import run_and_collect
 from trio_replica import BindError, LeaderUnreachable, open_child, open_replica, query_status
 from trio_replica.testing import NodeCrashed, SimulationError, open_simulation, run
 
@@ -251,10 +250,7 @@ def test_a_socket_in_a_nodes_traceback_does_not_keep_the_simulation_alive():
             assert sockets
 
     sockets = weakref.WeakSet()
-    with failures.collecting(None) as kept_for_the_report:
-        run(story, seed=0)
-    kept_for_the_report.clear()
-    gc.collect()
+    run_and_collect(story)
     assert not sockets
 
 
