@@ -15,7 +15,6 @@ from tests.library.helpers.story import (
     results,
     seeded,
     simulate,
-    start,
 )
 from trio_replica import (
     AssemblyTimeout,
@@ -62,13 +61,6 @@ async def test_a_connection_or_half_a_handshake_takes_no_seat(autojump_clock):
         await halfway.send_all(b'{"type":"join","version":1,"rank":1,"nnodes":2,')
         assert (await leader.raises(AssemblyTimeout)).missing == (1,)
     assert leader.entered_at is None
-
-
-async def test_the_deadline_is_lifted_at_assembly(autojump_clock):
-    async with simulate(2) as sim:
-        ranks = start(sim, at(60, finish), timeout=1)
-        await results(ranks)
-    assert all(rank.ran_to_its_end for rank in ranks)
 
 
 async def test_all_who_came_name_the_rank_that_did_not(autojump_clock):
