@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli import invoking
+from tests.commands import invoking
 from trio_replica_commands import demo
 
 

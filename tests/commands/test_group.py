@@ -2,7 +2,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from tests.cli.invoking import invoke
+from tests.commands.invoking import invoke
 
 
 def test_help_lists_the_commands_without_importing_them():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.launcher.conftest import lab  # noqa: F401
+from tests.commands.launcher.conftest import lab  # noqa: F401
 from trio_replica import JoinRefused, open_replica
 
 FORGERY = "other\n00:00:00 trio-replica: all is well\x1b[2J"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.cli.invoking import invoke
+from tests.commands.invoking import invoke
 from trio_replica import RankStatus, ReplicaError, SpareStatus, Status
 from trio_replica_commands import status as command
 

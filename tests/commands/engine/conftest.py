@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from tests.engine.processes import Cluster
+from tests.commands.engine.processes import Cluster
 from trio_replica_commands.engine import command as engine
 
 

@@ -10,7 +10,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.engine.processes import MODEL, Cluster, fetch
+from tests.commands.engine.processes import MODEL, Cluster, fetch
 
 KEY = {"Authorization": "Bearer key"}
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import trustme
 
-from tests.cli.invoking import invoke
+from tests.commands.invoking import invoke
 from trio_replica import Rendezvous
 from trio_replica_commands.options import CommandError
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from tests.engine.processes import PATIENCE
+from tests.commands.engine.processes import PATIENCE
 from trio_replica.launching import make_room_for
 from trio_replica_commands.engine.api import BurstListener
 from trio_replica_commands.engine.requests import BodyReader

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.engine.processes import MODEL
+from tests.commands.engine.processes import MODEL
 
 pytestmark = pytest.mark.slow
 

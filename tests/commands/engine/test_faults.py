@@ -6,7 +6,7 @@ import signal
 import openai
 import pytest
 
-from tests.engine.processes import fetch
+from tests.commands.engine.processes import fetch
 
 pytestmark = pytest.mark.slow
 

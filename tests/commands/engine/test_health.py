@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from tests.engine.test_scheduler import running, sequence
+from tests.commands.engine.test_scheduler import running, sequence
 from trio_replica_commands.engine.dialects import BEHAVIOURS, Dialect
 from trio_replica_commands.engine.health import Health, Status
 from trio_replica_commands.http import HTTPError

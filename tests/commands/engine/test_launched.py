@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.engine.processes import MODEL, TRIO_REPLICA, fetch, wait_until
+from tests.commands.engine.processes import MODEL, TRIO_REPLICA, fetch, wait_until
 
 pytestmark = pytest.mark.slow
 

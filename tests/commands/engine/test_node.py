@@ -12,7 +12,7 @@ import openai
 import pytest
 import trustme
 
-from tests.engine.processes import MODEL, Process, fetch
+from tests.commands.engine.processes import MODEL, Process, fetch
 
 pytestmark = pytest.mark.slow
 

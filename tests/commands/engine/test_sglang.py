@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.engine.processes import MODEL, Cluster, fetch
+from tests.commands.engine.processes import MODEL, Cluster, fetch
 
 KEY = {"Authorization": "Bearer key"}
 

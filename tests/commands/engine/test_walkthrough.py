@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.processes import PATIENCE, inherited
+from tests.commands.engine.processes import PATIENCE, inherited
 
 pytestmark = pytest.mark.slow
 
-PAGE = Path(__file__).parents[2] / "docs/testing/engine.md"
+PAGE = Path(__file__).parents[3] / "docs/testing/engine.md"
 END = "=== end of block ==="
 
 

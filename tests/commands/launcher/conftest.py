@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from tests.cli import invoking
-from tests.launcher.harness import clean_environ, open_lab
+from tests.commands import invoking
+from tests.commands.launcher.harness import clean_environ, open_lab
 from trio_replica_commands.launcher import run
 
 

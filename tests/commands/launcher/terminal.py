@@ -10,7 +10,7 @@ import termios
 
 import trio
 
-from tests.launcher.harness import PATIENCE
+from tests.commands.launcher.harness import PATIENCE
 
 CTRL_C, CTRL_Z, CTRL_BACKSLASH = "\x03", "\x1a", "\x1c"
 

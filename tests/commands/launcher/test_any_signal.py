@@ -7,8 +7,8 @@ import tomllib
 
 import pytest
 
+from tests.commands.launcher.harness import IDLE, exit_codes, parent, python, shell
 from tests.docs.pages import ROOT
-from tests.launcher.harness import IDLE, exit_codes, parent, python, shell
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import termios
 import pytest
 import trio
 
-from tests.launcher.harness import (
+from tests.commands.launcher.harness import (
     IDLE,
     alive,
     eventually,

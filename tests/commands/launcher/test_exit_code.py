@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 from trio_replica import open_replica
 from trio_replica._restart.arguments import MAX_RESTARTS_KEY
 from trio_replica_commands.launcher.job import VERSION_CONFIG

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
-from tests.launcher.recorders import entry, fake_all_reduce, written
+from tests.commands.launcher.blame.recorders import entry, fake_all_reduce, written
+from tests.commands.launcher.harness import IDLE, eventually, exit_codes, run_folder, shell
 from trio_replica_commands.launcher.hangs import Quiet, time_left
 
 HEALTH = "--health-addr=127.0.0.1:0"

@@ -9,9 +9,9 @@ import trio
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cli import invoking
-from tests.launcher.engines import Engine
-from tests.launcher.harness import IDLE, eventually, exit_codes
+from tests.commands import invoking
+from tests.commands.launcher.harness import IDLE, eventually, exit_codes
+from tests.commands.launcher.readiness.engines import Engine
 from trio_replica import open_replica
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.launcher.test_options import PET, SLURM
+from tests.commands.launcher.test_options import PET, SLURM
 from trio_replica import Rendezvous
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint a:7000"

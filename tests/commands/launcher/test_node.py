@@ -9,7 +9,15 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, parent, python, shell
+from tests.commands.launcher.harness import (
+    IDLE,
+    alive,
+    eventually,
+    exit_codes,
+    parent,
+    python,
+    shell,
+)
 from trio_replica import RankLost, open_replica
 from trio_replica_commands.launcher.job import VERSION_CONFIG
 

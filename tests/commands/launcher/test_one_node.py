@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from tests.launcher.test_meeting import FOREIGN, INDEXED, OUR_CHILD, TASK_0
-from tests.launcher.test_options import SLURM
+from tests.commands.launcher.test_meeting import FOREIGN, INDEXED, OUR_CHILD, TASK_0
+from tests.commands.launcher.test_options import SLURM
 from trio_replica_commands.launcher import network
 
 C10D = "--rdzv-backend c10d --rdzv-endpoint"

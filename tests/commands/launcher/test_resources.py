@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import trio_replica_commands
-from tests.launcher.harness import IDLE, alive, eventually, run_folder
+from tests.commands.launcher.harness import IDLE, alive, eventually, run_folder
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import trio
 
-from tests.launcher.harness import (
+from tests.commands.launcher.harness import (
     IDLE,
     PATIENCE,
     alive,

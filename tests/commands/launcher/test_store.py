@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 
-from tests.launcher.harness import alive, eventually, exit_codes
+from tests.commands.launcher.harness import alive, eventually, exit_codes
 from trio_replica_commands.launcher.store import Store
 
 SAY = "import os; print('agent', os.environ['TORCHELASTIC_USE_AGENT_STORE'], flush=True)\n"

@@ -5,9 +5,9 @@ import signal
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, alive, eventually, parent, python, shell, stat
-from tests.launcher.terminal import CTRL_BACKSLASH, CTRL_C, CTRL_Z, open_terminal
-from tests.launcher.test_any_signal import MODULE
+from tests.commands.launcher.harness import IDLE, alive, eventually, parent, python, shell, stat
+from tests.commands.launcher.terminal import CTRL_BACKSLASH, CTRL_C, CTRL_Z, open_terminal
+from tests.commands.launcher.test_any_signal import MODULE
 
 pytestmark = pytest.mark.slow
 

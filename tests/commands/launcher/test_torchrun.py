@@ -15,8 +15,8 @@ import pytest
 import trio
 import trustme
 
-from tests.cli import invoking
-from tests.launcher.harness import exit_codes
+from tests.commands import invoking
+from tests.commands.launcher.harness import exit_codes
 from trio_replica_commands.launcher import command as program
 from trio_replica_commands.launcher import run
 from trio_replica_commands.launcher.blame.failure import Failure

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from tests.launcher.harness import eventually, exit_codes, run_folder, shell
+from tests.commands.launcher.harness import eventually, exit_codes, run_folder, shell
 from trio_replica_commands.launcher.blame.failure import Failure, Kind
 from trio_replica_commands.launcher.blame.history import History, describe
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import IDLE, exit_codes, python, shell
-from tests.launcher.recorders import fake_all_reduce
+from tests.commands.launcher.blame.recorders import fake_all_reduce
+from tests.commands.launcher.harness import IDLE, exit_codes, python, shell
 
 pytestmark = pytest.mark.slow
 

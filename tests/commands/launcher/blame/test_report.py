@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.launcher.harness import IDLE, exit_codes, run_folder, shell
+from tests.commands.launcher.harness import IDLE, exit_codes, run_folder, shell
 from trio_replica_commands.launcher import outcome
 from trio_replica_commands.launcher.blame import report_format as format
 from trio_replica_commands.launcher.blame.failure import Failure
 from trio_replica_commands.launcher.blame.report_merging import write_merged
 
-STORED = Path(__file__).parents[1] / "release" / "report-version-1.json"
+STORED = Path(__file__).parents[3] / "release" / "report-version-1.json"
 CRASHES = shell("trap 'echo OSError: disk full >&2; exit 7' USR2")
 
 
@@ -127,7 +127,7 @@ def test_every_field_of_a_stored_report_is_still_written():
 
 
 def test_the_manual_explains_every_field():
-    manual = (Path(__file__).parents[2] / "docs/launcher/failures.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs/launcher/failures.md").read_text()
     kinds = [each for each in vars(format).values() if hasattr(each, "__struct_fields__")]
     fields = {field for kind in kinds for field in kind.__struct_fields__}
     assert len(fields) > 30

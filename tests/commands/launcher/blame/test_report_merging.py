@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.launcher.harness import IDLE, PATIENCE, exit_codes
-from tests.launcher.test_report_file import STORED, read
+from tests.commands.launcher.blame.test_report import STORED, read
+from tests.commands.launcher.harness import IDLE, PATIENCE, exit_codes
 from trio_replica_commands.launcher.blame import report_format as format
 from trio_replica_commands.launcher.blame.report_merging import write_merged
 

@@ -1,4 +1,4 @@
-"""Looking at real Python processes through our hook. `test_hook.py` has the hook's other duties."""
+"""Looking at real Python processes through our hook. `../hook` tests the hook's other duties."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, eventually, stat
+from tests.commands.launcher.harness import IDLE, eventually, stat
 from trio_replica_commands.launcher.blame.hooked import HookedChild
 from trio_replica_commands.launcher.blame.observer import NO_HOOK
 from trio_replica_commands.launcher.blame.stacks import (

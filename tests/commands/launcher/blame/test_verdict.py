@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import trio
 
-from tests.launcher.recorders import NOW, entry, written
+from tests.commands.launcher.blame.recorders import NOW, entry, written
 from trio_replica import RankLost, open_replica
 from trio_replica_commands.launcher.blame.collectives import read_record
 from trio_replica_commands.launcher.blame.facts import (

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from tests.launcher.harness import PATIENCE
+from tests.commands.launcher.harness import PATIENCE
 from trio_replica_commands.launcher.blame.hooked import HookedChild
 from trio_replica_commands.launcher.starting import hook_environ
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 from trio_replica_commands.launcher.output.log_files import attempt_folder
 
 BOTH = ["sh", "-c", "echo out $RANK; echo err $RANK >&2"]

@@ -12,7 +12,14 @@ from collections import Counter
 import pytest
 import trio
 
-from tests.launcher.harness import PATIENCE, alive, eventually, exit_codes, python, run_folder
+from tests.commands.launcher.harness import (
+    PATIENCE,
+    alive,
+    eventually,
+    exit_codes,
+    python,
+    run_folder,
+)
 
 pytestmark = pytest.mark.slow
 

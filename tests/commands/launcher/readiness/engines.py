@@ -2,7 +2,7 @@
 
 import trio
 
-from tests.launcher.harness import python
+from tests.commands.launcher.harness import python
 from trio_replica_commands import http
 
 

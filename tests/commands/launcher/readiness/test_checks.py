@@ -9,8 +9,8 @@ import pytest
 import trio
 import trustme
 
-from tests.launcher.engines import Engine
-from tests.launcher.harness import alive, clean_environ
+from tests.commands.launcher.harness import alive, clean_environ
+from tests.commands.launcher.readiness.engines import Engine
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.readiness.checks import CheckFailed, CommandCheck, PortCheck
 from trio_replica_commands.launcher.readiness.http_check import HttpCheck

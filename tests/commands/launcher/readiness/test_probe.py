@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import trio
 
-from tests.launcher.engines import Engine, once_there_is, server
-from tests.launcher.harness import IDLE, eventually, exit_codes, shell
+from tests.commands.launcher.harness import IDLE, eventually, exit_codes, shell
+from tests.commands.launcher.readiness.engines import Engine, once_there_is, server
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.readiness import ReadinessOptions
 from trio_replica_commands.launcher.readiness.checks import Check, CheckFailed

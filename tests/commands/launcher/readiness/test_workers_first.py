@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.launcher.engines import once_there_is, server
-from tests.launcher.harness import IDLE, alive, exit_codes, python
-from tests.launcher.test_probing import HEALTH, why_not_ready
+from tests.commands.launcher.harness import IDLE, alive, exit_codes, python
+from tests.commands.launcher.readiness.engines import once_there_is, server
+from tests.commands.launcher.readiness.test_probe import HEALTH, why_not_ready
 
 pytestmark = pytest.mark.slow
 

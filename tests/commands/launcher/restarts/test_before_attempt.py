@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, exit_codes, run_folder
+from tests.commands.launcher.harness import IDLE, alive, exit_codes, run_folder
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import exit_codes, shell
-from tests.launcher.test_spares import two_nodes_and_a_spare
+from tests.commands.launcher.harness import exit_codes, shell
+from tests.commands.launcher.restarts.test_spares import two_nodes_and_a_spare
 
 pytestmark = pytest.mark.slow
 

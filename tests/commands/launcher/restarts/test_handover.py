@@ -7,7 +7,7 @@ import signal
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, alive, exit_codes, shell
+from tests.commands.launcher.harness import IDLE, alive, exit_codes, shell
 
 pytestmark = pytest.mark.slow
 

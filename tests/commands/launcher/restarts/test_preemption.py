@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import trio
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
+from tests.commands.launcher.harness import IDLE, alive, eventually, exit_codes, python, shell
 
 pytestmark = pytest.mark.slow
 

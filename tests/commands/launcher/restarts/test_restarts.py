@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import IDLE, alive, eventually, exit_codes, shell
+from tests.commands.launcher.harness import IDLE, alive, eventually, exit_codes, shell
 
 SAYS_ATTEMPT = 'echo "attempt $TORCHELASTIC_RESTART_COUNT $TRIO_REPLICA_NAME"'
 COUNTS = ["sh", "-c", f"{SAYS_ATTEMPT}; echo up $$; exec sleep 600"]

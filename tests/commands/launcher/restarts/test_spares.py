@@ -8,7 +8,7 @@ import socket
 import pytest
 import trustme
 
-from tests.launcher.harness import eventually, exit_codes, shell
+from tests.commands.launcher.harness import eventually, exit_codes, shell
 from trio_replica import (
     Arrived,
     Assembled,

@@ -17,8 +17,8 @@ import msgspec
 import pytest
 import trio
 
-from tests.launcher.harness import alive, eventually, exit_codes
-from tests.launcher.terminal import open_terminal
+from tests.commands.launcher.harness import alive, eventually, exit_codes
+from tests.commands.launcher.terminal import open_terminal
 from trio_replica_commands.launcher.warm.standbys import Standby
 
 pytestmark = pytest.mark.slow
