@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cluster.namespaces import open_network
-from tests.launcher.conftest import lab  # noqa: F401
+from tests.commands.launcher.conftest import lab  # noqa: F401
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import trio
 from tests.cluster.manifests import command_of, first_pod_of, load, pod_of, pods_in
 from tests.cluster.namespaces import open_network
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
+from tests.commands.launcher.harness import exit_codes
 from tests.docs import pages
-from tests.launcher.harness import exit_codes
 from trio_replica import Rendezvous
 
 README = pages.ROOT / "README.md"

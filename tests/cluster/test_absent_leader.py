@@ -15,7 +15,7 @@ from tests.cluster.lines import (
     side_by_side,
 )
 from tests.cluster.stand_ins import DEPLOY
-from tests.launcher.harness import PATIENCE
+from tests.commands.launcher.harness import PATIENCE
 
 pytestmark = pytest.mark.cluster
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.engine.conftest import cluster  # noqa: F401
-from tests.engine.processes import MODEL, TRIO_REPLICA, Process, fetch, wait_until
+from tests.commands.engine.conftest import cluster  # noqa: F401
+from tests.commands.engine.processes import MODEL, TRIO_REPLICA, Process, fetch, wait_until
 
 pytestmark = pytest.mark.cluster
 

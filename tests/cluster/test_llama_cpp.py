@@ -10,7 +10,7 @@ import signal
 import pytest
 
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 
 pytestmark = pytest.mark.cluster
 

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from tests.cluster.lines import DEPLOYING, block_with
-from tests.launcher.harness import alive, eventually
+from tests.commands.launcher.harness import alive, eventually
 
 pytestmark = pytest.mark.cluster
 

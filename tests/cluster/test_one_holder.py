@@ -6,7 +6,7 @@ import signal
 import pytest
 import trio
 
-from tests.launcher.harness import python
+from tests.commands.launcher.harness import python
 
 pytestmark = pytest.mark.cluster
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 
 pytestmark = pytest.mark.cluster
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tests.cluster.training import TRAINING, weights_of
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 
 pytestmark = pytest.mark.cluster
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.harness import IDLE, eventually, shell
-from tests.launcher.terminal import CTRL_C, open_terminal
-from tests.launcher.test_any_signal import SCRIPT, start_slowly
+from tests.commands.launcher.harness import IDLE, eventually, shell
+from tests.commands.launcher.terminal import CTRL_C, open_terminal
+from tests.commands.launcher.test_any_signal import SCRIPT, start_slowly
 
 pytestmark = pytest.mark.cluster
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.cluster.lines import block_with
 from tests.cluster.stand_ins import path_with_stand_ins
+from tests.commands.launcher.harness import exit_codes
 from tests.docs import pages
-from tests.launcher.harness import exit_codes
 
 pytestmark = pytest.mark.cluster
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.launcher.harness import exit_codes, shell
+from tests.commands.launcher.harness import exit_codes, shell
 
 pytestmark = pytest.mark.cluster
 

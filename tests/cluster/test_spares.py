@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.training import TRAINING, weights_of
-from tests.launcher.harness import alive, eventually, exit_codes
+from tests.commands.launcher.harness import alive, eventually, exit_codes
 
 pytestmark = pytest.mark.cluster
 

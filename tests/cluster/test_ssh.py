@@ -13,7 +13,7 @@ import pytest
 
 from tests.cluster.namespaces import HANG_SECONDS
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
-from tests.launcher.harness import alive
+from tests.commands.launcher.harness import alive
 
 pytestmark = pytest.mark.cluster
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.launcher.harness import IDLE
-from tests.launcher.test_health_privacy import get_stacks, port_once_running
+from tests.commands.launcher.harness import IDLE
+from tests.commands.launcher.test_health_privacy import get_stacks, port_once_running
 
 pytestmark = pytest.mark.cluster
 

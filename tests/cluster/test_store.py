@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.launcher.harness import alive, exit_codes
-from tests.launcher.test_store import store_process
+from tests.commands.launcher.harness import alive, exit_codes
+from tests.commands.launcher.test_store import store_process
 
 pytestmark = pytest.mark.cluster
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.namespaces import open_network
-from tests.launcher.harness import exit_codes, http
+from tests.commands.launcher.harness import exit_codes, http
 
 pytestmark = pytest.mark.cluster
 

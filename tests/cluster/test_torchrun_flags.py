@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.launcher import harness
-from tests.launcher.conftest import invoke as invoke
+from tests.commands.launcher import harness
+from tests.commands.launcher.conftest import invoke as invoke
 from trio_replica_commands.launcher import torchrun
 
 pytestmark = pytest.mark.cluster

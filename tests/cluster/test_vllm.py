@@ -43,8 +43,8 @@ import pytest
 
 from tests.cluster.lines import block_with
 from tests.cluster.stand_ins import path_with_stand_ins
+from tests.commands.launcher.harness import alive
 from tests.docs import pages
-from tests.launcher.harness import alive
 from trio_replica_commands.launcher.processes import family_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.needs_variables("VLLM", "MODEL")]

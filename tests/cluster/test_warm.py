@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import trio_replica_commands
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 
 pytestmark = pytest.mark.cluster
 

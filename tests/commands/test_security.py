@@ -10,7 +10,7 @@ import pytest
 import trio
 import trustme
 
-from tests.cli import invoking
+from tests.commands import invoking
 from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
 from tests.library.helpers.peers import JOIN, RawPeer
 from trio_replica import Joined, open_replica

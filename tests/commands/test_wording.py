@@ -8,9 +8,9 @@ import socket
 
 import pytest
 
-from tests.library.helpers.story import Rank, simulate
 from tests.commands.launcher.conftest import lab as lab
 from tests.commands.launcher.harness import IDLE
+from tests.library.helpers.story import Rank, simulate
 from trio_replica import (
     AssemblyTimeout,
     JoinRefused,

@@ -10,8 +10,8 @@ import pytest
 import trio
 from test_http_launcher import CORPUS
 
+from tests.commands.launcher.harness import clean_environ
 from tests.docs.pages import ROOT
-from tests.launcher.harness import clean_environ
 
 LAUNCHER = ROOT / "docs/examples/http_launcher.py"
 

@@ -13,8 +13,8 @@ import pytest
 import test_launcher
 import trio
 
+from tests.commands.launcher.harness import clean_environ
 from tests.docs.pages import ROOT
-from tests.launcher.harness import clean_environ
 from trio_replica import testing
 
 LAUNCHER = ROOT / "docs/examples/launcher.py"

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import pytest
 
+from tests.commands.launcher.harness import clean_environ
 from tests.docs import pages
-from tests.launcher.harness import clean_environ
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")]
 

@@ -1,4 +1,4 @@
-"""`--nproc-per-node cpu` in a container, whose cgroup files are laid out here as Linux has them."""
+"""A container's CPU quota and out-of-memory kills. Its files are laid out as Linux has them."""
 
 import math
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 
 from trio_replica_commands.launcher import devices
-from trio_replica_commands.launcher.cgroups import cpu_quota
+from trio_replica_commands.launcher.cgroups import count_oom_kills, cpu_quota
 
 V2 = "30 25 0:26 {root} {mount} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = "37 36 0:33 {root} {mount} rw,relatime - cgroup cgroup rw,cpu,cpuacct"
@@ -52,3 +52,20 @@ def test_the_count_respects_both_the_quota_and_the_cpuset(monkeypatch, text, quo
     monkeypatch.setattr(devices, "cpu_quota", lambda: quota)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.count_processes(text, "false") == count
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "mount", "file", "count"),
+    [
+        ("0::/job", "cgroup2 cgroup2 rw", "job/memory.events", 2),
+        ("0::/job/step", "cgroup2 cgroup2 rw", "job/memory.events", 2),
+        ("5:memory:/job", "cgroup cgroup rw,memory", "job/memory.oom_control", 2),
+        ("0::/job", "cgroup2 cgroup2 rw", "job/cpu.max", None),
+    ],
+)
+def test_the_count_of_out_of_memory_kills(tmp_path, cgroup, mount, file, count):
+    (tmp_path / "job").mkdir()
+    (tmp_path / file).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
+    (tmp_path / "cgroup").write_text(cgroup + "\n")
+    (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {tmp_path} rw - {mount}\n")
+    assert count_oom_kills(tmp_path) == count

@@ -1,13 +1,11 @@
-"""What a child is given, how it is stopped, and what becomes of its output."""
+"""What a child is given, and how it is stopped."""
 
-import fcntl
 import json
 import os
 import pty
 import signal
 import socket
 import sys
-import termios
 
 import pytest
 import trio
@@ -19,12 +17,9 @@ from tests.commands.launcher.harness import (
     exit_codes,
     parent,
     python,
-    resident_mib,
-    run_folder,
     shell,
 )
 from tests.library.process.programs import held_at_exit, kill
-from trio_replica_commands.launcher.output.console import CHUNK_BYTES
 from trio_replica_commands.launcher.placement import Placement
 
 pytestmark = pytest.mark.slow
@@ -116,72 +111,6 @@ async def test_a_child_inherits_stdin_and_nothing_else_of_ours(lab, tmp_path):
     assert (typed, fds) == ("typed", ["0", "1", "2"])
     for number in signal.SIGPIPE, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGXFSZ:
         assert not (int(ignored, 16) | int(blocked, 16)) & 1 << (number - 1)
-
-
-async def test_output_is_prefixed_by_whole_lines_and_kept_whole_in_logs(lab, tmp_path):
-    script = "seq 30000; printf unfinished >&2"
-    node = await lab.run("--local", "--nnodes=2", "--log-dir", tmp_path, "sh", "-c", script)
-    assert await node.exit_code() == 0
-    numbers = [str(number) for number in range(1, 30001)]
-    for rank in range(2):
-        assert [line[4:] for line in node.out.splitlines() if line[:4] == f"[{rank}] "] == numbers
-        assert f"[{rank}] unfinished\n" in node.err
-        logs = run_folder(tmp_path) / "attempt_0" / f"rank_{rank}"
-        assert (logs / "stdout.log").read_text().split() == numbers
-        assert (logs / "stderr.log").read_text() == "unfinished"
-
-
-async def test_many_children_that_write_at_once_lose_nothing(lab, tmp_path):
-    blank_lines = "yes '' | head -n 70000"
-    with (tmp_path / "out").open("wb") as out:
-        node = await lab.run("--nproc-per-node=40", "--tee=3", "sh", "-c", blank_lines, stdout=out)
-    assert await node.exit_code() == 0
-    assert (tmp_path / "out").read_bytes().count(b"] \n") == 40 * 70000
-
-
-async def test_a_log_that_cannot_be_written_costs_only_a_warning(lab, tmp_path):
-    script = "test -f logs && exec echo fine; rm -r logs; touch logs; exit 1"
-    node = await lab.run("--log-dir=logs", "--max-restarts=1", "sh", "-c", script, cwd=tmp_path)
-    assert await node.exit_code() == 0
-    assert node.out == "fine\n"
-    assert "warning: cannot write " in node.err
-
-
-async def test_a_child_gets_sigpipe_when_our_reader_leaves(lab):
-    read_end, write_end = os.pipe()
-    os.close(read_end)
-    node = await lab.run("--tee=3", "yes", stdout=write_end)
-    os.close(write_end)
-    assert await node.exit_code() == 128 + signal.SIGPIPE
-
-
-async def test_a_flood_with_no_reader_stalls_no_heartbeat_and_grows_no_memory(lab):
-    flood = python("""
-import os
-print("up", os.getpid())
-while True:
-    os.write(2, b"x" * 99_999)
-""")
-    read_end, write_end = os.pipe()
-    leader = await lab.node(0, 2, "--silence-timeout=1.5", *IDLE)
-    worker = await lab.node(1, 2, *flood, stderr=write_end)
-    try:
-        child = await worker.child()
-        await eventually(lambda: unread_bytes(read_end) > CHUNK_BYTES // 2)
-        before = resident_mib(worker.pid)
-        await trio.sleep(2)  # Only time can show that heartbeats go on.
-        assert resident_mib(worker.pid) - before < 5
-        os.kill(child, signal.SIGKILL)
-        assert await leader.exit_code() == 137
-        assert "    | xxx" in leader.last_words()
-    finally:
-        os.close(read_end)
-        os.close(write_end)
-    assert await worker.exit_code() == 137
-
-
-def unread_bytes(fd):
-    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 async def test_a_terminal_shows_who_is_missing_and_is_then_tidied(lab):

@@ -9,11 +9,11 @@ import sys
 import pytest
 import trio
 
-from tests.library.helpers.story import results, simulate, start
 from tests.commands.launcher.blame.recorders import fake_all_reduce
 from tests.commands.launcher.harness import IDLE, eventually, python
 from tests.commands.launcher.readiness.engines import Engine
 from tests.commands.launcher.readiness.test_probe import HEALTH, why_not_ready
+from tests.library.helpers.story import results, simulate, start
 from trio_replica.launching import Address
 from trio_replica_commands.launcher.readiness import owners
 from trio_replica_commands.launcher.readiness.tally import Tally

@@ -1,7 +1,5 @@
 """From a command line and variables to a job, with nothing launched."""
 
-import json
-import logging
 import math
 import os
 import sys
@@ -10,7 +8,6 @@ import pytest
 import trustme
 
 from trio_replica import Rendezvous
-from trio_replica_commands import logs as output
 from trio_replica_commands.launcher import devices
 
 SLURM = {
@@ -199,35 +196,6 @@ def test_a_key_that_is_not_the_certificates_is_refused(invoke, tmp_path):
     authority.issue_cert("a").cert_chain_pems[0].write_to_path(tmp_path / "cert")
     authority.issue_cert("a").private_key_pem.write_to_path(tmp_path / "key")
     assert "a certificate and its own key" in invoke("--tls-cert cert --tls-key key true")
-
-
-def test_only_our_own_line_breaks_start_a_line():
-    message = "too slow.\n  a note\r\x1b"
-    record = logging.makeLogRecord({"msg": message, "levelno": 20, "levelname": "INFO"})
-    record.multiline = True
-    assert output.TextFormatter().format(record)[9:] == "trio-replica: too slow.\n  a note\\r\\x1b"
-    entry = json.loads(output.JsonFormatter().format(record))
-    assert (entry["message"], set(entry)) == (message, {"time", "level", "message"})
-
-
-def test_log_formats_keep_text_as_text():
-    facts = {"lines": ["a\rb"], "timeout": math.inf, "missing": (1, 2)}
-    record = logging.makeLogRecord(
-        {"msg": "x\n\x9b\udc80", "levelno": 20, "levelname": "INFO"} | facts
-    )
-    assert (
-        output.TextFormatter().format(record)[9:] == "trio-replica: x\\n\\x9b\\udc80\n    | a\\rb"
-    )
-    line = output.JsonFormatter().format(record)
-    assert line.isascii() and line.isprintable()
-    assert json.loads(line) | {"time": ""} == {
-        "time": "",
-        "level": "info",
-        "message": "x\n\x9b\udc80",
-        "lines": ["a\rb"],
-        "timeout": "Infinity",
-        "missing": [1, 2],
-    }
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,21 @@
 """What torchrun's flags and variables come to, apart from those that find the leader."""
 
 import dataclasses
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import pytest
-import trio
 import trustme
 
 from tests.commands import invoking
 from tests.commands.launcher.harness import exit_codes
 from trio_replica_commands.launcher import command as program
 from trio_replica_commands.launcher import run
-from trio_replica_commands.launcher.blame.failure import Failure
-from trio_replica_commands.launcher.outcome import write_error_file
 from trio_replica_commands.launcher.placement import _choose_master_addr, _fill_local_rank, _Offer
 
 NONE, OUT, ERR, BOTH = (), ("stdout",), ("stderr",), ("stdout", "stderr")
@@ -337,34 +332,6 @@ def test_completion_without_shtab_says_what_to_install(monkeypatch):
 
 def test_no_variable_turns_a_job_into_a_completion_script(invoke):
     assert invoke("true", {"PET_PRINT_COMPLETION": "bash"}).command.typed == ("true",)
-
-
-@pytest.mark.parametrize(("age", "kept"), [(0, True), (10**6, False)])
-async def test_a_childs_error_file_is_kept_but_not_an_earlier_runs(
-    monkeypatch, tmp_path, age, kept
-):
-    file = trio.Path(tmp_path, "error.json")
-    await file.write_text("a traceback")
-    os.utime(file, (time.time() - age,) * 2)
-    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(file))
-    await write_error_file(Failure("it broke"))
-    assert ("a traceback" if kept else "it broke") in await file.read_text()
-
-
-async def test_an_error_file_that_cannot_be_written_is_named(monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "absent" / "error.json"))
-    await write_error_file(Failure("it broke"))
-    assert "error.json': No such file or directory" in caplog.text
-
-
-@pytest.mark.slow
-async def test_the_launcher_writes_its_own_error_file(lab, tmp_path):
-    env = {"TORCHELASTIC_ERROR_FILE": str(tmp_path / "error.json")}
-    node = await lab.run("sh", "-c", "echo no GPU >&2; exit 3", env=env)
-    assert await node.exit_code() == 3
-    error = json.loads(await trio.Path(tmp_path, "error.json").read_text())["message"]
-    assert "exited with code 3" in error["message"]
-    assert (error["errorCode"], error["extraInfo"]["py_callstack"]) == (3, "no GPU")
 
 
 @pytest.mark.slow

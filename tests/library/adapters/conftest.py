@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.launcher.conftest import lab  # noqa: F401
+from tests.commands.launcher.conftest import lab  # noqa: F401
 from tests.library.adapters.peers import Peer
 from tests.library.helpers.fixtures import no_scheduler  # noqa: F401
 from tests.library.helpers.loopback import open_sockets

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.launcher.harness import exit_codes, http
+from tests.commands.launcher.harness import exit_codes, http
 
 pytestmark = pytest.mark.slow
 

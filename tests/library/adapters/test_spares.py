@@ -12,7 +12,7 @@ import pytest
 import trio
 import trustme
 
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.harness import exit_codes
 from tests.library.adapters import peers
 from tests.library.adapters.peers import in_asyncio, settings
 from tests.library.adapters.test_processes import ranks

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from tests.launcher.conftest import invoke, lab  # noqa: F401
-from tests.launcher.harness import exit_codes
+from tests.commands.launcher.conftest import invoke, lab  # noqa: F401
+from tests.commands.launcher.harness import exit_codes
 from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
 from tests.library.helpers.peers import JOIN, RawPeer, finishing
 from tests.library.net.test_tls import CA, client, server

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.conftest import invoke as invoke
+from tests.commands.launcher.conftest import invoke as invoke
 from tests.library.config.test_environment import OPEN_MPI, TORCHRUN, found
 from trio_replica import open_replica
 

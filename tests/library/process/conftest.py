@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from tests.launcher.harness import eventually
+from tests.commands.launcher.harness import eventually
 from trio_replica._process import guardian, procfs
 
 

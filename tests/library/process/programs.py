@@ -9,7 +9,7 @@ from subprocess import PIPE
 import pytest
 import trio
 
-from tests.launcher.harness import PATIENCE, python
+from tests.commands.launcher.harness import PATIENCE, python
 from trio_replica import open_child
 
 IDLE = ["sleep", "600"]

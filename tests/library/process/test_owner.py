@@ -8,7 +8,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from tests.launcher.harness import alive, eventually, parent, python
+from tests.commands.launcher.harness import alive, eventually, parent, python
 from tests.library.process.programs import SCATTERED, kill, plain_process, read_line
 
 OWNER = [sys.executable, str(Path(__file__).with_name("owner.py"))]

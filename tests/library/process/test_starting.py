@@ -11,7 +11,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 import pytest
 import trio
 
-from tests.launcher.harness import alive, python
+from tests.commands.launcher.harness import alive, python
 from tests.library.process.programs import IDLE, output_of, read_all, read_line
 from trio_replica import Child, open_child
 from trio_replica._process import tree

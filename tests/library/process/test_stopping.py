@@ -10,7 +10,7 @@ from subprocess import PIPE
 import pytest
 import trio
 
-from tests.launcher.harness import PATIENCE, alive, eventually, parent, python, stat
+from tests.commands.launcher.harness import PATIENCE, alive, eventually, parent, python, stat
 from tests.library.process.programs import (
     IDLE,
     SCATTERED,

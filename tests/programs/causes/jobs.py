@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import trio
 
-from tests.launcher.harness import PATIENCE, open_lab
+from tests.commands.launcher.harness import PATIENCE, open_lab
 from tests.programs.causes.faults import SCRIPTS, Fault
 
 NODES = 3

@@ -8,7 +8,6 @@ import pytest
 
 from trio_replica_commands.launcher.blame.errors import from_error_file, from_text
 from trio_replica_commands.launcher.blame.facts import Blame
-from trio_replica_commands.launcher.cgroups import count_oom_kills
 from trio_replica_commands.launcher.output.lines import Tail
 
 CLOSED = "RuntimeError('[pair.cc:553] Connection closed by peer [10.0.0.2]:4711')"
@@ -170,20 +169,3 @@ def test_an_unfinished_error_file_is_no_error(tmp_path, content):
     if content is not None:
         (tmp_path / "error.json").write_bytes(content)
     assert from_error_file(tmp_path / "error.json") is None
-
-
-@pytest.mark.parametrize(
-    ("cgroup", "mount", "file", "count"),
-    [
-        ("0::/job", "cgroup2 cgroup2 rw", "job/memory.events", 2),
-        ("0::/job/step", "cgroup2 cgroup2 rw", "job/memory.events", 2),
-        ("5:memory:/job", "cgroup cgroup rw,memory", "job/memory.oom_control", 2),
-        ("0::/job", "cgroup2 cgroup2 rw", "job/cpu.max", None),
-    ],
-)
-def test_the_count_of_out_of_memory_kills(tmp_path, cgroup, mount, file, count):
-    (tmp_path / "job").mkdir()
-    (tmp_path / file).write_text("oom_kill_disable 0\noom 5\noom_kill 2\n")
-    (tmp_path / "cgroup").write_text(cgroup + "\n")
-    (tmp_path / "mountinfo").write_text(f"30 25 0:26 / {tmp_path} rw - {mount}\n")
-    assert count_oom_kills(tmp_path) == count

@@ -1,4 +1,4 @@
-"""`report.json`, and the termination log."""
+"""`report.json`: what it says about an attempt, and its format."""
 
 import json
 import os
@@ -12,9 +12,7 @@ import msgspec
 import pytest
 
 from tests.commands.launcher.harness import IDLE, exit_codes, run_folder, shell
-from trio_replica_commands.launcher import outcome
 from trio_replica_commands.launcher.blame import report_format as format
-from trio_replica_commands.launcher.blame.failure import Failure
 from trio_replica_commands.launcher.blame.report_merging import write_merged
 
 STORED = Path(__file__).parents[3] / "release" / "report-version-1.json"
@@ -132,24 +130,3 @@ def test_the_manual_explains_every_field():
     fields = {field for kind in kinds for field in kind.__struct_fields__}
     assert len(fields) > 30
     assert {field for field in fields if f"`{field}`" not in manual} == set()
-
-
-@pytest.fixture
-def log_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(outcome, "TERMINATION_LOG", tmp_path / "termination-log")
-    return tmp_path / "termination-log"
-
-
-def test_the_termination_log_is_never_created(log_file):
-    outcome.write_termination_log(Failure("it broke"))
-    assert not log_file.exists()
-
-
-def test_the_termination_log_keeps_the_cause_the_errors_end_and_the_childs_message(log_file):
-    log_file.write_text("the child's own\n")
-    lines = ("é" * 500,) * 19 + ("ValueError: \x1b[2J",)
-    outcome.write_termination_log(Failure("it broke", lines=lines))
-    text = log_file.read_text()
-    assert text.startswith("it broke\n")
-    assert text.endswith("| ValueError: \\x1b[2J\nthe child's own\n")
-    assert 4000 < len(text.encode()) <= 4096

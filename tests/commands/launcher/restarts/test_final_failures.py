@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.library.process.programs import held_at_exit
 from tests.commands.launcher.harness import IDLE, exit_codes
+from tests.library.process.programs import held_at_exit
 
 pytestmark = pytest.mark.slow
 
