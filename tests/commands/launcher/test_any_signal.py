@@ -170,3 +170,4 @@ async def test_a_long_save_has_the_time_that_torchrun_would_give_it(lab):
         node.signal(signal.SIGTERM)
     assert await exit_codes(nodes) == [143] * 3
     assert ["saved" in node.out for node in nodes] == [True, True, False]
+    assert "after --grace 1;" in nodes[2].err

@@ -129,14 +129,6 @@ async def test_a_terminal_shows_who_is_missing_and_is_then_tidied(lab):
     assert b"missing" not in screen.rpartition(b"\r\x1b[K")[2]
 
 
-async def test_a_plain_run_imports_nothing_that_it_does_not_use(lab):
-    node = await lab.run("true", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert await node.exit_code() == 0
-    imported = {line.split("|")[-1].strip() for line in node.err.splitlines()}
-    assert "trio" in imported
-    assert not imported & {"rich", "h11", "prometheus_client"}
-
-
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; echo unreached', "sh"]])
 async def test_after_sigterm_a_script_still_has_its_data_loader_while_it_saves(lab, wrapper):
     script = python("""

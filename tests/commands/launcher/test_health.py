@@ -138,6 +138,7 @@ async def test_status_with_no_leader(lab):
     asked = await lab.cli("status", lab.addr)
     assert await asked.exit_code() == 1
     assert f"could not reach the leader at {lab.addr}" in asked.err
+    assert "Give `status` the job's own flags" in asked.err
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ async def test_status_with_no_leader(lab):
         "--master-port {port} --nnodes 2 --node-rank 0 --nproc 2",
     ],
 )
-async def test_status_takes_the_jobs_own_flags_and_its_error_says_so(lab, flags):
+async def test_status_takes_the_jobs_own_flags(lab, flags):
     port = int(lab.addr.rpartition(":")[2])
     store = port - 100
     words = flags.format(port=store).split()
@@ -158,10 +159,6 @@ async def test_status_takes_the_jobs_own_flags_and_its_error_says_so(lab, flags)
     status = await lab.cli("status", *words)
     assert await status.exit_code() == 0
     assert "assembling, 1 of 2 nodes" in status.out
-
-    wrong = await lab.cli("status", f"127.0.0.1:{lab.reserve_port()}")
-    assert await wrong.exit_code() == 1
-    assert "Give `status` the job's own flags" in wrong.err
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,11 @@ async def test_a_plain_job_imports_no_library_that_only_a_flag_needs(lab):
     node = await lab.run("true", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert await node.exit_code() == 0
     modules = set(re.findall(r"import time:.*\| +(\S+)", node.err))
-    assert "argparse" in modules
-    assert not modules & {"asyncio", "h11", "json", "prometheus_client", "psutil", "torch", "yaml"}
+    assert {"argparse", "trio"} <= modules
+    assert not modules & {
+        *("asyncio", "h11", "json", "prometheus_client"),
+        *("psutil", "rich", "torch", "yaml"),
+    }
     ours = {name.removeprefix("trio_replica_commands.launcher.") for name in modules}
     assert "node" in ours
     assert not ours & {

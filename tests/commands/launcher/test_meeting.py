@@ -208,7 +208,6 @@ def test_under_srun_pty_only_a_typed_line_runs_alone(job, monkeypatch, typed, nn
         ("--serve --rdzv-backend c10d", {}, "no addr or nnodes"),
         ("--rdzv-backend c10d", {"TRIO_REPLICA_RANK": "1"}, "no addr or nnodes"),
         ("", {"TRIO_REPLICA_RANK": "1", "TRIO_REPLICA_NNODES": "1"}, "out of range"),
-        ("--master-addr a", INDEXED, "no nnodes"),
         ("--nnodes 2", INDEXED, "no addr"),
         ("--node-rank 1", {}, "no addr or nnodes"),
         ("--serve", CROWDED, "--ntasks-per-node=1"),

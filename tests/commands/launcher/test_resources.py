@@ -59,14 +59,6 @@ async def test_a_killed_launcher_leaves_no_temporary_folder(lab, tmp_path, line)
     await eventually(lambda: not alive(child) and not os.listdir(temporary))
 
 
-async def test_redirected_output_is_kept_though_no_folder_was_named(lab, tmp_path):
-    node = await lab.run("--redirects=1", "echo", "kept", env={"TMPDIR": str(tmp_path)})
-    assert await node.exit_code() == 0
-    [folder] = tmp_path.iterdir()
-    assert f"log files are in {folder}" in node.err
-    assert (folder / "rank_0" / "stdout.log").read_text() == "kept\n"
-
-
 async def test_every_childs_error_file_is_kept_with_another_childs_log(lab, tmp_path):
     line = ["--nproc=2", "--redirects=1:3", "sh", "-c", "touch $TORCHELASTIC_ERROR_FILE"]
     node = await lab.run(*line, env={"TMPDIR": str(tmp_path)})

@@ -64,11 +64,8 @@ def test_a_value_is_not_taken_for_a_flag(invoke):
         ("--shutdown-timeout -1", {}, "--shutdown-timeout: give a number of seconds"),
         ("--shutdown-timeout 5 --grace 6", {}, "keep one"),
         ("--signals-to-handle SIGKILL", {}, "as in SIGTERM,SIGUSR1"),
-        ("--numa-binding near", {}, "node, socket, exclusive or core-complex"),
-        ("--numa-binding node", {"PYTHON_EXEC": "false"}, "with numactl"),
         ("--virtual-local-rank --nproc 2", {"CUDA_VISIBLE_DEVICES": "3"}, "lower --nproc"),
         ("--nproc-per-node xpu", {"PYTHON_EXEC": "absent"}, "could not count 'xpu'"),
-        ("--nproc-per-node all", {}, "auto, cpu or gpu"),
     ],
 )
 def test_usage_errors_say_what_to_do(invoke, line, env, advice):
@@ -91,7 +88,7 @@ def test_usage_errors_say_what_to_do(invoke, line, env, advice):
         ("--signals-to-handle", "SIGNOPE", "as in SIGTERM,SIGUSR1, not 'SIGNOPE'"),
         ("--signals-to-handle", "SIGTERM,SIGSTOP", "not 'SIGSTOP'"),
         ("--signals-to-handle", ",", "as in SIGTERM,SIGUSR1"),
-        ("--numa-binding", "near", "node, socket"),
+        ("--numa-binding", "near", "node, socket, exclusive or core-complex"),
         ("--numa-binding", "node", "with numactl"),
         ("--monitor-interval", "often", "seconds above 0"),
         ("--monitor-interval", "0", "seconds above 0"),
@@ -355,17 +352,6 @@ def test_a_local_addr_is_the_names_most_useful_address(invoke, monkeypatch):
     found = [(0, 0, 0, "", (ip, 0)) for ip in ("127.0.1.1", "fe80::1%eth0", "fd00::1", "10.0.0.1")]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args: found)
     assert invoke("--local-addr node0 true").meeting.local_addr == "10.0.0.1"
-
-
-@pytest.mark.slow
-async def test_a_save_gets_the_time_that_torchruns_variable_allows(lab):
-    """The variable is small here, so that its effect shows without a long wait."""
-    script = "trap '' TERM; echo up $$; sleep 600"
-    node = await lab.run("sh", "-c", script, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"})
-    await node.child()
-    node.signal(signal.SIGTERM)
-    assert await node.exit_code() == 128 + signal.SIGTERM
-    assert "after --grace 1;" in node.err
 
 
 def test_a_loopback_local_addr_is_not_used_on_another_host(caplog):

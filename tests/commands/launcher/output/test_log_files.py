@@ -33,6 +33,7 @@ async def test_maps_choose_for_each_stream_of_each_local_rank(lab, tmp_path):
     assert await node.exit_code() == 0
     assert shown(node) == ["[0] out 0", "[1] err 1", "err 2", "out 1"]
     folder = Path(await node.says("log files are in (.*);"))
+    assert list(tmp_path.iterdir()) == [folder]
     assert logs(folder) == {"rank_0/stderr.log": "err 0\n", "rank_2/stdout.log": "out 2\n"}
 
 

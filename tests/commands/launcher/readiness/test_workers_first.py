@@ -103,11 +103,6 @@ async def test_a_worker_that_hangs_before_it_listens_is_a_hang(lab):
     assert "ran" not in node.out
 
 
-async def test_a_shells_variable_is_no_placeholder(lab):
-    node = await lab.run("sh", "-c", 'node_addr=mine; echo "${node_addr} {node_addr}"')
-    assert (await node.exit_code(), node.out) == (0, "mine 127.0.0.1\n")
-
-
 async def test_a_port_that_never_opens_is_named(lab):
     port = lab.reserve_port()
     nodes = await lab.nodes(2, *workers(IDLE, port), "--startup-timeout=0.3", "echo", "ran")

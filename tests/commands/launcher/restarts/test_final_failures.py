@@ -31,27 +31,27 @@ async def test_no_restart_on_takes_only_exit_codes(lab, code):
 
 
 @pytest.mark.parametrize(
-    ("command", "is_final"),
+    ("command", "code", "is_final"),
     [
-        (["no-such-engine"], True),
-        (["no-such-script.py"], True),
-        ([sys.executable, "-m", "no_such_module"], True),
-        (["sh", "-c", "no-such-engine --port 1"], True),
-        (["bash", "no-such-script.sh"], True),
-        (["env", "A=1", "no-such-engine"], True),
-        (["./from-windows.sh"], True),
-        ([sys.executable, "-c", "open('no-such-checkpoint')"], False),
-        (["sh", "-c", "echo trained >&2; no-such-notifier"], False),
-        (["sh", "-c", "exit 127"], False),
+        (["no-such-engine"], 127, True),
+        (["no-such-script.py"], 2, True),
+        ([sys.executable, "-m", "no_such_module"], 1, True),
+        (["sh", "-c", "no-such-engine --port 1"], 127, True),
+        (["bash", "no-such-script.sh"], 127, True),
+        (["env", "A=1", "no-such-engine"], 127, True),
+        (["./from-windows.sh"], 127, True),
+        ([sys.executable, "-c", "open('no-such-checkpoint')"], 1, False),
+        (["sh", "-c", "echo trained >&2; no-such-notifier"], 127, False),
+        (["sh", "-c", "exit 127"], 127, False),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
-async def test_a_command_that_is_missing_is_not_restarted(lab, tmp_path, command, is_final):
+async def test_a_command_that_is_missing_is_not_restarted(lab, tmp_path, command, code, is_final):
     (tmp_path / "from-windows.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
     (tmp_path / "from-windows.sh").chmod(0o755)
     node = await lab.run("--max-restarts=1", "--", *command, cwd=tmp_path)
-    assert await node.exit_code() != 0
-    assert ("restart 1 of 1" not in node.err) == is_final
+    assert await node.exit_code() == code
+    assert node.err.count("restart 1 of 1") == (0 if is_final else 1)
     assert ("a restart cannot cure that" in node.err) == is_final
 
 

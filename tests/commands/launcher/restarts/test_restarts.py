@@ -92,13 +92,6 @@ async def test_a_command_that_cannot_start_is_final_on_every_node(lab, mode, com
         assert "restart 1 of" not in node.err and "draining" not in node.err
 
 
-@pytest.mark.slow
-async def test_a_child_that_exits_as_a_missing_command_would_is_restarted(lab):
-    node = await lab.run("--max-restarts=1", "sh", "-c", "exit 127")
-    assert await node.exit_code() == 127
-    assert node.err.count("restart 1 of 1") == 1
-
-
 async def signal_in_the_grace(node, lingerer):
     """Send SIGTERM while the launcher waits for `lingerer`, and then let that one go."""
     await node.says("lingering")
