@@ -92,6 +92,8 @@ def test_without_stacks_the_table_is_still_shown_and_the_code_is_1(ask, answer, 
     ("line", "words"),
     [
         ([], "give the leader's address"),
+        ([], "or give the job's own flags"),
+        (["127.0.0.1", "--master-addr=127.0.0.1"], "not both"),
         (["127.0.0.1", "127.0.0.1"], "give one address"),
         (["127.0.0.1:port"], "port"),
         (["127.0.0.1", "--timeout=0"], "--timeout: give a number of seconds above 0"),

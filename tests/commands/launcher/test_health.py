@@ -9,7 +9,6 @@ import trio
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.commands import invoking
 from tests.commands.launcher.harness import IDLE, eventually, exit_codes
 from tests.commands.launcher.readiness.engines import Engine
 from trio_replica import open_replica
@@ -159,12 +158,3 @@ async def test_status_takes_the_jobs_own_flags(lab, flags):
     status = await lab.cli("status", *words)
     assert await status.exit_code() == 0
     assert "assembling, 1 of 2 nodes" in status.out
-
-
-@pytest.mark.parametrize(
-    ("words", "advice"),
-    [([], "or give the job's own flags"), (["a", "--master-addr=b"], "not both")],
-)
-def test_status_needs_one_address(words, advice):
-    result = invoking.invoke("status", *words)
-    assert result.exit_code == 2 and advice in result.stderr

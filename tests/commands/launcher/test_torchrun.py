@@ -66,6 +66,12 @@ def test_a_value_is_not_taken_for_a_flag(invoke):
         ("--signals-to-handle SIGKILL", {}, "as in SIGTERM,SIGUSR1"),
         ("--virtual-local-rank --nproc 2", {"CUDA_VISIBLE_DEVICES": "3"}, "lower --nproc"),
         ("--nproc-per-node xpu", {"PYTHON_EXEC": "absent"}, "could not count 'xpu'"),
+        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "inf"}, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT: give"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": ""}, "need a GPU each"),
+        ("", {"PET_VIRTUAL_LOCAL_RANK": "maybe"}, "PET_VIRTUAL_LOCAL_RANK: expected 1 or 0"),
+        ("", {"PET_RUN_PATH": "maybe"}, "PET_RUN_PATH: expected 1 or 0"),
+        ("", {"PET_STANDALONE": "maybe"}, "PET_STANDALONE"),
+        (f"{TWO_NODES} --local-addr 'a b'", {}, "is not a host name"),
     ],
 )
 def test_usage_errors_say_what_to_do(invoke, line, env, advice):
@@ -114,23 +120,6 @@ def test_a_bad_value_is_a_usage_error(invoke, flag, value, advice, is_variable):
     error = invoke(f"{line} true", env | {"PYTHON_EXEC": "false"})
     assert isinstance(error, str), "the job ran"
     assert name in error and advice in error
-
-
-@pytest.mark.parametrize(
-    ("line", "env", "advice"),
-    [
-        ("", {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "inf"}, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT: give"),
-        ("", {"PET_VIRTUAL_LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": ""}, "need a GPU each"),
-        ("", {"PET_VIRTUAL_LOCAL_RANK": "maybe"}, "PET_VIRTUAL_LOCAL_RANK: expected 1 or 0"),
-        ("", {"PET_RUN_PATH": "maybe"}, "PET_RUN_PATH: expected 1 or 0"),
-        ("", {"PET_STANDALONE": "maybe"}, "PET_STANDALONE"),
-        (f"{TWO_NODES} --local-addr 'a b'", {}, "is not a host name"),
-    ],
-)
-def test_other_bad_values(invoke, line, env, advice):
-    error = invoke(f"{line} true", env)
-    assert isinstance(error, str), "the job ran"
-    assert advice in error
 
 
 def test_a_log_dir_must_be_one_that_we_may_make(invoke, monkeypatch, tmp_path):

@@ -44,30 +44,28 @@ async def test_a_slow_culprit_has_time_to_show_its_error(lab, culprits_rank):
         )
 
 
-@pytest.mark.parametrize("ending", ["exit 0", "kill -KILL $$"])
-async def test_a_server_that_ends_itself_for_a_lost_peer_is_not_the_cause(lab, ending):
-    complains = shell(f"trap 'echo Connection closed by peer >&2; {ending}' USR2")
-    victim = await lab.node(0, 2, "--serve", *complains)
-    culprit = await lab.node(1, 2, "--serve", "--health-addr=127.0.0.1:0", *IDLE)
-    pid = await culprit.child()
-    await fail_the_victim(victim, culprit)
-    os.kill(pid, signal.SIGKILL)
-    assert await exit_codes([victim, culprit]) == [137, 137]
-    assert victim.last_words().startswith("first failure: node 1 ")
-
-
 API_SERVER_HAS_LEFT = "RuntimeError: Process ApiServer_1 (PID: 7) died with exit code None"
 
 
-async def test_a_leader_whose_api_server_left_for_another_nodes_engine_is_not_the_cause(lab):
-    complains = shell(f"trap 'echo \"{API_SERVER_HAS_LEFT}\" >&2; exit 1' USR2")
+@pytest.mark.parametrize(
+    ("complaint", "ending", "engine", "number", "code"),
+    [
+        ("Connection closed by peer", "exit 0", IDLE, signal.SIGKILL, 137),
+        ("Connection closed by peer", "kill -KILL $$", IDLE, signal.SIGKILL, 137),
+        (API_SERVER_HAS_LEFT, "exit 1", shell("trap 'exit 0' USR2"), signal.SIGUSR2, 1),
+    ],
+    ids=["it exits with 0", "it kills itself", "its API server has left"],
+)
+async def test_a_server_that_ends_itself_for_a_lost_peer_is_not_the_cause(
+    lab, complaint, ending, engine, number, code
+):
+    complains = shell(f"trap 'echo \"{complaint}\" >&2; {ending}' USR2")
     victim = await lab.node(0, 2, "--serve", *complains)
-    leaves = shell("trap 'exit 0' USR2")
-    culprit = await lab.node(1, 2, "--serve", "--health-addr=127.0.0.1:0", *leaves)
+    culprit = await lab.node(1, 2, "--serve", "--health-addr=127.0.0.1:0", *engine)
     pid = await culprit.child()
     await fail_the_victim(victim, culprit)
-    os.kill(pid, signal.SIGUSR2)
-    assert await exit_codes([victim, culprit]) == [1, 1]
+    os.kill(pid, number)
+    assert await exit_codes([victim, culprit]) == [code, code]
     assert victim.last_words().startswith("first failure: node 1 ")
 
 
