@@ -1,10 +1,12 @@
 """`--config FILE.yaml`, and files that are not what they should be."""
 
-import time
+import itertools
 
 import pytest
+import yaml
 
 from trio_replica import Rendezvous
+from trio_replica_commands.engine import config_file
 from trio_replica_commands.options import CommandError
 
 CONFIG = """\
@@ -99,7 +101,8 @@ def chain(first, template, levels, copies):
 
 TOO_LONG = "aliases make this longer than the limit of 64 KiB"
 TOO_DEEP = "nested more than 32 deep"
-REFUSALS = {
+# To write these out, or to convert them, could take minutes or gigabytes.
+TOO_MUCH = {
     "nested aliases": (chain("x", "[%s]", 12, 9), TOO_LONG),
     "nested aliases of nothing": (chain("[]", "[%s]", 12, 9), TOO_LONG),
     "nested merges": (chain("{x: 1}", "{<<: [%s]}", 12, 9), TOO_LONG),
@@ -114,6 +117,9 @@ REFUSALS = {
     "a huge hexadecimal": ("port: 0x" + "f" * 50_000, "over 100 digits"),
     "a huge number in base 60": ("port: 1" + ":1" * 25_000 + ".0", "over 100 digits"),
     "a huge file": ("#" * 5_000_000, "the file is over the limit of 64 KiB"),
+}
+REFUSALS = {
+    **TOO_MUCH,
     "a huge key": ("? -" + "x" * 50_000 + "\n: 1", "is no flag's name"),
     "a huge tag": ("model: !" + "x" * 50_000 + " m", "a constructor for the tag"),
     "no value": ("model:\nport: 1", "'model' lacks a value"),
@@ -127,13 +133,37 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize(("content", "cause"), REFUSALS.values(), ids=REFUSALS)
-def test_a_refusal_is_quick_and_short_and_names_the_cause(parse, tmp_path, content, cause):
+def test_a_refusal_is_short_and_names_the_cause(parse, tmp_path, content, cause):
     (path := tmp_path / "engine.yaml").write_text(content)
-    began = time.process_time()
     with pytest.raises(CommandError) as caught:
         parse(f"m --config {path}")
-    assert time.process_time() - began < 5
     message = str(caught.value)
     assert cause in message
     assert len(message) < 700 and "sesame" not in message
     assert caught.value.exit_code == 1
+
+
+@pytest.mark.parametrize(("content", "cause"), TOO_MUCH.values(), ids=TOO_MUCH)
+def test_too_much_is_refused_after_bounded_work_with_no_value_built(
+    parse, tmp_path, monkeypatch, content, cause
+):
+    limit, visits = 64 * 1024, itertools.count(1)
+    real_load, real_measure = yaml.load, config_file._measure
+
+    def load(stream, loader):
+        assert len(stream.getvalue()) <= limit
+        return real_load(stream, loader)
+
+    def measure(node, ancestors):
+        # Up to the limit for the lines that fit, and as much again for the one that does not.
+        assert next(visits) <= 2 * limit
+        return real_measure(node, ancestors)
+
+    monkeypatch.setattr(yaml, "load", load)
+    monkeypatch.setattr(config_file, "_measure", measure)
+    monkeypatch.setattr(
+        yaml.SafeLoader, "construct_document", lambda *_: pytest.fail("it builds the values")
+    )
+    (path := tmp_path / "engine.yaml").write_text(content)
+    with pytest.raises(CommandError, match=cause):
+        parse(f"m --config {path}")
