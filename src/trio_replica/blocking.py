@@ -73,9 +73,8 @@ def open_replica(
 
     To restart in a loop, decide by `replica.loss`, and not by the type of the exception. An error
     from gloo or NCCL often comes out in place of `RankLost`, and names only a neighbour that hung
-    up. It can even reach the leader before the news of that neighbour's death. This rank is then
-    blamed, and the dead rank's automatic seat is held for `seat_timeout`. So pause for a second
-    before you let such an error leave the block.
+    up. So that a neighbour which has died is the one blamed, a `RuntimeError` or `ConnectionError`
+    is reported to the other ranks a quarter of a second late.
 
     Pass `previous=replica` and `attempt=replica.attempt + 1` to the next block. A spare waits in
     the `with` statement, where Ctrl-C harms no other node.

@@ -51,6 +51,9 @@ LOGGER = logging.getLogger("trio_replica")
 # Ranks that leave together still leave one after another. So when another rank has left, a body
 # that makes no further call has this long to leave too, before it counts as cut short.
 LEAVING_TOGETHER_SECONDS = 1
+# When a peer dies, gloo or NCCL may raise here before the leader has seen that peer's connection
+# close. So an error that could be theirs waits this long, in case the replica fails meanwhile.
+_VICTIM_SECONDS = 0.25
 # Strangers can cause events at will, and `on_event` may be slow.
 _MAX_WAITING_EVENTS = 65536
 
@@ -95,6 +98,7 @@ class BlockThread:
         # What other threads have asked for. `_obey` acts on it, once trio is running.
         self._leaving = self._cancelling = False
         self._failure: str | None = None
+        self._may_be_a_victim = False
         # The rest belongs to trio's thread.
         self._nursery: trio.Nursery
         self._around_block = trio.CancelScope()
@@ -138,6 +142,8 @@ class BlockThread:
         self._adapter.entered()
         try:
             await self._left.wait()
+            if self._may_be_a_victim and replica.nnodes > 1 and replica.ending is None:
+                await trio.sleep(_VICTIM_SECONDS)
         finally:
             with trio.CancelScope(shield=True):
                 if self.has_ended:
@@ -190,6 +196,7 @@ class BlockThread:
         """The body has ended, perhaps with an exception of its own, or is no longer wanted."""
         if failure is not None and self._failure is None:
             self._failure = ExceptionText(describe_exception(failure))
+            self._may_be_a_victim = isinstance(failure, RuntimeError | ConnectionError)
         self._leaving = True
         self.soon(self._obey)
 

@@ -282,6 +282,22 @@ def test_the_bodys_exception_comes_out_and_is_reported(port, peer, error, detail
     assert (worker.outcome().reason, worker.outcome().detail) == ("raised", detail)
 
 
+def test_an_error_that_a_dying_peer_may_have_caused_is_not_the_first_cause(port, peer, monkeypatch):
+    """gloo sees its own connection to that peer close before the library sees ours."""
+
+    async def fail_a_moment_later(replica):
+        await replica.stop_requested()
+        await trio.sleep(0.1)
+        replica.fail("the true cause")
+
+    monkeypatch.setattr("trio_replica._adapters.thread._VICTIM_SECONDS", PATIENCE)
+    peer(fail_a_moment_later)
+    with pytest.raises(RuntimeError), open_replica(**settings(port)) as replica:
+        replica.request_stop()
+        raise RuntimeError("Connection closed by peer")
+    assert (replica.loss.rank, replica.loss.detail) == (1, "the true cause")
+
+
 def test_the_bodys_exception_beats_a_loss_and_notes_it(port, peer):
     peer(peers.fail_on_request)
     with pytest.raises(ConnectionError) as caught, open_replica(**settings(port)) as replica:
