@@ -23,8 +23,7 @@ class JobPolicy(Policy):
         super().__init__(attempt)
         self._job = job
         self._is_done = False
-        # The last signal that was forwarded. A child that exits before its expiry ended of it.
-        self._recent_signal = 0
+        # A child that exits before this time ended of the signal that was last passed on.
         self._signal_expiry = -math.inf
 
     async def during_before_attempt(self) -> None:
@@ -55,7 +54,7 @@ class JobPolicy(Policy):
         elif attempt.readiness_checks and attempt.readiness_checks.awaits_own_port:
             judgement = Judgement(1, " before its --worker-port had accepted")
         elif trio.current_time() <= self._signal_expiry:
-            judgement = Judgement(128 + self._recent_signal)
+            judgement = Judgement(128 + attempt.passed_on)
         else:
             return Judgement(0)
         if attempt.restarts.replace_preempted:
@@ -64,11 +63,8 @@ class JobPolicy(Policy):
 
     def _obey(self, number: int) -> None:
         attempt, got = self.attempt, f"the launcher got {signal_name(number)}"
-        if not self._job.is_a_preemption_warning(number):
-            # If this signal ends our child, children on other nodes may fail first. Tell those
-            # nodes now that no restart should follow.
-            attempt.request_stop(got)
         if self._job.stopping.ends_the_job(number):
+            attempt.request_stop(got)  # Another node's failure may reach the leader before ours.
             attempt.inquiry.cut_short()
             if attempt.inquiry.opened.is_set():
                 got += ", just after a failure on another node"
@@ -76,8 +72,10 @@ class JobPolicy(Policy):
             attempt.children.ask_to_stop(number)
         else:
             # These may mean "save" or "reload". The job goes on unless a child ends of them.
-            self._recent_signal = number
+            attempt.passed_on = number
             self._signal_expiry = trio.current_time() + self._job.stopping.grace
+            if not self._job.is_a_preemption_warning(number):
+                attempt.warned_until = self._signal_expiry
             attempt.children.forward(number)
 
     # Preemption

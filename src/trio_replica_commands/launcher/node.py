@@ -224,7 +224,7 @@ async def _take_part(node: Node, open_child: OpenChild, replica: Replica) -> Non
                     placement, not_before = await _prepare(node, policy)
                     await run_attempt(node, policy, placement, not_before)
                 finally:
-                    await _say_why_we_stop(node, replica)
+                    await _say_why_we_stop(node, policy.attempt)
             # Leaving that block has stopped the children.
             if replica.ending is None:  # `run_replica` would take that for success, on every node.
                 raise RuntimeError("an attempt ended before it had finished or failed")
@@ -492,6 +492,7 @@ async def _watch_for_trouble(
             if replica.is_leader:
                 nursery.start_soon(watch_for_a_hang)
         await attempt.inquiry.opened.wait()
+        attempt.heed_a_warning()
         attempt.announce(Step.stopping)
 
 
@@ -537,11 +538,13 @@ async def _watch_readiness(job: Job, attempt: Attempt) -> None:
 # 4. Stop
 
 
-async def _say_why_we_stop(node: Node, replica: Replica) -> None:
+async def _say_why_we_stop(node: Node, attempt: Attempt) -> None:
     """This comes before the children's SIGTERM, and so before they say anything of their own."""
+    replica = attempt.replica
     node.status.observe(Step.stopping)
     if replica.ending is None or replica.ending.kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
         return
+    attempt.heed_a_warning()
     with trio.move_on_after(_VERDICT_SECONDS, shield=True):
         await node.verdict_is_in.wait()  # Another node may have failed before we did.
     if replica.loss is not None:

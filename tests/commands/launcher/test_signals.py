@@ -17,7 +17,7 @@ from tests.commands.launcher.harness import (
     python,
     shell,
 )
-from trio_replica import RankLost, open_replica, query_status
+from trio_replica import RankLost, open_replica
 from trio_replica._restart.arguments import MAX_RESTARTS_KEY
 from trio_replica_commands.launcher.job import VERSION_CONFIG
 
@@ -54,15 +54,32 @@ async def test_no_node_restarts_after_a_signal_to_one(lab):
     assert "restart 1" not in nodes[0].err
 
 
-async def test_no_restart_follows_a_signal_whose_victim_is_noticed_first(lab):
-    victim = await lab.node(0, 2, "--max-restarts=3", *IDLE)
-    saver = await lab.node(1, 2, "--max-restarts=3", *shell("trap 'echo saving' USR1"))
+async def fail_after_a_save(lab, savers_rank, how, grace):
+    """One node's child survives SIGUSR1, and then the other node's child fails."""
+    line = ["--max-restarts=3", f"--grace={grace}"]
+    line += shell("trap 'echo saving' USR1; trap 'echo Error: peer gone >&2; exit 7' USR2")
+    saver, victim = [await lab.node(rank, 2, *line) for rank in (savers_rank, 1 - savers_rank)]
     child, _ = await victim.child(), await saver.child()
     saver.signal(signal.SIGUSR1)
     await saver.says("saving")
-    await query_status(lab.addr)  # The leader has now read what was sent before.
-    os.kill(child, signal.SIGKILL)
-    assert await exit_codes([victim, saver]) == [137, 137]
+    os.kill(child, how)
+    return saver, victim
+
+
+@pytest.mark.parametrize("savers_rank", [0, 1])
+@pytest.mark.parametrize(("how", "code"), [(signal.SIGKILL, 137), (signal.SIGUSR2, 7)])
+async def test_no_restart_follows_a_signal_whose_victim_is_noticed_first(
+    lab, savers_rank, how, code
+):
+    saver, victim = await fail_after_a_save(lab, savers_rank, how, grace=600)
+    assert await exit_codes([victim, saver]) == [code, code]
+    assert f"no restart will follow, since node {savers_rank} got SIGUSR1" in saver.err
+    assert (saver.out.count("up"), victim.out.count("up")) == (1, 1)
+
+
+async def test_a_signal_rules_out_no_restart_once_its_grace_has_passed(lab):
+    for node in await fail_after_a_save(lab, 1, signal.SIGKILL, grace=0):
+        await node.child(2)
 
 
 async def test_ctrl_c_also_ends_background_jobs_which_a_shell_makes_deaf_to_it(lab):

@@ -233,7 +233,7 @@ async def test_a_node_that_is_preempted_as_it_steps_down_leaves(lab):
 @pytest.mark.slow
 async def test_no_seat_moves_once_no_restart_can_follow(lab):
     command = shell(f"{GOOD}; trap 'exit 7' USR2; trap 'echo saved' HUP")
-    leader, bad, spare = nodes = await start(lab, command, "--max-restarts=5", "--grace=0")
+    leader, bad, spare = nodes = await start(lab, command, "--max-restarts=5", "--grace=600")
     os.kill(await bad.child(), signal.SIGUSR2)
     await leader.child(2)
     await spare.says("standing by as a spare", 2)
