@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A worker that knows only what ../protocol/specification.md says. Needs bash 4, jq and coreutils.
+# A worker that knows only the core of ../protocol/specification.md. Needs bash 4, jq and coreutils.
 #
 #     worker.sh HOST PORT RANK NNODES
 #

@@ -3,15 +3,14 @@
 Latency is fixed and no two ranks act in the same instant, so that they do not depend on the seed.
 """
 
-import collections
 import contextlib
-import itertools
 import json
 import re
 from functools import partial
 
 import trio
 
+from tests.docs import tables
 from trio_replica import ReplicaError, open_replica, query_status, run_replica, testing
 
 
@@ -47,7 +46,7 @@ async def whole_life(sim):
         await trio.sleep(3 + replica.rank)
         await replica.finish()
 
-    await until_ended(*await start_all(sim, *[rank_that(body)] * 2))
+    await until_ended(*await start_all(sim, *[rank_that(body, secret="swordfish")] * 2))
 
 
 async def assembly(sim):
@@ -60,24 +59,18 @@ async def assembly(sim):
     await sim.assembled()
 
 
-async def duplicate(sim):
-    await start_all(sim, rank_that(), rank_that())
-    await until_ended(sim.start(1, rank_that(), host="spare"))
+async def first_worker(sim):
+    async def leader(replica):
+        await trio.sleep(1)
+        replica.request_stop("time is up")
+        await replica.finish()
 
+    async def worker(replica):
+        await replica.stop_requested()
+        await replica.finish()
 
-async def deadline(sim):
-    await until_ended(*await start_all(sim, rank_that(timeout=0.8), rank_that(timeout=0.5)))
-
-
-async def secret(sim):
-    await start_all(sim, *[rank_that(secret="swordfish")] * 2)
-
-
-async def silence(sim):
-    nodes = await start_all(sim, *[rank_that()] * 3)
-    await trio.sleep(2.7)
-    nodes[2].power_off()
-    await until_ended(*nodes[:2])
+    ranks = [rank_that(body, secret="swordfish") for body in (leader, worker)]
+    await until_ended(*await start_all(sim, *ranks))
 
 
 async def raising(sim):
@@ -86,20 +79,6 @@ async def raising(sim):
         raise MemoryError
 
     await until_ended(*await start_all(sim, rank_that(), rank_that(), rank_that(body)))
-
-
-async def stopping(sim):
-    async def leader(replica):
-        await replica.stop_requested()
-        await trio.sleep(1)
-        replica.shutdown("drained")
-
-    async def worker(replica):
-        await trio.sleep(0.5)
-        replica.request_stop("SIGTERM")
-        await trio.sleep_forever()
-
-    await until_ended(*await start_all(sim, rank_that(leader), rank_that(), rank_that(worker)))
 
 
 async def asking(sim):
@@ -146,13 +125,24 @@ def _trace(story, nnodes, seed):
     return sorted(testing.run(told, seed=seed), key=lambda entry: (entry.time, entry.host))
 
 
-def transcript(story, nnodes, *, seed=0, between=("node0", "node1"), since=0):
+def _core_fields(line):
+    message = json.loads(line)
+    kept = {
+        name: value
+        for name, value in message.items()
+        if tables.layer_of(f"{message['type']}.{name}") == "core"
+    }
+    return json.dumps(kept, separators=(",", ":"))
+
+
+def transcript(story, nnodes, *, seed=0, between=("node0", "node1"), since=0, core=False):
     lines = []
     for entry in _trace(story, nnodes, seed):
         theirs = {entry.host, entry.peer} == set(between)
         if theirs and entry.kind in ("send", "close") and entry.time >= since:
             side = "leader" if entry.host == "node0" else re.sub(r"node\d", "worker", entry.host)
-            text = re.sub(r'"[0-9a-f]{16,}"', '"…"', entry.text) or "(hangs up)"
+            text = _core_fields(entry.text) if core and entry.text else entry.text
+            text = re.sub(r'"[0-9a-f]{16,}"', '"…"', text) or "(hangs up)"
             lines.append(f"{entry.time:.3f}  {side:<{max(6, len(between[1]))}}  {text}\n")
     return f"```text\n{''.join(lines)}```"
 
@@ -187,26 +177,17 @@ def diagram(story, nnodes, *, seed=0, assembled=False):
     if assembled:
         start = steps.index(f"{leader}->>{right}: assembled") + 1
         steps = [f"Note over {left},{right}: assembled", *steps[start:]]
-    for beats, group in itertools.groupby(steps, key=lambda step: step.endswith(": beat")):
-        counts = collections.Counter(run := list(group))
-        if beats and len(counts) < len(run):
-            [times] = set(counts.values())
-            run = [f"loop {times} times", *(f"    {step}" for step in counts), "end"]
-        lines += run
+    lines += steps
     return "```mermaid\nsequenceDiagram\n" + "".join(f"    {line}\n" for line in lines) + "```"
 
 
 CONVERSATIONS = {
-    "whole-life": partial(transcript, whole_life, 2),
-    "secret": partial(transcript, secret, 2),
-    "deadline": partial(transcript, deadline, 3),
+    "whole-life": partial(transcript, whole_life, 2, core=True),
+    "first-worker": partial(transcript, first_worker, 2, core=True),
     "asking": partial(transcript, asking, 2, since=0.5),
     "query": partial(transcript, query, 3, between=("node0", "observer")),
     "automatic": partial(transcript, automatic, 2),
     "takeover": partial(transcript, takeover, 2, between=("node0", "spare")),
     "assembly": partial(diagram, assembly, 3),
-    "duplicate": partial(diagram, duplicate, 3),
-    "silence": partial(diagram, silence, 3, assembled=True),
     "raising": partial(diagram, raising, 3, assembled=True),
-    "stopping": partial(diagram, stopping, 3, assembled=True),
 }

@@ -1,7 +1,13 @@
-"""The tables and state diagrams of the specification, read from the code."""
+"""The tables and state diagrams of the specification, read from the code.
 
+The specification gives the core first, and then each layer. Whatever is not listed here as a
+layer's is the core's, so a new message, field or limit always appears somewhere.
+"""
+
+import re
 import types
 import typing
+from functools import partial
 
 import msgspec
 
@@ -18,6 +24,19 @@ _SENDERS = {
     "both": "proof stop credit part beat ping pong hush",
 }
 _SENDER = {tag: sender for sender, tags in _SENDERS.items() for tag in tags.split()}
+# In the order of the page. These are messages, fields of the core's messages, and limits.
+_LAYERS = {
+    "core": "",
+    "features": "join.features seated.features wait.features assembled.lacking",
+    "members": "who members join.address assembled.address",
+    "channels": "post delivery credit part MAX_CHANNELS MAX_ADDRESSEE_BYTES",
+    "seats": "standby seat spare notice end.leaving join.ticket join.prefers join.previous "
+    "join.found_port_taken join.time_left join.last_in_line MAX_SPARES MAX_FREE_RANGES",
+    "final": "call_off refused.cause",
+    "status": "query report MAX_WAITING_QUESTIONS MAX_ANSWER_BYTES MAX_REPORT_LINE",
+}
+_LAYER = {name: layer for layer, names in _LAYERS.items() for name in names.split()}
+_SEATS_STATES = ("standing_by", "spare")
 _NAMED_TYPES = {
     name: alias
     for name, alias in vars(wire).items()
@@ -38,12 +57,17 @@ _LIMITS = {
     "MAX_ANSWER_BYTES": "The `answer` in a `report`",
     "MAX_CHANNELS": "Channels that one rank sends on",
     "MAX_ADDRESSEE_BYTES": "The `to` of a `post`, if its `value` is of the largest size",
-    "MAX_HANDSHAKE_LINE": "A line, up to and including `seated`, `wait` or `standby`",
+    "MAX_HANDSHAKE_LINE": "A line, up to and including the answer to `join`",
     "MAX_LINE": "A line after that",
     "MAX_REPORT_LINE": "The line of a `report`",
 }
 MESSAGES = {kind.__struct_config__.tag: kind for kind in typing.get_args(wire.AnyMessage)}
 OBJECTS = (wire.Previous, wire.Cause, wire.RankReport, wire.SpareReport, wire.Response)
+
+
+def layer_of(name):
+    """`name` is a message, a limit, or `message.field`."""
+    return _LAYER.get(name) or _LAYER.get(name.partition(".")[0], "core")
 
 
 def _table(*rows):
@@ -73,9 +97,11 @@ def _type_name(kind):
     return plain.get(origin or kind) or kind.__name__
 
 
-def _fields(struct):
+def _fields(struct, layer=None):
     fields = []
     for field in msgspec.structs.fields(struct):
+        if layer and layer_of(f"{struct.__struct_config__.tag}.{field.encode_name}") != layer:
+            continue
         fields.append(f"`{field.encode_name}`: {_type_name(field.type)}")
         if not field.required:
             factory = field.default_factory
@@ -84,11 +110,17 @@ def _fields(struct):
     return "<br>".join(fields)
 
 
-def message_table():
-    return _table(
-        ("`type`", "Sent by", "Fields", "Meaning"),
-        *((f"`{t}`", _SENDER[t], _fields(kind), kind.__doc__) for t, kind in MESSAGES.items()),
-    )
+def _message_table(layer):
+    head = ("`type`", "Sent by", "Fields")
+    own, extended = [], []
+    for tag, kind in MESSAGES.items():
+        fields = _fields(kind, layer)
+        if layer_of(tag) == layer:
+            meaning = [kind.__doc__] if layer == "core" else []  # A layer's text is right below.
+            own.append((f"`{tag}`", _SENDER[tag], fields, *meaning))
+        elif fields:
+            extended.append((f"`{tag}` gains", _SENDER[tag], fields))
+    return _table((*head, "Meaning") if layer == "core" else head, *own, *extended)
 
 
 def _values(kind):
@@ -105,21 +137,35 @@ def _values(kind):
     return f"{'an integer' if base is int else 'a number'} {least} to {int(meta.le):,}"
 
 
-def type_table():
-    return _table(
-        ("Type", "Values"),
-        *((name, _values(kind)) for name, kind in _NAMED_TYPES.items()),
-        *((kind.__name__, "an object with<br>" + _fields(kind)) for kind in OBJECTS),
-    )
+def _type_table(layer):
+    """The types that this layer is the first to use."""
+    rows = [(name, _values(kind)) for name, kind in _NAMED_TYPES.items()]
+    rows += [(kind.__name__, "an object with<br>" + _fields(kind)) for kind in OBJECTS]
+
+    def first_user(name):
+        return next(each for each in _LAYERS if re.search(rf"\b{name}\b", _field_types(each)))
+
+    rows = [row for row in rows if first_user(row[0]) == layer]
+    return _table(("Type", "Values"), *rows) if rows else ""
 
 
-def limit_table():
+def _field_types(layer):
+    return " ".join(_fields(kind, layer) for kind in MESSAGES.values())
+
+
+def limit_table(layer):
     rows = []
     for name, value in vars(limits).items():
-        if name.startswith("MAX_"):
+        if name.startswith("MAX_") and layer_of(name) == layer:
             unit = " bytes" if name.endswith(("_BYTES", "_LINE")) else ""
             rows.append((_LIMITS[name], f"{int(value):,}{unit}"))
-    return _table(("What", "At most"), *rows)
+    return _table(("What", "At most"), *rows) if rows else ""
+
+
+def layer_tables(layer):
+    """The core's limits have a section of their own."""
+    tables = [_message_table(layer), _type_table(layer), layer != "core" and limit_table(layer)]
+    return "\n\n".join(filter(None, tables))
 
 
 def timer_table():
@@ -146,11 +192,6 @@ def timer_table():
             "it closes",
         ),
         (
-            "A question's wait for the leader's program",
-            f"{timers.QUESTION_SECONDS:g}",
-            "the leader sends the `report`, with a `problem`",
-        ),
-        (
             "Roll call, while ranks are missing",
             f"{timers.FIRST_REMINDER_SECONDS:g}, then every {timers.REMINDER_SECONDS:g}",
             "the leader sends `roll`",
@@ -168,18 +209,19 @@ def proof_example():
     challenge = wire.Challenge(wire.VERSION, "fedcba9876543210" * 2)
     rows = {"secret": "swordfish", "rank": 1, "hello nonce": hello.nonce}
     rows["challenge nonce"] = challenge.nonce
+    rows["dialler's text"] = f"trio-replica 1 dialler 1 {hello.nonce} {challenge.nonce}"
     for side in typing.get_args(handshake.Side):
         rows[f"{side}'s mac"] = handshake.prove(b"swordfish", side, hello, challenge).mac
     return "```text\n" + "".join(f"{name:<17}{value}\n" for name, value in rows.items()) + "```"
 
 
-def _state_diagram(moves, direction):
+def _state_diagram(moves, start):
     """`moves` are (from, move, to). Those that lead nowhere new are left to the table."""
     edges = {}
     for before, move, after in moves:
         if before != after:
             edges.setdefault((before, after), []).append(move)
-    lines = [f"direction {direction}", f"[*] --> {moves[0][0]}"]
+    lines = ["direction TB", f"[*] --> {start}"]
     lines += [f"{a} --> {b}: {', '.join(labels)}" for (a, b), labels in edges.items()]
     return "```mermaid\nstateDiagram-v2\n" + "".join(f"    {line}\n" for line in lines) + "```"
 
@@ -188,35 +230,41 @@ def _name(move):
     return move if isinstance(move, str) else move.__struct_config__.tag
 
 
-def worker_states():
-    moves = [
-        (phase, _name(move), after)
-        for phase, moves in worker.MOVES.items()
-        for move, after in moves.items()
-    ]
-    return _state_diagram(moves, "TB")
-
-
-def worker_stays():
+def _moves():
     """Once `assembled` has come, the core hands a service's messages on without a move."""
     traffic = ["stop", "delivery", "credit", "members"]
     services = dict.fromkeys(["running", "leaving"], ("result", "call_failed", *traffic))
     services["giving_up"] = traffic
-    rows = []
     for phase, moves in worker.MOVES.items():
-        stays = [_name(move) for move, after in moves.items() if after == phase]
-        stays += services.get(phase, ())
-        if stays:
-            rows.append((phase, ", ".join(f"`{name}`" for name in stays)))
-    return _table(("In state", "These do not change the state"), *rows)
+        yield from ((phase, _name(move), after) for move, after in moves.items())
+        yield from ((phase, name, phase) for name in services.get(phase, ()))
+
+
+def worker_states(*, core):
+    moves = [
+        (before, move, after)
+        for before, move, after in _moves()
+        if core == (before not in _SEATS_STATES and layer_of(move) == "core")
+    ]
+    stays = {}
+    for before, move, after in moves:
+        if before == after:
+            stays.setdefault(before, []).append(f"`{move}`")
+    rows = [(phase, ", ".join(names)) for phase, names in stays.items()]
+    table = _table(("In state", "These do not change the state"), *rows)
+    return f"{_state_diagram(moves, 'dialling')}\n\n{table}"
+
+
+def question_timer():
+    return f"After {timers.QUESTION_SECONDS:g} s, the leader stops waiting and reports a `problem`."
 
 
 TABLES = {
-    "messages": message_table,
-    "types": type_table,
-    "limits": limit_table,
-    "timers": timer_table,
+    **{f"{layer}-messages": partial(layer_tables, layer) for layer in _LAYERS},
+    "core-limits": partial(limit_table, "core"),
+    "core-timers": timer_table,
+    "core-states": partial(worker_states, core=True),
+    "feature-states": partial(worker_states, core=False),
+    "question-timer": question_timer,
     "proof": proof_example,
-    "worker-states": worker_states,
-    "worker-stays": worker_stays,
 }

@@ -2,7 +2,32 @@
 
 Each checker writes down what the ranks did and saw in the plain records here, and keeps for itself
 only the promises that the other cannot observe. Nothing here uses the library's rules, so a wrong
-rule cannot vouch for itself. docs/protocol/verification.md lists the promises.
+rule cannot vouch for itself.
+
+- Nobody enters until all are seated, one process to a rank. All have one id and the highest
+  attempt.
+- Only a second live claimant is refused, or a process with the wrong settings.
+- A collective returns only when all have called it, with that turn's values. Different collectives
+  are a mismatch for all.
+- All get the same reason to stop, and it is one that a rank gave.
+- All that hear the leader report the same cause. A rank that is cut off blames the leader or
+  itself.
+- A replica finishes only when all work is done, and shuts down only when a rank called
+  `shutdown()`.
+- A block raises `RankLost` if, and only if, its work was cut short or a rank failed. The error is
+  the rank's ending.
+- A message arrives once, in order, and where it was sent.
+- What is sent before a collective is there after it, unless the replica fails. That includes
+  `finish()`, also when the last rank just leaves its block.
+- A sender waits for a rank that does not read, which bounds the leader's queues too.
+- No rank is seated twice, no process has two places, and a fixed rank wins its seat.
+- A survivor keeps its rank, and its seat waits until it is overdue. Anybody else takes only a seat
+  that is free, except a new process that prefers that rank.
+- Such a process gets its wish, unless another has as good a claim.
+
+Each also checks in its own way, from the wire or from the ranks' programs, that a live holder keeps
+its seat, that an `ask` returns its own replies, that a connection holds at most a window of
+messages and one part, and that a verdict lists the ranks that gave notice.
 """
 
 import math

@@ -7,7 +7,8 @@ liveness messages may come at any time after the handshake.
 A worker may be written in any language, and may speak only the core. So a new field needs a
 default. `kind` and `reason` are plain strings and not enums, so that a new value can still be read.
 A service's messages go only to a peer that offered that feature in its `join`. The tables in
-`docs/protocol/specification.md` are made from this file, docstrings included.
+`docs/protocol/specification.md` are made from this file, docstrings included, by
+`python -m tests.docs.generate`. `tests/docs/tables.py` says which are not the core's.
 """
 
 import re
@@ -51,11 +52,11 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="type",
 
 
 class Hello(Message, frozen=True):
-    """Opens a handshake with a secret. An observer claims no rank."""
+    """Opens a handshake with a secret. A worker gives the rank that it will claim."""
 
     version: int
     nonce: Hex
-    rank: Rank | None = None
+    rank: Rank | None = None  # An observer claims none.
 
 
 class Challenge(Message, frozen=True):
@@ -79,7 +80,7 @@ class Previous(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Join(Message, frozen=True):
-    """Claims a rank, or with a `ticket` asks for any, and says which replica it has in mind."""
+    """Asks for a seat, and says which replica it has in mind."""
 
     version: int
     rank: Rank

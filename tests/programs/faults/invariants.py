@@ -2,6 +2,28 @@
 
 Those about time are in deadlines.py. Those about values and sockets are checked as they happen,
 in ranks.py and ledger.py.
+
+The simulation's own promises are these:
+
+- No stranger is seated, and `members()` lists those who are there.
+- The first cause really happened.
+- A stall that leaves a third of the timeout and a round trip to spare changes no verdict. Nor does
+  a slow link. The exceptions are those that the protocol lists.
+- Nobody is refused for being slow, and the replica forms while the slowness lasts.
+- A worker's `shutdown()` waits out the leader's announced silence.
+- After a loss, every block is cancelled within the leader's silence timeout plus its own, plus
+  latency, any allowed silence, and the stalls and transfers that the seed really had.
+- However many messages are waiting, the news of a loss is behind at most 48 KiB of them. A worker
+  whose body has returned also sends the rest of its last message first.
+- Assembly keeps its deadline.
+- Teardown takes under a second, with four exceptions. A value may still be moving, or a
+  `shutdown()` may be waiting for the leader. The leader may be delivering a finished replica's
+  messages. Or a worker whose body has returned may be sending the rest of its last message.
+- No value crosses from another assembly, and a body's own exception comes out of its block.
+- A cancelled `send` has sent nothing, and a cancelled `receive` has lost nothing.
+- A rank is not lost for not reading. Nobody stays blocked by ranks that do read.
+- No socket or task outlives its block.
+- Once the faults stop, the replica forms again.
 """
 
 import itertools

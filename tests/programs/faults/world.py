@@ -6,6 +6,17 @@ There are three kinds of story:
 - "slow": things also stall, links are slow and values are large. The timeouts are longer, so that
   a stall can outlast a goodbye and still be harmless.
 - "slow assembly": nothing breaks, but something is slow for ever. The replica must form regardless.
+
+Of the seeds with fixed ranks, half are brisk, four in ten slow, and the rest slow assemblies.
+
+In about one in five of those runs, the ranks also use channels, from tasks beside their bodies.
+They send to one rank, several or themselves, ask and reply, and call `members()`. Some values are
+large, some calls are cancelled, and some ranks do not read. A burst of messages is timed to begin
+with a fault, or just before an `allow_silence` or the end. `--channels` runs only these seeds.
+
+The simulation stands in for the kernel and the name server, and for as little of the library as it
+can. A dial goes through trio's own `open_tcp_stream`, so it is cancelled as a real one is. And as
+in trio, a task that a socket has woken is not told if that socket is closed before it runs.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""For each parser, what must hold whatever bytes it is given, and a few inputs to start from."""
+"""For each parser, what must hold whatever bytes it is given, and a few inputs to start from.
+
+- framing: the lines are the same at any split
+- messages: a line is rejected or survives a round trip, and the leader's answers can be read
+- addresses: the error is short and printable, or the result parses to itself
+- Slurm host lists: an error, or one plain name that later entries do not change
+"""
 
 import contextlib
 import itertools

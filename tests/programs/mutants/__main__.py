@@ -5,6 +5,12 @@ fault simulation and the transcripts on it until one catches it. For a bug in ad
 runs the tests of that. Exits with 1 if a bug survives them all,
 if the search misses one in the code that it runs, if one can no longer be planted, or if a check
 fails on a copy without one.
+
+Each bug's `caught_by` names the search or check to try first. If that misses it, the rest are run,
+so an outdated name costs only time.
+
+The search is the quick one, and the simulation runs 100 seeds. For a bug in `_replica/`, it also
+runs 200 that use channels.
 """
 
 import argparse

@@ -1,6 +1,14 @@
 """Channels in the search: what the ranks send, and the promises that concern several of them.
 
 `talker.py` has the part of one process.
+
+The limits are so small that one message uses up a sender's allowance and fills the window, and a
+slightly longer one goes in parts. The promises are these:
+
+- No verdict but `finished` waits for a message, and nor does the news of a worker's failure.
+- A task is woken when there is a message, a reply or room for it.
+- Nobody is stuck. The system's own steps must bring every message that was sent, room for a reply,
+  room for a sender whose addressees have read everything, and the end of the leader's deliveries.
 """
 
 import contextlib

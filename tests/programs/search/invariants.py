@@ -1,4 +1,15 @@
-"""Holds one world to the promises of `promises.py`, and to those that only the search can see."""
+"""Holds one world to the promises of `promises.py`, and to those that only the search can see.
+
+- The verdict is the first cause to reach the leader, which tells everybody before it hangs up.
+- Every ending but `finished` cancels the body.
+- A rank whose request to stop crosses `finished` keeps its own reason.
+- Whenever something that the block waits for becomes true, an effect wakes it.
+- Nothing is sent after a hang-up.
+
+The search also checks that no state is stuck. When a rank is waiting for an assembly, an answer, a
+verdict or a stop that is due, the "always" steps alone must be able to bring it. This finds endless
+retrying as well as deadlock.
+"""
 
 import pickle
 

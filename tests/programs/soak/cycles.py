@@ -2,6 +2,10 @@
 
 Each of three nodes is a launcher, its guardian, a child and a grandchild. Rank 2's launcher is
 never killed, and the leader's not in the first half, so that a leak in either role adds up.
+
+A cycle sends SIGKILL to one process, replaces it if it was a launcher, and waits for new children
+on every node. Then all must agree on the attempt, no earlier process or temporary folder may
+remain, and no launcher's count of open descriptors may have grown.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""Send junk to a leader on loopback while it assembles, and again while it serves."""
+"""Send junk to a leader on loopback while it assembles, and again while it serves.
+
+A leader of four ranks gets 10,000 connections while one worker is missing, and 10,000 more while
+the ranks run collectives. They bring HTTP, random bytes, false TLS, endless lines, deep nesting,
+resets, other jobs and other versions, and up to 500 at a time stay open in silence. The last worker
+joins while those are there.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,8 @@
-"""Thousands of workers dial a leader that gets only part of a core: they must still assemble."""
+"""Thousands of workers dial a leader that gets only part of a core: they must still assemble.
+
+8,192 workers, in two processes, dial a leader that is stopped whenever it has used a quarter of a
+core in a tenth of a second.
+"""
 
 import argparse
 import collections

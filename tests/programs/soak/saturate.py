@@ -1,4 +1,8 @@
-"""Many ranks at the default settings, on a machine with no idle time: none may be lost."""
+"""Many ranks at the default settings, on a machine with no idle time: none may be lost.
+
+64 ranks, each a process at the default settings, compete with 8 busy loops of the same priority.
+They run a collective every 30 s, so most of the time only heartbeats keep them alive.
+"""
 
 import argparse
 import os

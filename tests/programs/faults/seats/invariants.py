@@ -2,6 +2,20 @@
 
 They use only what the processes' programs saw, and restate the manual. Those about what
 a spare may and may not cause are in spares.py.
+
+- Channels, collectives and `members()` use the ranks that were given.
+- A free seat is filled at once. A survivor that missed the last assembly keeps its rank, unless
+  another has a claim to it.
+- Only the leader's host binds, and never a process that has been a worker or a spare.
+- A spare ends no replica, and delays no assembly or `allow_silence`. The leader's teardown keeps
+  its bound.
+- A spare has no deadline while a leader holds it, and has one when none does. It is told when it is
+  not needed, and when its leader gives up. No process takes a failed job for a success.
+- Once the faults stop, the replica forms again and finishes.
+
+A test plants a bug for each promise, and sees it caught. The promises about seating are not checked
+in one case. Two processes may name different assemblies as the last, where the later assembly did
+not continue the earlier one's count of attempts. No leader can then tell which to believe.
 """
 
 from tests.programs import promises

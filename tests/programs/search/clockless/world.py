@@ -2,6 +2,16 @@
 
 There is no clock here: a timeout is a step that may happen at any moment. A world is immutable,
 and its parts are interned, so that it is cheap to hash.
+
+- always: a dial, the delivery of one message, noticing that a peer has gone, assembling, acting on
+  a ping
+- fault: a crash or a power cut, either of which may lose messages in flight; a reset connection; a
+  false silence, where a live peer is given up; a deadline; a cancellation
+- newcomer: a new process restarts a rank that has gone, the leader included, or claims a live
+  worker's rank
+- call: `barrier`, `broadcast`, `all_gather` or `finish`
+- act: `fail`, `shutdown`, `request_stop`, or the leader's roll call
+- return: a body ends
 """
 
 from typing import NamedTuple

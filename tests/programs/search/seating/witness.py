@@ -1,4 +1,16 @@
-"""What a witness also follows once ranks can be automatic: the bench, spares and `previous`."""
+"""What a witness also follows once ranks can be automatic: the bench, spares and `previous`.
+
+With `rule.py`, it checks these:
+
+- The leader assembles as soon as it can fill every seat. An earlier rank comes before a wish, and
+  the rest are seated in natural order of host.
+- A process passes on its last assembly, its rank there and the free seats.
+- Nothing that a spare does ends the replica. It is held until it is told the verdict, and is not
+  needed only if the replica ended well.
+- A spare's deadline is suspended exactly while a leader holds it.
+- A leader steps down if, and only if, a process on its host has a better claim.
+- Nobody is stuck. While a leader runs, every other process must become a rank or a spare.
+"""
 
 import math
 from dataclasses import dataclass, replace

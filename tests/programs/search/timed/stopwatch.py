@@ -2,6 +2,23 @@
 
 The numbers are those of the specification. They are spelled out here, and not imported, so that a
 wrong constant in the source cannot agree with itself.
+
+With `invariants.py`, it checks these:
+
+- A silent peer is lost by its timeout, and nobody is lost before it, or before its allowance is
+  over.
+- Nobody is blamed for up to 6 s of stalls and held links, for a thin link, or for any stall of the
+  leader before it assembles. The protocol makes two exceptions, since a goodbye is short: a
+  worker's `shutdown()` blames a leader that is stalled unannounced, and last words can be lost if
+  the link is held for the whole goodbye.
+- A stuck peer costs the goodbye under a second, and no goodbye outlasts the silence timeout. For a
+  shutdown, both count from when the leader's announced silence is over.
+- A claimant has its answer within the silence timeout.
+- A peer inside `allow_silence` is sent a bulky value only when it has just shown that it is
+  reading.
+- No task sleeps past something that is due, and the clock never stands still.
+- By the horizon, everything that was due has happened. So slowness only slows an assembly, and a
+  dead holder loses its seat.
 """
 
 from dataclasses import dataclass
