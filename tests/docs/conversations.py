@@ -49,16 +49,6 @@ async def whole_life(sim):
     await until_ended(*await start_all(sim, *[rank_that(body, secret="swordfish")] * 2))
 
 
-async def assembly(sim):
-    _, first = await start_all(sim, rank_that(), rank_that())
-    first.crash()
-    await trio.sleep(0.1)
-    sim.start(1, rank_that())
-    await trio.sleep(1)
-    sim.start(2, rank_that())
-    await sim.assembled()
-
-
 async def first_worker(sim):
     async def leader(replica):
         await trio.sleep(1)
@@ -97,10 +87,6 @@ async def asking(sim):
 async def query(sim):
     await start_all(sim, rank_that(), rank_that())
     await sim.start(2, query_status, "node0:29600", host="observer").wait()
-
-
-async def automatic(sim):
-    await start_all(sim, *[rank_that(rank="auto")] * 2)
 
 
 async def takeover(sim):
@@ -186,8 +172,6 @@ CONVERSATIONS = {
     "first-worker": partial(transcript, first_worker, 2, core=True),
     "asking": partial(transcript, asking, 2, since=0.5),
     "query": partial(transcript, query, 3, between=("node0", "observer")),
-    "automatic": partial(transcript, automatic, 2),
     "takeover": partial(transcript, takeover, 2, between=("node0", "spare")),
-    "assembly": partial(diagram, assembly, 3),
     "raising": partial(diagram, raising, 3, assembled=True),
 }
