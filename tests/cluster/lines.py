@@ -19,7 +19,8 @@ from tests.docs import pages
 from trio_replica import Rendezvous
 
 README = pages.ROOT / "README.md"
-TABLE = re.findall(r"^\|.*\| `(trio-replica .*)` \|$", README.read_text(), re.MULTILINE)
+LAUNCHER = pages.ROOT / "docs/launcher/README.md"
+TABLE = re.findall(r"^\|.*\| `(trio-replica .*)` \|$", LAUNCHER.read_text(), re.MULTILINE)
 DEPLOYING = pages.ROOT / "docs/launcher/deploying.md"
 LWS_LEADER = "set-0.set.default"
 
@@ -199,7 +200,7 @@ def readme_forms():
         "the library with no rank": library(call.replace("rank=rank", 'rank="auto"')),
         "the library under a scheduler": library("open_replica()", slurm, port=SLURMS_PORT),
         "--rank auto": Form(from_table("--rank auto")),
-        "c10d": Form(from_table("c10d"), port=29500),
+        "c10d": Form(block_with(README, "c10d"), port=29500),
         "--warm": Form(from_table("--warm"), trains, slurm, port=SLURMS_PORT),
         "--hang-timeout": Form(
             from_table("--hang-timeout"), trains, leader_worker_set, leader=LWS_LEADER

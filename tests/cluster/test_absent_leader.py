@@ -45,10 +45,10 @@ def every_form():
     return readme_forms() | deploying_forms() | {"status": watched}
 
 
-def test_no_line_of_the_readmes_table_and_no_example_is_left_out():
+def test_no_line_of_the_launchers_table_and_no_example_is_left_out():
     forms = every_form()
     tried = {STATUS} | {form.text for form in forms.values()}
-    assert {line for line in TABLE if "--local" not in line} <= tried
+    assert set(TABLE) <= tried
     assert {path.name for path in DEPLOY.iterdir()} - {"Dockerfile"} <= set(forms)
 
 
