@@ -1,10 +1,12 @@
 """The default secret, on hosts that share a home and on hosts that do not."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from tests.cluster.lines import Site, readme_forms, side_by_side
+from tests.cluster.lines import Site, block_with, readme_forms, side_by_side
+from tests.docs import pages
 
 pytestmark = pytest.mark.cluster
 
@@ -60,4 +62,14 @@ async def test_different_homes_are_refused_until_the_variable_is_set(site, homes
     await leader.kill()
     for rank, home in enumerate(homes):
         await site.start(rank, HOME=str(home), TRIO_REPLICA_SECRET="the same on both")
+    await site.check()
+
+
+async def test_the_manuals_lines_for_a_secret_of_the_jobs_own(site, homes):
+    make, run, status = block_with(pages.ROOT / "docs/library/security.md", "openssl").splitlines()
+    assert await (await site.type(site.leader, f"sh -c '{make}'")).exit_code() == 0
+    site.form = replace(site.form, text=run.replace("--rank 1", "--rank 0"), workers_text=run)
+    await (await site.start(0, HOME=str(homes[0]))).says("waiting for workers")
+    assert await (await site.type(site.worker, status, HOME=str(homes[1]))).exit_code() == 0
+    await site.start(1, HOME=str(homes[1]))
     await site.check()

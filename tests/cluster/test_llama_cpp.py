@@ -9,8 +9,10 @@ import signal
 
 import pytest
 
+from tests.cluster.lines import block_with
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
 from tests.commands.launcher.harness import exit_codes
+from tests.docs import pages
 
 pytestmark = pytest.mark.cluster
 
@@ -107,3 +109,15 @@ async def test_without_its_drain_delay_it_loses_the_request(job):
     assert codes == [128 + signal.SIGABRT] * 3
     for node in job.nodes:
         assert "killed by SIGABRT after we sent SIGTERM" in node.last_words()
+
+
+async def test_the_manuals_line_for_workers_that_start_first(lab, network, tmp_path):
+    line = block_with(pages.ROOT / "docs/launcher/serving.md", "--worker-command")
+    hosts, env = network.add_hosts(3), {"PATH": path_with_stand_ins(tmp_path)}
+    for host in hosts:
+        await lab.spawn(host.command("sh", "-c", f"exec {line}"), env=env)
+    url = f"http://{hosts[0].ip}:8080/health"
+    ask = ["curl", "-fs", "--retry", "60", "--retry-delay", "1", "--retry-all-errors", url]
+    assert await (await lab.spawn(hosts[1].command(*ask))).exit_code(PATIENCE) == 0
+    for worker in hosts[1:]:
+        assert hosts[0].ip in worker.run("ss", "-Htn", "state", "established", "sport = :50052")

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.lines import block_with
 from tests.cluster.namespaces import HANG_SECONDS
 from tests.cluster.stand_ins import DEPLOY, path_with_stand_ins
 from tests.commands.launcher.harness import alive
+from tests.docs import pages
 
 pytestmark = pytest.mark.cluster
 
@@ -71,6 +73,7 @@ class Site:
             AuthenticationMethods publickey
             StrictModes no
             PidFile none
+            Subsystem sftp internal-sftp -d {folder}
             SetEnv "PATH={self._path}" "HOME={folder}" "PYTHONPATH={python_path}"
         """)
         (folder / "ssh_config").write_text(f"""
@@ -78,8 +81,10 @@ class Site:
             IdentityAgent none
             UserKnownHostsFile {folder}/known_hosts
         """)
-        (folder / "ssh").write_text(f'#!/bin/sh\nexec /usr/bin/ssh -F {folder}/ssh_config "$@"\n')
-        (folder / "ssh").chmod(0o755)
+        for name in "ssh", "scp":
+            script = f'#!/bin/sh\nexec /usr/bin/{name} -F {folder}/ssh_config "$@"\n'
+            (folder / name).write_text(script)
+            (folder / name).chmod(0o755)
 
     def start(self, *args, patience=600):
         """Return the script's process, and what each child said as it started."""
@@ -169,3 +174,14 @@ def test_a_silently_cut_connection_ends_the_job(site, network):
     network.unplug(site.desk)
     site.check_that_the_job_saves_and_ends(children)
     assert script.wait() == 255
+
+
+def test_the_manuals_line_copies_the_secret(site, tmp_path):
+    secret, home = Path(".config/trio-replica/secret"), tmp_path / "home-at-the-desk"
+    (home / secret).parent.mkdir(parents=True)
+    (home / secret).touch(0o600)
+    (home / secret).write_text("ours")
+    line = block_with(pages.ROOT / "docs/library/security.md", "scp")
+    site.desk.run("env", f"HOME={home}", f"PATH={tmp_path}:{os.defpath}", "sh", "-c", line)
+    assert (tmp_path / secret).read_text() == "ours"  # That is the nodes' home.
+    assert (tmp_path / secret).stat().st_mode & 0o777 == 0o600
