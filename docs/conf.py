@@ -36,6 +36,9 @@ napoleon_custom_sections = [("Attributes", "params_style")]  # One entry may nam
 
 html_theme = "sphinx_rtd_theme"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["site.css"]
+smartquotes_action = "q"  # Otherwise the two hyphens of a flag would become a dash.
 
 
 class CommandHelp(SphinxDirective):

@@ -182,6 +182,7 @@ def test_the_manuals_line_copies_the_secret(site, tmp_path):
     (home / secret).touch(0o600)
     (home / secret).write_text("ours")
     line = block_with(pages.ROOT / "docs/library/security.md", "scp")
-    site.desk.run("env", f"HOME={home}", f"PATH={tmp_path}:{os.defpath}", "sh", "-c", line)
+    env = {"HOME": str(home), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run(site.desk.command("sh", "-c", line), env=env, check=True, timeout=HANG_SECONDS)
     assert (tmp_path / secret).read_text() == "ours"  # That is the nodes' home.
     assert (tmp_path / secret).stat().st_mode & 0o777 == 0o600
