@@ -73,8 +73,8 @@ def open_replica(
 
     To restart in a loop, decide by `replica.loss`, and not by the type of the exception. An error
     from gloo or NCCL often comes out in place of `RankLost`, and names only a neighbour that hung
-    up. So that a neighbour which has died is the one blamed, a `RuntimeError` or `ConnectionError`
-    is reported to the other ranks a quarter of a second late.
+    up. So that a neighbour which has died is the one blamed, such an error is reported to the
+    other ranks a quarter of a second late.
 
     Pass `previous=replica` and `attempt=replica.attempt + 1` to the next block. A spare waits in
     the `with` statement, where Ctrl-C harms no other node.

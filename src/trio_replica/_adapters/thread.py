@@ -12,6 +12,7 @@ import contextlib
 import logging
 import math
 import os
+import re
 import sys
 import threading
 import weakref
@@ -52,7 +53,11 @@ LOGGER = logging.getLogger("trio_replica")
 # that makes no further call has this long to leave too, before it counts as cut short.
 LEAVING_TOGETHER_SECONDS = 1
 # When a peer dies, gloo or NCCL may raise here before the leader has seen that peer's connection
-# close. So an error that could be theirs waits this long, in case the replica fails meanwhile.
+# close. So an error in their words waits a moment, in case the replica fails meanwhile. No other
+# does, since a peer's `shutdown()` or failure in that moment would hide it.
+_PEER_HUNG_UP = re.compile(
+    r"(closed|reset) by (remote )?peer|was likely closed|remote process exited|Broken pipe"
+)
 _VICTIM_SECONDS = 0.25
 # Strangers can cause events at will, and `on_event` may be slow.
 _MAX_WAITING_EVENTS = 65536
@@ -196,7 +201,9 @@ class BlockThread:
         """The body has ended, perhaps with an exception of its own, or is no longer wanted."""
         if failure is not None and self._failure is None:
             self._failure = ExceptionText(describe_exception(failure))
-            self._may_be_a_victim = isinstance(failure, RuntimeError | ConnectionError)
+            self._may_be_a_victim = isinstance(failure, RuntimeError) and bool(
+                _PEER_HUNG_UP.search(self._failure)
+            )
         self._leaving = True
         self.soon(self._obey)
 

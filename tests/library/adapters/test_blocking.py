@@ -282,7 +282,7 @@ def test_the_bodys_exception_comes_out_and_is_reported(port, peer, error, detail
     assert (worker.outcome().reason, worker.outcome().detail) == ("raised", detail)
 
 
-def test_an_error_that_a_dying_peer_may_have_caused_is_not_the_first_cause(port, peer, monkeypatch):
+def test_an_error_that_a_dying_peer_caused_is_not_the_first_cause(port, peer, monkeypatch):
     """gloo sees its own connection to that peer close before the library sees ours."""
 
     async def fail_a_moment_later(replica):
@@ -296,6 +296,14 @@ def test_an_error_that_a_dying_peer_may_have_caused_is_not_the_first_cause(port,
         replica.request_stop()
         raise RuntimeError("Connection closed by peer")
     assert (replica.loss.rank, replica.loss.detail) == (1, "the true cause")
+
+
+def test_any_other_error_is_reported_at_once(port, peer, monkeypatch):
+    monkeypatch.setattr("trio_replica._adapters.thread._VICTIM_SECONDS", math.inf)
+    worker = peer(peers.idle)
+    with pytest.raises(RuntimeError), open_replica(**settings(port)):
+        raise RuntimeError("CUDA out of memory")
+    assert worker.outcome().detail == "RuntimeError: CUDA out of memory"
 
 
 def test_the_bodys_exception_beats_a_loss_and_notes_it(port, peer):
