@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from trio_replica import Member, Replica
 from trio_replica.launching import from_ranges, to_ranges
 
-from ..signals import signal_name
 from .blame.failure import NO_RESTART, Failure, Kind
 from .blame.inquiry import Inquirer, Witness
 from .blame.observer import Observer
@@ -26,6 +25,7 @@ from .children import ChildRecord, Children
 from .hangs import ProgressMeter
 from .readiness.tally import Tally
 from .restarts import RestartOptions
+from .restarts.recent_signal import RecentSignal
 
 if TYPE_CHECKING:
     from .readiness.probe import NodeChecks
@@ -85,8 +85,8 @@ class Attempt:
         # How it is ending
         self.is_winding_down = False
         self.preempted = trio.Event()
-        self.passed_on = 0  # The last signal that was passed on to the children.
-        self.warned_until = -math.inf  # A failure before then is put down to that signal.
+        self.recent_signal = RecentSignal(replica)
+        self.final_signal: str | None = None  # The one that was recent when the attempt failed.
         self.requested_stop = False  # by this node
         self.is_the_last = False  # On the leader: whether any node has requested one.
         self.stopped: set[int] = set()  # Nodes whose children are known to have gone for good.
@@ -104,7 +104,7 @@ class Attempt:
 
     def fail_with(self, failure: Failure) -> None:
         """Fail the replica. That cancels this attempt on every node, and gives them the failure."""
-        self.heed_a_warning()
+        self.rule_out_restarts_if_signalled()
         if self.is_final(failure):
             self.rule_out_restarts()
             remark = f"; --no-restart-on {failure.exit_code} makes that final"
@@ -129,17 +129,10 @@ class Attempt:
         """For a failure that is about to be reported, so a server does not drain for this."""
         self.request_stop(NO_RESTART)
 
-    def heed_a_warning(self) -> None:
-        """The attempt is failing. If that may be of a signal that we passed on, it is the last.
-
-        The first sign may be on another node, whose children were victims of ours. So this is
-        called for any trouble, and `run_replica` tells the others if it comes after the verdict.
-        """
-        if trio.current_time() <= self.warned_until:
-            self.warned_until = -math.inf
-            if self.restarts.max_restarts:
-                got = f"node {self.replica.rank} got {signal_name(self.passed_on)}"
-                logger.warning(f"no restart will follow, since {got} within the last --grace")
+    def rule_out_restarts_if_signalled(self) -> None:
+        """Call this at any sign that the attempt is failing, even if the verdict is in by then."""
+        self.final_signal = self.final_signal or self.recent_signal.describe()
+        if self.final_signal:
             self.rule_out_restarts()
 
     def preempt(self) -> None:

@@ -23,7 +23,8 @@ class JobPolicy(Policy):
         super().__init__(attempt)
         self._job = job
         self._is_done = False
-        # A child that exits before this time ended of the signal that was last passed on.
+        # The last signal that was forwarded. A child that exits before its expiry ended of it.
+        self._last_signal = 0
         self._signal_expiry = -math.inf
 
     async def during_before_attempt(self) -> None:
@@ -54,7 +55,7 @@ class JobPolicy(Policy):
         elif attempt.readiness_checks and attempt.readiness_checks.awaits_own_port:
             judgement = Judgement(1, " before its --worker-port had accepted")
         elif trio.current_time() <= self._signal_expiry:
-            judgement = Judgement(128 + attempt.passed_on)
+            judgement = Judgement(128 + self._last_signal)
         else:
             return Judgement(0)
         if attempt.restarts.replace_preempted:
@@ -72,10 +73,10 @@ class JobPolicy(Policy):
             attempt.children.ask_to_stop(number)
         else:
             # These may mean "save" or "reload". The job goes on unless a child ends of them.
-            attempt.passed_on = number
+            self._last_signal = number
             self._signal_expiry = trio.current_time() + self._job.stopping.grace
             if not self._job.is_a_preemption_warning(number):
-                attempt.warned_until = self._signal_expiry
+                attempt.recent_signal.note(number, self._job.stopping.grace)
             attempt.children.forward(number)
 
     # Preemption

@@ -338,6 +338,8 @@ async def run_attempt(node: Node, policy: Policy, placement: Placement, not_befo
             nursery.start_soon(_watch_for_trouble, node, attempt, placement, members, not_before)
             nursery.start_soon(_watch_readiness, job, attempt)
             nursery.start_soon(policy.watch_preemption)
+            nursery.start_soon(attempt.recent_signal.tell_the_others)
+            nursery.start_soon(attempt.recent_signal.hear_from_the_others)
             await policy.work()
             if attempt.inquiry.has_trouble:
                 await trio.sleep_forever()  # The inquiry ends the attempt.
@@ -492,7 +494,7 @@ async def _watch_for_trouble(
             if replica.is_leader:
                 nursery.start_soon(watch_for_a_hang)
         await attempt.inquiry.opened.wait()
-        attempt.heed_a_warning()
+        attempt.rule_out_restarts_if_signalled()
         attempt.announce(Step.stopping)
 
 
@@ -544,13 +546,15 @@ async def _say_why_we_stop(node: Node, attempt: Attempt) -> None:
     node.status.observe(Step.stopping)
     if replica.ending is None or replica.ending.kind in (EndingKind.FINISHED, EndingKind.SHUTDOWN):
         return
-    attempt.heed_a_warning()
+    attempt.rule_out_restarts_if_signalled()
     with trio.move_on_after(_VERDICT_SECONDS, shield=True):
         await node.verdict_is_in.wait()  # Another node may have failed before we did.
     if replica.loss is not None:
         node.outcome = failure = Failure.from_loss(replica.loss, node.job.meeting.silence_timeout)
         if node.logs_for_all:
             failure.log("stopping: ", in_full=False)
+            if attempt.final_signal and node.job.restarts.re_forms:
+                logger.warning(f"no restart follows, since {attempt.final_signal} within --grace")
         with trio.move_on_after(_FLUSH_SECONDS, shield=True):
             await node.console.stderr.flush()
 

@@ -73,8 +73,22 @@ async def test_no_restart_follows_a_signal_whose_victim_is_noticed_first(
 ):
     saver, victim = await fail_after_a_save(lab, savers_rank, how, grace=600)
     assert await exit_codes([victim, saver]) == [code, code]
-    assert f"no restart will follow, since node {savers_rank} got SIGUSR1" in saver.err
+    assert f"no restart follows, since node {savers_rank} got SIGUSR1" in saver.err
     assert (saver.out.count("up"), victim.out.count("up")) == (1, 1)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+async def test_every_node_knows_that_a_loss_soon_after_a_signal_is_final(lab, lost):
+    nodes = await lab.nodes(3, "--max-restarts=3", "--grace=600", *shell("trap 'echo saving' USR1"))
+    for node in nodes:
+        await node.child()
+    nodes[1].signal(signal.SIGUSR1)
+    await nodes[1].says("saving")
+    await nodes[2].says("node 1 got SIGUSR1")
+    await nodes.pop(lost).kill()
+    assert await exit_codes(nodes) == [1, 1]
+    for node in nodes:
+        assert "no restart follows" in node.err and "restart 1" not in node.err
 
 
 async def test_a_signal_rules_out_no_restart_once_its_grace_has_passed(lab):

@@ -2,7 +2,7 @@
 
 This file has the options. `handover` holds an attempt back while an old child may still run,
 `leftovers` names what the last attempt left in shared memory, and `before_attempt` has every node
-check itself before any child starts.
+check itself before any child starts. A `recent_signal` rules a restart out.
 """
 
 from dataclasses import dataclass
