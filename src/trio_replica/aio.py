@@ -1,22 +1,22 @@
 """`open_replica` for asyncio. trio runs on a thread of its own, and a loss cancels the task.
 
 Every call crosses to trio's thread and back, so that it returns only once it has taken effect.
-A small message therefore costs about four times the CPU that it does under trio, as measured by
-`python -m tests.programs.benchmarks channels`. To send many small values, put several in one
-message. Errors keep their types, including `trio.EndOfChannel` and `trio.ClosedResourceError`.
-
-asyncio's cancellation differs from trio's in two ways that shape this file. It strikes once, so
-a call that is made afterwards has to raise the loss by itself. And it strikes even a task whose
-result is ready, so care is needed not to lose that result.
-
-A result may also be on its way to the body through any number of other tasks, and asyncio does not
-tell when it has arrived. So the replica's end reaches the body in three stages:
-
-1. If another rank has merely left, this body may be about to leave too, and a cancellation would
-   turn that into a failure. It gets `LEAVING_TOGETHER_SECONDS`, unless one of its calls fails.
-2. Results that came before the end settle, and then the body is cancelled.
-3. That cancellation settles in the body's child tasks, and then the calls that are left raise.
+A small message therefore costs several times the CPU that it does under trio. To send many small
+values, put several in one message. Errors keep their types, including `trio.EndOfChannel` and
+`trio.ClosedResourceError`.
 """
+
+# asyncio's cancellation differs from trio's in two ways that shape this file. It strikes once, so a
+# call that is made afterwards has to raise the loss by itself. And it strikes even a task whose
+# result is ready, so care is needed not to lose that result.
+#
+# A result may also be on its way to the body through any number of other tasks, and asyncio does
+# not tell when it has arrived. So the replica's end reaches the body in three stages:
+#
+# 1. If another rank has merely left, this body may be about to leave too, and a cancellation
+#    would turn that into a failure. It gets `LEAVING_TOGETHER_SECONDS`, unless a call fails.
+# 2. Results that came before the end settle, and then the body is cancelled.
+# 3. That cancellation settles in the body's child tasks, and then the calls that are left raise.
 
 import asyncio
 import contextlib
@@ -82,6 +82,9 @@ def open_replica(
     If the task is cancelled from outside, the other ranks are told so. The cancellation then comes
     out of the block, even if it crossed a loss. `asyncio.run` treats Ctrl-C this way. A spare waits
     in the `async with` statement, and cancelling that wait harms no other node.
+
+    An error in which gloo or NCCL says that a peer hung up is reported to the other ranks a quarter
+    of a second late, so that a peer which has died is the one blamed.
 
     Raises:
         AssemblyTimeout, BindError, JoinRefused: The body never ran.

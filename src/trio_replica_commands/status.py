@@ -40,7 +40,8 @@ _DESCRIPTION = """\
 Ask a leader who has joined, who is missing and who is a spare, during assembly too.
 
 ADDR is what workers dial: HOST:PORT, or HOST for port 29600. For a job that was
-started with torchrun's flags, give those same flags in its place."""
+started with torchrun's flags, give those same flags in its place. With neither,
+TRIO_REPLICA_ADDR or torchrun's PET_ variables are read."""
 
 _USE_THE_JOBS_FLAGS = (
     "If the job was started with --rdzv-endpoint or --master-addr, its launchers meet at another "

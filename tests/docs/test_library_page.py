@@ -75,7 +75,7 @@ def test_commands_and_progress(tmp_path):
 
 def test_a_child_that_fails_is_restarted(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    out, err = run_as_the_page_does(block_with("open_child"), tmp_path)
+    out, err = run_as_the_page_does(block_with("train.py"), tmp_path)
     assert sorted(out.splitlines()) == ["trained 0", "trained 1", "trained 2"]
     assert err.count("failed: train.py exited with 7") == 3
     assert "Traceback" not in err

@@ -35,6 +35,7 @@ that are not listed here are ignored. With no multi-node flags, rank, size and
 leader come from the scheduler's variables, or this is a single node. With any
 such flag, the rest take the engine's defaults, so the rank is 0 unless given.
 The ranks have a secret only if --secret-file or $TRIO_REPLICA_SECRET gives one.
+The line may also begin with -m vllm.entrypoints.openai.api_server.
 
 A --sim- value applies to every rank that is given it, unless it ends in @RANKS:
 `--sim-load-time 1 --sim-load-time 30@2,4-5`. Each --sim- flag is also a

@@ -73,7 +73,13 @@ class CommandOptions:
         "Workers run this in place of COMMAND. It is split into words, but no shell runs it. A .py "
         "file runs under Python.",
     )
-    role: str = flag(DEFAULT_ROLE, str, "NAME", "The children's ROLE_NAME. Prefixes show it.")
+    role: str = flag(
+        DEFAULT_ROLE,
+        str,
+        "NAME",
+        "The children's ROLE_NAME. The prefix is then [NAME0]:, with the local rank, or with RANK "
+        "under --local.",
+    )
     virtual_local_rank: bool = switch("Show each child one GPU, as number 0.")
     numa_binding: str | None = flag(
         None,

@@ -51,7 +51,10 @@ class HangOptions:
         "Time for the first progress, or for the probe or --worker-port to pass. In a job with "
         f"--hang-timeout, the default is {JOBS_STARTUP_SECONDS}, or that timeout if it is longer.",
     )
-    no_stacks: bool = switch("Put no hook for errors and stacks into Python children.")
+    no_stacks: bool = switch(
+        "Put no hook for errors and stacks into Python children. --warm still adds a folder to "
+        "PYTHONPATH."
+    )
 
 
 class Quiet(msgspec.Struct, frozen=True):

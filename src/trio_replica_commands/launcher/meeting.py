@@ -143,7 +143,7 @@ class AddressOptions:
 @dataclass(frozen=True, kw_only=True)
 class MeetingOptions(AddressOptions):
     nnodes: int | None = flag(
-        None, _parse_nnodes, "N", "How many nodes there are, counting the leader."
+        None, _parse_nnodes, "N", "How many nodes there are, counting the leader. N:N means N."
     )
     rank: Rank | None = flag(
         None,

@@ -87,7 +87,11 @@ class OutputOptions:
         aliases=["-r"],
     )
     local_ranks_filter: frozenset[int] | None = flag(
-        None, _parse_local_ranks, "N,...", "Show only these local ranks' output."
+        None,
+        _parse_local_ranks,
+        "N,...",
+        "Show only these local ranks' output. The others' is discarded, unless it is teed or "
+        "redirected, or there is a --log-dir.",
     )
     duplicate_stdout_filters: tuple[str, ...] = flag(
         (),

@@ -25,21 +25,27 @@ class RestartOptions:
         3600, seconds_or_inf, "SECONDS", "Being ready this long restores the restarts."
     )
     replace_preempted: bool = switch(
-        "After SIGTERM this node leaves, and the others re-form without spending a restart."
+        "After SIGTERM this node leaves, and the others re-form without spending a restart. With "
+        "--serve the replica drains first, so allow for --drain-delay, --drain-timeout and "
+        "--grace."
     )
     no_restart_on: frozenset[int] = flag(
         frozenset(),
         _parse_exit_codes,
         "CODE",
         "A failure with this exit code is final; for a signal, give 128 plus its number. It may be "
-        "repeated, and must be the same on every node.",
+        "repeated, and must be the same on every node. Only the cause's code counts, and not that "
+        "of a child that lost a peer, timed out waiting for one, or was ended by its own "
+        "watchdog in a collective.",
         repeated=True,
     )
     before_attempt: str | None = flag(
         None,
         str,
         "COMMAND",
-        "A shell runs this on each node before its children. A node where it fails leaves.",
+        "A shell runs this on each node before its children. A node where it fails leaves. It "
+        "gets no input, and whatever it leaves running is stopped. $TRIO_REPLICA_LEFTOVERS names "
+        "a list of what the last attempt left in /dev/shm, with a zero byte after each path.",
     )
     before_attempt_timeout: float = flag(
         60, seconds, "SECONDS", "Time for that command, after which it fails with code 124."

@@ -28,7 +28,8 @@ class WarmOptions:
         _parse_modules,
         "MODULE",
         "Import this ahead of time too, and for the first start. It implies --warm, and may be "
-        "repeated or have commas.",
+        "repeated or have commas. A C extension that opens the GPU is found, and left out, only "
+        "after its import.",
         repeated=True,
     )
 
