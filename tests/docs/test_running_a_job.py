@@ -47,7 +47,12 @@ def test_output_is_prefixed_and_kept(tmp_path):
 @pytest.mark.skipif(not shutil.which("jq"), reason="the page uses jq")
 def test_the_report_is_read():
     run("trio-replica run --standalone --log-dir DIR train.py")
-    assert run(example("failures.md", "jq")) == "it succeeded\n"
+    assert run(example("failures.md", "jq")) == "succeeded\n"
+
+    run("rm -r DIR; echo '1 / 0' > train.py; ! trio-replica run --log-dir DIR train.py")
+    outcome, message, error = run(example("failures.md", "jq")).splitlines()
+    assert (outcome, error) == ("failed", "ZeroDivisionError: division by zero")
+    assert "exited with code 1" in message
 
 
 def test_a_node_is_checked_first(tmp_path):
