@@ -4,7 +4,8 @@ Such a signal may be a scheduler's warning, and the failure is probably its doin
 well mean "save" or "reload", so a failure hours later must restart as usual.
 
 Every node is told of the signal, because the first sign of trouble may be on any of them, and the
-node that got it may be lost before it can say any more.
+node that got it may be lost before it can say any more. A scheduler may signal thousands of nodes
+at once, so each tells only the leader, which passes on the first.
 """
 
 import logging
@@ -21,6 +22,8 @@ from ...signals import signal_name
 logger = logging.getLogger("trio_replica.run")
 
 _CHANNEL = "signals"
+_SAME_SIGNAL_SECONDS = 1
+_MOST_SECONDS = 1e9  # --grace may be infinite, which JSON cannot say.
 
 
 class RecentSignal:
@@ -28,7 +31,7 @@ class RecentSignal:
         self._replica = replica
         self._text = ""
         self._until = -math.inf
-        self._is_news = trio.Event()
+        self._has_news = trio.Event()
 
     def describe(self) -> str | None:
         """As in "node 1 got SIGUSR1", or `None` if no signal is recent."""
@@ -36,24 +39,32 @@ class RecentSignal:
 
     def note(self, number: int, seconds: float) -> None:
         """This node has passed a signal on. It counts as recent for `seconds`."""
-        self._remember(f"node {self._replica.rank} got {signal_name(number)}", seconds)
-        self._is_news.set()
+        text = f"node {self._replica.rank} got {signal_name(number)}"
+        if self._remember(text, min(seconds, _MOST_SECONDS)):
+            self._has_news.set()
 
-    def _remember(self, text: str, seconds: float) -> None:
-        self._text, self._until = text, max(self._until, trio.current_time() + seconds)
+    def _remember(self, text: str, seconds: float) -> bool:
+        """Return whether it is news."""
+        until = trio.current_time() + seconds
+        is_news = until > self._until + _SAME_SIGNAL_SECONDS
+        if is_news:
+            self._text, self._until = text, until
+        return is_news
 
     async def tell_the_others(self) -> None:
+        to = None if self._replica.is_leader else 0
         with suppress(trio.ClosedResourceError):  # The job has just finished.
             while True:
-                await self._is_news.wait()
-                self._is_news = trio.Event()
-                seconds = self._until - trio.current_time()
-                # JSON has no infinity, and --grace may be that.
-                await self._replica.channel(_CHANNEL).send([self._text, min(seconds, 1e9)])
+                await self._has_news.wait()
+                self._has_news = trio.Event()
+                news = self._text, self._until - trio.current_time()
+                await self._replica.channel(_CHANNEL).send(news, to=to)
 
     async def hear_from_the_others(self) -> None:
         async for message in self._replica.channel(_CHANNEL):
             with suppress(msgspec.ValidationError):
                 text, seconds = msgspec.convert(message.value, tuple[str, float])
-                self._remember(printable(text), seconds)
-                logger.info(f"{self._text}, and passed it on to its children")
+                if self._remember(printable(text), seconds):
+                    logger.info(f"{self._text}, and passed it on to its children")
+                    if self._replica.is_leader:
+                        self._has_news.set()
