@@ -55,6 +55,7 @@ LEAVING_TOGETHER_SECONDS = 1
 # When a peer dies, gloo or NCCL may raise here before the leader has seen that peer's connection
 # close. So an error in their words waits a moment, in case the replica fails meanwhile. No other
 # does, since a peer's `shutdown()` or failure in that moment would hide it.
+_FROM_A_BACKEND = re.compile(r"(?i:gloo|nccl)|Dist\w+Error")
 _PEER_HUNG_UP = re.compile(
     r"(closed|reset) by (remote )?peer|was likely closed|remote process exited|Broken pipe"
 )
@@ -201,8 +202,9 @@ class BlockThread:
         """The body has ended, perhaps with an exception of its own, or is no longer wanted."""
         if failure is not None and self._failure is None:
             self._failure = ExceptionText(describe_exception(failure))
-            self._may_be_a_victim = isinstance(failure, RuntimeError) and bool(
-                _PEER_HUNG_UP.search(self._failure)
+            self._may_be_a_victim = all(
+                _FROM_A_BACKEND.search(text) and _PEER_HUNG_UP.search(text)
+                for text in map(describe_exception, leaves(failure))
             )
         self._leaving = True
         self.soon(self._obey)

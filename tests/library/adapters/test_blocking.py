@@ -282,7 +282,13 @@ def test_the_bodys_exception_comes_out_and_is_reported(port, peer, error, detail
     assert (worker.outcome().reason, worker.outcome().detail) == ("raised", detail)
 
 
-def test_an_error_that_a_dying_peer_caused_is_not_the_first_cause(port, peer, monkeypatch):
+GLOO_ERROR = "[gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:4711"
+
+
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_an_error_that_a_dying_peer_caused_is_not_the_first_cause(
+    port, peer, monkeypatch, in_a_group
+):
     """gloo sees its own connection to that peer close before the library sees ours."""
 
     async def fail_a_moment_later(replica):
@@ -292,18 +298,21 @@ def test_an_error_that_a_dying_peer_caused_is_not_the_first_cause(port, peer, mo
 
     monkeypatch.setattr("trio_replica._adapters.thread._VICTIM_SECONDS", PATIENCE)
     peer(fail_a_moment_later)
-    with pytest.raises(RuntimeError), open_replica(**settings(port)) as replica:
+    error = RuntimeError(GLOO_ERROR)
+    error = ExceptionGroup("from a task group", [error]) if in_a_group else error
+    with pytest.raises(type(error)), open_replica(**settings(port)) as replica:
         replica.request_stop()
-        raise RuntimeError("Connection closed by peer")
+        raise error
     assert (replica.loss.rank, replica.loss.detail) == (1, "the true cause")
 
 
-def test_any_other_error_is_reported_at_once(port, peer, monkeypatch):
+@pytest.mark.parametrize("text", ["NCCL: out of memory", "upload: Connection reset by peer"])
+def test_any_other_error_is_reported_at_once(port, peer, monkeypatch, text):
     monkeypatch.setattr("trio_replica._adapters.thread._VICTIM_SECONDS", math.inf)
     worker = peer(peers.idle)
     with pytest.raises(RuntimeError), open_replica(**settings(port)):
-        raise RuntimeError("CUDA out of memory")
-    assert worker.outcome().detail == "RuntimeError: CUDA out of memory"
+        raise RuntimeError(text)
+    assert worker.outcome().detail == f"RuntimeError: {text}"
 
 
 def test_the_bodys_exception_beats_a_loss_and_notes_it(port, peer):
