@@ -86,7 +86,7 @@ class Attempt:
         self.is_winding_down = False
         self.preempted = trio.Event()
         self.recent_signal = RecentSignal(replica)
-        self.final_signal: str | None = None  # The one that was recent when the attempt failed.
+        self.signal_before_failure: str | None = None  # As `recent_signal` described it then.
         self.requested_stop = False  # by this node
         self.is_the_last = False  # On the leader: whether any node has requested one.
         self.stopped: set[int] = set()  # Nodes whose children are known to have gone for good.
@@ -131,8 +131,8 @@ class Attempt:
 
     def rule_out_restarts_if_signalled(self) -> None:
         """Call this at any sign that the attempt is failing, even if the verdict is in by then."""
-        self.final_signal = self.final_signal or self.recent_signal.describe()
-        if self.final_signal:
+        self.signal_before_failure = self.signal_before_failure or self.recent_signal.describe()
+        if self.signal_before_failure:
             self.rule_out_restarts()
 
     def preempt(self) -> None:

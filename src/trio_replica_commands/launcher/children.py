@@ -246,11 +246,15 @@ class Children:
             for relay in child.output.relays:
                 relay.copy_size()
 
-    def forward(self, number: int) -> None:
-        """Children that are yet to be started are spared. They have nothing to save or reload."""
+    def forward(self, number: int) -> bool:
+        """Pass a signal on, and return whether that was done.
+
+        Children that are yet to be started are spared. They have nothing to save or reload.
+        """
         if self._spawning_began:
             self.last_forwarded = trio.current_time()
             self._signal_all(number)
+        return self._spawning_began
 
     def _signal_all(self, number: int) -> None:
         for child in self.records:

@@ -58,6 +58,7 @@ class JobPolicy(Policy):
             judgement = Judgement(128 + self._last_signal)
         else:
             return Judgement(0)
+        attempt.rule_out_restarts_if_signalled()  # After the wait, the signal may not be recent.
         if attempt.restarts.replace_preempted:
             await self._wait_for_saves(trio.current_time() + self._job.stopping.grace)
         return judgement
@@ -71,13 +72,12 @@ class JobPolicy(Policy):
                 got += ", just after a failure on another node"
             attempt.fail(Kind.signal, got, 128 + number)
             attempt.children.ask_to_stop(number)
-        else:
+        elif attempt.children.forward(number):
             # These may mean "save" or "reload". The job goes on unless a child ends of them.
             self._last_signal = number
             self._signal_expiry = trio.current_time() + self._job.stopping.grace
             if not self._job.is_a_preemption_warning(number):
                 attempt.recent_signal.note(number, self._job.stopping.grace)
-            attempt.children.forward(number)
 
     # Preemption
 

@@ -553,8 +553,8 @@ async def _say_why_we_stop(node: Node, attempt: Attempt) -> None:
         node.outcome = failure = Failure.from_loss(replica.loss, node.job.meeting.silence_timeout)
         if node.logs_for_all:
             failure.log("stopping: ", in_full=False)
-            if attempt.final_signal and node.job.restarts.re_forms:
-                logger.warning(f"no restart follows, since {attempt.final_signal} within --grace")
+            if (got := attempt.signal_before_failure) and node.job.restarts.re_forms:
+                logger.warning(f"no restart follows, since {got} within --grace")
         with trio.move_on_after(_FLUSH_SECONDS, shield=True):
             await node.console.stderr.flush()
 

@@ -22,6 +22,8 @@ from ...signals import signal_name
 logger = logging.getLogger("trio_replica.run")
 
 _CHANNEL = "signals"
+# A signal to many nodes reaches them at slightly different times. So one that lasts only this much
+# longer than the last is not passed round. The node that got it still counts all of its time.
 _SAME_SIGNAL_SECONDS = 1
 _MOST_SECONDS = 1e9  # --grace may be infinite, which JSON cannot say.
 
@@ -31,6 +33,7 @@ class RecentSignal:
         self._replica = replica
         self._text = ""
         self._until = -math.inf
+        self._others_know_until = -math.inf
         self._has_news = trio.Event()
 
     def describe(self) -> str | None:
@@ -46,9 +49,11 @@ class RecentSignal:
     def _remember(self, text: str, seconds: float) -> bool:
         """Return whether it is news."""
         until = trio.current_time() + seconds
-        is_news = until > self._until + _SAME_SIGNAL_SECONDS
+        self._until = max(self._until, until)
+        margin = min(_SAME_SIGNAL_SECONDS, seconds / 10)  # --grace may be less than a second.
+        is_news = seconds > 0 and until > self._others_know_until + margin
         if is_news:
-            self._text, self._until = text, until
+            self._text, self._others_know_until = text, until
         return is_news
 
     async def tell_the_others(self) -> None:
