@@ -111,6 +111,10 @@ class Door:
             return None
         finally:
             self._pending.remove(transport)
+            if (ending := conversation.loss) is not None:
+                # Its tracebacks lead back to the conversation. That cycle would keep a stranger's
+                # buffer until the next full collection, which is rare in a large process.
+                ending.__traceback__ = ending.__context__ = None
 
 
 def _refused(refusal: wire.Refused, request: Request | None, transport: Transport) -> Refused:
