@@ -1,14 +1,13 @@
 """What a visitor cost the leader is freed when it goes, and not at some later collection."""
 
 import gc
-import ssl
 
 import pytest
 import trio
-import trustme
 
 from tests.library.helpers.fixtures import no_ambient_secret  # noqa: F401
 from tests.library.helpers.peers import JOIN, connect, serving
+from tests.library.net.test_tls import server
 from trio_replica._net.transport import Transport
 from trio_replica.testing import open_simulation
 
@@ -38,15 +37,7 @@ def count_transports():
     gc.enable()
 
 
-@pytest.fixture(params=["plain", "tls"])
-def tls(request):
-    if request.param == "plain":
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    trustme.CA().issue_cert("node0").configure_cert(context)
-    return context
-
-
+@pytest.mark.parametrize("tls", [None, server()], ids=["plain", "tls"])
 async def test_a_visitor_that_hangs_up_is_freed_at_once(autojump_clock, count_transports, tls):
     async with open_simulation(3) as sim:
         sim.start(0, serving(tls=tls, secret=False))
